@@ -1,0 +1,1 @@
+"""YAML presets. A preset holds only what differs from the defaults."""

@@ -1,0 +1,1 @@
+"""DeepSpeed presets. Batch sizes, precision and clipping are filled in from the settings."""

@@ -1,0 +1,1 @@
+"""What every stage shares: settings, files, models, the training loop."""

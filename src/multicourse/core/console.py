@@ -1,0 +1,70 @@
+"""Messages and progress bars. All go to standard error, and users' text is never read as markup."""
+
+import os
+import re
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+
+SECONDS_BETWEEN_PLAIN_LINES = 15
+CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def is_main_process() -> bool:
+    """Launchers set RANK, so this holds before the process group exists."""
+    return os.environ.get("RANK", "0") == "0"
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, which a terminal would obey."""
+    return CONTROL_CHARACTERS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+
+
+def say(message: str) -> None:
+    if is_main_process():
+        console.print(printable(message))
+
+
+def warn(message: str) -> None:
+    if is_main_process():
+        console.print(f"warning: {printable(message)}", style="yellow")
+
+
+def duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.0f} s"
+    if seconds < 2 * 3600:
+        return f"{seconds / 60:.0f} min"
+    if seconds < 48 * 3600:
+        return f"{seconds / 3600:.1f} h"
+    return f"{seconds / 86400:.1f} days"
+
+
+@contextmanager
+def progress_bar(title: str, *, visible: bool = True) -> Iterator[Callable[[float | None, str], None]]:
+    """Yield `show(share done or None, detail)`. A log file gets an occasional plain line in place of the bar."""
+    if visible and console.is_terminal:
+        label, detail = TextColumn(title, markup=False), TextColumn("{task.description}", markup=False)
+        with Progress(
+            label, BarColumn(20), TaskProgressColumn(), detail, console=console, redirect_stdout=False
+        ) as bar:
+            task = bar.add_task("", total=None)
+            yield lambda done, text: bar.update(
+                task, total=None if done is None else 1, completed=done, description=printable(text)
+            )
+        return
+
+    last_line = time.monotonic()
+
+    def show(done: float | None, text: str) -> None:
+        nonlocal last_line
+        if visible and (done == 1 or time.monotonic() - last_line > SECONDS_BETWEEN_PLAIN_LINES):
+            last_line = time.monotonic()
+            console.print(printable(f"{title} {text}" if done is None else f"{title} {done:.0%}  {text}"))
+
+    yield show

@@ -1,0 +1,93 @@
+"""Writing files so that a kill or a full disk never leaves half of one."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from multicourse.core.errors import InputError, first_line
+
+PARTIAL_SUFFIX = ".partial"
+
+
+def sync(path: Path) -> None:
+    """Force a file, or a folder's list of names, onto the disk."""
+    if os.name == "nt":  # Windows cannot sync a folder or a read-only handle
+        return
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def partial_path(path: Path) -> Path:
+    return path.with_name(f".{path.name}{PARTIAL_SUFFIX}")
+
+
+def write_text(path: Path, text: str) -> None:
+    partial = partial_path(path)
+    try:
+        partial.write_text(text, encoding="utf-8")
+        sync(partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_json(path: Path, content: Any) -> None:
+    write_text(path, json.dumps(content, indent=2) + "\n")
+
+
+def read_versioned_json(path: Path, newest_format: int) -> dict[str, Any]:
+    """Read the JSON object that describes one of our stored formats."""
+    try:
+        content = json.loads(path.read_text(encoding="utf-8"))
+        too_new = content["format"] > newest_format
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise DamagedFileError(f"{path} is missing or damaged ({first_line(error)}).") from error
+    if too_new:
+        raise InputError(f"{path} has format {content['format']}, from a newer multicourse. Upgrade to open it.")
+    return content
+
+
+class DamagedFileError(InputError):
+    """A file of ours that no longer holds what was written."""
+
+
+@contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """Yield a scratch folder that takes the place of `path` once the block ends without an error."""
+    partial = partial_path(path)
+    shutil.rmtree(partial, ignore_errors=True)
+    partial.mkdir(parents=True)
+    try:
+        yield partial
+        for written in (*partial.rglob("*"), partial):
+            sync(written)
+        remove_folder(path)
+        partial.rename(path)
+        sync(path.parent)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def remove_folder(path: Path) -> None:
+    """Rename first, so that a kill leaves no half-emptied folder under the real name."""
+    if path.exists():
+        doomed = path.with_name(f".{path.name}.old{PARTIAL_SUFFIX}")
+        shutil.rmtree(doomed, ignore_errors=True)
+        shutil.rmtree(path.rename(doomed), ignore_errors=True)
+
+
+def checksum(path: Path) -> str:
+    digest = xxhash.xxh3_128()
+    with path.open("rb") as file:
+        while block := file.read(1 << 22):
+            digest.update(block)
+    return digest.hexdigest()
