@@ -1,0 +1,71 @@
+"""The options that say what to read and how to tokenise it. Imports nothing heavy, so `--help` is quick."""
+
+import codecs
+from typing import Literal
+
+from pydantic import Field, field_validator
+
+from multicourse.core.settings import CommaList, Location, Settings, Several
+
+TRAIN = "train"
+
+DocumentUnit = Literal["auto", "line", "paragraph", "file"]
+
+
+class CorpusSettings(Settings):
+    """The corpus and its tokenizer."""
+
+    corpus: Several[Location] = Field(default=[])
+    """The sources of text: files, folders, quoted globs, hub data sets (NAME[:CONFIG[:SPLIT]]) or prepared corpora.
+    Without any, the demo corpus."""
+    corpus_weights: CommaList[float] = Field(default=[])
+    """Each source's share of the training sequences, such as 3,1. Without them, shares follow the sources' sizes."""
+    document: DocumentUnit = "auto"
+    """What one document is in plain text. auto decides for each file, and reports what it chose."""
+    text_field: CommaList[str] = Field(default=[])
+    """The column or JSON key that holds the text. Several are joined, such as title,body. Without it, `text`."""
+    encoding: str | None = None
+    """The encoding of text files that are not UTF-8, UTF-16 or UTF-32, such as cp1252."""
+    skip_bad_lines: bool = False
+    """Skip and count lines that cannot be read, where otherwise the first is an error."""
+    streaming: bool = False
+    """Read hub data sets as they arrive, without keeping a copy of their files."""
+    held_out_share: float | None = Field(default=None, gt=0, le=0.2)
+    """The share of tokens kept for evaluation. Without it 1%, raised for small corpora and lowered for huge ones."""
+    tokenizer: Location | None = None
+    """A hub name, a folder, a tokenizer file, or `train`. Without it, a prepared corpus's own, or else `train`."""
+    tokenizer_kind: Literal["wordpiece", "bpe", "unigram"] = "wordpiece"
+    """The kind of tokenizer to train."""
+    vocab_size: int = Field(default=8192, ge=32, le=1_000_000)
+    """The most tokens that a trained tokenizer may have."""
+    cased: bool = False
+    """Train a tokenizer that tells capitals from small letters."""
+    strip_accents: bool = False
+    """Train a tokenizer that drops accents and other combining marks."""
+
+    @field_validator("corpus_weights")
+    @classmethod
+    def _check_weights(cls, weights: list[float]) -> list[float]:
+        if any(weight <= 0 for weight in weights):
+            raise ValueError("each weight should be above 0")
+        return weights
+
+    @field_validator("encoding")
+    @classmethod
+    def _check_encoding(cls, encoding: str | None) -> str | None:
+        if encoding is None:
+            return None
+        try:
+            "".encode(encoding)
+        except (LookupError, UnicodeError):
+            raise ValueError("no such text encoding") from None
+        return codecs.lookup(encoding).name
+
+
+class PrepareSettings(CorpusSettings):
+    """The output."""
+
+    out: Location | None = None
+    """The folder to write. Without it, a new one under runs/."""
+    overwrite: bool = False
+    """Replace a prepared corpus that is already in --out."""

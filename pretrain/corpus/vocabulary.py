@@ -1,0 +1,131 @@
+"""Training a WordPiece, BPE or Unigram tokenizer."""
+
+from __future__ import annotations
+
+import json
+import unicodedata
+from collections import Counter
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
+
+from multicourse.core.errors import InputError
+from multicourse.core.tokenization import USUAL_SPELLINGS, wrap_tokenizer
+from multicourse.pretrain.corpus.settings import CorpusSettings
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+# In the order of their ids. [PAD] is 1 because MPNet's embeddings take that for granted.
+SPECIAL_TOKENS = {role: spellings[0] for role, spellings in USUAL_SPELLINGS.items()}
+SPECIALS = list(SPECIAL_TOKENS.values())
+UNKNOWN = SPECIAL_TOKENS["unk_token"]
+CONTINUATION = "##"
+ALPHABET_COVERAGE = 0.9999  # of the sample's characters; rarer ones get a token only while there is room to spare
+SPARE_ROOM = 1 / 16  # of the vocabulary
+
+
+def train_tokenizer(sample: Sequence[str], settings: CorpusSettings) -> PreTrainedTokenizerBase:
+    train = {"wordpiece": _train_wordpiece, "bpe": _train_bpe, "unigram": _train_unigram}[settings.tokenizer_kind]
+    return wrap_tokenizer(train(sample, settings), SPECIAL_TOKENS)
+
+
+def _train_wordpiece(sample: Sequence[str], settings: CorpusSettings) -> Tokenizer:
+    tokenizer = Tokenizer(models.WordPiece(unk_token=UNKNOWN))
+    tidy = normalizers.BertNormalizer(lowercase=False, strip_accents=False)
+    tokenizer.normalizer = normalizers.Sequence([*_folding(settings), tidy])
+    tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    tokenizer.decoder = decoders.WordPiece()
+    alphabet = _alphabet(sample, tokenizer, settings.vocab_size)
+    # The trainer numbers "##x" pieces in hash order and breaks ties by number. Naming them first makes it repeatable.
+    continuations = [CONTINUATION + letter for letter in alphabet if _continues_words(letter, tokenizer)]
+    trainer = trainers.WordPieceTrainer(
+        vocab_size=settings.vocab_size,
+        special_tokens=SPECIALS + continuations,
+        initial_alphabet=alphabet,
+        limit_alphabet=len(alphabet),
+        show_progress=False,
+    )
+    return _trained(tokenizer, trainer, sample)
+
+
+def _train_bpe(sample: Sequence[str], settings: CorpusSettings) -> Tokenizer:
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    _require_room(len(alphabet), settings)
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.normalizer = normalizers.Sequence(_folding(settings))
+    # GPT-2's pattern, but a combining mark stays in its word.
+    words = Regex(r" ?[\p{L}\p{M}]+| ?\p{N}+| ?[^\s\p{L}\p{M}\p{N}]+|\s+(?!\S)|\s+")
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
+        [pre_tokenizers.Split(words, "isolated"), pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
+    )
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=settings.vocab_size, special_tokens=SPECIALS, initial_alphabet=alphabet, show_progress=False
+    )
+    return _trained(tokenizer, trainer, sample)
+
+
+def _train_unigram(sample: Sequence[str], settings: CorpusSettings) -> Tokenizer:
+    tokenizer = Tokenizer(models.Unigram())
+    tokenizer.normalizer = normalizers.Sequence(_folding(settings))
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()])
+    tokenizer.decoder = decoders.Metaspace()
+    # The trainer gives every character a token, so it must not see those that there is no room for.
+    rare = _characters(sample, tokenizer).keys() - set(_alphabet(sample, tokenizer, settings.vocab_size - 1))
+    sample = [tokenizer.normalizer.normalize_str(text) for text in sample] if rare else sample
+    blanks = dict.fromkeys(map(ord, rare), " ")
+    trainer = trainers.UnigramTrainer(
+        vocab_size=settings.vocab_size, special_tokens=SPECIALS, unk_token=UNKNOWN, show_progress=False
+    )
+    return _trained(tokenizer, trainer, [text.translate(blanks) for text in sample] if rare else sample)
+
+
+def _trained(tokenizer: Tokenizer, trainer: trainers.Trainer, sample: Sequence[str]) -> Tokenizer:
+    tokenizer.train_from_iterator(sample, trainer)
+    description = json.loads(tokenizer.to_str())
+    description["added_tokens"] = [token for token in description["added_tokens"] if token["content"] in SPECIALS]
+    return Tokenizer.from_str(json.dumps(description))
+
+
+def _folding(settings: CorpusSettings) -> list[normalizers.Normalizer]:
+    unaccented = [normalizers.NFD(), normalizers.StripAccents()] if settings.strip_accents else []
+    return [*unaccented, normalizers.NFC(), *([] if settings.cased else [normalizers.Lowercase()])]
+
+
+def _characters(sample: Sequence[str], tokenizer: Tokenizer) -> Counter[str]:
+    """How often each character occurs once the text is normalised."""
+    text = unicodedata.normalize("NFC", " ".join(sample))
+    counts = np.zeros(0x110000, np.int64)
+    np.add.at(counts, np.frombuffer(text.encode("utf-32-le"), "<u4"), 1)
+    characters: Counter[str] = Counter()
+    for code in np.flatnonzero(counts):
+        for character in "".join(tokenizer.normalizer.normalize_str(chr(code)).split()):
+            characters[character] += int(counts[code])
+    return characters
+
+
+def _alphabet(sample: Sequence[str], tokenizer: Tokenizer, vocab_size: int) -> list[str]:
+    """The commonest characters, as many as deserve a token and fit the vocabulary."""
+    characters = _characters(sample, tokenizer)
+    is_wordpiece = isinstance(tokenizer.model, models.WordPiece)
+    alphabet, used, covered, enough = [], len(SPECIALS), 0, ALPHABET_COVERAGE * characters.total()
+    for character, count in characters.most_common():
+        used += 1 + (is_wordpiece and _continues_words(character, tokenizer))
+        if used > vocab_size or (covered >= enough and used > SPARE_ROOM * vocab_size):
+            break
+        alphabet.append(character)
+        covered += count
+    return sorted(alphabet)
+
+
+def _continues_words(character: str, tokenizer: Tokenizer) -> bool:
+    return len(tokenizer.pre_tokenizer.pre_tokenize_str(tokenizer.normalizer.normalize_str(f"a{character}"))) == 1
+
+
+def _require_room(alphabet_size: int, settings: CorpusSettings) -> None:
+    least = alphabet_size + len(SPECIALS)
+    if settings.vocab_size < least:
+        raise InputError(f"--vocab-size {settings.vocab_size} is too small: {settings.tokenizer_kind} needs {least}.")
