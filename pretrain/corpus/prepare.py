@@ -2,77 +2,139 @@
 
 from __future__ import annotations
 
-import os
-import re
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 import xxhash
-from filelock import FileLock
 
-from multicourse.core.files import new_folder
-from multicourse.core.tokenization import load_tokenizer, text_encoder, tokenizer_fingerprint
-from multicourse.pretrain.corpus import store
-from multicourse.pretrain.corpus.demo import demo_documents
+from multicourse.core.console import say
+from multicourse.core.errors import InputError
+from multicourse.core.tokenization import load_tokenizer, tokenizer_fingerprint
+from multicourse.pretrain.corpus.build import build
+from multicourse.pretrain.corpus.cache import cached, locked, removed_if_empty
+from multicourse.pretrain.corpus.report import figures, report
 from multicourse.pretrain.corpus.settings import TRAIN, CorpusSettings, PrepareSettings
-from multicourse.pretrain.corpus.vocabulary import train_tokenizer
+from multicourse.pretrain.corpus.sources import MANIFEST, WORK_FOLDER, RawSource, check_weights, find_sources
+from multicourse.pretrain.corpus.store import Corpus, Manifest, Prepared, Source, open_prepared
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+LOCK = ".preparing.lock"
 
 
 def prepare_corpus(settings: PrepareSettings) -> dict[str, Any]:
-    out = Path(settings.out or "runs/corpus")
-    _build(settings, None, out)
-    entries = store.Manifest.read(out).sources
-    return {key: sum(sum(getattr(entry, key).values()) for entry in entries) for key in ("documents", "tokens")}
+    """Turn raw sources into a prepared corpus in `settings.out`, going on from where an earlier run stopped."""
+    found = find_sources(settings)
+    sources = [source for source in found if isinstance(source, RawSource)]
+    if len(sources) < len(found):
+        prepared = next(source for source in found if isinstance(source, Path))
+        raise InputError(f"--corpus {prepared} is already prepared. Pass it to `multicourse pretrain` as it is.")
+    out = Path(settings.out).expanduser() if settings.out else _new_run_folder()
+    _check_out(out, settings.overwrite)
+    tokenizer = _named_tokenizer(settings)
+
+    def refuse_to_share() -> NoReturn:
+        raise InputError(f"Another process is preparing {out}. Wait for it, or choose another --out.")
+
+    with removed_if_empty(out), locked(out / LOCK, refuse_to_share):
+        _check_out(out, settings.overwrite)
+        build(sources, settings, tokenizer, out)
+    manifest = Manifest.read(out)
+    report(manifest)
+    say(f"Train on it with: multicourse pretrain --corpus {out}")
+    return figures(manifest.sources) | {
+        "vocab_size": manifest.vocab_size,
+        "sources": [{"name": source.name, "weight": source.weight, **figures([source])} for source in manifest.sources],
+        "out": str(out),
+    }
 
 
-def open_corpus(settings: CorpusSettings, *, tokenizer: Any = None) -> store.Corpus:
-    if settings.corpus and (Path(settings.corpus[0]) / store.MANIFEST).is_file():
-        folder = Path(settings.corpus[0])
-    else:
-        key = [getattr(settings, name) for name in CorpusSettings.model_fields]
-        key.append(tokenizer and tokenizer_fingerprint(tokenizer))
-        cache = Path(os.environ.get("MULTICOURSE_CACHE", Path.home() / ".cache/multicourse"))
-        folder = cache / xxhash.xxh3_64_hexdigest(repr(key).encode())
-        with FileLock(f"{folder}.lock"):
-            if not folder.exists():
-                _build(settings, tokenizer, folder)
-    manifest = store.Manifest.read(folder)
-    return store.Corpus(
-        store.open_sources(folder, manifest),
-        tokenizer or load_tokenizer(str(folder)),
-        "".join(entry.fingerprint for entry in manifest.sources),
-        store.open_token_counts(folder, manifest),
-        manifest.is_demo,
+def open_corpus(settings: CorpusSettings, *, tokenizer: PreTrainedTokenizerBase | None = None) -> Corpus:
+    """Open prepared folders, and prepare raw sources in the cache. `tokenizer` is the model's, if it has one.
+
+    Every rank may call this at once, with no process group: one prepares, and the others wait as long as it takes.
+    """
+    found = find_sources(settings)
+    raw = [source for source in found if isinstance(source, RawSource)]
+    given = {folder: open_prepared(folder) for folder in found if isinstance(folder, Path)}
+    check_weights(settings, sum(len(given[item].sources) if isinstance(item, Path) else 1 for item in found))
+    tokenizer = _common_tokenizer(settings, tokenizer, list(given.values()))
+    made = [open_prepared(cached(raw, settings.model_copy(update={"corpus_weights": []}), tokenizer))] if raw else []
+    tokenizer = tokenizer or load_tokenizer(str(made[0].folder))
+
+    # Each item of --corpus stands for all of a prepared folder's sources, or for the next of those just made.
+    places: list[tuple[Prepared, int]] = []
+    raw_index = count()
+    for item in found:
+        if isinstance(item, Path):
+            places += [(given[item], index) for index in range(len(given[item].sources))]
+        else:
+            places.append((made[0], next(raw_index)))
+    folders = [*(given[item] for item in found if isinstance(item, Path)), *made]
+    for prepared in folders:
+        report(prepared.manifest)
+    digests = [prepared.manifest.sources[index].fingerprint for prepared, index in places]
+    return Corpus(
+        sources=_weighted([prepared.sources[index] for prepared, index in places], settings, len(folders)),
+        tokenizer=tokenizer,
+        fingerprint=xxhash.xxh3_128_hexdigest(" ".join([folders[0].manifest.tokenizer_fingerprint, *digests]).encode()),
+        token_counts=np.sum([prepared.token_counts for prepared in folders], axis=0),
+        is_demo=all(prepared.manifest.is_demo for prepared in folders),
     )
 
 
-def _read(source: str) -> list[str]:
-    texts = [path.read_text() for path in (Path(source), *sorted(Path(source).rglob("*"))) if path.is_file()]
-    return [part.strip() for text in texts for part in re.split(r"(?m)^</?doc.*>$", text) if part.strip()]
+def _named_tokenizer(settings: CorpusSettings) -> PreTrainedTokenizerBase | None:
+    return load_tokenizer(settings.tokenizer) if settings.tokenizer and settings.tokenizer != TRAIN else None
 
 
-def _build(settings: CorpusSettings, tokenizer: Any, out: Path) -> None:
-    texts = [text for source in settings.corpus for text in _read(source)] or list(demo_documents())
-    if tokenizer is None and settings.tokenizer in (None, TRAIN):
-        tokenizer = train_tokenizer(texts[:: 1 + sum(map(len, texts)) // 20_000_000], settings)
-    tokenizer = tokenizer or load_tokenizer(str(settings.tokenizer))
-    encoder, dtype = text_encoder(tokenizer), store.token_type(len(tokenizer))
-    documents = [
-        np.array(encoding.ids, dtype)
-        for start in range(0, len(texts), 16)
-        for encoding in encoder.encode_batch_fast(texts[start : start + 16], add_special_tokens=False)
-    ]
-    every = 100 if settings.corpus else 14
-    sides = {"train": [ids for index, ids in enumerate(documents) if index % every], "held_out": documents[::every]}
-    with new_folder(out) as folder:
-        for side, kept in sides.items():
-            np.concatenate(kept).tofile(folder / f"{side}.tokens")
-            np.cumsum([len(ids) for ids in kept]).tofile(folder / f"{side}.ends")
-        train = np.concatenate(sides["train"])
-        np.bincount(train, minlength=len(tokenizer)).tofile(folder / store.TOKEN_COUNTS)
-        counts = {side: len(kept) for side, kept in sides.items()}
-        tokens = {side: sum(map(len, kept)) for side, kept in sides.items()}
-        entry = store.SourceEntry("corpus", None, xxhash.xxh3_128_hexdigest(train), counts, tokens, 1, 0, 0)
-        tokenizer.save_pretrained(folder)
-        store.Manifest("", tokenizer_fingerprint(tokenizer), len(tokenizer), not settings.corpus, [entry]).write(folder)
+def _common_tokenizer(
+    settings: CorpusSettings, of_model: PreTrainedTokenizerBase | None, folders: Sequence[Prepared]
+) -> PreTrainedTokenizerBase | None:
+    """The tokenizer that the model, --tokenizer and the prepared folders agree on. None if one is to be trained."""
+    if folders and settings.tokenizer == TRAIN and of_model is None:
+        raise InputError(f"{folders[0].folder} is prepared with its own tokenizer. Leave out --tokenizer train.")
+    claims = [("the model", of_model), (f"--tokenizer {settings.tokenizer}", _named_tokenizer(settings))]
+    claims += [(f"the corpus {prepared.folder}", load_tokenizer(str(prepared.folder))) for prepared in folders]
+    claims = [(owner, tokenizer) for owner, tokenizer in claims if tokenizer is not None]
+    if not claims:
+        return None
+    (first_owner, first), *others = claims
+    for owner, tokenizer in others:
+        if tokenizer_fingerprint(tokenizer) != tokenizer_fingerprint(first):
+            raise InputError(
+                f"The tokenizers of {first_owner} and {owner} differ, so their ids mean different things. "
+                "Pass the raw text as --corpus, with no other --tokenizer than the model's."
+            )
+    return first
+
+
+def _weighted(sources: list[Source], settings: CorpusSettings, folders: int) -> list[Source]:
+    if settings.corpus_weights:
+        return [replace(source, weight=weight) for source, weight in zip(sources, settings.corpus_weights, strict=True)]
+    if folders > 1 and any(source.weight for source in sources):
+        raise InputError(
+            "Weights stored in one prepared corpus do not say how it compares with the other sources. "
+            f"Pass --corpus-weights for {', '.join(source.name for source in sources)}."
+        )
+    return sources
+
+
+def _check_out(out: Path, overwrite: bool) -> None:
+    if (out / MANIFEST).exists():
+        if not overwrite:
+            raise InputError(f"{out} already holds a prepared corpus. Pass --overwrite, or choose another --out.")
+    elif out.is_file():
+        raise InputError(f"--out {out} is a file. Name a folder.")
+    elif out.is_dir() and not (out / WORK_FOLDER).is_dir() and any(path.name != LOCK for path in out.iterdir()):
+        raise InputError(f"--out {out} holds other files, which are never overwritten. Choose a new or empty folder.")
+
+
+def _new_run_folder() -> Path:
+    name = f"runs/corpus-{time.strftime('%Y%m%d-%H%M%S')}"
+    return next(path for number in count() if not (path := Path(f"{name}-{number}" if number else name)).exists())

@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass
+from collections import Counter
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 import numpy as np
+from pydantic import TypeAdapter, ValidationError
 
-from multicourse.core.errors import first_line
-from multicourse.core.files import DamagedFileError, read_versioned_json, write_json
+from multicourse.core.files import DamagedFileError, checksum, read_versioned_json, write_json
+from multicourse.pretrain.corpus.sources import MANIFEST
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 FORMAT = 1
-MANIFEST = "prepared.json"
 TOKEN_COUNTS = "train.counts"
 SIDES = ("train", "held_out")
 INT64 = np.dtype("<i8")
+EXAMPLES_KEPT = 3
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,28 @@ class Corpus:
 
 
 @dataclass
+class Tally:
+    """What a user should hear about the reading."""
+
+    layouts: dict[str, int] = field(default_factory=dict)  # how many files were read in each way
+    empty_rows: int = 0
+    bad_lines: int = 0
+    first_bad_lines: list[str] = field(default_factory=list)
+    other_files: int = 0  # hidden, about the data, or not text
+    first_other_files: list[str] = field(default_factory=list)
+
+    def __add__(self, other: Tally) -> Tally:
+        return Tally(
+            dict(Counter(self.layouts) + Counter(other.layouts)),
+            self.empty_rows + other.empty_rows,
+            self.bad_lines + other.bad_lines,
+            (self.first_bad_lines + other.first_bad_lines)[:EXAMPLES_KEPT],
+            self.other_files + other.other_files,
+            (self.first_other_files + other.first_other_files)[:EXAMPLES_KEPT],
+        )
+
+
+@dataclass
 class SourceEntry:
     """What the manifest says about one source. `documents` and `tokens` have a count for each side."""
 
@@ -62,44 +86,53 @@ class SourceEntry:
     tokens: dict[str, int]
     words: int
     unknown: int
-    skipped: int
+    tally: Tally
 
 
 @dataclass
 class Manifest:
-    recipe: str  # a digest of the files and settings that the corpus was made from
-    tokenizer: str  # its fingerprint
+    tokenizer_fingerprint: str
+    tokenizer_checksum: str  # of tokenizer.json
     vocab_size: int
     is_demo: bool
+    cuts_documents: bool  # to hold out their ends, for want of whole ones to spare
     sources: list[SourceEntry]
 
     @classmethod
     def read(cls, folder: Path) -> Self:
         content = read_versioned_json(folder / MANIFEST, FORMAT)
-        del content["format"]
         try:
-            return cls(**content | {"sources": [SourceEntry(**entry) for entry in content["sources"]]})
-        except (KeyError, TypeError) as error:
-            raise DamagedFileError(f"{folder / MANIFEST} is damaged ({first_line(error)}).") from error
+            return TypeAdapter(cls).validate_python(content)
+        except ValidationError as error:
+            raise DamagedFileError(f"{folder / MANIFEST} is damaged. Prepare the corpus again.") from error
 
     def write(self, folder: Path) -> None:
         write_json(folder / MANIFEST, {"format": FORMAT, **asdict(self)})
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """One folder's content."""
+
+    folder: Path
+    manifest: Manifest
+    sources: list[Source]
+    token_counts: np.ndarray
 
 
 def token_type(vocab_size: int) -> np.dtype:
     return np.dtype("<u2" if vocab_size <= 1 << 16 else "<u4")
 
 
-def open_sources(folder: Path, manifest: Manifest) -> list[Source]:
-    train, held_out = (_open_side(folder, manifest, side) for side in SIDES)
-    return [
-        Source(entry.name, entry.weight, *sides)
-        for entry, *sides in zip(manifest.sources, train, held_out, strict=True)
-    ]
-
-
-def open_token_counts(folder: Path, manifest: Manifest) -> np.ndarray:
-    return np.array(_mapped(folder / TOKEN_COUNTS, INT64, manifest.vocab_size))
+def open_prepared(folder: Path) -> Prepared:
+    """Map a folder's arrays, in a time that does not depend on their size."""
+    manifest = Manifest.read(folder)
+    tokenizer = folder / "tokenizer.json"
+    if not tokenizer.is_file() or checksum(tokenizer) != manifest.tokenizer_checksum:
+        raise DamagedFileError(f"{tokenizer} is not the tokenizer that made this corpus. Prepare the corpus again.")
+    sides = zip(manifest.sources, *(_open_side(folder, manifest, side) for side in SIDES), strict=True)
+    sources = [Source(entry.name, entry.weight, train, held_out) for entry, train, held_out in sides]
+    return Prepared(folder, manifest, sources, np.array(_mapped(folder / TOKEN_COUNTS, INT64, manifest.vocab_size)))
 
 
 def _open_side(folder: Path, manifest: Manifest, side: str) -> list[Documents]:
@@ -111,7 +144,6 @@ def _open_side(folder: Path, manifest: Manifest, side: str) -> list[Documents]:
 
 
 def _mapped(path: Path, dtype: np.dtype, length: int) -> np.ndarray:
-    expected, found = length * dtype.itemsize, path.stat().st_size if path.is_file() else 0
-    if found != expected:
-        raise DamagedFileError(f"{path} has {found:,} bytes where {expected:,} were written. Prepare it again.")
+    if not path.is_file() or path.stat().st_size != length * dtype.itemsize:
+        raise DamagedFileError(f"{path} is missing or truncated. Copy or prepare the corpus again.")
     return np.memmap(path, dtype, mode="r")

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import xxhash
 from tokenizers import Tokenizer
+from tokenizers.models import Unigram
 from tokenizers.processors import TemplateProcessing
 
 from multicourse.core.errors import InputError, first_line
@@ -88,6 +89,8 @@ def text_encoder(tokenizer: PreTrainedTokenizerBase) -> Tokenizer:
         model["merges"] = [pair for pair in model["merges"] if special.isdisjoint([*pair, "".join(pair)])]
         model["dropout"] = None
     encoder = Tokenizer.from_str(json.dumps(description | {"truncation": None, "padding": None}))
+    if model["type"] == "Unigram":  # the library's JSON parser rounds scores, which would break ties otherwise
+        encoder.model = Unigram(list(map(tuple, model["vocab"])), model["unk_id"], model["byte_fallback"])
     encoder.encode_special_tokens = True
     return encoder
 

@@ -1,0 +1,177 @@
+"""Making a prepared corpus in a folder: the tokenizer, then the tokens, then the split, and the manifest last."""
+
+from __future__ import annotations
+
+import json
+import shutil
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import asdict
+from itertools import pairwise
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, BinaryIO
+
+import numpy as np
+import xxhash
+
+from multicourse.core.console import say
+from multicourse.core.errors import InputError
+from multicourse.core.files import checksum, new_folder, sync
+from multicourse.core.tokenization import load_tokenizer, tokenizer_fingerprint
+from multicourse.pretrain.corpus.sample import sample_text
+from multicourse.pretrain.corpus.settings import CorpusSettings
+from multicourse.pretrain.corpus.sources import MANIFEST, WORK_FOLDER, Demo, File, Input, RawSource
+from multicourse.pretrain.corpus.split import Split, blocks
+from multicourse.pretrain.corpus.store import (
+    FORMAT,
+    INT64,
+    SIDES,
+    TOKEN_COUNTS,
+    Manifest,
+    SourceEntry,
+    Tally,
+    token_type,
+)
+from multicourse.pretrain.corpus.tokenising import LOG_TOKENS, PROGRESS, Progress, Tokeniser
+from multicourse.pretrain.corpus.vocabulary import train_tokenizer
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+READING_OPTIONS = {"document", "text_field", "encoding", "skip_bad_lines", "held_out_share"}
+TRAINING_OPTIONS = {"tokenizer_kind", "vocab_size", "cased", "strip_accents", "streaming"}
+
+
+def text_key(sources: Sequence[RawSource], settings: CorpusSettings) -> str:
+    """Changes when a file does, or an option that decides how files are read."""
+    inputs = [list(map(_identity, source.inputs)) for source in sources]
+    return _digest([FORMAT, inputs, settings.model_dump(include=READING_OPTIONS)])
+
+
+def tokenizer_key(settings: CorpusSettings, tokenizer: PreTrainedTokenizerBase | None) -> str:
+    return _digest(
+        settings.model_dump(include=TRAINING_OPTIONS) if tokenizer is None else tokenizer_fingerprint(tokenizer)
+    )
+
+
+def build(
+    sources: Sequence[RawSource], settings: CorpusSettings, tokenizer: PreTrainedTokenizerBase | None, folder: Path
+) -> None:
+    """Train a tokenizer unless given one. The caller holds a lock on `folder`, where an older corpus may be."""
+    root = folder / WORK_FOLDER
+    work = root / f"{text_key(sources, settings)}-{tokenizer_key(settings, tokenizer)}"
+    work.mkdir(parents=True, exist_ok=True)
+    for stale in [path for path in root.iterdir() if path.is_dir() and path != work]:
+        shutil.rmtree(stale)
+    try:
+        tokenizer = _settle_tokenizer(sources, settings, tokenizer, work)
+        progress = Tokeniser(sources, settings, tokenizer, work).run()
+        with new_folder(work / "finished") as finished:
+            shutil.copytree(work / "tokenizer", finished, dirs_exist_ok=True)
+            _write_corpus(sources, settings, tokenizer, progress, work, finished)
+    except InputError:  # anything else, such as a full disk, leaves the work to be resumed
+        shutil.rmtree(root, ignore_errors=True)
+        raise
+    (folder / MANIFEST).unlink(missing_ok=True)
+    for file in sorted((work / "finished").iterdir(), key=lambda file: file.name == MANIFEST):
+        file.replace(folder / file.name)
+    sync(folder)
+    shutil.rmtree(root, ignore_errors=True)
+
+
+def _settle_tokenizer(
+    sources: Sequence[RawSource], settings: CorpusSettings, tokenizer: PreTrainedTokenizerBase | None, work: Path
+) -> PreTrainedTokenizerBase:
+    """Save the tokenizer before any token, so that a resumed run goes on with the same one."""
+    saved = work / "tokenizer"
+    if saved.is_dir():
+        return tokenizer or load_tokenizer(str(saved))
+    (work / PROGRESS).unlink(missing_ok=True)
+    if tokenizer is None:
+        sample = sample_text(sources, settings)
+        say(f"Training a {settings.tokenizer_kind} tokenizer on {sum(map(len, sample)):,} characters.")
+        tokenizer = train_tokenizer(sample, settings)
+    with new_folder(saved) as partial:
+        tokenizer.save_pretrained(partial)
+    return tokenizer
+
+
+def _write_corpus(
+    sources: Sequence[RawSource],
+    settings: CorpusSettings,
+    tokenizer: PreTrainedTokenizerBase,
+    progress: Sequence[Progress],
+    work: Path,
+    out: Path,
+) -> None:
+    dtype = token_type(len(tokenizer))
+    split = Split(work, progress, dtype.itemsize, settings.held_out_share)
+    counts, entries = np.zeros(len(tokenizer), INT64), []
+    with ExitStack() as stack:
+        log = stack.enter_context((work / LOG_TOKENS).open("rb"))
+        files = [
+            [stack.enter_context((out / f"{side}.{kind}").open("wb")) for kind in ("tokens", "ends")] for side in SIDES
+        ]
+        for index, (source, done) in enumerate(zip(sources, progress, strict=True)):
+            train, held_out = writers = [_SideWriter(tokens, ends) for tokens, ends in files]
+            for lengths, held in split.documents(index):
+                train.add_documents(lengths[~held])
+                held_out.add_documents(lengths[held])
+                for start, stop in pairwise([0, *np.flatnonzero(np.diff(held)) + 1, len(held)]):
+                    for block in blocks(log, int(lengths[start:stop].sum()) * dtype.itemsize):
+                        (held_out if held[start] else train).add_tokens(block)
+                        if not held[start]:
+                            np.add.at(counts, np.frombuffer(block, dtype), 1)
+            left_out = Tally(other_files=len(source.left_out), first_other_files=list(map(str, source.left_out)))
+            entries.append(
+                SourceEntry(
+                    name=source.name,
+                    weight=settings.corpus_weights[index] if settings.corpus_weights else None,
+                    fingerprint=_digest([writer.digests() for writer in writers]),
+                    documents={side: writer.documents for side, writer in zip(SIDES, writers, strict=True)},
+                    tokens={side: writer.tokens for side, writer in zip(SIDES, writers, strict=True)},
+                    words=done.words,
+                    unknown=done.unknown,
+                    tally=done.tally + left_out,
+                )
+            )
+    (out / TOKEN_COUNTS).write_bytes(counts.data)
+    Manifest(
+        tokenizer_fingerprint=tokenizer_fingerprint(tokenizer),
+        tokenizer_checksum=checksum(out / "tokenizer.json"),
+        vocab_size=len(tokenizer),
+        is_demo=isinstance(sources[0].inputs[0], Demo),
+        cuts_documents=split.cuts_documents,
+        sources=entries,
+    ).write(out)
+
+
+class _SideWriter:
+    """Appends one source's documents to the files of one side."""
+
+    def __init__(self, tokens: BinaryIO, ends: BinaryIO) -> None:
+        self._tokens_file, self._ends_file = tokens, ends
+        self._tokens_digest, self._ends_digest = xxhash.xxh3_128(), xxhash.xxh3_128()
+        self.documents = self.tokens = 0
+
+    def add_documents(self, lengths: np.ndarray) -> None:
+        ends = (self.tokens + np.cumsum(lengths)).astype(INT64).tobytes()
+        self._ends_file.write(ends)
+        self._ends_digest.update(ends)
+        self.documents += len(lengths)
+        self.tokens += int(lengths.sum())
+
+    def add_tokens(self, block: bytes) -> None:
+        self._tokens_file.write(block)
+        self._tokens_digest.update(block)
+
+    def digests(self) -> tuple[str, str]:
+        return self._tokens_digest.hexdigest(), self._ends_digest.hexdigest()
+
+
+def _identity(origin: Input) -> Any:
+    return (str(origin.path.absolute()), origin.size, origin.modified) if isinstance(origin, File) else asdict(origin)
+
+
+def _digest(content: Any) -> str:
+    return xxhash.xxh3_64_hexdigest(json.dumps(content, sort_keys=True, default=str).encode())

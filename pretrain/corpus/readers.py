@@ -1,0 +1,112 @@
+"""Reading any input as a stream of documents, and keeping count of what was not read."""
+
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
+from typing import Any
+
+from multicourse.core.errors import InputError
+from multicourse.core.table_records import MissingColumnError, Record
+from multicourse.core.tables import records, table_kind
+from multicourse.core.textfiles import BadLineError, InputFile, NotTextError, open_input
+from multicourse.pretrain.corpus.demo import demo_documents
+from multicourse.pretrain.corpus.hub import open_data_set
+from multicourse.pretrain.corpus.plaintext import END, Parts, is_wikitext, text_parts, wikitext_parts
+from multicourse.pretrain.corpus.settings import CorpusSettings
+from multicourse.pretrain.corpus.sources import DataSet, Demo, File, Input
+from multicourse.pretrain.corpus.store import Tally
+
+
+class Reader:
+    """One pass over one input."""
+
+    def __init__(self, origin: Input, settings: CorpusSettings) -> None:
+        self.tally = Tally()
+        self.share_read = 0.0
+        self._origin, self._settings = origin, settings
+        self._fields = settings.text_field or ["text"]
+
+    def parts(self) -> Parts:
+        try:
+            match self._origin:
+                case Demo():
+                    yield from _whole(demo_documents())
+                case DataSet() as data_set:
+                    yield from self._data_set_parts(data_set)
+                case File() as file:
+                    yield from self._file_parts(file)
+        except MissingColumnError as error:
+            raise InputError(f"{error} Name the one that holds the text with --text-field.") from None
+        except BadLineError as error:
+            raise InputError(f"{error} Mend it, or pass --skip-bad-lines.") from None
+
+    def _file_parts(self, origin: File) -> Parts:
+        try:
+            with open_input(origin.path, self._settings.encoding) as file:
+                layout, parts = self._recognise(file)
+                self.tally.layouts[layout] = 1
+                for count, part in enumerate(parts):
+                    if count % 64 == 0:
+                        self.share_read = file.bytes_read / max(origin.size, 1)
+                    yield part
+        except NotTextError:
+            if origin.named:
+                raise
+            self.tally += Tally(other_files=1, first_other_files=[str(origin.path)])
+
+    def _recognise(self, file: InputFile) -> tuple[str, Parts]:
+        kind = table_kind(file, self._fields)
+        if kind is None:
+            return text_parts(file, self._settings.document, self._on_bad_line)
+        place = f"{file.path}, {'line' if kind in ('CSV', 'JSON') else 'row'}"
+        return f"{kind} records", self._record_parts(records(file, kind, self._fields, self._on_bad_line), place)
+
+    def _data_set_parts(self, data_set: DataSet) -> Parts:
+        split, row_count, rows = open_data_set(data_set, self._fields, streaming=self._settings.streaming)
+        self.tally.layouts[f"the {split} split of a data set"] = 1
+
+        def watched() -> Iterator[Record]:
+            for record in rows:
+                self.share_read = record.line / row_count if row_count else 0.0
+                yield record
+
+        return self._record_parts(watched(), f"{data_set.name}, row")
+
+    def _record_parts(self, rows: Iterable[Record], place: str) -> Parts:
+        texts = self._texts(rows, place)
+        first = list(islice(texts, 3))
+        # The hub's WikiText has a row for each line, and opens with a blank row, a title and another blank row.
+        if [bool(text.strip()) for text in first] == [False, True, False] and is_wikitext(first):
+            yield from wikitext_parts(f"{text}\n" for text in chain(first, texts))
+            return
+        for text in chain(first, texts):
+            self.tally.empty_rows += not text or text.isspace()
+            yield text
+            yield END
+
+    def _texts(self, rows: Iterable[Record], place: str) -> Iterator[str]:
+        for line, values in rows:
+            try:
+                text = "\n\n".join([_as_text(name, value) for name, value in values.items() if value not in (None, "")])
+            except TypeError as error:
+                self._on_bad_line(BadLineError(f"{place} {line}", str(error)))
+            else:
+                yield text.replace("\r\n", "\n")
+
+    def _on_bad_line(self, error: BadLineError) -> None:
+        if not self._settings.skip_bad_lines:
+            raise error
+        self.tally += Tally(bad_lines=1, first_bad_lines=[str(error)])
+
+
+def _as_text(name: str, value: Any) -> str:
+    if isinstance(value, str):
+        return value
+    if isinstance(value, list) and all(isinstance(item, str) for item in value):
+        return "\n".join(value)
+    raise TypeError(f'"{name}" holds {repr(value)[:40]}, which is not text')
+
+
+def _whole(documents: Iterable[str]) -> Parts:
+    for document in documents:
+        yield document
+        yield END

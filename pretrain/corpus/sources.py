@@ -1,0 +1,171 @@
+"""From the items of --corpus to the files and data sets that they stand for. Imports nothing heavy."""
+
+import glob
+import os
+import re
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from multicourse.core.errors import InputError, did_you_mean
+from multicourse.pretrain.corpus.settings import CorpusSettings
+
+MANIFEST = "prepared.json"
+WORK_FOLDER = ".preparing"
+ABOUT_THE_DATA = re.compile(
+    r"(readme|licen[cs]e|copying|citation)(\.(md|txt|rst|cff))?|dataset_infos?\.json|__macosx|__pycache__", re.I
+)
+HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+FILE_ENDING = re.compile(r"\.(txt|md|raw|jsonl?|ndjson|[ct]sv|parquet|arrow|gz|bz2|xz|zstd?)$", re.I)
+HUB_SHARD = re.compile(r"(train|validation|test)-\d{5}-of-\d{5}")
+
+
+@dataclass(frozen=True)
+class Demo:
+    python: str = sys.version
+
+
+@dataclass(frozen=True)
+class File:
+    path: Path
+    size: int
+    modified: int
+    named: bool  # by the user, and not merely found in a folder or by a glob
+
+
+@dataclass(frozen=True)
+class DataSet:
+    name: str  # on the hub, or a local folder
+    config: str | None
+    split: str | None
+    files: tuple[File, ...] = ()  # of a local folder
+
+
+Input = Demo | File | DataSet
+
+
+@dataclass(frozen=True)
+class RawSource:
+    name: str
+    inputs: list[Input]
+    left_out: list[Path] = field(default_factory=list)
+
+
+def check_sources(settings: CorpusSettings) -> None:
+    """Fail fast on a path that is missing or holds no files."""
+    find_sources(settings)
+
+
+def find_sources(settings: CorpusSettings) -> list[RawSource | Path]:
+    """One entry for each item of --corpus. A path is a prepared corpus."""
+    sources = [_find(item) for item in settings.corpus] or [RawSource("demo", [Demo()])]
+    if all(isinstance(source, RawSource) for source in sources):
+        check_weights(settings, len(sources))
+    return sources
+
+
+def check_weights(settings: CorpusSettings, sources: int) -> None:
+    if len(settings.corpus_weights) not in (0, sources):
+        raise InputError(
+            f"--corpus-weights needs one number for each source: the corpus has {sources}, "
+            f"and {len(settings.corpus_weights)} were given. Quote a glob to make its files one source."
+        )
+
+
+def size_of(origin: Input) -> int:
+    """Its weight in a progress bar. The size of a data set is not known beforehand."""
+    return origin.size if isinstance(origin, File) else 1 << 28
+
+
+def _find(item: str) -> RawSource | Path:
+    path = Path(item).expanduser()
+    if path.is_file():
+        return RawSource(item, [_file(path, named=True)])
+    if (path / MANIFEST).is_file():
+        return path
+    if (path / WORK_FOLDER).is_dir():
+        raise InputError(f"{item} is not fully prepared. Run the same `multicourse prepare` again to finish it.")
+    if path.is_dir():
+        return _data_set(item, item) if _has_hub_layout(path) else _gather(item, [path])
+    if path.exists():
+        raise InputError(f"--corpus {item} is a pipe or a device, which can be read only once. Save it to a file.")
+    if glob.has_magic(item):
+        return _gather(item, sorted(map(Path, glob.glob(str(path), recursive=True))))  # noqa: PTH207
+    name, *choices = item.split(":", 2)
+    if name and (Path(name).expanduser().is_dir() or _could_be_on_hub(name)):
+        return _data_set(item, name, *choices)
+    neighbours = map(str, path.parent.iterdir()) if path.parent.is_dir() else ()
+    raise InputError(f"--corpus {item}: no such file or folder.{did_you_mean(str(path), neighbours)}")
+
+
+def _could_be_on_hub(name: str) -> bool:
+    return bool(HUB_NAME.fullmatch(name)) and not FILE_ENDING.search(name) and not Path(name).parent.exists()
+
+
+def _has_hub_layout(folder: Path) -> bool:
+    """Such a folder holds several splits or versions of its text, of which only one is wanted."""
+    card = folder / "README.md"
+    return (
+        any((folder / name).is_file() for name in ("dataset_dict.json", "dataset_info.json"))
+        or any(HUB_SHARD.match(path.name) for pattern in ("*-of-*", "data/*-of-*") for path in folder.glob(pattern))
+        or (card.is_file() and bool(re.match(rb"---\s.*^configs:", card.read_bytes(), re.DOTALL | re.MULTILINE)))
+    )
+
+
+def _data_set(item: str, name: str, config: str = "", split: str = "") -> RawSource:
+    folder = Path(name).expanduser()
+    if not folder.is_dir():
+        return RawSource(item, [DataSet(name, config or None, split or None)])
+    left_out: list[Path] = []
+    paths = [*_walk(folder, set(), left_out), *filter(Path.is_file, left_out)]
+    files = tuple(_file(path, named=False) for path in paths)
+    return RawSource(item, [DataSet(str(folder.resolve()), config or None, split or None, files)])
+
+
+def _gather(item: str, roots: list[Path]) -> RawSource:
+    seen: set[Path] = set()
+    left_out: list[Path] = []
+    # `**` matches the files inside a prepared corpus as well as its folder.
+    paths = [path for root in roots if not _is_ours(root.parent) for path in _walk(root, seen, left_out)]
+    if not paths:
+        aside = f" but {left_out[0].name}, which is read only when named" if left_out else ""
+        raise InputError(f"--corpus {item} {'holds' if roots else 'matches'} no files{aside}.")
+    return RawSource(item, [_file(path, named=False) for path in paths], left_out)
+
+
+def _walk(path: Path, seen: set[Path], left_out: list[Path]) -> Iterator[Path]:
+    """The files at or under a path in name order, each once however many links lead to it."""
+    real = Path(os.path.realpath(path))
+    if real in seen:
+        return
+    seen.add(real)
+    if not path.is_dir():
+        if ABOUT_THE_DATA.fullmatch(path.name) or (path.exists() and not path.is_file()):
+            left_out.append(path)
+        else:
+            yield path
+        return
+    if _is_ours(path):
+        return
+    try:
+        children = sorted(path.iterdir())
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+    for child in children:
+        if child.name.startswith(".") or (child.is_dir() and ABOUT_THE_DATA.fullmatch(child.name)):
+            left_out.append(child)
+        else:
+            yield from _walk(child, seen, left_out)
+
+
+def _is_ours(folder: Path) -> bool:
+    return (folder / MANIFEST).is_file() or (folder / WORK_FOLDER).is_dir()
+
+
+def _file(path: Path, *, named: bool) -> File:
+    try:
+        status = path.stat()
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+    return File(path, status.st_size, status.st_mtime_ns, named)

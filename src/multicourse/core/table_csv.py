@@ -1,0 +1,161 @@
+"""CSV and TSV as records, with the separator, the header row and the quoting worked out. Reached through core.tables."""
+
+import csv
+import re
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
+
+from multicourse.core.table_records import MissingColumnError, Record, column_names, folded
+from multicourse.core.textfiles import MAX_RECORD_CHARACTERS, BadLineError, BadLineHandler, InputFile
+
+SEPARATORS = "\t,;|"
+NO_SEPARATOR = "\udcfe"  # for a table of one column: decoded text never holds it
+LINES_ABOVE_HEADER = 30
+COLUMN_NAME = re.compile(r"[^\W\d][\w.-]{0,30}|")
+
+Row = tuple[int, list[str] | str]  # its first line, and its cells or what is wrong with it
+
+
+@dataclass(frozen=True)
+class Layout:
+    header_line: int
+    header: list[str]
+    separator: str
+    padded: bool  # a space follows each separator
+    quoted: bool = True
+
+    def rows(self, lines: Iterable[tuple[int, str]]) -> Iterator[Row]:
+        """The rows below the header, but for empty ones and the header's repeats in files that were joined."""
+        feed = _Feed(line for line in lines if line[0] > self.header_line)
+        csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARACTERS))
+        quoting = csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE
+        reader = csv.reader(feed, delimiter=self.separator, quoting=quoting, skipinitialspace=self.padded, strict=True)
+        while True:
+            feed.taken.clear()
+            try:
+                cells = next(reader)
+            except StopIteration:
+                return
+            except csv.Error as error:
+                yield feed.give_back_all_but_first(), f"a quoted cell is not closed properly ({error})"
+                continue
+            if self._swallows_rows(feed.taken):
+                yield feed.give_back_all_but_first(), "a quotation mark seems to be left open, and takes in other rows"
+            elif any(map(str.strip, cells)) and not self._is_header(cells):
+                yield feed.taken[0][0], self._width_fault(cells) or cells
+
+    def _is_header(self, cells: list[str]) -> bool:
+        return len(cells) > 1 and cells == self.header
+
+    def _swallows_rows(self, lines: list[tuple[int, str]]) -> bool:
+        """Prose has commas, but a cell whose every line has a row's worth of tabs is really several rows."""
+        tabs = len(self.header) - 1
+        return len(lines) > 1 and self.separator == "\t" and all(line.count("\t") == tabs for _, line in lines)
+
+    def _width_fault(self, cells: list[str]) -> str | None:
+        width = len(self.header)
+        if any(map(str.strip, cells[width:])) or any(map(str.strip, self.header[len(cells) :])):
+            return f"{len(cells)} cells where the header has {width} (a cell that holds the separator needs quotes)"
+        return None
+
+
+class _Feed:
+    """Hands lines to the csv module and can take them back, so that one stray quote costs only its own line."""
+
+    def __init__(self, lines: Iterator[tuple[int, str]]) -> None:
+        self._lines = lines
+        self._returned: deque[tuple[int, str]] = deque()
+        self.taken: list[tuple[int, str]] = []
+
+    def __iter__(self) -> "_Feed":
+        return self
+
+    def __next__(self) -> str:
+        self.taken.append(self._returned.popleft() if self._returned else next(self._lines))
+        return self.taken[-1][1]
+
+    def give_back_all_but_first(self) -> int:
+        self._returned.extendleft(reversed(self.taken[1:]))
+        return self.taken[0][0]
+
+
+def csv_records(file: InputFile, columns: Sequence[str], on_bad_line: BadLineHandler) -> Iterator[Record]:
+    if not file.head.strip():
+        return
+    layout = _find_layout(file, columns) or _find_layout(file, ())
+    if layout is None:
+        raise MissingColumnError(f"{file.path}: found no header row.")
+    names = column_names(columns, [name for name in layout.header if name.strip()], file.path)
+    positions = {name: layout.header.index(own) for name, own in names.items()}
+    for line, cells in layout.rows(file.lines(on_bad_line)):
+        if isinstance(cells, str):
+            on_bad_line(BadLineError(file.place(line), cells))
+        else:
+            yield Record(line, {name: cells[position] for name, position in positions.items()})
+
+
+def looks_like_csv(file: InputFile, columns: Sequence[str]) -> bool:
+    """Whether a file without a telling extension has a header with rows of its width below."""
+    layout = _find_layout(file, columns)
+    if layout is None and file.suffix != ".txt":
+        layout = next((layout for layout in _candidates(file.head_lines[:1]) if len(layout.header) > 1), None)
+        if layout and not all(map(COLUMN_NAME.fullmatch, layout.header)):
+            return False
+    if layout is None or (len(layout.header) == 1 and (file.suffix == ".txt" or layout.header_line > 1)):
+        return False
+    return _is_regular(layout, file) or _is_regular(_with_quoting(layout, file), file)
+
+
+def _find_layout(file: InputFile, columns: Sequence[str]) -> Layout | None:
+    """The first line that names the wanted columns, or with none wanted the one that most rows agree with."""
+    candidates = list(_candidates(file.head_lines))
+    if columns:
+        candidates = [layout for layout in candidates if _names_all(layout.header, columns)]
+        # Above a wider header, a lone "Text" is a title.
+        wide = [layout for layout in candidates if len(layout.header) > 1 and _is_regular(layout, file)]
+        chosen = next(iter(wide + candidates), None)
+    else:
+        named = [layout for layout in candidates if sum(1 for name in layout.header if name.strip()) > 1]
+        chosen = next((layout for layout in named if _is_regular(layout, file)), next(iter(named + candidates), None))
+    return chosen and _with_quoting(chosen, file)
+
+
+def _candidates(lines: Sequence[str]) -> Iterator[Layout]:
+    for number, line in enumerate(islice(lines, LINES_ABOVE_HEADER + 1), 1):
+        if line.strip() and len(line) < 1 << 16:
+            for separator in [separator for separator in SEPARATORS if separator in line] or [NO_SEPARATOR]:
+                header = next(csv.reader([line.rstrip("\n")], delimiter=separator, skipinitialspace=True))
+                yield Layout(number, header, separator, padded=f"{separator} " in line)
+
+
+def _names_all(header: list[str], columns: Sequence[str]) -> bool:
+    return {folded(name) for name in columns} <= {folded(name) for name in header}
+
+
+def _is_regular(layout: Layout, file: InputFile) -> bool:
+    good, bad = _trial(layout, file)
+    return good > bad or not (bad or file.fits_in_head)
+
+
+def _with_quoting(layout: Layout, file: InputFile) -> Layout:
+    """Spreadsheets quote the cells of a TSV file. Most scripts do not, and then a quotation mark is text."""
+    if layout.separator != "\t" and not (layout.separator == NO_SEPARATOR and file.suffix == ".tsv"):
+        return layout
+    literal = replace(layout, quoted=False)
+    (quoted_good, quoted_bad), (literal_good, literal_bad) = _trial(layout, file), _trial(literal, file)
+    if (quoted_good, quoted_bad) != (literal_good, literal_bad):
+        return literal if literal_bad < quoted_bad else layout
+    cells = (cell.strip() for line in file.head_lines for cell in line.split("\t"))
+    return literal if any('"' in cell and not cell.startswith('"') for cell in cells) else layout
+
+
+def _trial(layout: Layout, file: InputFile) -> tuple[int, int]:
+    """How many rows at the start of the file the layout reads, and how many it cannot."""
+    faults = []
+    for _, cells in layout.rows(enumerate(file.head_lines, 1)):
+        if isinstance(cells, str) and "end of data" in cells and not file.fits_in_head:
+            break  # the head ends inside a cell
+        faults.append(isinstance(cells, str))
+    return faults.count(False), faults.count(True)

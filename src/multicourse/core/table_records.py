@@ -1,0 +1,56 @@
+"""What every kind of table is read into, and how a wanted column is found in it."""
+
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from multicourse.core.errors import InputError
+from multicourse.core.textfiles import BadLineError
+
+NAMES_SHOWN = 12
+
+
+class Record(NamedTuple):
+    line: int  # where the record starts in a text file, or its row in Parquet and Arrow, from 1
+    values: dict[str, Any]  # under the names that were asked for
+
+
+class MissingColumnError(InputError):
+    """The table lacks a wanted column. Callers add the option that chooses another."""
+
+
+class MissingKeyError(BadLineError, MissingColumnError):
+    """One JSON record lacks a wanted key."""
+
+
+def folded(name: str) -> str:
+    """A column's name without the differences of case and spacing that people do not mean."""
+    return re.sub(r"[\s_-]+", "_", name.strip().casefold())
+
+
+def find_columns(wanted: Sequence[str], present: Sequence[str]) -> list[int]:
+    """Where each wanted name is. An exact match beats a loose one. Raises LookupError with a phrase for users."""
+    positions = []
+    for name in wanted:
+        matches = [index for index, other in enumerate(present) if other == name]
+        matches = matches or [index for index, other in enumerate(present) if folded(other) == folded(name)]
+        if not matches:
+            raise LookupError(f'no "{name}" among {_listing(present)}')
+        if len(matches) > 1:
+            raise LookupError(f'"{name}" appears {len(matches)} times among {_listing(present)}')
+        positions.append(matches[0])
+    return positions
+
+
+def column_names(wanted: Sequence[str], present: Sequence[str], origin: object) -> dict[str, str]:
+    """Map each wanted name, or every name if none is wanted, to the table's own spelling of it."""
+    wanted = wanted or present
+    try:
+        return {name: present[index] for name, index in zip(wanted, find_columns(wanted, present), strict=True)}
+    except LookupError as error:
+        raise MissingColumnError(f"{origin}: {error}.") from None
+
+
+def _listing(names: Iterable[str]) -> str:
+    quoted = [f'"{name[:40]}"' for name in names]
+    return f"the fields {', '.join(quoted[:NAMES_SHOWN]) or '(none)'}{', ...' if len(quoted) > NAMES_SHOWN else ''}"
