@@ -1,0 +1,96 @@
+"""From `--courses` and the loss options to the courses and weighted losses of a run."""
+
+import importlib
+import inspect
+import re
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from multicourse.core.errors import InputError, did_you_mean, first_line
+from multicourse.courses.course import Course
+from multicourse.courses.itd import InsertedTokenDetection
+from multicourse.courses.rtd import ReplacedTokenDetection
+from multicourse.courses.settings import CourseSettings
+from multicourse.courses.std import SwappedTokenDetection
+
+BUILT_IN: tuple[type[Course], ...] = (ReplacedTokenDetection, SwappedTokenDetection, InsertedTokenDetection)
+ALLOWED = "Choose from rtd, std, itd, re-rtd (with rtd), re-std (with std), and your own as module:Class."
+
+
+def second(loss: str | None) -> str:
+    """The name of a loss's self-correction."""
+    return f"re-{loss}"
+
+
+@dataclass(frozen=True)
+class Curriculum:
+    courses: tuple[type[Course], ...]
+    weights: dict[str, float]  # of the losses that are switched on
+
+    @property
+    def trains_generator(self) -> bool:
+        return any(self.weights.get(loss) for course in self.courses for loss in _generator_losses(course))
+
+    @staticmethod
+    def of(settings: CourseSettings, *, frozen_generator: bool = False) -> "Curriculum":
+        courses, corrected = _resolve(settings.courses)
+        weights: dict[str, float] = {}
+        for course in courses:
+            first = {course.generator_loss: 1.0} if course.generator_loss else {}
+            first[course.name] = settings.discriminator_weight
+            weights |= first
+            if course in corrected:
+                weights |= {second(loss): weight for loss, weight in first.items()}
+        for option, losses in (("--loss-weights", settings.loss_weights), ("--skip-losses", settings.skip_losses)):
+            if unknown := [loss for loss in losses if loss not in weights]:
+                raise InputError(f"{option}: these courses have no loss {unknown[0]}, only {', '.join(weights)}.")
+        weights |= settings.loss_weights
+        weights = {loss: weight for loss, weight in weights.items() if loss not in settings.skip_losses}
+        for course in courses if frozen_generator else ():
+            weights.pop(second(course.generator_loss), None)
+            if course.generator_loss in weights:
+                weights[course.generator_loss] = 0.0  # still worth logging
+        if not any(weights.values()):
+            raise InputError("--skip-losses and --loss-weights leave no loss to train on.")
+        return Curriculum(courses, weights)
+
+
+def _generator_losses(course: type[Course]) -> list[str]:
+    return [course.generator_loss, second(course.generator_loss)] if course.generator_loss else []
+
+
+def _resolve(entries: list[str]) -> tuple[tuple[type[Course], ...], set[type[Course]]]:
+    """The courses, in an order that does not depend on how they were listed, and those to self-correct."""
+    names = {entry.lower() for entry in entries if ":" not in entry}
+    own = [_imported_course(entry) for entry in sorted(set(entries)) if ":" in entry]
+    courses = (*(course for course in BUILT_IN if course.name in names), *own)
+    corrections = {second(course.name): course for course in (*BUILT_IN, *courses) if course.generator_loss}
+    for name in sorted(names - {course.name for course in courses}):
+        if name not in corrections:
+            hint = did_you_mean(name, [course.name for course in BUILT_IN])
+            raise InputError(f"--courses: there is no course {name}.{hint} {ALLOWED}")
+        if corrections[name].name not in {course.name for course in courses}:
+            raise InputError(f"--courses: {name} needs {corrections[name].name} as well. {ALLOWED}")
+    if not courses:
+        raise InputError(f"--courses is empty. {ALLOWED}")
+    losses = [loss for course in courses for loss in (course.name, course.generator_loss) if loss]
+    if repeated := [loss for loss in losses if losses.count(loss) > 1]:
+        raise InputError(f"--courses: two losses are called {repeated[0]}. Rename the one in your course.")
+    return courses, {corrections[name] for name in names if name in corrections}
+
+
+def _imported_course(entry: str) -> type[Course]:
+    module, _, attribute = entry.partition(":")
+    if str(Path.cwd()) not in sys.path:  # launchers and console scripts leave it out
+        sys.path.append(str(Path.cwd()))
+    try:
+        course = getattr(importlib.import_module(module), attribute)
+    except (ImportError, AttributeError, ValueError, TypeError) as error:
+        raise InputError(f"--courses {entry}: {first_line(error)}. {ALLOWED}") from error
+    if not (inspect.isclass(course) and issubclass(course, Course)) or inspect.isabstract(course):
+        raise InputError(f"--courses {entry} should be a subclass of multicourse.Course that defines corrupt().")
+    for name in (getattr(course, "name", ""), *filter(None, [course.generator_loss])):
+        if not re.fullmatch(r"[a-z][a-z0-9_]*", name):
+            raise InputError(f"--courses {entry}: the name {name!r} should be lower-case letters, digits and _.")
+    return course

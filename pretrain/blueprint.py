@@ -1,0 +1,73 @@
+"""All that is needed to rebuild a run's networks, without their weights. A run folder keeps it in blueprint/."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoConfig
+
+from multicourse.core.files import new_folder, read_versioned_json, write_json
+from multicourse.core.models import load_config
+from multicourse.core.tokenization import load_tokenizer
+from multicourse.pretrain.settings import ShapeSettings
+
+FORMAT = 1
+FOLDER, DESCRIPTION = "blueprint", "blueprint.json"
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    encoder: Any  # transformers configs
+    generator: Any
+    tokenizer: Any
+    sharing: str  # tied, disentangled or none
+    findings: dict[str, str]  # for each course, the word for a token that it flags
+    shared_head: bool
+    inherited: list[str]  # the parts that came trained: discriminator, generator, heads.<name>
+
+    def save(self, run: Path) -> None:
+        with new_folder(run / FOLDER) as folder:
+            self.encoder.save_pretrained(folder / "discriminator")
+            self.generator.save_pretrained(folder / "generator")
+            self.tokenizer.save_pretrained(folder)
+            plain = {name: getattr(self, name) for name in ("sharing", "findings", "shared_head", "inherited")}
+            write_json(folder / DESCRIPTION, {"format": FORMAT, **plain})
+
+    @staticmethod
+    def load(run: Path) -> "Blueprint":
+        folder = run / FOLDER
+        plain = read_versioned_json(folder / DESCRIPTION, FORMAT)
+        del plain["format"]
+        configs = (load_config(str(folder / part)) for part in ("discriminator", "generator"))
+        return Blueprint(next(configs), next(configs), load_tokenizer(str(folder)), **plain)
+
+
+def new_config(shape: ShapeSettings, tokenizer: Any, layers: int, width: int) -> Any:
+    """The config of a new encoder, or of its generator, which differs in `layers` and `width`."""
+    gated = shape.architecture == "modernbert"
+    feed_forward = shape.feed_forward_width or (shape.width * 3 // 2 if gated else shape.width * 4)
+    common = {
+        "vocab_size": len(tokenizer),
+        "num_hidden_layers": layers,
+        "hidden_size": width,
+        "num_attention_heads": shape.heads * width // shape.width,
+        "intermediate_size": feed_forward * width // shape.width,
+        "max_position_embeddings": shape.max_positions,
+        "pad_token_id": tokenizer.pad_token_id,
+        "bos_token_id": tokenizer.cls_token_id,
+        "eos_token_id": tokenizer.sep_token_id,
+    }
+    own: dict[str, dict[str, Any]] = {
+        "electra": {"embedding_size": shape.embedding_width or shape.width},
+        "mpnet": {"max_position_embeddings": shape.max_positions + 2},  # its positions start at 2
+        "modernbert": {
+            "cls_token_id": tokenizer.cls_token_id,
+            "sep_token_id": tokenizer.sep_token_id,
+            "local_attention": shape.local_window,
+            "layer_types": [
+                "sliding_attention" if (index + 1) % shape.global_every else "full_attention" for index in range(layers)
+            ],
+            "classifier_pooling": "mean",  # no loss teaches the opening token to sum up the text
+        },
+    }
+    return AutoConfig.for_model(shape.architecture, **common | own[shape.architecture])

@@ -1,0 +1,61 @@
+"""The detection heads, and the two files in an exported encoder's folder that hold them."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+
+from multicourse.core.errors import first_line
+from multicourse.core.files import DamagedFileError, read_versioned_json, write_json
+
+FORMAT = 1
+DESCRIPTION, WEIGHTS = "detection_heads.json", "detection_heads.safetensors"
+INITIAL_SPREAD = 0.02
+
+
+class DetectionHead(nn.Module):
+    """ELECTRA's head, with its names: is this token tampered with?"""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.dense, self.dense_prediction = nn.Linear(width, width), nn.Linear(width, 1)
+        for layer in (self.dense, self.dense_prediction):
+            nn.init.normal_(layer.weight, std=INITIAL_SPREAD)
+            nn.init.zeros_(layer.bias)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        """[rows, length, width] -> logits [rows, length]"""
+        return self.dense_prediction(nn.functional.gelu(self.dense(hidden))).squeeze(-1)
+
+
+class DetectionHeads(nn.Module):
+    def __init__(self, findings: dict[str, str], width: int, shared: bool) -> None:
+        super().__init__()
+        self.findings, self.width, self.shared = findings, width, shared
+        for name in self.names(findings):
+            self.add_module(name, DetectionHead(width))
+
+    def names(self, courses: Iterable[str]) -> list[str]:
+        return ["shared_head"] if self.shared else [f"{course}_head" for course in courses]
+
+    def of(self, course: str) -> nn.Module:
+        return self.get_submodule(self.names([course])[0])
+
+    def save(self, folder: Path) -> None:
+        save_file(self.state_dict(), folder / WEIGHTS)
+        write_json(
+            folder / DESCRIPTION,
+            {"format": FORMAT, "findings": self.findings, "width": self.width, "shared": self.shared},
+        )
+
+    @staticmethod
+    def load(folder: Path) -> "DetectionHeads":
+        description = read_versioned_json(folder / DESCRIPTION, FORMAT)
+        try:
+            heads = DetectionHeads(description["findings"], description["width"], description["shared"])
+            heads.load_state_dict(load_file(folder / WEIGHTS))
+        except (OSError, KeyError, RuntimeError, SafetensorError) as error:
+            raise DamagedFileError(f"{folder / WEIGHTS} is missing or damaged ({first_line(error)}).") from error
+        return heads

@@ -1,0 +1,130 @@
+"""The options of the pretraining commands. Imports nothing heavy, so `--help` is quick."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from multicourse.core.settings import Location, Settings, Several
+from multicourse.core.training_settings import DeviceSettings, Precision, TrainingSettings
+from multicourse.courses.settings import CourseSettings
+from multicourse.pretrain.corpus.settings import CorpusSettings
+
+Width = Annotated[int, Field(gt=0, le=65536)]
+Depth = Annotated[int, Field(gt=0, le=512)]
+
+# What --init-from changes in the defaults and presets, which are made for random weights.
+CONTINUING = {"lr": 1e-4, "sharing": "auto", "generator_layers": None}
+
+
+class ShapeSettings(Settings):
+    """The shape of a new encoder, which --init-from replaces."""
+
+    architecture: Literal["modernbert", "electra", "mpnet"] = "modernbert"
+    """The transformers body. mpnet is BERT's layers with a relative position bias."""
+    layers: Depth = 3
+    """The encoder's depth."""
+    width: Width = 96
+    """The encoder's hidden size."""
+    heads: PositiveInt = 3
+    """Attention heads."""
+    feed_forward_width: Width | None = None
+    """Without it, 4 times --width, or 1.5 times for ModernBERT's gated layers."""
+    embedding_width: Width | None = None
+    """electra only: the width of the embedding tables. Without it, --width."""
+    generator_width: Width | None = None
+    """electra only: the generator's hidden size. Without it, --width."""
+    max_positions: Annotated[int, Field(ge=8, le=65536)] = 512
+    """The longest input that the encoder will ever take."""
+    local_window: Annotated[int, Field(ge=2)] = 8
+    """modernbert only: how many tokens a local layer sees, half on each side."""
+    global_every: PositiveInt = 3
+    """modernbert only: every so many layers, one sees the whole document."""
+
+    @model_validator(mode="after")
+    def _check_shape(self) -> Self:
+        head_width, left_over = divmod(self.width, self.heads)
+        if left_over or (self.architecture == "modernbert" and head_width % 2):
+            raise ValueError(f"--width {self.width} should be an even multiple of --heads {self.heads}.")
+        if self.architecture != "electra" and {self.embedding_width, self.generator_width} - {None, self.width}:
+            raise ValueError("--embedding-width and --generator-width need --architecture electra.")
+        if (self.generator_width or self.width) % head_width:
+            raise ValueError(f"--generator-width should be a multiple of the heads' width, {head_width}.")
+        return self
+
+
+class PretrainSettings(CourseSettings, CorpusSettings, ShapeSettings, TrainingSettings):
+    """Starting weights and the generator."""
+
+    preset_package: ClassVar[str | None] = "multicourse.configs.pretrain"
+
+    init_from: Location | None = None
+    """Continue this encoder: a hub name, a model folder or one of our runs. It lowers the default --lr to 1e-4."""
+    generator: Location | None = None
+    """A masked language model to use as the generator. Without it, a new one, or one cut from --init-from."""
+    generator_layers: Depth | None = None
+    """The depth of a new generator. Without it, a third of the encoder's."""
+    freeze_generator: bool = False
+    """Only sample from the generator, at a temperature that falls to 1."""
+    temperature: PositiveFloat | None = None
+    """The first sampling temperature, which decays to 1. Without it 2 for a frozen generator, and otherwise 1."""
+    sharing: Literal["auto", "tied", "disentangled", "none"] = "auto"
+    """How generator and encoder share embeddings. disentangled keeps the encoder's losses out of the generator's
+    table. auto ties them, unless the generator brings its own."""
+    shared_head: bool = False
+    """One detection head for all courses, in place of one each."""
+    start_at_priors: bool = True
+    """Start new output layers at the corpus's token frequencies and the usual share of tampered tokens."""
+    settle_steps: NonNegativeInt = 200
+    """With --init-from, the steps in which only new heads and the generator learn; at most a tenth of the run."""
+    eval_sequences: PositiveInt = 512
+    """The most held-out sequences to evaluate on."""
+
+    @classmethod
+    def implied_by(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        return dict(CONTINUING) if values.get("init_from") else {}
+
+    @model_validator(mode="after")
+    def _check_generator(self) -> Self:
+        if self.freeze_generator and not (self.generator or self.init_from):
+            raise ValueError("--freeze-generator needs a trained model: give --generator.")
+        return self
+
+
+class DetectSettings(Settings):
+    """What to read."""
+
+    positional: ClassVar[str | None] = "text"
+
+    text: Annotated[Several[str], Field(min_length=1)]
+    """One or more texts, each in quotes."""
+    model: Location
+    """A finished run, its encoder folder, or an ELECTRA discriminator."""
+    threshold: Annotated[float, Field(gt=0, lt=1)] = 0.3
+    """Flag a token from this probability up."""
+    precision: Precision = "fp32"
+    """The precision to run the model in."""
+
+
+class ExportSettings(Settings):
+    """What to export."""
+
+    positional: ClassVar[str | None] = "run"
+
+    run: Location
+    """A run folder, or one of its checkpoints."""
+    step: PositiveInt | None = None
+    """The checkpoint's step. Without it, the newest that is sound."""
+    out: Location | None = None
+    """The folder to write encoder/ and generator/ to. Without it, exports/step-N in the run folder."""
+    overwrite: bool = False
+    """Replace an export that is already in --out."""
+
+
+class SelfcheckSettings(DeviceSettings):
+    """The model to check with."""
+
+    architecture: Literal["modernbert", "electra", "mpnet"] = "modernbert"
+    """The transformers body."""
+    sharing: Literal["tied", "disentangled", "none"] = "tied"
+    """How generator and encoder share embeddings."""

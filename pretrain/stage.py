@@ -1,0 +1,119 @@
+"""Pretraining as the training loop sees it: batches, a forward pass and figures."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from multicourse.core.kernels import recompute_activations, use_fast_kernels
+from multicourse.core.optimizer import Pace
+from multicourse.core.order import DataOrder, Example
+from multicourse.core.randomness import hashed
+from multicourse.core.stage import Metrics, Outcome, Stage
+from multicourse.courses.choosing import Draws
+from multicourse.courses.curriculum import Curriculum, second
+from multicourse.courses.scores import detection_scores, ratio
+from multicourse.courses.sequences import Sequences
+from multicourse.pretrain.collapse import CollapseWatch
+from multicourse.pretrain.corpus.packing import PackedRows
+from multicourse.pretrain.corpus.store import Source
+from multicourse.pretrain.networks import Networks
+from multicourse.pretrain.settings import PretrainSettings
+from multicourse.pretrain.step import CourseBatch, CourseStep, Lesson
+from multicourse.pretrain.words import vocabulary_of
+
+EVALUATION_SEED = 0  # not the run's, so that runs with different seeds face the same corruptions
+COOLING = 0.1  # the share of the run in which the temperature's excess over 1 falls by a factor of e
+NEW_PART_SPEED_UP = 10  # new weights among trained ones need more than the gentle rate of continued pretraining
+
+
+class Pretraining(Stage[CourseBatch]):
+    model: Networks
+
+    def __init__(self, networks: Networks, sources: Sequence[Source], settings: PretrainSettings) -> None:
+        curriculum = Curriculum.of(settings, frozen_generator=settings.freeze_generator)
+        self.model, self.settings, self.loss_weights = networks, settings, curriculum.weights
+        self.vocabulary = vocabulary_of(networks.blueprint.tokenizer)
+        self.courses = [course(settings, self.vocabulary) for course in curriculum.courses]
+        self._watch = CollapseWatch([course.name for course in self.courses if self.loss_weights.get(course.name)])
+
+        frame = settings.seq_len, self.vocabulary.cls_id, self.vocabulary.sep_id
+        self.train_rows = [PackedRows(source.train, *frame) for source in sources]
+        self._held_out_rows = [PackedRows(source.held_out, *frame) for source in sources]
+        weights = [source.weight for source in sources if source.weight is not None]
+        self._order = DataOrder([len(rows) for rows in self.train_rows], weights or None, settings.seed)
+
+        if not curriculum.trains_generator:
+            networks.freeze_generator()
+        for body in (networks.generator, networks.discriminator):
+            use_fast_kernels(body)
+            if settings.recompute_activations:
+                recompute_activations(body)
+
+    def batch(self, positions: range, progress: float) -> CourseBatch:
+        first = self.settings.temperature or (2.0 if self.settings.freeze_generator else 1.0)
+        temperature = 1 + (first - 1) * math.exp(-progress / COOLING)
+        examples = self._order.examples(positions)
+        clean = self._read(self.train_rows, examples, len(examples))
+        return self.corrupted(clean, examples, self.settings.seed, temperature)
+
+    def held_out_batches(self, size: int, rank: int, ranks: int) -> Iterator[CourseBatch]:
+        sizes = [len(rows) for rows in self._held_out_rows]
+        total = min(sum(sizes), self.settings.eval_sequences)
+        examples = DataOrder(sizes, None, EVALUATION_SEED).examples(range(total))
+        for start in range(0, total, size * ranks):
+            mine = examples[start + rank * size :][:size]
+            # A rank that has run out gets one row of padding, which counts for nothing.
+            clean = self._read(self._held_out_rows, mine, max(len(mine), 1))
+            yield self.corrupted(clean, mine or examples[:1], EVALUATION_SEED)
+
+    def corrupted(self, clean: Sequences, examples: list[Example], seed: int, temperature: float = 1) -> CourseBatch:
+        lessons, counts = {}, {}
+        example_keys = hashed(seed, *np.array(examples).T)
+        for course in self.courses:
+            draws = Draws(hashed(example_keys, course.name), clean.ids.shape[1])
+            corruption = course.corrupt(clean, draws)
+            # Untouched special tokens are left out of the scores, which they would flatter.
+            scored = course.ordinary(corruption.text) | corruption.chosen
+            lessons[course.name] = Lesson(course, corruption, draws.uniform("the generator's sample"), scored)
+            # A second loss shares its first's denominator, which is known before the networks run.
+            for loss, positions in ((course.generator_loss, corruption.chosen), (course.name, corruption.text.real)):
+                counts |= dict.fromkeys([loss, second(loss)], int(positions.sum()))
+        counts_in_use = {loss: counts[loss] for loss in self.loss_weights}
+        return CourseBatch(lessons, counts_in_use, int(clean.real.sum()), temperature)
+
+    def forward(self, batch: CourseBatch, measure: bool) -> Outcome:
+        return CourseStep(self.model, self.loss_weights, batch, measure).outcome
+
+    def metrics(self, tallies: Mapping[str, Tensor]) -> Metrics:
+        figures: Metrics = {}
+        for course in self.courses:
+            name, cells = course.name, tallies[f"{course.name}/cells"]
+            figures |= {f"{name}/{key}": value for key, value in detection_scores(tallies[f"{name}/scores"]).items()}
+            if course.generator_loss:
+                figures[f"{course.generator_loss}/accuracy"] = ratio(*tallies[f"{name}/guesses"])
+                figures |= {f"{name}/pos{number}": ratio(cell, cells.sum()) for number, cell in enumerate(cells, 1)}
+        return figures
+
+    def pace(self, parameter: str) -> Pace:
+        """When continuing an encoder, it waits while the parts that are new catch up."""
+        blueprint = self.model.blueprint
+        if "discriminator" not in blueprint.inherited:
+            return Pace()
+        is_shared = blueprint.sharing != "none" and ".embeddings." in parameter
+        if is_shared or parameter.startswith("discriminator."):
+            return Pace(wait=self.settings.settle_steps)
+        is_new = not parameter.startswith(tuple(f"{part}." for part in blueprint.inherited))
+        return Pace(scale=NEW_PART_SPEED_UP if is_new else 1)
+
+    def alarm(self, metrics: Metrics, progress: float) -> str | None:
+        return self._watch.look(metrics, progress)
+
+    def _read(self, sources: list[PackedRows], examples: list[Example], rows: int) -> Sequences:
+        ids = np.full((rows, self.settings.seq_len), self.vocabulary.pad_id, np.int64)
+        documents = np.zeros_like(ids)
+        for index, example in enumerate(examples):
+            sources[example.source].fill(example.row, ids[index], documents[index])
+        return Sequences(torch.from_numpy(ids), torch.from_numpy(documents))

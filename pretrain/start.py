@@ -1,0 +1,162 @@
+"""The networks at step 0: new, or continued from a trained encoder and perhaps a trained generator."""
+
+import copy
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import AutoModel, AutoModelForMaskedLM
+
+from multicourse.core.errors import InputError
+from multicourse.core.kernels import layer_stack
+from multicourse.core.models import load_config, load_model, locate, set_dropout
+from multicourse.core.packed import longest_input
+from multicourse.core.tokenization import load_tokenizer, tokenizer_fingerprint
+from multicourse.courses.curriculum import Curriculum
+from multicourse.pretrain.blueprint import Blueprint, new_config
+from multicourse.pretrain.heads import DetectionHead, DetectionHeads
+from multicourse.pretrain.networks import Networks
+from multicourse.pretrain.settings import PretrainSettings
+from multicourse.pretrain.trained_heads import trained_heads
+
+USUAL_TAMPERED_SHARE = 0.12
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The trained models that a run starts from, if any. Loaded and checked before the corpus is prepared."""
+
+    encoder: Any = None
+    generator: Any = None
+    generator_is_whole: bool = False  # as opposed to cut from the encoder
+    generator_has_head: bool = False
+    heads: DetectionHeads | None = None
+    tokenizer: Any = None
+
+    @staticmethod
+    def of(settings: PretrainSettings) -> "Origin":
+        source, given = settings.init_from, settings.generator
+        if source and not given and (Path(source).expanduser() / "generator").is_dir():
+            given = source  # one of our runs
+        _require_room(settings, [(source, "encoder"), (given, "generator")])
+        tokenizers = [
+            load_tokenizer(locate(name, part)) for name, part in ((source, "encoder"), (given, "generator")) if name
+        ]
+        if len({tokenizer_fingerprint(tokenizer) for tokenizer in tokenizers}) > 1:
+            raise InputError(f"--generator {given} and --init-from {source} have different tokenizers.")
+        if not tokenizers:
+            return Origin()
+
+        torch.manual_seed(settings.seed)  # for the weights that the files lack
+        encoder = load_model(AutoModel, source)[0] if source else None
+        generator, missing = load_model(
+            AutoModelForMaskedLM, given or source or "", "generator" if given else "encoder"
+        )
+        if missing and (given or settings.freeze_generator):
+            raise InputError(f"{given or source} has no masked-language-model head. Give a --generator that has one.")
+        is_whole = bool(given or settings.freeze_generator)
+        if not is_whole:
+            _keep_first_layers(generator, settings.generator_layers)
+        for model in filter(None, (encoder, generator)):
+            if len(tokenizers[0]) > model.config.vocab_size:
+                raise InputError(f"The tokenizer of {source or given} has more tokens than its model has embeddings.")
+        return Origin(
+            encoder, generator, is_whole, not missing, trained_heads(source) if source else None, tokenizers[0]
+        )
+
+
+def first_networks(settings: PretrainSettings, origin: Origin, tokenizer: Any, token_counts: np.ndarray) -> Networks:
+    torch.manual_seed(settings.seed)
+    networks = Networks(_blueprint(settings, origin, tokenizer))
+    if origin.generator:
+        networks.generator.load_state_dict(origin.generator.state_dict())
+    if origin.encoder:
+        networks.load_encoder_state(origin.encoder.state_dict())
+    for name, head in networks.heads.named_children():
+        assert isinstance(head, DetectionHead)
+        if origin.heads and f"heads.{name}" in networks.blueprint.inherited:
+            head.load_state_dict(origin.heads.get_submodule(name).state_dict())
+        elif settings.start_at_priors:
+            torch.nn.init.constant_(head.dense_prediction.bias, -math.log(1 / USUAL_TAMPERED_SHARE - 1))
+    if settings.start_at_priors and not origin.generator_has_head:
+        _start_at_unigram(networks.generator.get_output_embeddings().bias, token_counts)
+    return networks
+
+
+def _blueprint(settings: PretrainSettings, origin: Origin, tokenizer: Any) -> Blueprint:
+    if origin.encoder:
+        encoder = copy.deepcopy(origin.encoder.config)
+    else:
+        encoder = new_config(settings, tokenizer, settings.layers, settings.width)
+    if origin.generator:
+        generator = copy.deepcopy(origin.generator.config)
+    else:
+        layers = settings.generator_layers or _a_third(settings.layers)
+        generator = new_config(settings, tokenizer, layers, settings.generator_width or settings.width)
+    if generator.vocab_size > encoder.vocab_size:  # some models pad their tables, and may sample the padding
+        if origin.encoder:
+            raise InputError("The --generator has a larger embedding table than the encoder, which could not read it.")
+        encoder.vocab_size = generator.vocab_size
+    if settings.dropout is not None:
+        set_dropout(encoder, settings.dropout)
+        set_dropout(generator, settings.dropout)
+
+    findings = {course.name: course.finding for course in Curriculum.of(settings).courses}
+    inherited = ["discriminator"] * bool(origin.encoder) + ["generator"] * origin.generator_has_head
+    if origin.heads and origin.heads.shared == settings.shared_head:
+        inherited += [f"heads.{name}" for name, _ in origin.heads.named_children()]
+    return Blueprint(
+        encoder, generator, tokenizer, _sharing(settings, origin), findings, settings.shared_head, inherited
+    )
+
+
+def _sharing(settings: PretrainSettings, origin: Origin) -> str:
+    asked = settings.sharing
+    if not origin.generator_is_whole:
+        return "tied" if asked == "auto" else asked
+    ours = origin.encoder.embeddings.state_dict() if origin.encoder else {}
+    theirs = origin.generator.base_model.embeddings.state_dict()
+    alike = {name: table.shape for name, table in ours.items()} == {name: table.shape for name, table in theirs.items()}
+    # Through tied embeddings, the discriminator would change a frozen generator.
+    can_tie = alike and not settings.freeze_generator and all(torch.equal(ours[name], theirs[name]) for name in ours)
+    if asked == "auto":
+        return "tied" if can_tie else "none"
+    if (asked == "tied" and not can_tie) or (asked == "disentangled" and not alike):
+        raise InputError(f"--sharing {asked} cannot work with this generator's own embeddings. Use --sharing auto.")
+    return asked
+
+
+def _require_room(settings: PretrainSettings, models: list[tuple[str | None, str]]) -> None:
+    limits = {name: longest_input(load_config(name, part)) for name, part in models if name}
+    if not settings.init_from:
+        limits["--max-positions"] = settings.max_positions
+    for owner, limit in limits.items():
+        if settings.seq_len > limit:
+            raise InputError(f"--seq-len {settings.seq_len} is longer than the {limit} positions of {owner}. Lower it.")
+
+
+def _a_third(layers: int) -> int:
+    return max(round(layers / 3), 1)
+
+
+def _keep_first_layers(model: Any, count: int | None) -> None:
+    config, layers = model.config, layer_stack(model)
+    count = count or _a_third(len(layers))
+    if count > len(layers):
+        raise InputError(f"--generator-layers {count} is more than the {len(layers)} layers of the encoder.")
+    del layers[count:]
+    config.num_hidden_layers = count
+    if getattr(config, "layer_types", None):
+        config.layer_types = config.layer_types[:count]
+
+
+@torch.no_grad()
+def _start_at_unigram(bias: Tensor | None, token_counts: np.ndarray) -> None:
+    if bias is not None:
+        counts = torch.full_like(bias, 0.5)
+        counts[: len(token_counts)] += torch.from_numpy(token_counts)
+        bias.copy_((counts / counts.sum()).log())

@@ -1,0 +1,143 @@
+"""Forward, backward and update, with the same meaning on one process, under DDP and under ZeRO."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from multicourse.core.checkpoints import MOMENTS, Snapshot
+from multicourse.core.cluster import Cluster
+from multicourse.core.hardware import quick_products
+from multicourse.core.optimizer import create_optimizer
+from multicourse.core.stage import Batch, Metrics, Outcome, Stage, moved
+from multicourse.core.tally import Tally
+from multicourse.core.training_settings import TrainingSettings
+
+FIRST_LOSS_SCALE_POWER = 12  # fp16 only. The usual 16 overflows for several steps under a loss weighted 50.
+
+
+class Engine(ABC):
+    zero_stage: int | None = None
+
+    def __init__(self, stage: Stage[Any], settings: TrainingSettings, cluster: Cluster, precision: str) -> None:
+        self.stage, self.settings, self.cluster, self.precision = stage, settings, cluster, precision
+        parameters = dict(stage.model.named_parameters())
+        self.trained = {name: parameter for name, parameter in parameters.items() if parameter.requires_grad}
+        # DeepSpeed rounds frozen weights to half precision and keeps no master of them.
+        self._frozen = {
+            name: weight.detach().clone() for name, weight in parameters.items() if name not in self.trained
+        }
+        stage.model.to(cluster.device)
+        self.optimizer, self._paces = create_optimizer(self.trained, stage.pace, settings)
+        self.updates = 0  # steps that were not skipped
+        self._objective = _Objective(stage)
+        self._wrapped: nn.Module = self._objective
+
+    def accumulate(self, batches: Sequence[Batch], *, measure: bool = False) -> Tally:
+        """Leave the gradient of the whole batch's loss in place, ready for `update`."""
+        counts = self.cluster.total({loss: sum(batch.counts[loss] for batch in batches) for loss in batches[0].counts})
+        # Ranks average their gradients, which the factor of their number turns back into a sum.
+        factors = {
+            loss: weight * self.cluster.size / max(float(counts[loss]), 1)
+            for loss, weight in self.stage.loss_weights.items()
+        }
+        tally = Tally(self.stage, self.cluster)
+        self._wrapped.train()
+        with quick_products(self.precision, self.cluster.device):
+            for index, batch in enumerate(batches, 1):
+                with self._micro_step(last=index == len(batches)):
+                    self._backward(self._forward(batch, factors, measure, tally))
+        return tally
+
+    def update(self, rate: float, step: int, progress: float) -> float:
+        """Clip and step. Returns the gradient's norm; if that is not finite, nothing was changed."""
+        for group, pace in zip(self.optimizer.param_groups, self._paces, strict=True):
+            group["lr"] = rate * pace.factor(step, progress)
+        norm = self._clip_and_step()
+        self.updates += math.isfinite(norm)
+        return norm
+
+    @torch.no_grad()
+    def evaluate(self, batches: Iterable[Batch]) -> Metrics:
+        tally = Tally(self.stage, self.cluster)
+        self._wrapped.eval()
+        with quick_products(self.precision, self.cluster.device):
+            for batch in batches:
+                self._forward(batch, self.stage.loss_weights, True, tally)
+        return tally.metrics()
+
+    def gradients(self) -> dict[str, Tensor]:
+        """Between `accumulate` and `update`: the whole gradients, on rank 0."""
+        return self._collected(self._gradient)
+
+    def snapshot(self) -> Snapshot:
+        """All ranks call this. Rank 0 gets the whole fp32 state, which shows no trace of the device layout."""
+        moments = {
+            f"{name}/{moment}": tensor
+            for moment in (MOMENTS if self.updates else ())
+            for name, tensor in self._collected(lambda parameter, key=moment: self._moment(parameter, key)).items()
+        }
+        notes = {"updates": self.updates, "loss_scale": self._loss_scale()}
+        return Snapshot(self._collected(self._weight) | self._frozen, moments, notes)
+
+    def _forward(self, batch: Batch, factors: Mapping[str, float], measure: bool, tally: Tally) -> Tensor:
+        with self._autocast():
+            loss = self._wrapped(moved(batch, self.cluster.device), factors, measure)
+        tally.add(batch, self._objective.outcome)
+        return loss
+
+    def _collected(self, read: Callable[..., Tensor]) -> dict[str, Tensor]:
+        wholes = ((name, read(parameter)) for name, parameter in self.trained.items())
+        return {name: whole.detach().to("cpu", copy=True) for name, whole in wholes if self.cluster.is_main}
+
+    def _autocast(self) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    @abstractmethod
+    def restore(self, snapshot: Snapshot) -> None:
+        """Take up a snapshot's optimiser state. The stage's model held its weights when this engine was made."""
+
+    @abstractmethod
+    def _micro_step(self, last: bool) -> AbstractContextManager[Any]: ...
+
+    @abstractmethod
+    def _backward(self, loss: Tensor) -> None: ...
+
+    @abstractmethod
+    def _clip_and_step(self) -> float: ...
+
+    @abstractmethod
+    def _gradient(self, parameter: nn.Parameter) -> Tensor: ...
+
+    @abstractmethod
+    def _weight(self, parameter: nn.Parameter) -> Tensor: ...
+
+    @abstractmethod
+    def _moment(self, parameter: nn.Parameter, key: str) -> Tensor: ...
+
+    @abstractmethod
+    def _loss_scale(self) -> dict[str, float] | None: ...
+
+    def _start_adam(self, parameter: Tensor, updates: int) -> dict[str, Tensor]:
+        """Adam makes its state in its first step. Make it now, to be filled from a checkpoint."""
+        state = {moment: torch.zeros_like(parameter) for moment in MOMENTS}
+        self.optimizer.state[parameter] = state | {"step": torch.tensor(float(updates), device=parameter.device)}
+        return state
+
+
+class _Objective(nn.Module):
+    """DDP and DeepSpeed want one module, called once a micro-batch, that returns the loss."""
+
+    def __init__(self, stage: Stage[Any]) -> None:
+        super().__init__()
+        self.model, self._stage = stage.model, stage
+        self.outcome = Outcome()
+
+    def forward(self, batch: Batch, factors: Mapping[str, float], measure: bool) -> Tensor:
+        outcome = self._stage.forward(batch, measure)
+        self.outcome = Outcome({name: loss.detach() for name, loss in outcome.losses.items()}, outcome.tallies)
+        return torch.stack([outcome.losses[name] * factor for name, factor in factors.items()]).sum()

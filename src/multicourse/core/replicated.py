@@ -1,0 +1,75 @@
+"""The engine for one process and for DDP, where every rank holds all weights and all of Adam's state."""
+
+import math
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from accelerate import Accelerator, DistributedDataParallelKwargs
+from torch import Tensor, nn
+
+from multicourse.core.checkpoints import Snapshot
+from multicourse.core.cluster import Cluster
+from multicourse.core.engine import FIRST_LOSS_SCALE_POWER, Engine
+from multicourse.core.hardware import autocast
+from multicourse.core.stage import Stage
+from multicourse.core.training_settings import TrainingSettings
+
+
+class ReplicatedEngine(Engine):
+    def __init__(self, stage: Stage[Any], settings: TrainingSettings, cluster: Cluster, precision: str) -> None:
+        super().__init__(stage, settings, cluster, precision)
+        self._scaler = torch.amp.GradScaler(
+            cluster.device.type, 2.0**FIRST_LOSS_SCALE_POWER, enabled=precision == "fp16"
+        )
+        if cluster.size > 1:
+            # Looking for unused parameters also fixes DDP's buckets, and so its order of summing after a resume.
+            options = DistributedDataParallelKwargs(find_unused_parameters=True, broadcast_buffers=False)
+            accelerator = Accelerator(cpu=cluster.device.type == "cpu", mixed_precision="no", kwargs_handlers=[options])
+            self._wrapped = accelerator.prepare_model(self._objective)
+            assert isinstance(self._wrapped, nn.parallel.DistributedDataParallel)
+
+    def restore(self, snapshot: Snapshot) -> None:
+        self.updates = snapshot.notes["updates"]
+        for name, parameter in self.trained.items() if self.updates else ():
+            for moment, tensor in self._start_adam(parameter, self.updates).items():
+                tensor.copy_(snapshot.moments[f"{name}/{moment}"])
+        if self._scaler.is_enabled() and (saved := snapshot.notes["loss_scale"]):
+            changes = {"scale": saved["scale"], "_growth_tracker": saved["good_steps"]}
+            self._scaler.load_state_dict(self._scaler.state_dict() | changes)
+
+    def _autocast(self) -> AbstractContextManager[Any]:
+        return autocast(self.precision, self.cluster.device)
+
+    def _micro_step(self, last: bool) -> AbstractContextManager[Any]:
+        if isinstance(self._wrapped, nn.parallel.DistributedDataParallel) and not last:
+            return self._wrapped.no_sync()
+        return nullcontext()
+
+    def _backward(self, loss: Tensor) -> None:
+        self._scaler.scale(loss).backward()
+
+    def _clip_and_step(self) -> float:
+        for parameter in self.trained.values():
+            if parameter.grad is None:  # as under ZeRO, so that one count of Adam's steps holds for all
+                parameter.grad = torch.zeros_like(parameter)
+        self._scaler.unscale_(self.optimizer)
+        norm = float(nn.utils.clip_grad_norm_(self.trained.values(), self.settings.clip or math.inf, foreach=True))
+        if math.isfinite(norm):
+            self.optimizer.step()
+        self._scaler.update()
+        self.optimizer.zero_grad()
+        return norm
+
+    def _gradient(self, parameter: nn.Parameter) -> Tensor:
+        return torch.zeros_like(parameter) if parameter.grad is None else parameter.grad / self._scaler.get_scale()
+
+    def _weight(self, parameter: nn.Parameter) -> Tensor:
+        return parameter
+
+    def _moment(self, parameter: nn.Parameter, key: str) -> Tensor:
+        return self.optimizer.state[parameter][key]
+
+    def _loss_scale(self) -> dict[str, float] | None:
+        state = self._scaler.state_dict()
+        return {"scale": state["scale"], "good_steps": state["_growth_tracker"]} if state else None

@@ -1,0 +1,115 @@
+"""A run's folder: who may write to it, and whether a command starts it, resumes it or finds it finished."""
+
+import json
+import time
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import count, takewhile
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from multicourse.core.checkpoints import Checkpoints
+from multicourse.core.console import is_main_process
+from multicourse.core.errors import InputError
+from multicourse.core.files import read_versioned_json, remove_folder, write_json, write_text
+from multicourse.core.settings import flag
+from multicourse.core.training_settings import RunSettings
+
+FORMAT = 1
+RECORD, CONFIG, SUMMARY, LOCK = "run.json", "config.yaml", "summary.json", ".lock"
+METRICS, TENSORBOARD, CHECKPOINTS = "metrics.jsonl", "tensorboard", "checkpoints"
+
+
+def is_run(path: Path) -> bool:
+    return (path / RECORD).is_file()
+
+
+class RunFolder:
+    """Nothing in it depends on its own path, so it can be moved. Only rank 0 writes to it."""
+
+    def __init__(self, path: Path, *, overwrite: bool = False) -> None:
+        self.path = path
+        self.checkpoints = Checkpoints(path / CHECKPOINTS)
+        # Every rank looks before any rank writes, so all agree.
+        existing = is_run(path) and not overwrite
+        self.summary = self._finished_summary() if existing else None
+        self.has_work = existing and bool(self.summary or self.checkpoints.steps())
+
+    def record(self) -> dict[str, Any]:
+        return read_versioned_json(self.path / RECORD, FORMAT)
+
+    def require_same(self, decisive: Mapping[str, Any], *, part: str = "settings") -> None:
+        """Refuse to go on with saved work that was made with other settings, or other `data`."""
+        if not self.has_work:
+            return
+        before = self.record()[part]
+        changes = [
+            f"{flag(name)} {before[name]} (now {value})" if part == "settings" else f"another {name}"
+            for name, value in decisive.items()
+            if before.get(name, value) != value
+        ]
+        if changes:
+            raise InputError(
+                f"The run in {self.path} was made with {', '.join(changes)}, which would alter its result. "
+                "Repeat its settings (they are in its config.yaml), choose another --out, or pass --overwrite."
+            )
+
+    def start_afresh(self, record: Mapping[str, Any], products: Collection[str]) -> None:
+        """Remove what a run writes, and none of the user's own files."""
+        if is_run(self.path):
+            (self.path / SUMMARY).unlink(missing_ok=True)
+            for name in (CHECKPOINTS, TENSORBOARD, *products):
+                remove_folder(self.path / name)
+        write_json(self.path / RECORD, {"format": FORMAT, **record})
+
+    def write_config(self, settings: RunSettings) -> None:
+        # Read back with --config, these would aim at an old path or delete a run.
+        write_text(self.path / CONFIG, settings.replace(out=None, overwrite=False).to_yaml())
+
+    def write_summary(self, summary: Mapping[str, Any]) -> None:
+        write_json(self.path / SUMMARY, summary)
+
+    def _finished_summary(self) -> dict[str, Any] | None:
+        with suppress(OSError, ValueError):
+            summary = json.loads((self.path / SUMMARY).read_text(encoding="utf-8"))
+            return summary | {"out": str(self.path)} if summary.get("finished") else None
+        return None
+
+
+@contextmanager
+def claim_run_folder(settings: RunSettings, name: str) -> Iterator[RunFolder]:
+    """Lock `--out`, or a new folder under runs/. If the run never starts, the folders made for it are removed."""
+    path = Path(settings.out).expanduser() if settings.out else _unused_path(name)
+    if not is_main_process():
+        yield RunFolder(path, overwrite=settings.overwrite or not settings.out)
+        return
+    if path.is_file() or (path.exists() and not is_run(path) and any(path.glob("[!.]*"))):
+        raise InputError(f"--out {path} holds something other than a run. Choose a new or empty folder.")
+    made = list(takewhile(lambda folder: not folder.exists(), (path, *path.parents)))
+    with ExitStack() as stack:
+        try:
+            path.mkdir(parents=True, exist_ok=True)
+            # The system frees the lock when its holder dies, so a killed job never blocks the next.
+            stack.enter_context(FileLock(path / LOCK, timeout=0))
+        except Timeout:
+            if not settings.out:  # two jobs started in the same second
+                yield stack.enter_context(claim_run_folder(settings, name))
+                return
+            raise InputError(f"Another job is using --out {path}. Wait for it, or choose another folder.") from None
+        except OSError as error:
+            raise InputError(f"Cannot write to --out {path}: {error.strerror}.") from None
+        try:
+            yield RunFolder(path, overwrite=settings.overwrite)
+        finally:
+            if not is_run(path):
+                (path / LOCK).unlink(missing_ok=True)
+                for folder in made:
+                    with suppress(OSError):
+                        folder.rmdir()
+
+
+def _unused_path(name: str) -> Path:
+    stem = f"runs/{name}-{time.strftime('%Y%m%d-%H%M%S')}"
+    return next(path for number in count(1) if not (path := Path(stem + f"-{number}" * (number > 1))).exists())

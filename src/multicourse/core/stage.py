@@ -1,0 +1,75 @@
+"""What a stage (pretraining, fine-tuning, ...) hands to the one training loop."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, fields, is_dataclass, replace
+from typing import Any, Generic, Protocol, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from multicourse.core.optimizer import Pace
+
+Metrics = dict[str, float | None]
+
+
+class Batch(Protocol):
+    """One micro-batch: a dataclass, whose tensors the engine moves to the device."""
+
+    @property
+    def counts(self) -> Mapping[str, int]:
+        """For each loss, this micro-batch's part of its denominator."""
+
+    @property
+    def tokens(self) -> int:
+        """Tokens of clean text, without padding."""
+
+
+@dataclass
+class Outcome:
+    """Sums over one micro-batch. Sums, unlike means, add up to the same however the batch is split."""
+
+    losses: dict[str, Tensor] = field(default_factory=dict)
+    tallies: dict[str, Tensor] = field(default_factory=dict)  # only in steps that are measured
+
+
+StageBatch = TypeVar("StageBatch", bound=Batch)
+
+
+class Stage(ABC, Generic[StageBatch]):
+    model: nn.Module
+    loss_weights: Mapping[str, float]
+
+    @abstractmethod
+    def batch(self, positions: range, progress: float) -> StageBatch:
+        """The examples at these positions of the run's data order. `progress` runs from 0 to 1."""
+
+    @abstractmethod
+    def held_out_batches(self, size: int, rank: int, ranks: int) -> Iterator[StageBatch]:
+        """This rank's share of the fixed evaluation. Every rank gets equally many batches, as ZeRO-3 needs."""
+
+    @abstractmethod
+    def forward(self, batch: StageBatch, measure: bool) -> Outcome:
+        """Must call the same modules in the same order on every rank, whatever the batch holds."""
+
+    @abstractmethod
+    def metrics(self, tallies: Mapping[str, Tensor]) -> Metrics:
+        """Figures from the tallies of a whole step or evaluation."""
+
+    def pace(self, parameter: str) -> Pace:
+        return Pace()
+
+    def alarm(self, metrics: Metrics, progress: float) -> str | None:
+        """Sees each logged step, and may warn that training has gone wrong."""
+        return None
+
+
+def moved(value: Any, device: torch.device) -> Any:
+    """A batch, or a part of one, with its tensors on `device`."""
+    if isinstance(value, Tensor):
+        return value.to(device, non_blocking=True)
+    if isinstance(value, dict):
+        return {name: moved(item, device) for name, item in value.items()}
+    if is_dataclass(value) and not isinstance(value, type):
+        return replace(value, **{item.name: moved(getattr(value, item.name), device) for item in fields(value)})
+    return value

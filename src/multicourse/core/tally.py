@@ -1,0 +1,31 @@
+"""Adding up micro-batches and ranks into the figures of a step or an evaluation."""
+
+from typing import Any
+
+from torch import Tensor
+
+from multicourse.core.cluster import Cluster
+from multicourse.core.stage import Batch, Metrics, Outcome, Stage
+
+
+class Tally:
+    def __init__(self, stage: Stage[Any], cluster: Cluster) -> None:
+        self._stage, self._cluster = stage, cluster
+        self._sums: dict[str, Tensor | int] = {}
+
+    def add(self, batch: Batch, outcome: Outcome) -> None:
+        sums: dict[str, Tensor | int] = {**outcome.tallies}
+        for loss in self._stage.loss_weights:
+            sums |= {f"sum/{loss}": outcome.losses[loss], f"count/{loss}": batch.counts[loss]}
+        for name, value in sums.items():
+            self._sums[name] = self._sums.get(name, 0) + value
+
+    def metrics(self) -> Metrics:
+        """All ranks call this together."""
+        totals, weights = self._cluster.total(self._sums), self._stage.loss_weights
+        means = {loss: float(totals[f"sum/{loss}"] / totals[f"count/{loss}"].clamp(min=1)) for loss in weights}
+        return {
+            "loss": sum(weights[loss] * mean for loss, mean in means.items()),
+            **{f"loss/{loss}": mean for loss, mean in means.items()},
+            **self._stage.metrics(totals),
+        }

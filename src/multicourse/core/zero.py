@@ -1,0 +1,117 @@
+"""The engine for DeepSpeed ZeRO, where ranks share out Adam's state, the gradients and the weights."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import deepspeed
+from accelerate import Accelerator, DeepSpeedPlugin
+from deepspeed import utils as fragments
+from torch import Tensor, nn
+
+from multicourse.core.checkpoints import MOMENTS, Snapshot
+from multicourse.core.cluster import Cluster
+from multicourse.core.engine import FIRST_LOSS_SCALE_POWER, Engine
+from multicourse.core.errors import InputError, MulticourseError
+from multicourse.core.layout import Layout
+from multicourse.core.stage import Stage
+from multicourse.core.training_settings import TrainingSettings
+
+
+class ZeroEngine(Engine):
+    def __init__(self, stage: Stage[Any], settings: TrainingSettings, cluster: Cluster, layout: Layout) -> None:
+        exact = {name: weight.detach().clone() for name, weight in stage.model.named_parameters()}
+        super().__init__(stage, settings, cluster, layout.precision)
+        # On a CPU, DeepSpeed would compile its own collectives at start-up. gloo needs no compiler.
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        try:
+            plugin = DeepSpeedPlugin(hf_ds_config=_completed(layout, settings), zero3_init_flag=False)
+            accelerator = Accelerator(
+                deepspeed_plugin=plugin, mixed_precision="no" if self.precision == "fp32" else self.precision
+            )
+            self._deepspeed, _ = accelerator.prepare(self._objective, self.optimizer)
+        except (ValueError, AssertionError) as error:
+            raise InputError(f"DeepSpeed refused its settings: {' '.join(str(error).split())[:400]}") from error
+        self._wrapped, self._zero = self._deepspeed, self._deepspeed.optimizer
+        self.zero_stage = int(self._deepspeed.zero_optimization_stage())
+        if (self.zero_stage, self._deepspeed.dp_world_size) != (layout.zero_stage, cluster.size):
+            raise MulticourseError(f"DeepSpeed came up as stage {self.zero_stage} on {self._deepspeed.dp_world_size}.")
+        # DeepSpeed made its fp32 masters from weights that it had already rounded to half precision.
+        for name, parameter in self.trained.items():
+            self._set(parameter, exact.pop(name))
+
+    def restore(self, snapshot: Snapshot) -> None:
+        self.updates = snapshot.notes["updates"]
+        if self.updates:
+            sharded = self.zero_stage == 3
+            for flat in (
+                self._zero.fp32_partitioned_groups_flat if sharded else self._zero.single_partition_of_fp32_groups
+            ):
+                self._start_adam(flat, self.updates)
+            if not sharded:
+                self._zero._lazy_init_hp_params_optimizer_state()
+            for name, parameter in self.trained.items():
+                for moment in MOMENTS:
+                    self._set(parameter, snapshot.moments[f"{name}/{moment}"], moment)
+        if self.precision == "fp16" and (saved := snapshot.notes["loss_scale"]):
+            scaler = self._zero.loss_scaler
+            scaler.cur_scale, scaler.last_overflow_iter = saved["scale"], scaler.cur_iter - 1 - saved["good_steps"]
+
+    def _set(self, parameter: nn.Parameter, whole: Tensor, moment: str | None = None) -> None:
+        """Set this rank's part of a master weight, or of one of its moments."""
+        if self.zero_stage == 3:  # its setters for whole tensors fail on a size that the ranks do not divide
+            size = -(-whole.numel() // self.cluster.size)
+            value = whole.flatten()[self.cluster.rank * size :][:size]
+            value = nn.functional.pad(value, (0, size - len(value)))
+            set_weight, set_moment = fragments.safe_set_local_fp32_param, fragments.safe_set_local_optimizer_state
+        else:
+            value = whole
+            set_weight, set_moment = fragments.safe_set_full_fp32_param, fragments.safe_set_full_optimizer_state
+        if moment:
+            set_moment(parameter, value, moment)
+        else:
+            set_weight(parameter, value)
+
+    @contextmanager
+    def _micro_step(self, last: bool) -> Iterator[None]:
+        self._deepspeed.set_gradient_accumulation_boundary(last)
+        yield
+
+    def _backward(self, loss: Tensor) -> None:
+        # Not accelerator.backward, which would also step, and divide by the number of micro-batches.
+        self._deepspeed.backward(loss, scale_wrt_gas=False)
+
+    def _clip_and_step(self) -> float:
+        self._deepspeed.step()
+        return float(self._deepspeed.get_global_grad_norm()) if self._deepspeed.was_step_applied() else math.nan
+
+    def _gradient(self, parameter: nn.Parameter) -> Tensor:
+        return fragments.safe_get_full_grad(parameter).float() / self._zero.loss_scale
+
+    def _weight(self, parameter: nn.Parameter) -> Tensor:
+        return fragments.safe_get_full_fp32_param(parameter)
+
+    def _moment(self, parameter: nn.Parameter, key: str) -> Tensor:
+        return fragments.safe_get_full_optimizer_state(parameter, key)
+
+    def _loss_scale(self) -> dict[str, float] | None:
+        if self.precision != "fp16":
+            return None
+        scaler = self._zero.loss_scaler
+        good_steps = (scaler.cur_iter - 1 - scaler.last_overflow_iter) % scaler.scale_window
+        return {"scale": scaler.cur_scale, "good_steps": good_steps}
+
+
+def _completed(layout: Layout, settings: TrainingSettings) -> dict[str, Any]:
+    """The user's DeepSpeed settings, with those that our own options decide."""
+    given = layout.deepspeed or {}
+    return given | {
+        "train_batch_size": settings.batch_size,
+        "train_micro_batch_size_per_gpu": layout.micro_batch_size,
+        "gradient_accumulation_steps": layout.micro_batches,
+        "gradient_clipping": settings.clip,
+        "bf16": {"enabled": layout.precision == "bf16", "check_grad_overflow": True},
+        "fp16": {"enabled": layout.precision == "fp16", "initial_scale_power": FIRST_LOSS_SCALE_POWER, "hysteresis": 1},
+        "zero_force_ds_cpu_optimizer": False,  # torch's fused AdamW also runs on the CPU, and needs no build
+    }
