@@ -6,7 +6,7 @@ from typing import Any
 
 from multicourse.core.errors import InputError, MulticourseError, first_line
 from multicourse.core.table_records import Record, column_names
-from multicourse.pretrain.corpus.sources import DataSet
+from multicourse.pretrain.corpus.sources import DataSet, is_saved_data_set
 
 ROWS_AT_ONCE = 128
 
@@ -32,7 +32,7 @@ def open_data_set(
 def _load(data_set: DataSet, streaming: bool) -> tuple[str, Any]:
     import datasets
 
-    if data_set.files and any((Path(data_set.name) / name).is_file() for name in ("dataset_dict.json", "state.json")):
+    if data_set.files and is_saved_data_set(Path(data_set.name)):
         saved = datasets.load_from_disk(data_set.name)
         splits = saved if isinstance(saved, dict) else {data_set.split or "only": saved}
     else:

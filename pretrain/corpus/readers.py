@@ -35,7 +35,8 @@ class Reader:
                 case File() as file:
                     yield from self._file_parts(file)
         except MissingColumnError as error:
-            raise InputError(f"{error} Name the one that holds the text with --text-field.") from None
+            alternative = ", or pass --skip-bad-lines" if isinstance(error, BadLineError) else ""
+            raise InputError(f"{error} Name the one that holds the text with --text-field{alternative}.") from None
         except BadLineError as error:
             raise InputError(f"{error} Mend it, or pass --skip-bad-lines.") from None
 

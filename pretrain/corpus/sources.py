@@ -1,7 +1,6 @@
 """From the items of --corpus to the files and data sets that they stand for. Imports nothing heavy."""
 
 import glob
-import os
 import re
 import sys
 from collections.abc import Iterator
@@ -13,9 +12,9 @@ from multicourse.pretrain.corpus.settings import CorpusSettings
 
 MANIFEST = "prepared.json"
 WORK_FOLDER = ".preparing"
-ABOUT_THE_DATA = re.compile(
-    r"(readme|licen[cs]e|copying|citation)(\.(md|txt|rst|cff))?|dataset_infos?\.json|__macosx|__pycache__", re.I
-)
+ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|copying|citation)(\.(md|txt|rst|cff))?|dataset_infos?\.json", re.I)
+TOOL_FOLDERS = ("__MACOSX", "__pycache__")
+DATA_SET_CARD = re.compile(rb"---\s+(?:(?!---).*\n)*?(?:configs|dataset_info):")
 HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 FILE_ENDING = re.compile(r"\.(txt|md|raw|jsonl?|ndjson|[ct]sv|parquet|arrow|gz|bz2|xz|zstd?)$", re.I)
 HUB_SHARD = re.compile(r"(train|validation|test)-\d{5}-of-\d{5}")
@@ -78,6 +77,12 @@ def size_of(origin: Input) -> int:
     return origin.size if isinstance(origin, File) else 1 << 28
 
 
+def is_saved_data_set(folder: Path) -> bool:
+    """Whether `save_to_disk` wrote the folder."""
+    layouts = (["dataset_dict.json"], ["dataset_info.json", "state.json"])
+    return any(all((folder / name).is_file() for name in names) for names in layouts)
+
+
 def _find(item: str) -> RawSource | Path:
     path = Path(item).expanduser()
     if path.is_file():
@@ -107,9 +112,9 @@ def _has_hub_layout(folder: Path) -> bool:
     """Such a folder holds several splits or versions of its text, of which only one is wanted."""
     card = folder / "README.md"
     return (
-        any((folder / name).is_file() for name in ("dataset_dict.json", "dataset_info.json"))
+        is_saved_data_set(folder)
         or any(HUB_SHARD.match(path.name) for pattern in ("*-of-*", "data/*-of-*") for path in folder.glob(pattern))
-        or (card.is_file() and bool(re.match(rb"---\s.*^configs:", card.read_bytes(), re.DOTALL | re.MULTILINE)))
+        or (card.is_file() and bool(DATA_SET_CARD.match(card.read_bytes())))
     )
 
 
@@ -118,45 +123,41 @@ def _data_set(item: str, name: str, config: str = "", split: str = "") -> RawSou
     if not folder.is_dir():
         return RawSource(item, [DataSet(name, config or None, split or None)])
     left_out: list[Path] = []
-    paths = [*_walk(folder, set(), left_out), *filter(Path.is_file, left_out)]
+    paths = [*_walk(folder, left_out), *filter(Path.is_file, left_out)]
     files = tuple(_file(path, named=False) for path in paths)
     return RawSource(item, [DataSet(str(folder.resolve()), config or None, split or None, files)])
 
 
 def _gather(item: str, roots: list[Path]) -> RawSource:
-    seen: set[Path] = set()
     left_out: list[Path] = []
-    # `**` matches the files inside a prepared corpus as well as its folder.
-    paths = [path for root in roots if not _is_ours(root.parent) for path in _walk(root, seen, left_out)]
+    # `**` matches both a folder and what it holds.
+    matched = set(roots)
+    paths = [path for root in roots if matched.isdisjoint(root.parents) for path in _walk(root, left_out)]
     if not paths:
         aside = f" but {left_out[0].name}, which is read only when named" if left_out else ""
         raise InputError(f"--corpus {item} {'holds' if roots else 'matches'} no files{aside}.")
     return RawSource(item, [_file(path, named=False) for path in paths], left_out)
 
 
-def _walk(path: Path, seen: set[Path], left_out: list[Path]) -> Iterator[Path]:
-    """The files at or under a path in name order, each once however many links lead to it."""
-    real = Path(os.path.realpath(path))
-    if real in seen:
-        return
-    seen.add(real)
+def _walk(path: Path, left_out: list[Path], above: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """The files at or under a path, in name order. Links are followed, unless they lead in a circle."""
     if not path.is_dir():
         if ABOUT_THE_DATA.fullmatch(path.name) or (path.exists() and not path.is_file()):
             left_out.append(path)
-        else:
+        elif above or not _is_ours(path.parent):
             yield path
         return
-    if _is_ours(path):
+    if path.resolve() in above or _is_ours(path):
         return
     try:
-        children = sorted(path.iterdir())
+        children, above = sorted(path.iterdir()), (*above, path.resolve())
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
     for child in children:
-        if child.name.startswith(".") or (child.is_dir() and ABOUT_THE_DATA.fullmatch(child.name)):
+        if child.name.startswith(".") or child.name in TOOL_FOLDERS:
             left_out.append(child)
         else:
-            yield from _walk(child, seen, left_out)
+            yield from _walk(child, left_out, above)
 
 
 def _is_ours(folder: Path) -> bool:

@@ -45,7 +45,7 @@ class Split:
         self._total = sum(source.tokens for source in sources)
         self._target = target_tokens(self._total, share)
         self._chosen = self._choose(self._target)
-        if not len(self._chosen):  # few short documents: books, say
+        if not len(self._chosen):  # there are few short documents, as among books
             self._chosen = self._choose(int(LARGEST_DOCUMENT_SHARE * self._total))
         if self.cuts_documents and all(length < 2 for _, length, _ in self._longest):
             raise InputError(f"The corpus has only {self._total} tokens, too few to hold some out. Add text.")
@@ -86,7 +86,9 @@ class Split:
     def _choose(self, limit: int) -> np.ndarray:
         """The lowest hashes that reach the target, among documents whose copies together are within `limit`."""
         always_trained_on = np.sort(np.array([digest for _, _, digest in self._longest], np.uint64))
-        pool, sizes, reached = np.empty(0, np.uint64), np.empty(0), np.zeros(1)
+        pool: np.ndarray = np.empty(0, np.uint64)  # the lowest hashes so far
+        sizes: np.ndarray = np.empty(0)  # the tokens in all copies of each
+        reached: np.ndarray = np.zeros(1)  # their running total
         for source in range(len(self._sources)):
             for first, lengths in self._lengths(source):
                 hashes = self._hashes(first, len(lengths))

@@ -25,6 +25,7 @@ UNKNOWN = SPECIAL_TOKENS["unk_token"]
 CONTINUATION = "##"
 ALPHABET_COVERAGE = 0.9999  # of the sample's characters; rarer ones get a token only while there is room to spare
 SPARE_ROOM = 1 / 16  # of the vocabulary
+UNUSED_CHARACTER_STEP = 1e-4  # between the scores that Unigram's trainer gives characters it had pruned
 
 
 def train_tokenizer(sample: Sequence[str], settings: CorpusSettings) -> PreTrainedTokenizerBase:
@@ -53,9 +54,10 @@ def _train_wordpiece(sample: Sequence[str], settings: CorpusSettings) -> Tokeniz
 
 def _train_bpe(sample: Sequence[str], settings: CorpusSettings) -> Tokenizer:
     alphabet = pre_tokenizers.ByteLevel.alphabet()
-    _require_room(len(alphabet), settings)
+    if settings.vocab_size < (least := len(alphabet) + len(SPECIALS)):
+        raise InputError(f"--vocab-size {settings.vocab_size} is too small: BPE needs at least {least}.")
     tokenizer = Tokenizer(models.BPE())
-    tokenizer.normalizer = normalizers.Sequence(_folding(settings))
+    tokenizer.normalizer = normalizers.Sequence([*_folding(settings), normalizers.Replace("\N{NO-BREAK SPACE}", " ")])
     # GPT-2's pattern, but a combining mark stays in its word.
     words = Regex(r" ?[\p{L}\p{M}]+| ?\p{N}+| ?[^\s\p{L}\p{M}\p{N}]+|\s+(?!\S)|\s+")
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
@@ -71,7 +73,10 @@ def _train_bpe(sample: Sequence[str], settings: CorpusSettings) -> Tokenizer:
 def _train_unigram(sample: Sequence[str], settings: CorpusSettings) -> Tokenizer:
     tokenizer = Tokenizer(models.Unigram())
     tokenizer.normalizer = normalizers.Sequence(_folding(settings))
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()])
+    words = Regex(r"▁?[\p{L}\p{M}]+|▁?\p{N}+|▁?[^▁\p{L}\p{M}\p{N}]+")
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
+        [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace(), pre_tokenizers.Split(words, "isolated")]
+    )
     tokenizer.decoder = decoders.Metaspace()
     # The trainer gives every character a token, so it must not see those that there is no room for.
     rare = _characters(sample, tokenizer).keys() - set(_alphabet(sample, tokenizer, settings.vocab_size - 1))
@@ -87,7 +92,18 @@ def _trained(tokenizer: Tokenizer, trainer: trainers.Trainer, sample: Sequence[s
     tokenizer.train_from_iterator(sample, trainer)
     description = json.loads(tokenizer.to_str())
     description["added_tokens"] = [token for token in description["added_tokens"] if token["content"] in SPECIALS]
+    if description["model"]["type"] == "Unigram":
+        pieces = description["model"]["vocab"]
+        pieces[len(SPECIALS) :] = _in_settled_order(pieces[len(SPECIALS) :])
     return Tokenizer.from_str(json.dumps(description))
+
+
+def _in_settled_order(pieces: list[tuple[str, float]]) -> list[tuple[str, float]]:
+    """Undo what Unigram's trainer leaves to hash order: the last digits, and the ranking of unused characters."""
+    floor = min((score for _, score in pieces), default=0.0)
+    unused = floor + UNUSED_CHARACTER_STEP * sum(1 for piece, _ in pieces if len(piece) == 1)
+    rounded = [(piece, round(floor if len(piece) == 1 and score <= unused else score, 4)) for piece, score in pieces]
+    return sorted(rounded, key=lambda entry: (-entry[1], entry[0]))
 
 
 def _folding(settings: CorpusSettings) -> list[normalizers.Normalizer]:
@@ -123,9 +139,3 @@ def _alphabet(sample: Sequence[str], tokenizer: Tokenizer, vocab_size: int) -> l
 
 def _continues_words(character: str, tokenizer: Tokenizer) -> bool:
     return len(tokenizer.pre_tokenizer.pre_tokenize_str(tokenizer.normalizer.normalize_str(f"a{character}"))) == 1
-
-
-def _require_room(alphabet_size: int, settings: CorpusSettings) -> None:
-    least = alphabet_size + len(SPECIALS)
-    if settings.vocab_size < least:
-        raise InputError(f"--vocab-size {settings.vocab_size} is too small: {settings.tokenizer_kind} needs {least}.")

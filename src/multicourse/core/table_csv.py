@@ -1,4 +1,4 @@
-"""CSV and TSV as records, with the separator, the header row and the quoting worked out. Reached through core.tables."""
+"""CSV and TSV as records, with the separator, header row and quoting worked out. Reached through core.tables."""
 
 import csv
 import re
@@ -30,8 +30,8 @@ class Layout:
         """The rows below the header, but for empty ones and the header's repeats in files that were joined."""
         feed = _Feed(line for line in lines if line[0] > self.header_line)
         csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARACTERS))
-        quoting = csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE
-        reader = csv.reader(feed, delimiter=self.separator, quoting=quoting, skipinitialspace=self.padded, strict=True)
+        quote = '"' if self.quoted else None
+        reader = csv.reader(feed, delimiter=self.separator, quotechar=quote, skipinitialspace=self.padded, strict=True)
         while True:
             feed.taken.clear()
             try:
@@ -57,7 +57,8 @@ class Layout:
     def _width_fault(self, cells: list[str]) -> str | None:
         width = len(self.header)
         if any(map(str.strip, cells[width:])) or any(map(str.strip, self.header[len(cells) :])):
-            return f"{len(cells)} cells where the header has {width} (a cell that holds the separator needs quotes)"
+            hint = " (a cell that holds the separator needs quotes)" if len(cells) > width else ""
+            return f"the header has {width} cells and this row {len(cells)}{hint}"
         return None
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -152,7 +152,8 @@ def _load_file(path: Path) -> PreTrainedTokenizerBase:
         return _load_with_transformers(str(path.parent))
     if path.suffix.lower() == ".json":
         backend = Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
-        return wrap_tokenizer(backend, _special_tokens_in(backend.get_vocab(), path))
+        marked = {token.content for token in backend.get_added_tokens_decoder().values()}
+        return wrap_tokenizer(backend, _special_tokens_in(marked or backend.get_vocab(), path))
 
     from transformers import BertTokenizer
 
@@ -169,7 +170,7 @@ def _load_with_transformers(name_or_folder: str) -> PreTrainedTokenizerBase:
     return AutoTokenizer.from_pretrained(name_or_folder, trust_remote_code=False)
 
 
-def _special_tokens_in(vocabulary: Mapping[str, int], path: Path) -> dict[str, str]:
+def _special_tokens_in(vocabulary: Container[str], path: Path) -> dict[str, str]:
     found = {role: name for role, names in USUAL_SPELLINGS.items() for name in reversed(names) if name in vocabulary}
     _require_roles(found, str(path))
     return found
