@@ -53,6 +53,7 @@ def new_config(shape: ShapeSettings, tokenizer: Any, layers: int, width: int) ->
         "num_attention_heads": shape.heads * width // shape.width,
         "intermediate_size": feed_forward * width // shape.width,
         "max_position_embeddings": shape.max_positions,
+        "initializer_range": shape.init_std,
         "pad_token_id": tokenizer.pad_token_id,
         "bos_token_id": tokenizer.cls_token_id,
         "eos_token_id": tokenizer.sep_token_id,

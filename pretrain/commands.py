@@ -2,6 +2,7 @@
 
 from multicourse.core.command import Command
 from multicourse.pretrain.corpus.settings import PrepareSettings
+from multicourse.pretrain.settings import DetectSettings, ExportSettings, PretrainSettings, SelfcheckSettings
 
 PREPARE = Command(
     "prepare",
@@ -9,5 +10,30 @@ PREPARE = Command(
     PrepareSettings,
     "multicourse.pretrain.corpus.prepare:prepare_corpus",
 )
+PRETRAIN = Command(
+    "pretrain",
+    "Pretrain an encoder. With no options, a three-minute demo that needs no download.",
+    PretrainSettings,
+    "multicourse.pretrain.pretraining:pretrain_encoder",
+)
+DETECT = Command(
+    "detect",
+    "Show which tokens of a text look replaced, swapped or inserted.",
+    DetectSettings,
+    "multicourse.pretrain.detect:detect_tokens",
+    show="multicourse.pretrain.detect:show_detections",
+)
+EXPORT = Command(
+    "export",
+    "Write the encoder and the generator of any checkpoint.",
+    ExportSettings,
+    "multicourse.pretrain.export:export_checkpoint",
+)
+SELFCHECK = Command(
+    "selfcheck",
+    "Under your launcher, check that distributed gradients equal a single process's.",
+    SelfcheckSettings,
+    "multicourse.pretrain.selfcheck:check_gradients",
+)
 
-COMMANDS = (PREPARE,)
+COMMANDS = (PREPARE, PRETRAIN, DETECT, EXPORT, SELFCHECK)

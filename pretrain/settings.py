@@ -40,6 +40,8 @@ class ShapeSettings(Settings):
     """modernbert only: how many tokens a local layer sees, half on each side."""
     global_every: PositiveInt = 3
     """modernbert only: every so many layers, one sees the whole document."""
+    init_std: PositiveFloat = 0.08
+    """The spread of the first weights. Narrow models learn far sooner with more than BERT's 0.02."""
 
     @model_validator(mode="after")
     def _check_shape(self) -> Self:

@@ -4,10 +4,12 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from multicourse import PrepareSettings, prepare_corpus, pretrain_encoder
+from tests.support import ROOT, small, write_stories
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
 
-ROOT = Path(__file__).resolve().parents[1]
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -23,3 +25,20 @@ def real_data():
     if not folder.is_dir():
         pytest.skip("needs the public data sets: set MULTICOURSE_DATA to their folder")
     return folder
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory, private_cache):
+    """A small prepared corpus."""
+    folder = tmp_path_factory.mktemp("corpus")
+    source = write_stories(folder / "stories.jsonl")
+    prepare_corpus(PrepareSettings(corpus=source, vocab_size=120, held_out_share=0.1, out=folder / "prepared"))
+    return folder / "prepared"
+
+
+@pytest.fixture(scope="session")
+def finished_run(tmp_path_factory, corpus):
+    """Copy it before changing it."""
+    run = tmp_path_factory.mktemp("finished") / "run"
+    pretrain_encoder(small(corpus, out=run, save_every=2, keep_checkpoints=3))
+    return run

@@ -1,1 +1,66 @@
-"""multicourse."""
+"""Pretrain text encoders with multi-perspective courses.
+
+The names in `__all__` are the public API, which later releases keep working. Submodules are private.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from multicourse.core.errors import InputError, MulticourseError
+    from multicourse.courses.choosing import Draws
+    from multicourse.courses.course import NO_TOKEN, Corruption, Course
+    from multicourse.courses.sequences import Sequences
+    from multicourse.pretrain.corpus.prepare import prepare_corpus
+    from multicourse.pretrain.corpus.settings import PrepareSettings
+    from multicourse.pretrain.detect import detect_tokens
+    from multicourse.pretrain.export import export_checkpoint
+    from multicourse.pretrain.pretraining import pretrain_encoder
+    from multicourse.pretrain.selfcheck import check_gradients
+    from multicourse.pretrain.settings import DetectSettings, ExportSettings, PretrainSettings, SelfcheckSettings
+
+__all__ = [
+    "NO_TOKEN",
+    "Corruption",
+    "Course",
+    "DetectSettings",
+    "Draws",
+    "ExportSettings",
+    "InputError",
+    "MulticourseError",
+    "PrepareSettings",
+    "PretrainSettings",
+    "SelfcheckSettings",
+    "Sequences",
+    "check_gradients",
+    "detect_tokens",
+    "export_checkpoint",
+    "prepare_corpus",
+    "pretrain_encoder",
+]
+
+# Each name is imported on first use: torch takes seconds, and `--help` should not.
+_HOMES = {
+    "core.errors": ("InputError", "MulticourseError"),
+    "courses.choosing": ("Draws",),
+    "courses.course": ("NO_TOKEN", "Corruption", "Course"),
+    "courses.sequences": ("Sequences",),
+    "pretrain.corpus.prepare": ("prepare_corpus",),
+    "pretrain.corpus.settings": ("PrepareSettings",),
+    "pretrain.detect": ("detect_tokens",),
+    "pretrain.export": ("export_checkpoint",),
+    "pretrain.pretraining": ("pretrain_encoder",),
+    "pretrain.selfcheck": ("check_gradients",),
+    "pretrain.settings": ("DetectSettings", "ExportSettings", "PretrainSettings", "SelfcheckSettings"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"multicourse.{home}"), name)
+    raise AttributeError(f"module 'multicourse' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -2,6 +2,7 @@
 
 import os
 import re
+import stat
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,7 +13,20 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 SECONDS_BETWEEN_PLAIN_LINES = 15
 CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
-console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+def _relayed_to_a_terminal() -> bool:
+    """`accelerate launch` passes standard error through a pipe, which hides the terminal behind it."""
+    return "ACCELERATE_DYNAMO_BACKEND" in os.environ and os.isatty(1) and stat.S_ISFIFO(os.fstat(2).st_mode)
+
+
+console = Console(
+    stderr=True,
+    force_terminal=_relayed_to_a_terminal() or None,
+    markup=False,
+    highlight=False,
+    emoji=False,
+    soft_wrap=True,
+)
 
 
 def is_main_process() -> bool:

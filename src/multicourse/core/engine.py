@@ -26,6 +26,7 @@ class Engine(ABC):
     def __init__(self, stage: Stage[Any], settings: TrainingSettings, cluster: Cluster, precision: str) -> None:
         self.stage, self.settings, self.cluster, self.precision = stage, settings, cluster, precision
         parameters = dict(stage.model.named_parameters())
+        self.parameter_count = sum(parameter.numel() for parameter in parameters.values())
         self.trained = {name: parameter for name, parameter in parameters.items() if parameter.requires_grad}
         # DeepSpeed rounds frozen weights to half precision and keeps no master of them.
         self._frozen = {

@@ -1,6 +1,7 @@
 """The engine for DeepSpeed ZeRO, where ranks share out Adam's state, the gradients and the weights."""
 
 import math
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -25,10 +26,13 @@ class ZeroEngine(Engine):
         super().__init__(stage, settings, cluster, layout.precision)
         # On a CPU, DeepSpeed would compile its own collectives at start-up. gloo needs no compiler.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        warnings.filterwarnings("ignore", "`torch.distributed.*` is deprecated", FutureWarning)  # in DeepSpeed's calls
         try:
             plugin = DeepSpeedPlugin(hf_ds_config=_completed(layout, settings), zero3_init_flag=False)
             accelerator = Accelerator(
-                deepspeed_plugin=plugin, mixed_precision="no" if self.precision == "fp32" else self.precision
+                deepspeed_plugin=plugin,
+ gradient_accumulation_steps=layout.micro_batches,
+ mixed_precision="no" if self.precision == "fp32" else self.precision,
             )
             self._deepspeed, _ = accelerator.prepare(self._objective, self.optimizer)
         except (ValueError, AssertionError) as error:

@@ -1,0 +1,19 @@
+# All five courses on a body of ModernBERT-base's shape. The recipe is ours, and has not been run to its end.
+layers: 22
+width: 768
+heads: 12
+max_positions: 8192
+local_window: 128
+init_std: 0.02
+generator_layers: 6
+sharing: disentangled
+tokenizer_kind: bpe
+cased: true
+vocab_size: 50368
+seq_len: 512
+batch_size: 2048
+steps: 125000
+lr: 5.0e-4
+warmup: 0.08
+log_every: 100
+eval_every: 2500

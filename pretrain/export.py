@@ -1,0 +1,109 @@
+"""From a checkpoint to Hugging Face folders, which are reloaded and compared before they count."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from torch import Tensor
+from transformers import AutoModel, AutoModelForMaskedLM
+
+from multicourse.core.console import say
+from multicourse.core.errors import InputError, MulticourseError, first_line
+from multicourse.core.files import new_folder
+from multicourse.core.kernels import use_fast_kernels
+from multicourse.core.models import load_model, quiet_transformers
+from multicourse.core.packed import longest_input
+from multicourse.core.run_folder import RunFolder, is_run
+from multicourse.core.tokenization import load_tokenizer, tokenizer_fingerprint
+from multicourse.courses.sequences import Sequences
+from multicourse.pretrain.blueprint import Blueprint
+from multicourse.pretrain.heads import DetectionHeads
+from multicourse.pretrain.model_card import model_card
+from multicourse.pretrain.networks import Networks
+from multicourse.pretrain.settings import ExportSettings
+
+PARTS = ENCODER, GENERATOR = "encoder", "generator"
+TOLERANCE = 1e-3  # of the largest output
+
+
+def export_checkpoint(settings: ExportSettings) -> dict[str, Any]:
+    """Write the encoder and the generator of any checkpoint of a run, finished or not."""
+    run, step = Path(settings.run).expanduser(), settings.step
+    if is_run(run.parent.parent) and (number := run.name.removeprefix("step-")).isdigit():
+        run, step = run.parent.parent, step or int(number)
+    if not is_run(run):
+        raise InputError(f"{settings.run} is not a run folder, or a checkpoint in one.")
+    checkpoints = RunFolder(run).checkpoints
+    step = step or checkpoints.newest_sound()
+    if step not in checkpoints.steps() or step is None:
+        saved = ", ".join(map(str, checkpoints.steps())) or "none"
+        raise InputError(f"{run} has no {f'checkpoint at --step {step}' if step else 'sound checkpoint'}. Saved: {saved}.")
+    checkpoints.verify(step)
+
+    out = Path(settings.out).expanduser() if settings.out else run / "exports" / f"step-{step}"
+    if out.is_file() or is_run(out):
+        raise InputError(f"--out {out} is a file or a run. Choose a folder of its own.")
+    for folder in (out / part for part in PARTS if (out / part).exists()):
+        if not (settings.overwrite and (folder / "config.json").is_file()):
+            raise InputError(f"{folder} exists. Choose another --out or, if it is an export, pass --overwrite.")
+    export_models(run, step, out)
+    say(f"Exported step {step} to {out}")
+    return {"step": step, "out": str(out)}
+
+
+@torch.no_grad()
+def export_models(run: Path, step: int, out: Path) -> None:
+    blueprint, snapshot = Blueprint.load(run), RunFolder(run).checkpoints.load(step)
+    networks = Networks(blueprint).eval()
+    networks.load_weights(snapshot.weights)
+    encoder = AutoModel.from_config(copy.deepcopy(blueprint.encoder), dtype=torch.float32)
+    encoder.load_state_dict(networks.encoder_state())
+    tokenizer = blueprint.tokenizer
+    tokenizer.model_max_length = longest_input(blueprint.encoder)
+    settings = RunFolder(run).record()["settings"]
+
+    try:
+        with quiet_transformers(), new_folder(out / ENCODER) as first, new_folder(out / GENERATOR) as second:
+            for part, model, folder in ((ENCODER, encoder, first), (GENERATOR, networks.generator, second)):
+                model.save_pretrained(folder)
+                tokenizer.save_pretrained(folder)
+                card = model_card(part, blueprint, settings, snapshot.notes["position"])
+                (folder / "README.md").write_text(card, encoding="utf-8")
+            networks.heads.save(first)
+            _compare_with_reloaded(networks, first, second)
+    except (OSError, SafetensorError) as error:
+        raise MulticourseError(f"Cannot write the export: {first_line(error)}. The checkpoint is safe.") from error
+
+
+def _compare_with_reloaded(networks: Networks, encoder_folder: Path, generator_folder: Path) -> None:
+    """Stock transformers on the written files must agree with the networks as they ran in training."""
+    blueprint, tokenizer = networks.blueprint, networks.blueprint.tokenizer
+    length = min(24, longest_input(blueprint.encoder), longest_input(blueprint.generator))
+    ids = torch.randint(len(tokenizer), (2, length), generator=torch.Generator().manual_seed(0))
+    ids[(ids == tokenizer.pad_token_id) | (ids == 1)] = tokenizer.mask_token_id  # MPNet takes 1 for padding
+    text = Sequences(ids, torch.ones_like(ids))
+    use_fast_kernels(networks.generator)
+    use_fast_kernels(networks.discriminator)
+
+    encoder, encoder_gaps = load_model(AutoModel, str(encoder_folder))
+    generator, generator_gaps = load_model(AutoModelForMaskedLM, str(generator_folder))
+    heads = DetectionHeads.load(encoder_folder)
+    states, reloaded_states = networks.encode(text), encoder(input_ids=ids).last_hidden_state
+    checks = {
+        "list of weights": not (encoder_gaps or generator_gaps),
+        "tokenizer": tokenizer_fingerprint(load_tokenizer(str(encoder_folder))) == tokenizer_fingerprint(tokenizer),
+        "encoder": _agree(states, reloaded_states),
+        "generator": _agree(networks.predict(text, text.real), generator(input_ids=ids).logits.flatten(0, 1)),
+        **{
+            f"{course} head": _agree(networks.heads.of(course)(states), heads.of(course)(reloaded_states))
+            for course in blueprint.findings
+        },
+    }
+    if failed := [name for name, passed in checks.items() if not passed]:
+        raise MulticourseError(f"The exported {failed[0]} differs once reloaded, so nothing was exported.")
+
+
+def _agree(trained: Tensor, reloaded: Tensor) -> bool:
+    return bool((trained - reloaded).abs().max() <= TOLERANCE * trained.abs().max())  # false for NaN

@@ -1,0 +1,76 @@
+"""What a pretraining run tells its user at the start and at the end."""
+
+import shlex
+import shutil
+import sys
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from multicourse.core.console import say
+from multicourse.core.layout import Layout
+from multicourse.pretrain.corpus.store import Corpus
+from multicourse.pretrain.stage import Pretraining
+
+EXAMPLE = "The function returns a of list all the the names in the banana."
+
+
+def announce(stage: Pretraining, corpus: Corpus, layout: Layout) -> dict[str, Any]:
+    """Describe the run, and return its sizes. Call it before ZeRO-3 shares out the parameters."""
+    networks = stage.model
+    sizes = {
+        "parameters": _count(networks),
+        "encoder_parameters": sum(tensor.numel() for tensor in networks.encoder_state().values()),
+        "corpus_tokens": sum(len(source.train.tokens) for source in corpus.sources),
+    }
+    encoder, generator = networks.blueprint.encoder, networks.blueprint.generator
+    say(
+        f"Encoder: {encoder.model_type}, {_shape(encoder)}, {sizes['encoder_parameters']:,} parameters "
+        f"({sizes['parameters']:,} with the {_shape(generator)} generator and the heads).\n"
+        f"Losses: {', '.join(stage.loss_weights)}.\n"
+        f"Running on {layout.describe()}."
+    )
+    return sizes
+
+
+def conclude(summary: dict[str, Any], stage: Pretraining, corpus: Corpus) -> None:
+    figures = summary["eval"]
+    say(f"\n{'held-out':<10}{'AUC':>7}{'precision':>11}{'recall':>8}{'tampered':>10}{'generator loss':>16}")
+    for course in stage.courses:
+        auc, precision, recall, rate = (
+            _figure(figures[f"{course.name}/{score}"]) for score in ("auc", "precision", "recall", "positive_rate")
+        )
+        loss = _figure(figures.get(f"loss/{course.generator_loss}"))
+        say(f"{course.name:<10}{auc:>7}{precision:>11}{recall:>8}{rate:>10}{loss:>16}")
+    say(f"Token frequencies alone would give the generator a loss of {summary['unigram_entropy']:.3f}.\n")
+
+    run = Path(summary["out"])
+    say(f"The encoder is in {run / 'encoder'}, for transformers' AutoModel.from_pretrained.")
+    if corpus.is_demo:
+        say("It learned from the demo corpus, Python's own documentation: enough to show the method, and no more.")
+    say(
+        f"Next:\n  {_program('multicourse')} detect --model {shlex.quote(str(run))} {shlex.quote(EXAMPLE)}\n"
+        f"  {_program('tensorboard')} --logdir {shlex.quote(str(run))}"
+        + f"\n  {_program('multicourse')} pretrain --config tiny --corpus YOUR_TEXT_FOLDER" * corpus.is_demo
+    )
+
+
+def _count(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())
+
+
+def _shape(config: Any) -> str:
+    return f"{config.num_hidden_layers} x {config.hidden_size}"
+
+
+def _figure(value: float | None) -> str:
+    return "-" if value is None else f"{value:.3f}"
+
+
+def _program(name: str) -> str:
+    """How to call one of this environment's programs, whether or not the environment is activated."""
+    path = Path(sys.executable).with_name(name)
+    if shutil.which(name) == str(path) or not path.exists():
+        return name
+    return shlex.quote(str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path))

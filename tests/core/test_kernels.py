@@ -1,0 +1,38 @@
+import pytest
+import torch
+
+from multicourse.core.hardware import _WidenedProducts
+from multicourse.core.kernels import QuickDropout, attention
+
+
+def test_dropout_keeps_the_rate_the_mean_and_its_mask_for_the_gradient():
+    torch.manual_seed(0)
+    ones = torch.ones(999, 1001, requires_grad=True)
+    dropped = QuickDropout(0.1)(ones)
+    assert (dropped == 0).float().mean() == pytest.approx(0.1, abs=0.001)
+    assert dropped.unique().tolist() == pytest.approx([0, 1 / 0.9])
+    assert torch.equal(torch.autograd.grad(dropped.sum(), ones)[0], dropped)
+    assert not torch.equal(QuickDropout(0.1)(ones), dropped)
+    assert torch.equal(QuickDropout(0.1).eval()(ones), ones)
+
+
+@pytest.mark.parametrize("rate", [0, 0.3])
+def test_attention_matches_autograd_on_the_plain_formula(rate):
+    torch.manual_seed(0)
+    inputs = query, key, value = [torch.randn(2, 3, 5, 4, dtype=torch.float64, requires_grad=True) for _ in range(3)]
+    mask, direction = torch.randn(2, 1, 5, 5, dtype=torch.float64), torch.randn(2, 5, 3, 4, dtype=torch.float64)
+    torch.manual_seed(1)
+    ours, _ = attention(None, query, key, value, mask, scaling=0.5, dropout=rate)
+    torch.manual_seed(1)
+    kept = QuickDropout(rate)(torch.ones(2, 3, 5, 5, dtype=torch.float64))
+    plain = (((query @ key.mT * 0.5 + mask).softmax(-1) * kept) @ value).transpose(1, 2)
+    torch.testing.assert_close(ours, plain)
+    torch.testing.assert_close(*(torch.autograd.grad(result, inputs, direction) for result in (ours, plain)))
+
+
+def test_widened_products_round_like_bf16_ones():
+    torch.manual_seed(0)
+    layer, rows = torch.nn.Linear(64, 8).bfloat16(), torch.randn(5, 64).bfloat16()
+    with _WidenedProducts():
+        widened = layer(rows)
+    torch.testing.assert_close(widened, layer(rows))

@@ -1,0 +1,155 @@
+"""Small corpora, models and launches that many tests share."""
+
+import json
+import os
+import random
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+from hypothesis import strategies as st
+from safetensors.torch import load_file
+
+from multicourse import PretrainSettings, Sequences
+from multicourse.core.cluster import Cluster
+from multicourse.core.layout import Layout
+from multicourse.core.settings import flag
+from multicourse.core.stepper import Stepper
+from multicourse.courses.sequences import Vocabulary
+from multicourse.pretrain.corpus.prepare import open_corpus
+from multicourse.pretrain.stage import Pretraining
+from multicourse.pretrain.start import Origin, first_networks
+
+ROOT = Path(__file__).resolve().parents[1]
+BIN = Path(sys.executable).parent
+
+CLS, PAD, SEP, UNK, MASK = range(5)
+TOY_VOCABULARY = Vocabulary(CLS, SEP, PAD, MASK, torch.arange(1000) < 5, starts_word=torch.arange(1000) % 3 != 0)
+
+SMALL = {
+    "layers": 2,
+    "width": 16,
+    "heads": 2,
+    "global_every": 2,
+    "seq_len": 24,
+    "batch_size": 8,
+    "steps": 6,
+    "log_every": 1,
+    "eval_every": 100,
+    "eval_sequences": 7,
+    "precision": "fp32",
+    "start_at_priors": False,  # so that about half of all tokens are flagged, and every notebook cell fills
+}
+
+
+def stories(count, seed=0):
+    """Documents of uneven length from a small grammar."""
+    chance = random.Random(seed)
+    people = ["the chef", "a sailor", "my neighbour", "the old painter", "her sister", "a quiet child"]
+    deeds = ["cooked", "thanked", "carried", "forgot", "painted", "found", "watched"]
+    things = ["the meal", "a blue boat", "the garden gate", "some letters", "an empty basket", "the lighthouse"]
+    times = ["yesterday", "at dawn", "in the rain", "without a word", "before supper"]
+
+    def sentence():
+        return " ".join(chance.choice(words) for words in (people, deeds, things, times)) + "."
+
+    return [" ".join(sentence() for _ in range(chance.randint(1, 5))) for _ in range(count)]
+
+
+def write_stories(path, count=150, seed=0):
+    path.write_text("".join(json.dumps({"text": story}) + "\n" for story in stories(count, seed)))
+    return path
+
+
+def small(corpus, **changes):
+    return PretrainSettings(**SMALL | {"corpus": corpus} | changes)
+
+
+def small_flags(corpus, **changes):
+    flags = []
+    for name, value in (SMALL | {"corpus": corpus} | changes).items():
+        if isinstance(value, bool):
+            flags.append(flag(name if value else f"no_{name}"))
+        else:
+            flags += [flag(name), str(value)]
+    return flags
+
+
+def stage_of(settings):
+    origin = Origin.of(settings)
+    corpus = open_corpus(settings, tokenizer=origin.tokenizer)
+    networks = first_networks(settings, origin, corpus.tokenizer, corpus.token_counts)
+    return Pretraining(networks, corpus.sources, settings)
+
+
+def stepper_of(settings):
+    return Stepper(stage_of(settings), settings, Cluster(torch.device("cpu")), Layout.of(settings))
+
+
+def logged(run):
+    """metrics.jsonl without the figures that follow the clock."""
+    lines = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+    return [{name: value for name, value in line.items() if "second" not in name} for line in lines]
+
+
+def last_state(run):
+    """The newest checkpoint's weights and Adam moments."""
+    folder = max((run / "checkpoints").glob("step-*"))
+    return load_file(folder / "model.safetensors") | load_file(folder / "optimizer.safetensors")
+
+
+def assert_identical(first, second):
+    torch.testing.assert_close(last_state(first), last_state(second), rtol=0, atol=0)
+    assert logged(first) == logged(second)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def torchrun(*arguments, ranks=2):
+    return [BIN / "torchrun", "--nproc-per-node", ranks, "--master-addr", "127.0.0.1", "--master-port", free_port(), *arguments]
+
+
+def start(command, **options):
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""} | options.pop("env", {})
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "cwd": ROOT}
+    return subprocess.Popen(list(map(str, command)), env=environment, **pipes | options)
+
+
+def output_of(process):
+    """Wait for a process that should succeed, and return its standard output."""
+    try:
+        output, errors = process.communicate(timeout=600)
+    finally:
+        process.terminate()
+    assert process.returncode == 0, errors[-6000:]
+    return output
+
+
+def rows_of(documents, length):
+    """Sequences from a list of rows, each a list of documents, each a list of ids."""
+    ids, numbers = torch.full((len(documents), length), PAD), torch.zeros(len(documents), length, dtype=torch.long)
+    for row, pieces in enumerate(documents):
+        framed = [(token, number) for number, piece in enumerate(pieces, 1) for token in (CLS, *piece, SEP)]
+        for place, (token, number) in enumerate(framed):
+            ids[row, place], numbers[row, place] = token, number
+    return Sequences(ids, numbers)
+
+
+@st.composite
+def clean_rows(draw):
+    """Packed rows, full or padded, in which every ordinary token is different."""
+    length, rows = draw(st.integers(8, 70)), []
+    for _ in range(draw(st.integers(1, 4))):
+        room, pieces = length, []
+        while room >= 3 and (not pieces or draw(st.booleans())):
+            size = draw(st.just(room - 2) | st.integers(1, room - 2))
+            pieces.append(list(range(100 + length - room, 100 + length - room + size)))
+            room -= size + 2
+        rows.append(pieces)
+    return rows_of(rows, length)
