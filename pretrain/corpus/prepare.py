@@ -48,9 +48,11 @@ def prepare_corpus(settings: PrepareSettings) -> dict[str, Any]:
     manifest = Manifest.read(out)
     report(manifest)
     say(f"Train on it with: multicourse pretrain --corpus {out}")
-    return figures(manifest.sources) | {
+    return figures(manifest) | {
         "vocab_size": manifest.vocab_size,
-        "sources": [{"name": source.name, "weight": source.weight, **figures([source])} for source in manifest.sources],
+        "sources": [
+            {"name": source.name, "weight": source.weight, **figures(manifest, source)} for source in manifest.sources
+        ],
         "out": str(out),
     }
 

@@ -1,21 +1,22 @@
 """Telling the user what was read, what was not, and how well the tokenizer suits the text."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from multicourse.core.console import say, warn
 from multicourse.core.errors import InputError
-from multicourse.pretrain.corpus.store import Manifest, SourceEntry, Tally
+from multicourse.pretrain.corpus.store import SIDES, Manifest, SourceEntry, Tally
 
 MOST_UNKNOWN = 0.01
 MOST_TOKENS_PER_WORD = 3.0
 SOURCES_NAMED = 3
 
 
-def figures(sources: Sequence[SourceEntry]) -> dict[str, Any]:
+def figures(manifest: Manifest, only: SourceEntry | None = None) -> dict[str, Any]:
+    sources = [only] if only else manifest.sources
+    whole_documents = ["train"] if manifest.cuts_documents else SIDES
     tokens = sum(sum(source.tokens.values()) for source in sources)
     return {
-        "documents": sum(sum(source.documents.values()) for source in sources),
+        "documents": sum(source.documents[side] for source in sources for side in whole_documents),
         "tokens": tokens,
         "held_out_documents": sum(source.documents["held_out"] for source in sources),
         "held_out_tokens": sum(source.tokens["held_out"] for source in sources),
@@ -26,7 +27,7 @@ def figures(sources: Sequence[SourceEntry]) -> dict[str, Any]:
 
 
 def report(manifest: Manifest) -> None:
-    total = figures(manifest.sources)
+    total = figures(manifest)
     tally = sum((source.tally for source in manifest.sources), Tally())
     if tally.layouts:
         layouts = (f"{layout} ({files:,} files)" if files > 1 else layout for layout, files in tally.layouts.items())
@@ -43,7 +44,7 @@ def report(manifest: Manifest) -> None:
             "No whole document can be spared, so the end of each source's longest is held out. To split by document, "
             "pass --document paragraph, or give many files as one folder or one quoted glob."
         )
-    misfits = [misfit for source in manifest.sources if (misfit := _misfit(source))]
+    misfits = [misfit for source in manifest.sources if (misfit := _misfit(manifest, source))]
     for misfit in misfits[:SOURCES_NAMED]:
         warn(f"{misfit} Choose one made for this language, or pass --tokenizer train with a larger --vocab-size.")
     if len(misfits) > SOURCES_NAMED:
@@ -54,8 +55,8 @@ def no_text_error(source: str, tally: Tally) -> InputError:
     return InputError(" ".join([f"--corpus {source} holds no text.", *_omissions(tally)]))
 
 
-def _misfit(source: SourceEntry) -> str | None:
-    fit = figures([source])
+def _misfit(manifest: Manifest, source: SourceEntry) -> str | None:
+    fit = figures(manifest, source)
     if fit["unknown_rate"] <= MOST_UNKNOWN and fit["tokens_per_word"] <= MOST_TOKENS_PER_WORD:
         return None
     return (

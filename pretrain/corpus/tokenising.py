@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -34,9 +33,13 @@ BATCH_CHARACTERS = 1 << 18
 MOST_WORKERS = 16  # each holds a few batches, and the tokenizer spreads every batch over all cores anyway
 SECONDS_BETWEEN_SAVES = 2.0
 # Scripts without spaces: two Chinese or Japanese characters count as a word, as do four of Thai and its neighbours.
-UNSPACED = "\u3040-\u30ff\u3400-\u9fff", "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff"
-UNSPACED_LETTER = re.compile(f"[{''.join(UNSPACED)}]")
-UNSPACED_WORD = re.compile(f"[{UNSPACED[0]}]{{1,2}}|[{UNSPACED[1]}]{{1,4}}")
+WORDS_PER_CHARACTER = {
+    (0x0E00, 0x0EFF): 1 / 4,
+    (0x1000, 0x109F): 1 / 4,
+    (0x1780, 0x17FF): 1 / 4,
+    (0x3040, 0x30FF): 1 / 2,
+    (0x3400, 0x9FFF): 1 / 2,
+}
 
 
 @dataclass
@@ -183,4 +186,13 @@ class Tokeniser:
 
 
 def count_words(text: str) -> int:
-    return len((UNSPACED_WORD.sub(" w ", text) if UNSPACED_LETTER.search(text) else text).split())
+    codes = np.frombuffer(f" {text}".encode("utf-32-le"), "<u4")
+    is_gap = codes <= ord(" ")
+    wide = np.flatnonzero(codes > 0x7F)
+    is_gap[wide[codes[wide] == ord("\N{NO-BREAK SPACE}")]] = True
+    unspaced = 0.0
+    for (first, last), words in WORDS_PER_CHARACTER.items():
+        in_script = wide[(first <= codes[wide]) & (codes[wide] <= last)]
+        is_gap[in_script] = True
+        unspaced += words * len(in_script)
+    return int(np.count_nonzero(is_gap[:-1] & ~is_gap[1:])) + round(unspaced)

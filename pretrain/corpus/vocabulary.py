@@ -79,7 +79,7 @@ def _train_unigram(sample: Sequence[str], settings: CorpusSettings) -> Tokenizer
     )
     tokenizer.decoder = decoders.Metaspace()
     # The trainer gives every character a token, so it must not see those that there is no room for.
-    rare = _characters(sample, tokenizer).keys() - set(_alphabet(sample, tokenizer, settings.vocab_size - 1))
+    rare = _characters(sample, tokenizer).keys() - set(_alphabet(sample, tokenizer, settings.vocab_size * 9 // 10))
     sample = [tokenizer.normalizer.normalize_str(text) for text in sample] if rare else sample
     blanks = dict.fromkeys(map(ord, rare), " ")
     trainer = trainers.UnigramTrainer(

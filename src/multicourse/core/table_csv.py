@@ -13,6 +13,8 @@ from multicourse.core.textfiles import MAX_RECORD_CHARACTERS, BadLineError, BadL
 SEPARATORS = "\t,;|"
 NO_SEPARATOR = "\udcfe"  # for a table of one column: decoded text never holds it
 LINES_ABOVE_HEADER = 30
+MARKUP_SUFFIXES = (".md", ".rst", ".tex", ".html")
+PROSE = re.compile(r"^(?:\S+ ){5}|[.!?]$")
 COLUMN_NAME = re.compile(r"[^\W\d][\w.-]{0,30}|")
 
 Row = tuple[int, list[str] | str]  # its first line, and its cells or what is wrong with it
@@ -98,15 +100,19 @@ def csv_records(file: InputFile, columns: Sequence[str], on_bad_line: BadLineHan
 
 
 def looks_like_csv(file: InputFile, columns: Sequence[str]) -> bool:
-    """Whether a file without a telling extension has a header with rows of its width below."""
+    """Whether a file without a telling extension has a header, and rows of its width below."""
     layout = _find_layout(file, columns)
-    if layout is None and file.suffix != ".txt":
-        layout = next((layout for layout in _candidates(file.head_lines[:1]) if len(layout.header) > 1), None)
-        if layout and not all(map(COLUMN_NAME.fullmatch, layout.header)):
-            return False
-    if layout is None or (len(layout.header) == 1 and (file.suffix == ".txt" or layout.header_line > 1)):
+    if layout is None and file.suffix != ".txt":  # a table that lacks the columns is an error, and not prose
+        layout = next(filter(_is_plainly_a_header, _candidates(file.head_lines[:1])), None)
+    if layout is None or file.suffix in MARKUP_SUFFIXES or any(map(PROSE.search, layout.header)):
         return False
-    return _is_regular(layout, file) or _is_regular(_with_quoting(layout, file), file)
+    if len(layout.header) == 1 and (file.suffix == ".txt" or layout.header_line > 1):
+        return False
+    return _is_regular(_with_quoting(layout, file), file)
+
+
+def _is_plainly_a_header(layout: Layout) -> bool:
+    return len(layout.header) > 1 and not layout.padded and all(map(COLUMN_NAME.fullmatch, layout.header))
 
 
 def _find_layout(file: InputFile, columns: Sequence[str]) -> Layout | None:

@@ -12,6 +12,7 @@ from multicourse.core.textfiles import BadLineError, BadLineHandler, InputFile
 
 STRING = r'"(?:[^"\\\n]|\\.)*+"'
 JSON_START = re.compile(rf"\s*(?:\[\s*)?\{{\s*{STRING}\s*:|\s*\[\s*{STRING}\s*(?:,\s*\"|\]\s*$)")
+ARRAY_START = re.compile(r'\s*\[\s*[][{"]')
 OBJECT_LINE = re.compile(rf"\{{\s*{STRING}\s*:.*\}}\s*$")
 NOT_BLANK = re.compile(r"\S")
 LONGEST_LITERAL = 16  # an error this near the end of what was read may only be `false` or an escape cut in two
@@ -83,7 +84,7 @@ def _has(item: dict[str, Any], columns: Sequence[str]) -> bool:
 
 def _has_a_value_per_line(file: InputFile) -> bool:
     lines = [line.rstrip() for line in file.head_lines if line.strip()]
-    if file.head.lstrip().startswith("["):
+    if ARRAY_START.match(file.head):
         return False
     return not lines or lines[0].endswith(("}", '"')) or all(line[0] == "{" for line in lines[1:3])
 

@@ -165,9 +165,18 @@ def _load_file(path: Path) -> PreTrainedTokenizerBase:
 
 
 def _load_with_transformers(name_or_folder: str) -> PreTrainedTokenizerBase:
-    from transformers import AutoTokenizer
+    import transformers
 
-    return AutoTokenizer.from_pretrained(name_or_folder, trust_remote_code=False)
+    # AutoTokenizer imports torch, which costs seconds, and has nothing to decide for the tokenizers we train.
+    loader = "PreTrainedTokenizerFast" if _is_generic(Path(name_or_folder)) else "AutoTokenizer"
+    return getattr(transformers, loader).from_pretrained(name_or_folder, trust_remote_code=False)
+
+
+def _is_generic(folder: Path) -> bool:
+    config = folder / "tokenizer_config.json"
+    if not config.is_file() or (folder / "config.json").exists():
+        return False
+    return json.loads(config.read_bytes()).get("tokenizer_class") == "TokenizersBackend"
 
 
 def _special_tokens_in(vocabulary: Container[str], path: Path) -> dict[str, str]:
