@@ -39,7 +39,9 @@ def export_checkpoint(settings: ExportSettings) -> dict[str, Any]:
     step = step or checkpoints.newest_sound()
     if step not in checkpoints.steps() or step is None:
         saved = ", ".join(map(str, checkpoints.steps())) or "none"
-        raise InputError(f"{run} has no {f'checkpoint at --step {step}' if step else 'sound checkpoint'}. Saved: {saved}.")
+        raise InputError(
+            f"{run} has no {f'checkpoint at --step {step}' if step else 'sound checkpoint'}. Saved: {saved}."
+        )
     checkpoints.verify(step)
 
     out = Path(settings.out).expanduser() if settings.out else run / "exports" / f"step-{step}"

@@ -86,7 +86,11 @@ def _train(settings: PretrainSettings, layout: Layout, folder: RunFolder, deadli
             folder.write_config(settings)
 
         cluster.on_main(open_run)
-        say(f"Resuming {folder.path} after step {loop.position.step}." if loop.position.step else f"Writing to {folder.path}")
+        say(
+            f"Resuming {folder.path} after step {loop.position.step}."
+            if loop.position.step
+            else f"Writing to {folder.path}"
+        )
         summary = loop.run(deadline) | sizes | {"unigram_entropy": _entropy(corpus.token_counts)}
 
         def close_run() -> None:
@@ -141,7 +145,9 @@ def _protect_inputs(settings: PretrainSettings) -> None:
         out = Path(settings.out).expanduser().resolve()
         for source in filter(None, (settings.init_from, settings.generator, settings.tokenizer)):
             if Path(source).expanduser().resolve().is_relative_to(out):
-                raise InputError(f"--overwrite would delete {source}, which this run starts from. Choose another --out.")
+                raise InputError(
+                    f"--overwrite would delete {source}, which this run starts from. Choose another --out."
+                )
 
 
 def _entropy(token_counts: np.ndarray) -> float:

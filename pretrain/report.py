@@ -52,7 +52,8 @@ def conclude(summary: dict[str, Any], stage: Pretraining, corpus: Corpus) -> Non
     say(
         f"Next:\n  {_program('multicourse')} detect --model {shlex.quote(str(run))} {shlex.quote(EXAMPLE)}\n"
         f"  {_program('tensorboard')} --logdir {shlex.quote(str(run))}"
-        + f"\n  {_program('multicourse')} pretrain --config tiny --corpus YOUR_TEXT_FOLDER" * corpus.is_demo
+        + f"\n  {_program('multicourse')} pretrain --config tiny --corpus YOUR_TEXT_FOLDER"
+        * corpus.is_demo
     )
 
 

@@ -30,7 +30,11 @@ SPECIAL_TOKENS = {role + "_token": f"[{role.upper()}]" for role in ("cls", "pad"
 VOCABULARY, LENGTH, MICRO_BATCH, MICRO_BATCHES = 101, 32, 3, 2
 TOLERANCE = {"fp32": 1e-4, "fp16": 0.02, "bf16": 0.06}  # the relative error of the worst tensor
 # DeepSpeed's defaults would leave so small a model unsharded, and all its gradients in one bucket.
-SMALL_BUCKETS = {"reduce_bucket_size": 5000, "stage3_param_persistence_threshold": 0, "stage3_prefetch_bucket_size": 5000}
+SMALL_BUCKETS = {
+    "reduce_bucket_size": 5000,
+    "stage3_param_persistence_threshold": 0,
+    "stage3_prefetch_bucket_size": 5000,
+}
 
 
 def check_gradients(settings: SelfcheckSettings) -> dict[str, Any]:
@@ -40,8 +44,15 @@ def check_gradients(settings: SelfcheckSettings) -> dict[str, Any]:
     """
     run = PretrainSettings(
         **settings.model_dump(),
-        **{"layers": 2, "width": 32, "heads": 2, "global_every": 2, "dropout": 0, "start_at_priors": False},
-        **{"seq_len": LENGTH, "micro_batch_size": MICRO_BATCH, "batch_size": MICRO_BATCH * MICRO_BATCHES * world_size()},
+        layers=2,
+        width=32,
+        heads=2,
+        global_every=2,
+        dropout=0,
+        start_at_priors=False,
+        seq_len=LENGTH,
+        micro_batch_size=MICRO_BATCH,
+        batch_size=MICRO_BATCH * MICRO_BATCHES * world_size(),
     )
     layout = Layout.of(run)
     if layout.deepspeed:
@@ -98,7 +109,9 @@ def _one_process(run: PretrainSettings, clean: Sequences, layout: Layout) -> tup
 def _relative_errors(found: dict[str, Tensor], norm: float, expected: dict[str, Tensor]) -> dict[str, float]:
     whole = float(torch.nn.utils.get_total_norm(list(expected.values())))
     floor = 1e-2 * whole / len(expected)  # a key's bias has no true gradient, and so only rounding
-    errors = {name: float((found[name] - true).norm()) / max(float(true.norm()), floor) for name, true in expected.items()}
+    errors = {
+        name: float((found[name] - true).norm()) / max(float(true.norm()), floor) for name, true in expected.items()
+    }
     return errors | {"the norm that is clipped": abs(norm - whole) / whole}
 
 
@@ -125,5 +138,7 @@ def _uneven_rows(rows: int) -> Sequences:
 def _batch(stage: Pretraining, clean: Sequences, rows: range, decisions: Decisions) -> CourseBatch:
     part = slice(rows.start, rows.stop)
     batch = stage.corrupted(clean[part], [Example(0, row, 0) for row in rows], seed=0)
-    filled, flagged = ({name: whole[part] for name, whole in kind.items()} for kind in (decisions.filled, decisions.flagged))
+    filled, flagged = (
+        {name: whole[part] for name, whole in kind.items()} for kind in (decisions.filled, decisions.flagged)
+    )
     return replace(batch, replay=Decisions(filled, flagged))

@@ -1,5 +1,8 @@
+import itertools
 import os
+import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import settings
@@ -9,7 +12,6 @@ from tests.support import ROOT, small, write_stories
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
-
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -42,3 +44,10 @@ def finished_run(tmp_path_factory, corpus):
     run = tmp_path_factory.mktemp("finished") / "run"
     pretrain_encoder(small(corpus, out=run, save_every=2, keep_checkpoints=3))
     return run
+
+
+@pytest.fixture
+def ticking_clock(monkeypatch):
+    """The training loop's clock, made to advance a second each time that it is read."""
+    ticks = itertools.count(int(time.monotonic()))
+    monkeypatch.setattr("multicourse.core.loop.time", SimpleNamespace(monotonic=lambda: next(ticks)))

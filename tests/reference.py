@@ -18,7 +18,11 @@ class Reference:
         """Works on copies of the networks' parameters, in `self.weights`, which then hold the gradients."""
         blueprint = networks.blueprint
         self.weights = {name: value.detach().clone().requires_grad_() for name, value in networks.named_parameters()}
-        self.mask_id, self.sharing, self.shared_head = blueprint.tokenizer.mask_token_id, blueprint.sharing, blueprint.shared_head
+        self.mask_id, self.sharing, self.shared_head = (
+            blueprint.tokenizer.mask_token_id,
+            blueprint.sharing,
+            blueprint.shared_head,
+        )
         stock = {"attn_implementation": "eager"}
         self.generator = AutoModelForMaskedLM.from_config(copy.deepcopy(blueprint.generator), **stock).eval()
         self.discriminator = AutoModel.from_config(copy.deepcopy(blueprint.encoder), **stock).eval()
@@ -75,7 +79,9 @@ class Reference:
             retry[place] = self.mask_id if course == "rtd" else corrupted[place]
             filled[place] = original[place]
         logits, verdicts = self.generate(retry), self.discriminate(filled, course)
-        self.terms[f"re-{GENERATOR_LOSS[course]}"] += [cross_entropy(logits[p], torch.tensor(original[p])) for p in pos4]
+        self.terms[f"re-{GENERATOR_LOSS[course]}"] += [
+            cross_entropy(logits[p], torch.tensor(original[p])) for p in pos4
+        ]
         self.terms[f"re-{course}"] += [binary_loss(verdicts[place], labels[place]) for place in pos2_and_pos3]
 
 

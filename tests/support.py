@@ -3,11 +3,16 @@
 import json
 import os
 import random
+import signal
 import socket
 import subprocess
 import sys
+import time
+from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
 
+import pytest
 import torch
 from hypothesis import strategies as st
 from safetensors.torch import load_file
@@ -105,6 +110,14 @@ def assert_identical(first, second):
     assert logged(first) == logged(second)
 
 
+def assert_same_training(run, expected):
+    """Equal but for the order in which numbers were added up."""
+    for lines in zip(logged(run), logged(expected), strict=True):
+        found, wanted = ({name: value for name, value in line.items() if value is not None} for line in lines)
+        assert found == pytest.approx(wanted, rel=1e-3, abs=1e-4)
+    torch.testing.assert_close(last_state(run), last_state(expected), rtol=1e-2, atol=1e-4)
+
+
 def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -112,7 +125,16 @@ def free_port():
 
 
 def torchrun(*arguments, ranks=2):
-    return [BIN / "torchrun", "--nproc-per-node", ranks, "--master-addr", "127.0.0.1", "--master-port", free_port(), *arguments]
+    return [
+        BIN / "torchrun",
+        "--nproc-per-node",
+        ranks,
+        "--master-addr",
+        "127.0.0.1",
+        "--master-port",
+        free_port(),
+        *arguments,
+    ]
 
 
 def start(command, **options):
@@ -153,3 +175,25 @@ def clean_rows(draw):
             room -= size + 2
         rows.append(pieces)
     return rows_of(rows, length)
+
+
+def wait_for(condition, seconds=300):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.0005)
+
+
+@contextmanager
+def stop_after(last_step):
+    """Send this process a SIGTERM during that step. Yields the list of the steps taken."""
+    step, taken = Stepper.step, []
+
+    def watched(self, number, *arguments, **options):
+        taken.append(number)
+        if number == last_step:
+            signal.raise_signal(signal.SIGTERM)
+        return step(self, number, *arguments, **options)
+
+    with mock.patch.object(Stepper, "step", watched):
+        yield taken

@@ -73,7 +73,9 @@ def test_which_parameters_each_loss_trains(corpus, sharing):
 
     for loss in LOSSES:
         gradients = torch.autograd.grad(losses[loss], list(parameters.values()), retain_graph=True, allow_unused=True)
-        trained = {part(name) for name, found in zip(parameters, gradients, strict=True) if found is not None and found.any()}
+        trained = {
+            part(name) for name, found in zip(parameters, gradients, strict=True) if found is not None and found.any()
+        }
         if loss.endswith("lm"):
             assert trained - {None} == {"generator", "words"}, loss
         else:
@@ -102,7 +104,9 @@ def test_corruption_follows_the_seed_the_example_the_epoch_and_the_course(corpus
         rows = len(stage.train_rows[0])
         lesson = stage.batch(range(epoch * rows, (epoch + 1) * rows), 0).lessons[course]
         clean = map(tuple, lesson.corruption.original.tolist())
-        return dict(zip(clean, zip(lesson.corruption.chosen.tolist(), lesson.uniforms.tolist(), strict=True), strict=True))
+        return dict(
+            zip(clean, zip(lesson.corruption.chosen.tolist(), lesson.uniforms.tolist(), strict=True), strict=True)
+        )
 
     stage = stage_of(small(corpus))
     usual = by_example(stage, 0)
@@ -113,7 +117,9 @@ def test_corruption_follows_the_seed_the_example_the_epoch_and_the_course(corpus
         assert not any(other[text][1] == usual[text][1] for text in usual)
 
 
-@pytest.mark.parametrize(("preset", "encoder", "generator"), [("electra-small", 14e6, 64), ("electra-base", 110e6, 256)])
+@pytest.mark.parametrize(
+    ("preset", "encoder", "generator"), [("electra-small", 14e6, 64), ("electra-base", 110e6, 256)]
+)
 def test_the_electra_presets_have_the_papers_sizes(preset, encoder, generator):
     settings = PretrainSettings.load(preset)
     tokenizer = MagicMock(pad_token_id=0, cls_token_id=101, sep_token_id=102)

@@ -81,6 +81,8 @@ def join_cluster(*, even_alone: bool = False) -> Iterator[Cluster]:
     creates_group = not dist.is_initialized() and (world_size() > 1 or even_alone)
     environment = dict(os.environ)
     try:
+        if even_alone and world_size() == 1:
+            os.environ.update(ALONE)
         if creates_group:
             _create_group(device)
         # Without `cpu`, accelerate lets each process on a machine with no GPU believe that it is alone.
@@ -107,5 +109,4 @@ def _create_group(device: torch.device) -> None:
     if world_size() > 1:
         dist.init_process_group(backend, timeout=PATIENCE)
     else:
-        os.environ.update(ALONE)
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)

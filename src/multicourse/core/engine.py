@@ -79,11 +79,22 @@ class Engine(ABC):
         """All ranks call this. Rank 0 gets the whole fp32 state, which shows no trace of the device layout."""
         moments = {
             f"{name}/{moment}": tensor
-            for moment in (MOMENTS if self.updates else ())
+            for moment in MOMENTS
             for name, tensor in self._collected(lambda parameter, key=moment: self._moment(parameter, key)).items()
         }
         notes = {"updates": self.updates, "loss_scale": self._loss_scale()}
         return Snapshot(self._collected(self._weight) | self._frozen, moments, notes)
+
+    def restore(self, snapshot: Snapshot) -> None:
+        """Take up a snapshot's optimiser state. The stage's model held its weights when this engine was made."""
+        self.updates = snapshot.notes["updates"]
+        for state in self.optimizer.state.values():
+            state["step"].fill_(self.updates)
+        for name, parameter in self.trained.items():
+            for moment in MOMENTS:
+                self._set_moment(parameter, moment, snapshot.moments[f"{name}/{moment}"])
+        if self.precision == "fp16" and snapshot.notes["loss_scale"]:
+            self._set_loss_scale(**snapshot.notes["loss_scale"])
 
     def _forward(self, batch: Batch, factors: Mapping[str, float], measure: bool, tally: Tally) -> Tensor:
         with self._autocast():
@@ -97,10 +108,6 @@ class Engine(ABC):
 
     def _autocast(self) -> AbstractContextManager[Any]:
         return nullcontext()
-
-    @abstractmethod
-    def restore(self, snapshot: Snapshot) -> None:
-        """Take up a snapshot's optimiser state. The stage's model held its weights when this engine was made."""
 
     @abstractmethod
     def _micro_step(self, last: bool) -> AbstractContextManager[Any]: ...
@@ -123,11 +130,17 @@ class Engine(ABC):
     @abstractmethod
     def _loss_scale(self) -> dict[str, float] | None: ...
 
-    def _start_adam(self, parameter: Tensor, updates: int) -> dict[str, Tensor]:
-        """Adam makes its state in its first step. Make it now, to be filled from a checkpoint."""
-        state = {moment: torch.zeros_like(parameter) for moment in MOMENTS}
-        self.optimizer.state[parameter] = state | {"step": torch.tensor(float(updates), device=parameter.device)}
-        return state
+    @abstractmethod
+    def _set_moment(self, parameter: nn.Parameter, key: str, whole: Tensor) -> None: ...
+
+    @abstractmethod
+    def _set_loss_scale(self, scale: float, good_steps: int) -> None: ...
+
+    def _start_adam(self, parameters: Iterable[Tensor]) -> None:
+        """Adam would make its state in its first step, too late to fill it from a checkpoint."""
+        for parameter in parameters:
+            moments = {moment: torch.zeros_like(parameter) for moment in MOMENTS}
+            self.optimizer.state[parameter] = moments | {"step": torch.zeros((), device=parameter.device)}
 
 
 class _Objective(nn.Module):

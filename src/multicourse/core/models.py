@@ -38,8 +38,7 @@ def locate(location: str, part: str = "encoder") -> str:
         path.is_absolute()
         or location.startswith(".")
         or len(path.parts) > 2
-        or path.parent.name
-        and path.parent.is_dir()
+        or (path.parent.name and path.parent.is_dir())
     ):
         raise InputError(f"{location}: no such model folder.")
     return location

@@ -8,7 +8,6 @@ import torch
 from accelerate import Accelerator, DistributedDataParallelKwargs
 from torch import Tensor, nn
 
-from multicourse.core.checkpoints import Snapshot
 from multicourse.core.cluster import Cluster
 from multicourse.core.engine import FIRST_LOSS_SCALE_POWER, Engine
 from multicourse.core.hardware import autocast
@@ -22,21 +21,13 @@ class ReplicatedEngine(Engine):
         self._scaler = torch.amp.GradScaler(
             cluster.device.type, 2.0**FIRST_LOSS_SCALE_POWER, enabled=precision == "fp16"
         )
+        self._start_adam(self.trained.values())
         if cluster.size > 1:
             # Looking for unused parameters also fixes DDP's buckets, and so its order of summing after a resume.
             options = DistributedDataParallelKwargs(find_unused_parameters=True, broadcast_buffers=False)
             accelerator = Accelerator(cpu=cluster.device.type == "cpu", mixed_precision="no", kwargs_handlers=[options])
             self._wrapped = accelerator.prepare_model(self._objective)
             assert isinstance(self._wrapped, nn.parallel.DistributedDataParallel)
-
-    def restore(self, snapshot: Snapshot) -> None:
-        self.updates = snapshot.notes["updates"]
-        for name, parameter in self.trained.items() if self.updates else ():
-            for moment, tensor in self._start_adam(parameter, self.updates).items():
-                tensor.copy_(snapshot.moments[f"{name}/{moment}"])
-        if self._scaler.is_enabled() and (saved := snapshot.notes["loss_scale"]):
-            changes = {"scale": saved["scale"], "_growth_tracker": saved["good_steps"]}
-            self._scaler.load_state_dict(self._scaler.state_dict() | changes)
 
     def _autocast(self) -> AbstractContextManager[Any]:
         return autocast(self.precision, self.cluster.device)
@@ -73,3 +64,9 @@ class ReplicatedEngine(Engine):
     def _loss_scale(self) -> dict[str, float] | None:
         state = self._scaler.state_dict()
         return {"scale": state["scale"], "good_steps": state["_growth_tracker"]} if state else None
+
+    def _set_moment(self, parameter: nn.Parameter, key: str, whole: Tensor) -> None:
+        self.optimizer.state[parameter][key].copy_(whole)
+
+    def _set_loss_scale(self, scale: float, good_steps: int) -> None:
+        self._scaler.load_state_dict(self._scaler.state_dict() | {"scale": scale, "_growth_tracker": good_steps})

@@ -10,8 +10,8 @@ import deepspeed
 from accelerate import Accelerator, DeepSpeedPlugin
 from deepspeed import utils as fragments
 from torch import Tensor, nn
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
-from multicourse.core.checkpoints import MOMENTS, Snapshot
 from multicourse.core.cluster import Cluster
 from multicourse.core.engine import FIRST_LOSS_SCALE_POWER, Engine
 from multicourse.core.errors import InputError, MulticourseError
@@ -31,12 +31,15 @@ class ZeroEngine(Engine):
             plugin = DeepSpeedPlugin(hf_ds_config=_completed(layout, settings), zero3_init_flag=False)
             accelerator = Accelerator(
                 deepspeed_plugin=plugin,
- gradient_accumulation_steps=layout.micro_batches,
- mixed_precision="no" if self.precision == "fp32" else self.precision,
+                gradient_accumulation_steps=layout.micro_batches,
+                mixed_precision="no" if self.precision == "fp32" else self.precision,
             )
             self._deepspeed, _ = accelerator.prepare(self._objective, self.optimizer)
         except (ValueError, AssertionError) as error:
             raise InputError(f"DeepSpeed refused its settings: {' '.join(str(error).split())[:400]}") from error
+        finally:
+            # Or transformers would shard every model made from now on, such as the one that rank 0 exports.
+            unset_hf_deepspeed_config()
         self._wrapped, self._zero = self._deepspeed, self._deepspeed.optimizer
         self.zero_stage = int(self._deepspeed.zero_optimization_stage())
         if (self.zero_stage, self._deepspeed.dp_world_size) != (layout.zero_stage, cluster.size):
@@ -44,23 +47,19 @@ class ZeroEngine(Engine):
         # DeepSpeed made its fp32 masters from weights that it had already rounded to half precision.
         for name, parameter in self.trained.items():
             self._set(parameter, exact.pop(name))
+        if self.zero_stage == 3:
+            self._start_adam(self._zero.fp32_partitioned_groups_flat)
+        else:
+            self._start_adam(self._zero.single_partition_of_fp32_groups)
+            # Left to itself, DeepSpeed links parameters to their moments when only the first group has any.
+            self._zero._lazy_init_hp_params_optimizer_state()
 
-    def restore(self, snapshot: Snapshot) -> None:
-        self.updates = snapshot.notes["updates"]
-        if self.updates:
-            sharded = self.zero_stage == 3
-            for flat in (
-                self._zero.fp32_partitioned_groups_flat if sharded else self._zero.single_partition_of_fp32_groups
-            ):
-                self._start_adam(flat, self.updates)
-            if not sharded:
-                self._zero._lazy_init_hp_params_optimizer_state()
-            for name, parameter in self.trained.items():
-                for moment in MOMENTS:
-                    self._set(parameter, snapshot.moments[f"{name}/{moment}"], moment)
-        if self.precision == "fp16" and (saved := snapshot.notes["loss_scale"]):
-            scaler = self._zero.loss_scaler
-            scaler.cur_scale, scaler.last_overflow_iter = saved["scale"], scaler.cur_iter - 1 - saved["good_steps"]
+    def _set_moment(self, parameter: nn.Parameter, key: str, whole: Tensor) -> None:
+        self._set(parameter, whole, key)
+
+    def _set_loss_scale(self, scale: float, good_steps: int) -> None:
+        scaler = self._zero.loss_scaler
+        scaler.cur_scale, scaler.last_overflow_iter = scale, scaler.cur_iter - 1 - good_steps
 
     def _set(self, parameter: nn.Parameter, whole: Tensor, moment: str | None = None) -> None:
         """Set this rank's part of a master weight, or of one of its moments."""

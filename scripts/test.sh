@@ -1,0 +1,17 @@
+#!/bin/sh
+# Set up, lint, check the types and run the tests. Options go to pytest.
+set -eu
+cd "$(dirname "$0")/.."
+sh scripts/setup.sh
+
+.venv/bin/ruff check .
+.venv/bin/ruff format --check .
+
+# mypy cannot follow the folders that pyproject.toml maps into the package, so it gets them laid out as installed.
+tree=build/types
+rm -rf "$tree" && mkdir -p "$tree"
+cp -Rp src/multicourse benchmarks "$tree"
+cp -Rp configs courses ds_configs pretrain "$tree/multicourse"
+(cd "$tree" && ../../.venv/bin/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache multicourse benchmarks)
+
+exec .venv/bin/pytest "$@"
