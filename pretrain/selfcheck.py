@@ -9,8 +9,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from tokenizers import Tokenizer
-from tokenizers.models import WordLevel
 from torch import Tensor
 
 from multicourse.core.cluster import join_cluster, world_size
@@ -19,14 +17,13 @@ from multicourse.core.errors import MulticourseError
 from multicourse.core.layout import Layout
 from multicourse.core.order import Example
 from multicourse.core.stepper import Stepper
-from multicourse.core.tokenization import wrap_tokenizer
 from multicourse.courses.sequences import Sequences
+from multicourse.pretrain.corpus.vocabulary import SPECIAL_TOKENS, numbered_tokenizer
 from multicourse.pretrain.settings import PretrainSettings, SelfcheckSettings
 from multicourse.pretrain.stage import Pretraining
 from multicourse.pretrain.start import Origin, first_networks
 from multicourse.pretrain.step import CourseBatch, CourseStep, Decisions
 
-SPECIAL_TOKENS = {role + "_token": f"[{role.upper()}]" for role in ("cls", "pad", "sep", "unk", "mask")}
 VOCABULARY, LENGTH, MICRO_BATCH, MICRO_BATCHES = 101, 32, 3, 2
 TOLERANCE = {"fp32": 1e-4, "fp16": 0.02, "bf16": 0.06}  # the relative error of the worst tensor
 # DeepSpeed's defaults would leave so small a model unsharded, and all its gradients in one bucket.
@@ -116,9 +113,7 @@ def _relative_errors(found: dict[str, Tensor], norm: float, expected: dict[str, 
 
 
 def _stage(run: PretrainSettings) -> Pretraining:
-    words = [*SPECIAL_TOKENS.values(), *map(str, range(VOCABULARY - len(SPECIAL_TOKENS)))]
-    backend = Tokenizer(WordLevel({word: index for index, word in enumerate(words)}, SPECIAL_TOKENS["unk_token"]))
-    networks = first_networks(run, Origin(), wrap_tokenizer(backend, SPECIAL_TOKENS), np.ones(VOCABULARY))
+    networks = first_networks(run, Origin(), numbered_tokenizer(VOCABULARY), np.ones(VOCABULARY))
     return Pretraining(networks, [], run)
 
 

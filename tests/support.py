@@ -16,6 +16,7 @@ import pytest
 import torch
 from hypothesis import strategies as st
 from safetensors.torch import load_file
+from transformers import AutoConfig
 
 from multicourse import PretrainSettings, Sequences
 from multicourse.core.cluster import Cluster
@@ -80,6 +81,14 @@ def small_flags(corpus, **changes):
         else:
             flags += [flag(name), str(value)]
     return flags
+
+
+def hub_model(name):
+    try:
+        AutoConfig.from_pretrained(name)
+    except OSError:
+        pytest.skip(f"the hub does not give {name} here")
+    return name
 
 
 def stage_of(settings):

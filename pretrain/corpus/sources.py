@@ -51,11 +51,6 @@ class RawSource:
     left_out: list[Path] = field(default_factory=list)
 
 
-def check_sources(settings: CorpusSettings) -> None:
-    """Fail fast on a path that is missing or holds no files."""
-    find_sources(settings)
-
-
 def find_sources(settings: CorpusSettings) -> list[RawSource | Path]:
     """One entry for each item of --corpus. A path is a prepared corpus."""
     sources = [_find(item) for item in settings.corpus] or [RawSource("demo", [Demo()])]

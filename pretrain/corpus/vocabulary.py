@@ -33,6 +33,13 @@ def train_tokenizer(sample: Sequence[str], settings: CorpusSettings) -> PreTrain
     return wrap_tokenizer(train(sample, settings), SPECIAL_TOKENS)
 
 
+def numbered_tokenizer(size: int) -> PreTrainedTokenizerBase:
+    """For checks and benchmarks, which draw their ids at random and read no text."""
+    words = [*SPECIALS, *map(str, range(size - len(SPECIALS)))]
+    backend = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}, UNKNOWN))
+    return wrap_tokenizer(backend, SPECIAL_TOKENS)
+
+
 def _train_wordpiece(sample: Sequence[str], settings: CorpusSettings) -> Tokenizer:
     tokenizer = Tokenizer(models.WordPiece(unk_token=UNKNOWN))
     tidy = normalizers.BertNormalizer(lowercase=False, strip_accents=False)

@@ -7,6 +7,7 @@ from transformers import AutoTokenizer, BertConfig, PreTrainedTokenizerFast
 
 from multicourse.core.errors import InputError
 from multicourse.core.tokenization import load_tokenizer, text_encoder, tokenizer_fingerprint
+from tests.support import hub_model
 
 PIECES = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "[", "]", "mask", "sep", "the", "cat", "##s"]
 PUBLIC = ["google/bert_uncased_L-2_H-128_A-2", "FacebookAI/roberta-base", "FacebookAI/xlm-roberta-base"]
@@ -110,10 +111,7 @@ def test_unigram_does_not_match_special_pieces_by_itself():
 
 @pytest.mark.parametrize("name", PUBLIC)
 def test_public_tokenizers(tmp_path, name):
-    try:
-        stock = AutoTokenizer.from_pretrained(name)
-    except OSError:
-        pytest.skip(f"the hub does not give {name} here")
+    stock = AutoTokenizer.from_pretrained(hub_model(name))
     tokenizer, text = load_tokenizer(name), "Naïve cafés cost 1,000,000 €.\n\nनमस्ते 世界"
     encoder = text_encoder(tokenizer)
     assert encoder.encode(text).ids == stock(text).input_ids

@@ -26,8 +26,9 @@ def dry_run(stepper: Stepper) -> dict[str, Any]:
     say(
         f"Measured {speed:,.0f} tokens/s over {len(tokens) - WARM_UP_STEPS} steps"
         + f", with a peak of {memory / 1e9:.1f} GB of memory in a process" * bool(memory)
-        + f".\nExpect {duration(steps * seconds_per_step)} for {steps:,} steps and {steps * tokens_per_step:,.0f} tokens,"
-        f" and {checkpoint / 1e6:,.0f} MB for each checkpoint. Evaluating and saving come on top."
+        + f".\nExpect {duration(steps * seconds_per_step)} for {steps:,} steps and "
+        f"{steps * tokens_per_step:,.0f} tokens, "
+        f"and {checkpoint / 1e6:,.0f} MB for each checkpoint. Evaluating and saving come on top."
     )
     return {
         "dry_run": True,

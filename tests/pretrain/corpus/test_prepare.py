@@ -148,9 +148,13 @@ def test_killed_runs_resume_to_the_same_bytes(tmp_path):
     sources = [tmp_path / "in", write_lines(tmp_path / "c.txt", sentences(100, 2))]
     assert prepare(sources, tmp_path / "whole", skip_bad_lines=True)["skipped"] == 2
 
-    # Each run dies at its 17th write to the disk: inside a file, inside the long line, and while splitting.
-    command, kills = [sys.executable, "-c", KILLED_RUN, "17", tmp_path / "resumed", *sources], 0
-    while (run := subprocess.run(command, capture_output=True, text=True)).returncode == -signal.SIGKILL:
+    def run_until_write(number):
+        command = [sys.executable, "-c", KILLED_RUN, str(number), tmp_path / "resumed", *sources]
+        return subprocess.run(command, capture_output=True, text=True)
+
+    # The kills fall inside a file, inside the long line, and while splitting.
+    kills = 0
+    while (run := run_until_write(17 + 2 * kills)).returncode == -signal.SIGKILL:
         kills += 1
         assert kills < 10
         with pytest.raises(InputError, match="not fully prepared"):

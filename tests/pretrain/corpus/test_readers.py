@@ -16,7 +16,7 @@ from multicourse.pretrain.corpus.demo import demo_documents
 from multicourse.pretrain.corpus.pieces import pieces
 from multicourse.pretrain.corpus.readers import Reader
 from multicourse.pretrain.corpus.settings import CorpusSettings
-from multicourse.pretrain.corpus.sources import DataSet, check_sources, find_sources
+from multicourse.pretrain.corpus.sources import DataSet, find_sources
 from multicourse.pretrain.corpus.store import Tally
 from tests.pretrain.corpus.prose import sentences, write_lines
 
@@ -143,7 +143,7 @@ def test_sources_that_are_not_there_fail_at_once(tmp_path, monkeypatch):
     }
     for item, message in messages.items():
         with pytest.raises(InputError, match=message):
-            check_sources(CorpusSettings(corpus=item))
+            find_sources(CorpusSettings(corpus=item))
     assert find_sources(CorpusSettings(corpus="team/news:de:test"))[0].inputs == [DataSet("team/news", "de", "test")]
 
 
