@@ -54,13 +54,13 @@ def time_prepare(name: str, corpus: Path, tokenizer: str, out: Path) -> Run:
 def time_bare_tokenizer(corpus: Path, tokenizer_file: Path) -> Run:
     """The fastest of several ways to encode text that is already in memory, with the ids thrown away."""
     tokenizer = Tokenizer.from_file(str(tokenizer_file))
-    settings = CorpusSettings(corpus=corpus)
+    settings = CorpusSettings(corpus=[str(corpus)])
     (source,) = find_sources(settings)
     assert isinstance(source, RawSource), "give raw text, not a prepared corpus"
     parts = [part for origin in source.inputs for part in Reader(origin, settings).parts()]
     texts = {length: [piece.text for piece in pieces(parts, length)] for length in TEXT_LENGTHS}
 
-    def encode_all(encode: Callable[..., list[Encoding]], length: int, batch_characters: int, trial: bool) -> Run:
+    def encode_all(encode: Callable[..., list[Encoding]], length: int, batch_characters: int, *, trial: bool) -> Run:
         characters = sum(map(len, texts[length]))
         chosen = texts[length][:: 1 + characters // TRIAL_CHARACTERS] if trial else texts[length]
         batch = max(batch_characters * len(texts[length]) // characters, 1)

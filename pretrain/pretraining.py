@@ -95,7 +95,7 @@ def _train(settings: PretrainSettings, layout: Layout, folder: RunFolder, deadli
 
         def close_run() -> None:
             if summary["finished"]:
-                export_models(folder.path, summary["steps"], folder.path)
+                export_models(folder.path, loop.position.step, folder.path)
             folder.write_summary(summary)
 
         cluster.on_main(close_run)

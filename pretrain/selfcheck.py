@@ -26,6 +26,7 @@ from multicourse.pretrain.step import CourseBatch, CourseStep, Decisions
 
 VOCABULARY, LENGTH, MICRO_BATCH, MICRO_BATCHES = 101, 32, 3, 2
 TOLERANCE = {"fp32": 1e-4, "fp16": 0.02, "bf16": 0.06}  # the relative error of the worst tensor
+SAFE_LOSS_SCALE = 64.0
 # DeepSpeed's defaults would leave so small a model unsharded, and all its gradients in one bucket.
 SMALL_BUCKETS = {
     "reduce_bucket_size": 5000,
@@ -63,6 +64,8 @@ def check_gradients(settings: SelfcheckSettings) -> dict[str, Any]:
         stage = _stage(run)
         stepper = Stepper(stage, run, cluster, layout)
         batches = [_batch(stage, clean, rows, decisions) for rows in layout.positions(1, cluster.rank)]
+        if layout.precision == "fp16":  # training skips steps until the scale fits, but this is the only step
+            stepper.engine.set_loss_scale(SAFE_LOSS_SCALE, good_steps=0)
         stepper.engine.accumulate(batches)
         found = stepper.engine.gradients()
         norm = stepper.engine.update(rate=0, step=1, progress=0)
@@ -98,9 +101,10 @@ def _one_process(run: PretrainSettings, clean: Sequences, layout: Layout) -> tup
         decisions.filled[name][quiet:], decisions.flagged[name][quiet:] = clean.ids[quiet:], False
 
     losses = stage.forward(replace(batch, replay=decisions), measure=False).losses
-    sum(weight * losses[name] / batch.counts[name] for name, weight in stage.loss_weights.items()).backward()
-    trained = ((name, parameter) for name, parameter in stage.model.named_parameters() if parameter.grad is not None)
-    return {name: parameter.grad for name, parameter in trained}, decisions
+    terms = [weight * losses[name] / batch.counts[name] for name, weight in stage.loss_weights.items()]
+    torch.stack(terms).sum().backward()
+    gradients = {name: weight.grad for name, weight in stage.model.named_parameters() if weight.grad is not None}
+    return gradients, decisions
 
 
 def _relative_errors(found: dict[str, Tensor], norm: float, expected: dict[str, Tensor]) -> dict[str, float]:

@@ -70,7 +70,8 @@ class Pretraining(Stage[CourseBatch]):
             yield self.corrupted(clean, mine or examples[:1], EVALUATION_SEED)
 
     def corrupted(self, clean: Sequences, examples: list[Example], seed: int, temperature: float = 1) -> CourseBatch:
-        lessons, counts = {}, {}
+        lessons: dict[str, Lesson] = {}
+        counts: dict[str | None, int] = {}
         example_keys = hashed(seed, *np.array(examples).T)
         for course in self.courses:
             draws = Draws(hashed(example_keys, course.name), clean.ids.shape[1])

@@ -73,7 +73,7 @@ class CourseStep:
             course, corruption = lesson.course, lesson.corruption
             filled = corruption.text.ids.masked_scatter(corruption.chosen, samples[part])
             self.decisions.filled[course.name] = self.batch.replay.filled.get(course.name, filled)
-            if course.generator_loss in self.weights:
+            if course.generator_loss and course.generator_loss in self.weights:
                 self.outcome.losses[course.generator_loss] = losses[part].sum()
             if course.generator_loss and self.measure:
                 right = logits[part].argmax(dim=1) == corruption.original[corruption.chosen]

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 from hypothesis import settings
 
-from multicourse import PrepareSettings, prepare_corpus, pretrain_encoder
+import multicourse
 from tests.support import ROOT, small, write_stories
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
@@ -34,7 +34,8 @@ def corpus(tmp_path_factory, private_cache):
     """A small prepared corpus."""
     folder = tmp_path_factory.mktemp("corpus")
     source = write_stories(folder / "stories.jsonl")
-    prepare_corpus(PrepareSettings(corpus=source, vocab_size=120, held_out_share=0.1, out=folder / "prepared"))
+    options = {"vocab_size": 120, "held_out_share": 0.1, "out": folder / "prepared"}
+    multicourse.prepare_corpus(multicourse.PrepareSettings(corpus=source, **options))
     return folder / "prepared"
 
 
@@ -42,7 +43,7 @@ def corpus(tmp_path_factory, private_cache):
 def finished_run(tmp_path_factory, corpus):
     """Copy it before changing it."""
     run = tmp_path_factory.mktemp("finished") / "run"
-    pretrain_encoder(small(corpus, out=run, save_every=2, keep_checkpoints=3))
+    multicourse.pretrain_encoder(small(corpus, out=run, save_every=2, keep_checkpoints=3))
     return run
 
 

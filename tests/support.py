@@ -30,6 +30,12 @@ from multicourse.pretrain.start import Origin, first_networks
 
 ROOT = Path(__file__).resolve().parents[1]
 BIN = Path(sys.executable).parent
+# Tests run on the CPU, unless they hand this to a process of their own.
+GPU_ENVIRONMENT = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0,1")}
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
+# The models are so small that threads would only wait for each other.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
 
 CLS, PAD, SEP, UNK, MASK = range(5)
 TOY_VOCABULARY = Vocabulary(CLS, SEP, PAD, MASK, torch.arange(1000) < 5, starts_word=torch.arange(1000) % 3 != 0)
@@ -147,7 +153,7 @@ def torchrun(*arguments, ranks=2):
 
 
 def start(command, **options):
-    environment = os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""} | options.pop("env", {})
+    environment = os.environ | options.pop("env", {})
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "cwd": ROOT}
     return subprocess.Popen(list(map(str, command)), env=environment, **pipes | options)
 

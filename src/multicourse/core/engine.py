@@ -94,7 +94,7 @@ class Engine(ABC):
             for moment in MOMENTS:
                 self._set_moment(parameter, moment, snapshot.moments[f"{name}/{moment}"])
         if self.precision == "fp16" and snapshot.notes["loss_scale"]:
-            self._set_loss_scale(**snapshot.notes["loss_scale"])
+            self.set_loss_scale(**snapshot.notes["loss_scale"])
 
     def _forward(self, batch: Batch, factors: Mapping[str, float], measure: bool, tally: Tally) -> Tensor:
         with self._autocast():
@@ -134,7 +134,7 @@ class Engine(ABC):
     def _set_moment(self, parameter: nn.Parameter, key: str, whole: Tensor) -> None: ...
 
     @abstractmethod
-    def _set_loss_scale(self, scale: float, good_steps: int) -> None: ...
+    def set_loss_scale(self, scale: float, good_steps: int) -> None: ...
 
     def _start_adam(self, parameters: Iterable[Tensor]) -> None:
         """Adam would make its state in its first step, too late to fill it from a checkpoint."""

@@ -133,7 +133,7 @@ class Loop:
     def _write(self, figures: Metrics) -> None:
         position = self.position
         line = figures | {name: getattr(position, name) for name in ("tokens", "seconds", "tokens_per_second")}
-        self.cluster.on_main(lambda: self._log and self._log.write(position.step, line))
+        self.cluster.on_main(lambda: self._log.write(position.step, line) if self._log else None)
 
     def _save(self) -> None:
         snapshot = self.engine.snapshot()

@@ -68,5 +68,5 @@ class ReplicatedEngine(Engine):
     def _set_moment(self, parameter: nn.Parameter, key: str, whole: Tensor) -> None:
         self.optimizer.state[parameter][key].copy_(whole)
 
-    def _set_loss_scale(self, scale: float, good_steps: int) -> None:
+    def set_loss_scale(self, scale: float, good_steps: int) -> None:
         self._scaler.load_state_dict(self._scaler.state_dict() | {"scale": scale, "_growth_tracker": good_steps})

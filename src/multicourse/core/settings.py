@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 import yaml
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, field_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, ValidationInfo, field_validator
 from pydantic_core import ErrorDetails
 
 from multicourse.core.errors import InputError, did_you_mean, first_line
@@ -52,12 +52,17 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def _spelled_as_field(key: Any) -> str:
+    return str(key).lower().replace("-", "_")
+
+
 class Settings(BaseModel):
     """A command's options. Each field is a flag and a YAML key, and its docstring is its help."""
 
     model_config = ConfigDict(
         extra="forbid",
         frozen=True,
+        validate_default=True,
         use_attribute_docstrings=True,
         allow_inf_nan=False,
         coerce_numbers_to_str=True,
@@ -80,7 +85,7 @@ class Settings(BaseModel):
         presets = cls.presets()
         values: dict[str, Any] = {}
         chosen_by_user = set(overrides)
-        for config in map(os.fspath, configs):
+        for config in (os.fspath(config) for config in configs):
             layer = cls._read_layer(config, presets)
             values = cls._layered(values, layer)
             if config not in presets:
@@ -107,10 +112,12 @@ class Settings(BaseModel):
 
     @field_validator("*", mode="before")
     @classmethod
-    def _refuse_empty_text(cls, value: Any) -> Any:
+    def _refuse_slips(cls, value: Any, info: ValidationInfo) -> Any:
         # An unset shell variable must not come to mean the current folder, or the default.
         if value == "" or value == [""]:
             raise ValueError("it is empty")
+        if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation is not bool:
+            raise ValueError("it takes a value, and is not a switch")  # `dropout: yes` would otherwise be 1
         return value
 
     @classmethod
@@ -124,7 +131,7 @@ class Settings(BaseModel):
         if not path.is_file():
             known = f" The presets are {', '.join(presets)}." if presets else ""
             raise InputError(f"--config {config}: no such preset or file.{known}")
-        layer = {str(key).lower().replace("-", "_"): value for key, value in read_mapping(path).items()}
+        layer = {_spelled_as_field(key): value for key, value in read_mapping(path).items()}
         if layer.pop("format", CONFIG_FORMAT) != CONFIG_FORMAT:
             raise InputError(f"{config} has a format from a newer multicourse. Upgrade to read it.")
         for key in layer:
@@ -156,10 +163,11 @@ class _UniqueKeyLoader(yaml.SafeLoader):
     """PyYAML silently keeps the last of two equal keys."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        keys = [str(key.value) for key, _ in node.value]
-        for index, (key, _) in enumerate(node.value):
-            if keys.index(keys[index]) < index:
-                raise yaml.MarkedYAMLError(problem=f"{key.value} is set twice", problem_mark=key.start_mark)
+        seen = set()
+        for key, _ in node.value:
+            if (name := _spelled_as_field(key.value)) in seen:
+                raise yaml.MarkedYAMLError(problem=f"{name} is set twice", problem_mark=key.start_mark)
+            seen.add(name)
         return super().construct_mapping(node, deep)
 
 

@@ -57,7 +57,7 @@ class ZeroEngine(Engine):
     def _set_moment(self, parameter: nn.Parameter, key: str, whole: Tensor) -> None:
         self._set(parameter, whole, key)
 
-    def _set_loss_scale(self, scale: float, good_steps: int) -> None:
+    def set_loss_scale(self, scale: float, good_steps: int) -> None:
         scaler = self._zero.loss_scaler
         scaler.cur_scale, scaler.last_overflow_iter = scale, scaler.cur_iter - 1 - good_steps
 

@@ -1,0 +1,87 @@
+import ast
+import re
+import shutil
+import subprocess
+import sys
+import tomllib
+import zipfile
+from importlib import metadata
+
+import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+import multicourse
+from multicourse.cli import COMMANDS
+from multicourse.core.settings import flag
+from tests.support import ROOT, output_of, small_flags, start
+
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
+FOLDERS = {name.replace(".", "/"): ROOT / path for name, path in PROJECT["tool"]["setuptools"]["package-dir"].items()}
+MAY_IMPORT = {
+    "src/multicourse/core": {"core"},
+    "courses": {"courses", "core"},
+    "pretrain": {"pretrain", "courses", "core"},
+}
+
+
+@pytest.mark.parametrize("folder", MAY_IMPORT)
+def test_imports_point_one_way(folder):
+    modules = set()
+    for path in (ROOT / folder).rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                modules |= {f"{getattr(node, 'module', '')}.{name.name}".lstrip(".") for name in node.names}
+    assert {module.split(".")[1] for module in modules if module.startswith("multicourse.")} == MAY_IMPORT[folder]
+
+
+def test_no_file_beside_a_script_hides_a_library():
+    names = {path.stem for folder in ("pretrain", "benchmarks") for path in (ROOT / folder).iterdir()}
+    assert names.isdisjoint({*sys.stdlib_module_names, *metadata.packages_distributions()} - {"__pycache__"})
+
+
+def test_every_public_name_resolves():
+    assert [name for name in multicourse.__all__ if not hasattr(multicourse, name)] == []
+
+
+def test_the_pinned_versions_meet_the_declared_ranges():
+    lines = (ROOT / "requirements.txt").read_text().splitlines()
+    pins = {canonicalize_name(name): version for name, _, version in (line.partition("==") for line in lines[1:])}
+    for group in (PROJECT["project"]["dependencies"], *PROJECT["project"]["optional-dependencies"].values()):
+        for wanted in map(Requirement, group):
+            assert pins[canonicalize_name(wanted.name)] in wanted.specifier
+
+
+def test_the_docs_name_only_options_and_files_that_exist():
+    options = {"--config", "--print-config", "--json", "--help"}
+    for command in COMMANDS.values():
+        options |= {flag(prefix + name) for name in command.settings.model_fields for prefix in ("", "no_")}
+    for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
+        text = page.read_text(encoding="utf-8").replace("\\\n", "")
+        ours = re.findall(r"`(--[^`]*)`", text) + re.findall(r"(?:multicourse [a-z]+|run\.py) (--[^`\n]*)", text)
+        assert set(re.findall(r"--[a-z][a-z0-9-]*", " ".join(ours))) <= options, page.name
+        for link in re.findall(r"\]\((?!http)([^)#]+)", text):
+            assert (page.parent / link).exists(), page.name
+
+
+def test_the_wheel_is_whole_and_runs_from_any_folder(corpus, tmp_path):
+    source, installed = tmp_path / "source", tmp_path / "installed"
+    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "build", "runs", "*.egg-info", "__pycache__"))
+    pip = [sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", "--no-index", "--no-build-isolation"]
+    subprocess.run([*pip, "--wheel-dir", tmp_path, source], check=True)
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        wheel.extractall(installed)
+        shipped = {name for name in wheel.namelist() if name.startswith("multicourse/")}
+    assert shipped == {
+        f"{package}/{path.relative_to(folder).as_posix()}"
+        for package, folder in FOLDERS.items()
+        for path in folder.rglob("*")
+        if path.is_file() and "__pycache__" not in path.parts
+    }
+
+    # A change to the installed preset shows that it, and not the checkout's, is read.
+    with (installed / "multicourse/configs/pretrain/tiny.yaml").open("a") as preset:
+        preset.write("seed: 77\n")
+    command = [sys.executable, "-m", "multicourse", "pretrain", "--config", "tiny", *small_flags(corpus, out="run")]
+    output_of(start(command, cwd=tmp_path, env={"PYTHONPATH": str(installed)}))
+    assert "seed 77" in (tmp_path / "run/encoder/README.md").read_text()
