@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 
@@ -74,6 +75,24 @@ def test_a_bad_config_is_explained(tmp_path, content, message):
     (tmp_path / "mine.yaml").write_bytes(content)
     with pytest.raises(InputError, match=message):
         PretrainSettings.load(tmp_path / "mine.yaml")
+
+
+def test_a_deepspeed_file_as_people_write_it(tmp_path, capfd):
+    path = tmp_path / "ds.json"
+    zero = '"zero_optimization": {"stage": 2, "reduce_bucket_size": 5e8, "allgather_bucket_size": "auto"}'
+    path.write_text(f'{{\n\t{zero},\n\t"bf16": {{"enabled": "auto"}},\n\t"gradient_clipping": 3\n}}', "utf-8-sig")
+    config = Layout.of(PretrainSettings(deepspeed=path)).deepspeed
+    assert config == {"zero_optimization": {"stage": 2, "reduce_bucket_size": 500_000_000}}
+    assert capfd.readouterr().err.count("is ignored") == 1
+    path.write_text(f"{{{zero}, {zero}}}")
+    with pytest.raises(InputError, match="zero_optimization is set twice"):
+        Layout.of(PretrainSettings(deepspeed=path))
+
+
+def test_a_config_is_printed_as_utf8_in_any_locale():
+    command = [sys.executable, "-m", "multicourse", "pretrain", "--print-config", "--corpus", "語.txt"]
+    printed = subprocess.check_output(command, env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    assert "- 語.txt" in printed.decode()
 
 
 def test_continuing_lowers_a_presets_rate_but_not_the_users(tmp_path):

@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import inspect
+import io
 import json
 import os
 import sys
@@ -32,6 +33,8 @@ class Command:
 
     def run(self, argv: Sequence[str] | None = None) -> int:
         """Run the command and return its exit status."""
+        if isinstance(sys.stdout, io.TextIOWrapper):  # whatever the locale, a printed config must read back
+            sys.stdout.reconfigure(encoding="utf-8")
         try:
             self._run(sys.argv[1:] if argv is None else argv)
         except MulticourseError as error:

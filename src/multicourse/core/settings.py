@@ -1,7 +1,10 @@
 """Typed settings, layered from presets, YAML files and flags. Imports nothing heavy, so `--help` is quick."""
 
+import json
 import os
+from collections import Counter
 from collections.abc import Mapping
+from functools import partial
 from importlib import resources
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self, TypeVar
@@ -171,16 +174,28 @@ class _UniqueKeyLoader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
+def _without_repeats(path: Path, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    for name, times in Counter(_spelled_as_field(key) for key, _ in pairs).items():
+        if times > 1:
+            raise InputError(f"{path}: {name} is set twice.")
+    return dict(pairs)
+
+
 def read_mapping(path: Path) -> dict[str, Any]:
     """Read a YAML or JSON file of `key: value` settings."""
     try:
         if path.stat().st_size > MAX_CONFIG_BYTES:
             raise InputError(f"{path} is over 1 MB, too large for a settings file.")
-        content = yaml.load(path.read_bytes(), _UniqueKeyLoader)
+        if path.suffix.lower() == ".json":  # YAML takes 5e8 for text, and refuses tabs
+            content = json.loads(path.read_bytes(), object_pairs_hook=partial(_without_repeats, path))
+        else:
+            content = yaml.load(path.read_bytes(), _UniqueKeyLoader)
+    except json.JSONDecodeError as error:
+        raise InputError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}).") from None
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise InputError(f"{path}{line}: {error.problem}.") from None
-    except (OSError, yaml.YAMLError) as error:
+    except (OSError, UnicodeError, yaml.YAMLError) as error:
         raise InputError(f"Cannot read {path}: {first_line(error)}. Is it UTF-8 text?") from None
     if not isinstance(content, dict | None):
         raise InputError(f"{path} should hold `name: value` lines.")
