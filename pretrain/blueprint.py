@@ -65,8 +65,10 @@ def new_config(shape: ShapeSettings, tokenizer: Any, layers: int, width: int) ->
             "cls_token_id": tokenizer.cls_token_id,
             "sep_token_id": tokenizer.sep_token_id,
             "local_attention": shape.local_window,
+            # Counted from the top, so that even a generator of one layer sees where a swapped token went.
             "layer_types": [
-                "sliding_attention" if (index + 1) % shape.global_every else "full_attention" for index in range(layers)
+                "sliding_attention" if above % shape.global_every else "full_attention"
+                for above in reversed(range(layers))
             ],
             "classifier_pooling": "mean",  # no loss teaches the opening token to sum up the text
         },

@@ -108,7 +108,7 @@ def _rehearse(settings: PretrainSettings, layout: Layout) -> dict[str, Any]:
     corpus, networks = _fresh(settings)
     with join_cluster(even_alone=layout.deepspeed is not None) as cluster:
         stage = Pretraining(networks, corpus.sources, settings)
-        return announce(stage, corpus, layout) | dry_run(Stepper(stage, settings, cluster, layout))
+        return announce(stage, corpus, layout) | dry_run(stage, settings, cluster, layout)
 
 
 def _fresh(settings: PretrainSettings) -> tuple[Corpus, Networks]:

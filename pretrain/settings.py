@@ -24,9 +24,9 @@ class ShapeSettings(Settings):
     """The transformers body. mpnet is BERT's layers with a relative position bias."""
     layers: Depth = 3
     """The encoder's depth."""
-    width: Width = 96
+    width: Width = 64
     """The encoder's hidden size."""
-    heads: PositiveInt = 3
+    heads: PositiveInt = 2
     """Attention heads."""
     feed_forward_width: Width | None = None
     """Without it, 4 times --width, or 1.5 times for ModernBERT's gated layers."""
@@ -36,10 +36,10 @@ class ShapeSettings(Settings):
     """electra only: the generator's hidden size. Without it, --width."""
     max_positions: Annotated[int, Field(ge=8, le=65536)] = 512
     """The longest input that the encoder will ever take."""
-    local_window: Annotated[int, Field(ge=2)] = 8
+    local_window: Annotated[int, Field(ge=2)] = 4
     """modernbert only: how many tokens a local layer sees, half on each side."""
     global_every: PositiveInt = 3
-    """modernbert only: every so many layers, one sees the whole document."""
+    """modernbert only: the last layer, and one in so many below it, sees the whole document."""
     init_std: PositiveFloat = 0.08
     """The spread of the first weights. Narrow models learn far sooner with more than BERT's 0.02."""
 
@@ -79,8 +79,8 @@ class PretrainSettings(CourseSettings, CorpusSettings, ShapeSettings, TrainingSe
     """Start new output layers at the corpus's token frequencies and the usual share of tampered tokens."""
     settle_steps: NonNegativeInt = 200
     """With --init-from, the steps in which only new heads and the generator learn; at most a tenth of the run."""
-    eval_sequences: PositiveInt = 512
-    """The most held-out sequences to evaluate on."""
+    eval_sequences: PositiveInt | None = None
+    """The most held-out sequences to evaluate on. Without it 512, or fewer if the run trains on fewer."""
 
     @classmethod
     def implied_by(cls, values: Mapping[str, Any]) -> dict[str, Any]:

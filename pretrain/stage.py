@@ -25,6 +25,7 @@ from multicourse.pretrain.step import CourseBatch, CourseStep, Lesson
 from multicourse.pretrain.words import vocabulary_of
 
 EVALUATION_SEED = 0  # not the run's, so that runs with different seeds face the same corruptions
+USUAL_EVALUATION, SMALLEST_EVALUATION = 512, 32  # sequences
 COOLING = 0.1  # the share of the run in which the temperature's excess over 1 falls by a factor of e
 NEW_PART_SPEED_UP = 10  # new weights among trained ones need more than the gentle rate of continued pretraining
 
@@ -61,7 +62,9 @@ class Pretraining(Stage[CourseBatch]):
 
     def held_out_batches(self, size: int, rank: int, ranks: int) -> Iterator[CourseBatch]:
         sizes = [len(rows) for rows in self._held_out_rows]
-        total = min(sum(sizes), self.settings.eval_sequences)
+        trained_on = USUAL_EVALUATION if self.settings.train_minutes else self.settings.steps * self.settings.batch_size
+        usual = min(USUAL_EVALUATION, max(trained_on, SMALLEST_EVALUATION))
+        total = min(sum(sizes), self.settings.eval_sequences or usual)
         examples = DataOrder(sizes, None, EVALUATION_SEED).examples(range(total))
         for start in range(0, total, size * ranks):
             mine = examples[start + rank * size :][:size]

@@ -1,1 +1,8 @@
-# tiny
+# About ten minutes on two CPU cores. Tuned for held-out AUC on Wikipedia and books.
+layers: 4
+width: 128
+heads: 4
+global_every: 4
+sharing: disentangled
+steps: 3500
+lr: 1.5e-3

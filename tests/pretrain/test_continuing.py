@@ -7,7 +7,8 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModel, AutoModelForMaskedLM, AutoModelForPreTraining
+from sentencepiece import SentencePieceProcessor, SentencePieceTrainer
+from transformers import AutoConfig, AutoModel, AutoModelForMaskedLM, AutoModelForPreTraining, AutoTokenizer
 
 from multicourse import InputError, PretrainSettings, pretrain_encoder
 from multicourse.core.tokenization import load_tokenizer
@@ -21,6 +22,7 @@ from tests.support import (
     small,
     stage_of,
     stop_after,
+    stories,
     write_stories,
 )
 
@@ -111,6 +113,24 @@ def test_continuing_under_zero3_resumes_without_the_first_model(corpus, saved, t
     shutil.rmtree(folder)
     pretrain_encoder(settings.replace(out=tmp_path / "parts"))
     assert_identical(tmp_path / "whole", tmp_path / "parts")
+
+
+def test_a_tokenizer_that_comes_as_deberta_v3s_does(saved, tmp_path):
+    special = {"pad_id": 0, "bos_id": 1, "eos_id": 2, "unk_id": 3}
+    special |= {"pad_piece": "[PAD]", "bos_piece": "[CLS]", "eos_piece": "[SEP]", "unk_piece": "[UNK]"}
+    folder, run = saved("deberta-v2", AutoModel, pad_token_id=0), tmp_path / "run"
+    (folder / "tokenizer.json").unlink()
+    (folder / "tokenizer_config.json").write_text('{"do_lower_case": false, "vocab_type": "spm"}')
+    SentencePieceTrainer.train(
+        sentence_iterator=iter(stories(99)), model_prefix=folder / "spm", vocab_size=60, **special
+    )
+    settings = small(write_stories(tmp_path / "raw.jsonl"), init_from=folder, steps=2, out=run)
+    with stop_after(1):
+        pretrain_encoder(settings)
+    pretrain_encoder(settings)
+    text = "the sailor painted a basket."
+    expected = SentencePieceProcessor(str(folder / "spm.model")).encode(text)
+    assert AutoTokenizer.from_pretrained(run / "encoder")(text).input_ids == [1, *expected, 2]
 
 
 def test_the_encoder_waits_while_the_new_parts_settle(corpus, saved, tmp_path):

@@ -11,7 +11,16 @@ from multicourse import MulticourseError, PretrainSettings, pretrain_encoder
 from multicourse.cli import main
 from multicourse.pretrain.collapse import CollapseWatch
 from multicourse.pretrain.stage import Pretraining
-from tests.support import assert_identical, assert_same_training, last_state, logged, small, small_flags, stepper_of
+from tests.support import (
+    assert_identical,
+    assert_same_training,
+    last_state,
+    logged,
+    small,
+    small_flags,
+    stage_of,
+    stepper_of,
+)
 
 LOSSES = ["mlm", "slm", "rtd", "std", "itd", "re-mlm", "re-slm", "re-rtd", "re-std"]
 
@@ -87,6 +96,12 @@ def test_the_held_out_evaluation_is_fixed(corpus):
     assert stepper.evaluate() == first
 
 
+@pytest.mark.parametrize(("steps", "rows"), [(1, 32), (5, 40)])
+def test_a_smoke_test_evaluates_about_as_much_as_it_trains(corpus, steps, rows):
+    stage = stage_of(small(corpus, seq_len=8, steps=steps, eval_sequences=None))
+    assert len(list(stage.held_out_batches(1, 0, 1))) == rows
+
+
 def test_its_config_repeats_a_run(finished_run, tmp_path):
     pretrain_encoder(PretrainSettings.load(finished_run / "config.yaml", out=tmp_path / "again"))
     assert_identical(finished_run, tmp_path / "again")
@@ -101,9 +116,11 @@ def test_train_minutes_fits_the_schedule_to_the_clock(corpus, tmp_path, ticking_
     assert rates[0] < max(rates) / 10 > rates[-1]
 
 
-def test_a_dry_run_measures_and_writes_nothing(corpus, tmp_path):
-    summary = pretrain_encoder(small(corpus, steps=1000, dry_run=True, out=tmp_path / "run"))
-    assert summary["tokens"] == pytest.approx(1000 * 8 * 24, rel=0.03)
+@pytest.mark.parametrize(("batch_size", "deepspeed"), [(8, None), (1 << 20, None), (1 << 20, "zero2")])
+def test_a_dry_run_measures_and_writes_nothing(corpus, tmp_path, batch_size, deepspeed):
+    settings = small(corpus, steps=1000, batch_size=batch_size, micro_batch_size=4, deepspeed=deepspeed)
+    summary = pretrain_encoder(settings.replace(dry_run=True, out=tmp_path / "run"))
+    assert summary["tokens"] == pytest.approx(1000 * batch_size * 24, rel=0.03)
     assert summary["expected_seconds"] == pytest.approx(summary["tokens"] / summary["tokens_per_second"], rel=1e-3)
     assert summary["parameters"] > summary["encoder_parameters"] > 120 * 16
     assert summary["peak_memory_bytes"] > 1e8

@@ -110,7 +110,7 @@ def _completed(layout: Layout, settings: TrainingSettings) -> dict[str, Any]:
     """The user's DeepSpeed settings, with those that our own options decide."""
     given = layout.deepspeed or {}
     return given | {
-        "train_batch_size": settings.batch_size,
+        "train_batch_size": layout.ranks * layout.micro_batches * layout.micro_batch_size,
         "train_micro_batch_size_per_gpu": layout.micro_batch_size,
         "gradient_accumulation_steps": layout.micro_batches,
         "gradient_clipping": settings.clip,
