@@ -1,13 +1,14 @@
-"""What the machine is good at: the device, the precision, and the allocator."""
+"""What the machine is good at: the device, the precision, the threads and the allocator."""
 
 import ctypes
 import os
 import platform
 import sys
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
+import psutil
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -73,6 +74,19 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(mmap_max, 0)
         libc.mallopt(trim_threshold, 2**31 - 1)
+
+
+def use_idle_cores() -> None:
+    """Launchers allow each process one thread, which suits GPUs. Undo that on a CPU, unless the user chose it."""
+    with suppress(psutil.Error):
+        parent = psutil.Process().parent()
+        command = " ".join(parent.cmdline()).replace("-", "_") if parent else ""
+        is_launcher = "ACCELERATE_DYNAMO_BACKEND" in os.environ or "TORCHELASTIC_RUN_ID" in os.environ
+        if parent and is_launcher and "OMP_NUM_THREADS" not in parent.environ() and "num_cpu_threads" not in command:
+            cores = psutil.cpu_count(logical=False) or 1
+            if hasattr(os, "sched_getaffinity"):
+                cores = min(cores, len(os.sched_getaffinity(0)))
+            torch.set_num_threads(max(cores // int(os.environ.get("LOCAL_WORLD_SIZE", "1")), 1))
 
 
 def peak_memory(device: torch.device) -> int | None:

@@ -8,7 +8,7 @@ import torch
 
 from multicourse.core.cluster import Cluster
 from multicourse.core.engine import Engine
-from multicourse.core.hardware import keep_freed_memory
+from multicourse.core.hardware import keep_freed_memory, use_idle_cores
 from multicourse.core.layout import Layout
 from multicourse.core.optimizer import scheduled_rate
 from multicourse.core.randomness import hashed
@@ -35,6 +35,7 @@ class Stepper:
         self._timed_seconds = 0.0
         if cluster.device.type == "cpu":
             keep_freed_memory()
+            use_idle_cores()
 
     @property
     def tokens_per_second(self) -> float | None:
