@@ -50,6 +50,8 @@ def pretrain_encoder(settings: PretrainSettings) -> dict[str, Any]:
         with claim_run_folder(settings, "pretrain") as folder:
             folder.require_same(_decisive(settings))
             if folder.summary:
+                # By name, since comparing tokens could mean preparing a whole corpus just to refuse it.
+                folder.require_same(settings.model_dump(include=set(CorpusSettings.model_fields)), part="config")
                 say(f"The run in {folder.path} is finished, and was left as it is. --overwrite would start it again.")
                 return folder.summary
             return _train(settings, layout, folder, deadline)

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from multicourse.core.console import say
+from multicourse.core.console import say, warn
 from multicourse.core.layout import Layout
 from multicourse.pretrain.corpus.store import Corpus
 from multicourse.pretrain.stage import Pretraining
@@ -31,6 +31,9 @@ def announce(stage: Pretraining, corpus: Corpus, layout: Layout) -> dict[str, An
         f"Losses: {', '.join(stage.loss_weights)}.\n"
         f"Running on {layout.describe()}."
     )
+    rows = sum(map(len, stage.train_rows))
+    if rows < stage.settings.batch_size:
+        warn(f"The corpus fills only {rows:,} sequences, so each batch repeats some. Add text, or lower --batch-size.")
     return sizes
 
 

@@ -8,7 +8,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_va
 from multicourse.core.settings import Location, Settings, Several
 from multicourse.core.training_settings import DeviceSettings, Precision, TrainingSettings
 from multicourse.courses.settings import CourseSettings
-from multicourse.pretrain.corpus.settings import CorpusSettings
+from multicourse.pretrain.corpus.settings import TRAIN, CorpusSettings
 
 Width = Annotated[int, Field(gt=0, le=65536)]
 Depth = Annotated[int, Field(gt=0, le=512)]
@@ -90,6 +90,8 @@ class PretrainSettings(CourseSettings, CorpusSettings, ShapeSettings, TrainingSe
     def _check_generator(self) -> Self:
         if self.freeze_generator and not (self.generator or self.init_from):
             raise ValueError("--freeze-generator needs a trained model: give --generator.")
+        if self.tokenizer == TRAIN and (self.generator or self.init_from):
+            raise ValueError("A trained model needs its own tokenizer. Leave out --tokenizer train.")
         return self
 
 

@@ -46,7 +46,7 @@ class Reader:
                 layout, parts = self._recognise(file)
                 self.tally.layouts[layout] = 1
                 for count, part in enumerate(parts):
-                    if count % 64 == 0:
+                    if count % 64 == 0 or len(part or "") > 4096:  # asking the file after every line would be slow
                         self.share_read = file.bytes_read / max(origin.size, 1)
                     yield part
         except NotTextError:

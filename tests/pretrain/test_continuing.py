@@ -198,6 +198,7 @@ def test_what_cannot_be_continued_is_refused(corpus, saved, tmp_path):
     refusals = [
         ({"init_from": stranger}, "tokenizers of the model and the corpus .* differ"),
         ({"init_from": good, "generator": stranger}, "different tokenizers"),
+        ({"init_from": good, "tokenizer": "train"}, "needs its own tokenizer"),
         ({"init_from": good, "seq_len": 41}, "longer than the 40 positions"),
         ({"init_from": saved("roberta", name="roberta"), "seq_len": 39}, "longer than the 38 positions"),
         ({"init_from": good, "generator_layers": 4}, "more than the 3 layers"),

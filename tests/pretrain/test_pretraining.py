@@ -117,13 +117,14 @@ def test_train_minutes_fits_the_schedule_to_the_clock(corpus, tmp_path, ticking_
 
 
 @pytest.mark.parametrize(("batch_size", "deepspeed"), [(8, None), (1 << 20, None), (1 << 20, "zero2")])
-def test_a_dry_run_measures_and_writes_nothing(corpus, tmp_path, batch_size, deepspeed):
+def test_a_dry_run_measures_and_writes_nothing(corpus, tmp_path, batch_size, deepspeed, capfd):
     settings = small(corpus, steps=1000, batch_size=batch_size, micro_batch_size=4, deepspeed=deepspeed)
     summary = pretrain_encoder(settings.replace(dry_run=True, out=tmp_path / "run"))
     assert summary["tokens"] == pytest.approx(1000 * batch_size * 24, rel=0.03)
     assert summary["expected_seconds"] == pytest.approx(summary["tokens"] / summary["tokens_per_second"], rel=1e-3)
     assert summary["parameters"] > summary["encoder_parameters"] > 120 * 16
     assert summary["peak_memory_bytes"] > 1e8
+    assert ("each batch repeats some" in capfd.readouterr().err) == (batch_size > 8)
     assert not list(tmp_path.iterdir())
 
 
@@ -229,6 +230,7 @@ def test_a_finished_run_is_kept_unless_overwritten(corpus, finished_run, tmp_pat
     written = (run / "encoder/model.safetensors").stat().st_mtime_ns
     assert pretrain_encoder(small(corpus, out=run))["steps"] == 6
     assert main(["pretrain", *small_flags(corpus, steps=2, out=run)]) == 2
+    assert main(["pretrain", *small_flags("other.txt", out=run)]) == 2
     assert main(["pretrain", "--corpus", "missing.txt", "--out", str(run), "--overwrite"]) == 2
     assert main(["pretrain", *small_flags(corpus, init_from=run, out=run, overwrite=True)]) == 2
     assert (run / "encoder/model.safetensors").stat().st_mtime_ns == written

@@ -14,7 +14,7 @@ from multicourse.core.checkpoints import Checkpoints
 from multicourse.core.console import is_main_process
 from multicourse.core.errors import InputError
 from multicourse.core.files import read_versioned_json, remove_folder, write_json, write_text
-from multicourse.core.settings import flag
+from multicourse.core.settings import flag, read_mapping
 from multicourse.core.training_settings import RunSettings
 
 FORMAT = 1
@@ -41,12 +41,12 @@ class RunFolder:
         return read_versioned_json(self.path / RECORD, FORMAT)
 
     def require_same(self, decisive: Mapping[str, Any], *, part: str = "settings") -> None:
-        """Refuse to go on with saved work that was made with other settings, or other `data`."""
+        """Refuse to go on with saved work that was made with other `settings`, `data` or, most recently, `config`."""
         if not self.has_work:
             return
-        before = self.record()[part]
+        before = read_mapping(self.path / CONFIG) if part == "config" else self.record()[part]
         changes = [
-            f"{flag(name)} {before[name]} (now {value})" if part == "settings" else f"another {name}"
+            f"another {name}" if part == "data" else f"{flag(name)} {before[name]} (now {value})"
             for name, value in decisive.items()
             if before.get(name, value) != value
         ]

@@ -53,7 +53,7 @@ class TrainingSettings(RunSettings):
 
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     """Decides the first weights, the data order, the corruptions and dropout."""
-    steps: PositiveInt = 2000
+    steps: PositiveInt = 1500
     """Optimiser steps."""
     train_minutes: PositiveFloat | None = None
     """Replaces --steps: the whole schedule is fitted to this much time."""
