@@ -12,6 +12,7 @@ from transformers import AutoModel, AutoModelForMaskedLM
 from multicourse.core.console import say
 from multicourse.core.errors import InputError, MulticourseError, first_line
 from multicourse.core.files import new_folder
+from multicourse.core.hardware import local_device
 from multicourse.core.kernels import use_fast_kernels
 from multicourse.core.models import load_model, quiet_transformers
 from multicourse.core.packed import longest_input
@@ -50,6 +51,7 @@ def export_checkpoint(settings: ExportSettings) -> dict[str, Any]:
     for folder in (out / part for part in PARTS if (out / part).exists()):
         if not (settings.overwrite and (folder / "config.json").is_file()):
             raise InputError(f"{folder} exists. Choose another --out or, if it is an export, pass --overwrite.")
+    local_device()  # saving a model imports DeepSpeed, which warns unless it has been told the device
     export_models(run, step, out)
     say(f"Exported step {step} to {out}")
     return {"step": step, "out": str(out)}

@@ -59,7 +59,7 @@ def test_the_docs_name_only_options_and_files_that_exist():
     for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
         text = page.read_text(encoding="utf-8").replace("\\\n", "")
         ours = re.findall(r"`(--[^`]*)`", text) + re.findall(r"(?:multicourse [a-z]+|run\.py) (--[^`\n]*)", text)
-        assert set(re.findall(r"--[a-z][a-z0-9-]*", " ".join(ours))) <= options, page.name
+        assert set(re.findall(r"--[a-z][a-z0-9-]*\b", " ".join(ours))) <= options, page.name
         for link in re.findall(r"\]\((?!http)([^)#]+)", text):
             assert (page.parent / link).exists(), page.name
 

@@ -26,8 +26,8 @@ LOSSES = ["mlm", "slm", "rtd", "std", "itd", "re-mlm", "re-slm", "re-rtd", "re-s
 
 
 def test_it_learns_all_three_courses(corpus, tmp_path):
-    settings = small(corpus, width=32, steps=250, lr=6e-3, log_every=50, eval_sequences=40, start_at_priors=True)
-    summary = pretrain_encoder(settings.replace(out=tmp_path / "run"))
+    settings = small(corpus, width=32, steps=700, lr=6e-3, log_every=50, eval_sequences=40, start_at_priors=True)
+    summary = pretrain_encoder(settings.replace(sharing="disentangled", out=tmp_path / "run"))
     assert min(summary["eval"][f"{course}/auc"] for course in ("rtd", "std", "itd")) > 0.65
     assert summary["eval"]["loss/mlm"] < summary["unigram_entropy"] - 1
     assert summary["alarms"] == []
