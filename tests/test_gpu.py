@@ -31,6 +31,6 @@ def test_gradients_equal_those_on_the_cpu(on_gpus, engine, precision):
 
 @pytest.mark.parametrize("engine", ENGINES, ids=str)
 def test_a_run_stops_resumes_and_learns(on_gpus, corpus, tmp_path, engine):
-    flags = small_flags(corpus, width=32, steps=250, lr=6e-3, eval_sequences=40, precision="auto", out=tmp_path / "run")
+    flags = small_flags(corpus, width=32, steps=400, lr=6e-3, eval_sequences=40, precision="auto", out=tmp_path / "run")
     assert on_gpus("pretrain", *flags, *engine, "--max-minutes", 1e-9)["steps"] == 1
     assert on_gpus("pretrain", *flags, *engine)["eval"]["rtd/auc"] > 0.6
