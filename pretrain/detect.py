@@ -12,6 +12,7 @@ from multicourse.core.errors import InputError
 from multicourse.core.hardware import autocast, choose_precision, local_device, quick_products
 from multicourse.core.models import load_model, locate
 from multicourse.core.packed import longest_input
+from multicourse.core.textfiles import is_unicode
 from multicourse.core.tokenization import load_tokenizer, text_encoder
 from multicourse.pretrain.settings import DetectSettings
 from multicourse.pretrain.trained_heads import trained_heads
@@ -34,7 +35,7 @@ def detect_tokens(settings: DetectSettings) -> dict[str, Any]:
 
     results = []
     for number, text in enumerate(settings.text, 1):
-        if text != text.encode(errors="replace").decode():
+        if not is_unicode(text):
             raise InputError(f"Text {number} is not valid UTF-8.")
         encoding = reader.encode(text, add_special_tokens=False)
         if not encoding.ids:

@@ -36,14 +36,7 @@ def export_checkpoint(settings: ExportSettings) -> dict[str, Any]:
         run, step = run.parent.parent, step or int(number)
     if not is_run(run):
         raise InputError(f"{settings.run} is not a run folder, or a checkpoint in one.")
-    checkpoints = RunFolder(run).checkpoints
-    step = step or checkpoints.newest_sound()
-    if step not in checkpoints.steps() or step is None:
-        saved = ", ".join(map(str, checkpoints.steps())) or "none"
-        raise InputError(
-            f"{run} has no {f'checkpoint at --step {step}' if step else 'sound checkpoint'}. Saved: {saved}."
-        )
-    checkpoints.verify(step)
+    step = _sound_step(run, step)
 
     out = Path(settings.out).expanduser() if settings.out else run / "exports" / f"step-{step}"
     if out.is_file() or is_run(out):
@@ -55,6 +48,18 @@ def export_checkpoint(settings: ExportSettings) -> dict[str, Any]:
     export_models(run, step, out)
     say(f"Exported step {step} to {out}")
     return {"step": step, "out": str(out)}
+
+
+def _sound_step(run: Path, asked: int | None) -> int:
+    """The step that was asked for, verified, or else the newest that is sound."""
+    checkpoints = RunFolder(run).checkpoints
+    if asked and asked in checkpoints.steps():
+        checkpoints.verify(asked)
+        return asked
+    if not asked and (newest := checkpoints.newest_sound()):
+        return newest
+    wanted = f"checkpoint at --step {asked}" if asked else "sound checkpoint"
+    raise InputError(f"{run} has no {wanted}. Saved: {', '.join(map(str, checkpoints.steps())) or 'none'}.")
 
 
 @torch.no_grad()

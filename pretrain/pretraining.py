@@ -21,7 +21,7 @@ from multicourse.core.training_settings import RunSettings
 from multicourse.courses.curriculum import Curriculum
 from multicourse.pretrain import blueprint
 from multicourse.pretrain.corpus.prepare import open_corpus
-from multicourse.pretrain.corpus.settings import CorpusSettings
+from multicourse.pretrain.corpus.settings import TOKENIZER_RECIPE, CorpusSettings
 from multicourse.pretrain.corpus.store import Corpus
 from multicourse.pretrain.export import PARTS, export_models
 from multicourse.pretrain.networks import Networks
@@ -137,8 +137,7 @@ def _newest_snapshot(folder: RunFolder, cluster: Cluster) -> Snapshot | None:
 
 def _decisive(settings: PretrainSettings) -> dict[str, Any]:
     """The settings that decide the result."""
-    trained_tokenizer = {"tokenizer_kind", "vocab_size", "cased", "strip_accents"}  # a resumed run reuses its own
-    decisive = settings.model_dump(exclude=FREE_TO_CHANGE - trained_tokenizer)
+    decisive = settings.model_dump(exclude=FREE_TO_CHANGE - TOKENIZER_RECIPE)  # a resumed run reuses its tokenizer
     return decisive | {"courses": sorted(set(settings.courses)), "skip_losses": sorted(set(settings.skip_losses))}
 
 

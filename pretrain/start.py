@@ -56,9 +56,9 @@ class Origin:
         generator, missing = load_model(
             AutoModelForMaskedLM, given or source or "", "generator" if given else "encoder"
         )
-        if missing and (given or settings.freeze_generator):
-            raise InputError(f"{given or source} has no masked-language-model head. Give a --generator that has one.")
         is_whole = bool(given or settings.freeze_generator)
+        if missing and is_whole:
+            raise InputError(f"{given or source} has no masked-language-model head. Give a --generator that has one.")
         if not is_whole:
             _keep_first_layers(generator, settings.generator_layers)
         for model in filter(None, (encoder, generator)):

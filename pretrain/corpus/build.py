@@ -19,7 +19,7 @@ from multicourse.core.errors import InputError
 from multicourse.core.files import checksum, new_folder, sync
 from multicourse.core.tokenization import load_tokenizer, tokenizer_fingerprint
 from multicourse.pretrain.corpus.sample import sample_text
-from multicourse.pretrain.corpus.settings import CorpusSettings
+from multicourse.pretrain.corpus.settings import TOKENIZER_RECIPE, CorpusSettings
 from multicourse.pretrain.corpus.sources import MANIFEST, WORK_FOLDER, Demo, File, Input, RawSource
 from multicourse.pretrain.corpus.split import Split, blocks
 from multicourse.pretrain.corpus.store import (
@@ -39,7 +39,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 READING_OPTIONS = {"document", "text_field", "encoding", "skip_bad_lines", "held_out_share"}
-TRAINING_OPTIONS = {"tokenizer_kind", "vocab_size", "cased", "strip_accents", "streaming"}
+TRAINING_OPTIONS = TOKENIZER_RECIPE | {"streaming"}
 
 
 def text_key(sources: Sequence[RawSource], settings: CorpusSettings) -> str:

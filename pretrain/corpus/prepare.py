@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import count
@@ -14,6 +13,7 @@ import xxhash
 
 from multicourse.core.console import say
 from multicourse.core.errors import InputError
+from multicourse.core.files import unused_run_path
 from multicourse.core.tokenization import load_tokenizer, tokenizer_fingerprint
 from multicourse.pretrain.corpus.build import build
 from multicourse.pretrain.corpus.cache import cached, locked, removed_if_empty
@@ -35,7 +35,7 @@ def prepare_corpus(settings: PrepareSettings) -> dict[str, Any]:
     if len(sources) < len(found):
         prepared = next(source for source in found if isinstance(source, Path))
         raise InputError(f"--corpus {prepared} is already prepared. Pass it to `multicourse pretrain` as it is.")
-    out = Path(settings.out).expanduser() if settings.out else _new_run_folder()
+    out = Path(settings.out).expanduser() if settings.out else unused_run_path("corpus")
     _check_out(out, settings.overwrite)
     tokenizer = _named_tokenizer(settings)
 
@@ -135,8 +135,3 @@ def _check_out(out: Path, overwrite: bool) -> None:
         raise InputError(f"--out {out} is a file. Name a folder.")
     elif out.is_dir() and not (out / WORK_FOLDER).is_dir() and any(path.name != LOCK for path in out.iterdir()):
         raise InputError(f"--out {out} holds other files, which are never overwritten. Choose a new or empty folder.")
-
-
-def _new_run_folder() -> Path:
-    name = f"runs/corpus-{time.strftime('%Y%m%d-%H%M%S')}"
-    return next(path for number in count() if not (path := Path(f"{name}-{number}" if number else name)).exists())

@@ -8,6 +8,7 @@ from pydantic import Field, field_validator
 from multicourse.core.settings import CommaList, Location, Settings, Several
 
 TRAIN = "train"
+TOKENIZER_RECIPE = {"tokenizer_kind", "vocab_size", "cased", "strip_accents"}  # the options of one that is trained
 
 DocumentUnit = Literal["auto", "line", "paragraph", "file"]
 

@@ -46,7 +46,7 @@ def _train_wordpiece(sample: Sequence[str], settings: CorpusSettings) -> Tokeniz
     tokenizer.normalizer = normalizers.Sequence([*_folding(settings), tidy])
     tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
     tokenizer.decoder = decoders.WordPiece()
-    alphabet = _alphabet(sample, tokenizer, settings.vocab_size)
+    alphabet = _alphabet(_characters(sample, tokenizer), tokenizer, settings.vocab_size)
     # The trainer numbers "##x" pieces in hash order and breaks ties by number. Naming them first makes it repeatable.
     continuations = [CONTINUATION + letter for letter in alphabet if _continues_words(letter, tokenizer)]
     trainer = trainers.WordPieceTrainer(
@@ -86,7 +86,8 @@ def _train_unigram(sample: Sequence[str], settings: CorpusSettings) -> Tokenizer
     )
     tokenizer.decoder = decoders.Metaspace()
     # The trainer gives every character a token, so it must not see those that there is no room for.
-    rare = _characters(sample, tokenizer).keys() - set(_alphabet(sample, tokenizer, settings.vocab_size * 9 // 10))
+    characters = _characters(sample, tokenizer)
+    rare = characters.keys() - set(_alphabet(characters, tokenizer, settings.vocab_size * 9 // 10))
     sample = [tokenizer.normalizer.normalize_str(text) for text in sample] if rare else sample
     blanks = dict.fromkeys(map(ord, rare), " ")
     trainer = trainers.UnigramTrainer(
@@ -130,9 +131,8 @@ def _characters(sample: Sequence[str], tokenizer: Tokenizer) -> Counter[str]:
     return characters
 
 
-def _alphabet(sample: Sequence[str], tokenizer: Tokenizer, vocab_size: int) -> list[str]:
+def _alphabet(characters: Counter[str], tokenizer: Tokenizer, vocab_size: int) -> list[str]:
     """The commonest characters, as many as deserve a token and fit the vocabulary."""
-    characters = _characters(sample, tokenizer)
     is_wordpiece = isinstance(tokenizer.model, models.WordPiece)
     alphabet, used, covered, enough = [], len(SPECIALS), 0, ALPHABET_COVERAGE * characters.total()
     for character, count in characters.most_common():

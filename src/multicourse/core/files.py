@@ -3,8 +3,10 @@
 import json
 import os
 import shutil
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -83,6 +85,12 @@ def remove_folder(path: Path) -> None:
         doomed = path.with_name(f".{path.name}.old{PARTIAL_SUFFIX}")
         shutil.rmtree(doomed, ignore_errors=True)
         shutil.rmtree(path.rename(doomed), ignore_errors=True)
+
+
+def unused_run_path(name: str) -> Path:
+    """Where a command without --out writes."""
+    stem = f"runs/{name}-{time.strftime('%Y%m%d-%H%M%S')}"
+    return next(path for number in count(1) if not (path := Path(stem + f"-{number}" * (number > 1))).exists())
 
 
 def checksum(path: Path) -> str:

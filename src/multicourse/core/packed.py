@@ -44,7 +44,6 @@ def run_packed(model: Any, ids: Tensor, documents: Tensor) -> Any:
     `documents` [rows, length] is 0 on padding. Padding attends to padding, so no row of the mask is empty.
     """
     config = model.config
-    positions = positions_in_document(documents)
     allowed = rearrange(documents, "rows query -> rows 1 query 1") == rearrange(documents, "rows key -> rows 1 1 key")
     dtype = compute_dtype(next(model.parameters()).dtype, ids.device)
 
@@ -55,7 +54,7 @@ def run_packed(model: Any, ids: Tensor, documents: Tensor) -> Any:
         masks = {kind: _additive(reach[kind], dtype) for kind in set(config.layer_types)}
         return model(input_ids=ids, attention_mask=masks)  # rotary positions are relative, and need no restart
 
-    inputs = {"input_ids": ids, "position_ids": positions + first_position(config)}
+    inputs = {"input_ids": ids, "position_ids": positions_in_document(documents) + first_position(config)}
     if config.model_type == "deberta-v2":
         # Its embeddings take only a mask per token, so the mask per pair goes straight to its layers.
         def swap_mask(_: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -1,10 +1,9 @@
 """A run's folder: who may write to it, and whether a command starts it, resumes it or finds it finished."""
 
 import json
-import time
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from itertools import count, takewhile
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,7 @@ from filelock import FileLock, Timeout
 from multicourse.core.checkpoints import Checkpoints
 from multicourse.core.console import is_main_process
 from multicourse.core.errors import InputError
-from multicourse.core.files import read_versioned_json, remove_folder, write_json, write_text
+from multicourse.core.files import read_versioned_json, remove_folder, unused_run_path, write_json, write_text
 from multicourse.core.settings import flag, read_mapping
 from multicourse.core.training_settings import RunSettings
 
@@ -81,7 +80,7 @@ class RunFolder:
 @contextmanager
 def claim_run_folder(settings: RunSettings, name: str) -> Iterator[RunFolder]:
     """Lock `--out`, or a new folder under runs/. If the run never starts, the folders made for it are removed."""
-    path = Path(settings.out).expanduser() if settings.out else _unused_path(name)
+    path = Path(settings.out).expanduser() if settings.out else unused_run_path(name)
     if not is_main_process():
         yield RunFolder(path, overwrite=settings.overwrite or not settings.out)
         return
@@ -108,8 +107,3 @@ def claim_run_folder(settings: RunSettings, name: str) -> Iterator[RunFolder]:
                 for folder in made:
                     with suppress(OSError):
                         folder.rmdir()
-
-
-def _unused_path(name: str) -> Path:
-    stem = f"runs/{name}-{time.strftime('%Y%m%d-%H%M%S')}"
-    return next(path for number in count(1) if not (path := Path(stem + f"-{number}" * (number > 1))).exists())
