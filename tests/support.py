@@ -31,7 +31,9 @@ from multicourse.pretrain.start import Origin, first_networks
 ROOT = Path(__file__).resolve().parents[1]
 BIN = Path(sys.executable).parent
 # Tests run on the CPU, unless they hand this to a process of their own.
-GPU_ENVIRONMENT = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0,1")}
+# pytest's workers inherit the hiding, so the devices are kept under another name.
+GPUS = os.environ.setdefault("MULTICOURSE_TEST_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES", "0,1"))
+GPU_ENVIRONMENT = {"CUDA_VISIBLE_DEVICES": GPUS}
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 # The models are so small that threads would only wait for each other.
 os.environ["OMP_NUM_THREADS"] = "1"
