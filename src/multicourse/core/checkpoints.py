@@ -29,7 +29,6 @@ from multicourse.core.files import (
 FORMAT = 1
 STATE, WEIGHTS, OPTIMIZER = "state.json", "model.safetensors", "optimizer.safetensors"
 BEST = "best.safetensors"
-MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
@@ -10,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from multicourse.core.checkpoints import MOMENTS, Snapshot
+from multicourse.core.checkpoints import Snapshot
 from multicourse.core.cluster import Cluster
 from multicourse.core.hardware import quick_products
-from multicourse.core.optimizer import create_optimizer
+from multicourse.core.optimizer import MOMENTS, Pace, create_optimizer, first_state
 from multicourse.core.stage import Batch, Metrics, Outcome, Stage, moved
 from multicourse.core.tally import Tally
 from multicourse.core.training_settings import TrainingSettings
@@ -34,8 +35,10 @@ class Engine(ABC):
             name: weight.detach().clone() for name, weight in parameters.items() if name not in self.trained
         }
         stage.model.to(cluster.device)
-        self.optimizer, self._paces = create_optimizer(self.trained, stage.pace, settings)
+        self.optimizer, self._paces = create_optimizer(self.trained, stage.pace, settings, stage.optimizer)
         self.updates = 0  # steps that were not skipped
+        self._rests: Counter[str | None] = Counter()  # how many of them each part of the model sat out
+        self._step_counts: list[tuple[Tensor, Pace]] = []  # the optimiser's own
         self._objective = _Objective(stage)
         self._wrapped: nn.Module = self._objective
 
@@ -57,10 +60,12 @@ class Engine(ABC):
 
     def update(self, rate: float, step: int, progress: float) -> float:
         """Clip and step. Returns the gradient's norm; if that is not finite, nothing was changed."""
+        idle = self.stage.idle_parts(step, progress)
         for group, pace in zip(self.optimizer.param_groups, self._paces, strict=True):
-            group["lr"] = rate * pace.factor(step, progress)
-        norm = self._clip_and_step()
-        self.updates += math.isfinite(norm)
+            group["lr"], group["idle"] = rate * pace.factor(step, progress), pace.part in idle
+        if math.isfinite(norm := self._clip_and_step()):
+            self.updates += 1
+            self._rests.update(idle)
         return norm
 
     @torch.no_grad()
@@ -84,19 +89,19 @@ class Engine(ABC):
         """All ranks call this. Rank 0 gets the whole fp32 state, which shows no trace of the device layout."""
         moments = {
             f"{name}/{moment}": tensor
-            for moment in MOMENTS
+            for moment in MOMENTS[self.stage.optimizer]
             for name, tensor in self._collected(lambda parameter, key=moment: self._moment(parameter, key)).items()
         }
-        notes = {"updates": self.updates, "loss_scale": self._loss_scale()}
+        notes = {"updates": self.updates, "rests": dict(self._rests), "loss_scale": self._loss_scale()}
         return Snapshot(self.weights(), moments, notes)
 
     def restore(self, snapshot: Snapshot) -> None:
         """Take up a snapshot's optimiser state. The stage's model held its weights when this engine was made."""
-        self.updates = snapshot.notes["updates"]
-        for state in self.optimizer.state.values():
-            state["step"].fill_(self.updates)
+        self.updates, self._rests = snapshot.notes["updates"], Counter(snapshot.notes.get("rests", {}))
+        for count, pace in self._step_counts:
+            count.fill_(self.updates - self._rests[pace.part])
         for name, parameter in self.trained.items():
-            for moment in MOMENTS:
+            for moment in MOMENTS[self.stage.optimizer]:
                 self._set_moment(parameter, moment, snapshot.moments[f"{name}/{moment}"])
         if self.precision == "fp16" and snapshot.notes["loss_scale"]:
             self.set_loss_scale(**snapshot.notes["loss_scale"])
@@ -141,11 +146,11 @@ class Engine(ABC):
     @abstractmethod
     def set_loss_scale(self, scale: float, good_steps: int) -> None: ...
 
-    def _start_adam(self, parameters: Iterable[Tensor]) -> None:
-        """Adam would make its state in its first step, too late to fill it from a checkpoint."""
-        for parameter in parameters:
-            moments = {moment: torch.zeros_like(parameter) for moment in MOMENTS}
-            self.optimizer.state[parameter] = moments | {"step": torch.zeros((), device=parameter.device)}
+    def _start_adam(self, parameters: Iterable[tuple[int, Tensor]]) -> None:
+        """Each comes after its group's number. Adam would make its state in its first step, too late to restore it."""
+        for group, parameter in parameters:
+            self.optimizer.state[parameter] = state = first_state(parameter, self.stage.optimizer)
+            self._step_counts.append((state["step"], self._paces[group]))
 
 
 class _Objective(nn.Module):

@@ -17,10 +17,12 @@ ATTENTION = "multicourse"
 DROPOUT_LEVELS = 1 << 16  # a rate is met to one part in this many
 
 
-def use_fast_kernels(model: Any) -> None:
+def use_fast_kernels(model: Any, *, twice_differentiable: bool = False) -> None:
     """Swap in our attention, where the architecture takes a registered one, and our dropout. No weight changes."""
-    if model._supports_attention_backend:
-        model.set_attn_implementation(ATTENTION)
+    if twice_differentiable:  # no fused attention is, and nor is ours
+        model.base_model.set_attn_implementation("eager")
+    elif model.base_model._supports_attention_backend:
+        model.base_model.set_attn_implementation(ATTENTION)
     for parent in list(model.modules()):
         for name, child in parent.named_children():
             if type(child) is nn.Dropout:
@@ -48,7 +50,7 @@ class QuickDropout(nn.Dropout):
     def forward(self, input: Tensor) -> Tensor:
         if input.device.type != "cpu" or not self.training or self.p in (0, 1):
             return super().forward(input)
-        return _Dropout.apply(input, self.p)
+        return _Dropout.apply(input, _survivors(input.shape, self.p), self.p)
 
 
 def attention(
@@ -85,19 +87,17 @@ def _thinned(values: Tensor, survivors: Tensor, rate: float) -> Tensor:
 
 
 class _Dropout(torch.autograd.Function):
-    """Keeps a byte per element for the backward pass."""
+    """Keeps a byte per element for the backward pass, which is the same thinning and so has a gradient too."""
 
     @staticmethod
-    def forward(ctx: Any, values: Tensor, rate: float) -> Tensor:
-        survivors = _survivors(values.shape, rate)
+    def forward(ctx: Any, values: Tensor, survivors: Tensor, rate: float) -> Tensor:
         ctx.save_for_backward(survivors)
         ctx.rate = rate
         return _thinned(values, survivors, rate)
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return _thinned(grad, ctx.saved_tensors[0], ctx.rate), None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return _Dropout.apply(grad, ctx.saved_tensors[0], ctx.rate), None, None
 
 
 class _Attention(torch.autograd.Function):

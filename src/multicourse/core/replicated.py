@@ -21,7 +21,8 @@ class ReplicatedEngine(Engine):
         self._scaler = torch.amp.GradScaler(
             cluster.device.type, 2.0**FIRST_LOSS_SCALE_POWER, enabled=precision == "fp16"
         )
-        self._start_adam(self.trained.values())
+        groups = enumerate(self.optimizer.param_groups)
+        self._start_adam((number, parameter) for number, group in groups for parameter in group["params"])
         if cluster.size > 1:
             # Looking for unused parameters also fixes DDP's buckets, and so its order of summing after a resume.
             options = DistributedDataParallelKwargs(find_unused_parameters=True, broadcast_buffers=False)

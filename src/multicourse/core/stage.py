@@ -1,7 +1,7 @@
 """What a stage (pretraining, fine-tuning, ...) hands to the one training loop."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -31,7 +31,7 @@ class Outcome:
 
     losses: dict[str, Tensor] = field(default_factory=dict)
     tallies: dict[str, Tensor] = field(default_factory=dict)  # only in steps that are measured
-    outputs: dict[int, Any] = field(default_factory=dict)  # by held-out example, for scores that are not sums
+    outputs: dict[Any, Any] = field(default_factory=dict)  # by held-out example, for scores that are not sums
 
 
 StageBatch = TypeVar("StageBatch", bound=Batch)
@@ -42,10 +42,16 @@ class Stage(ABC, Generic[StageBatch]):
     loss_weights: Mapping[str, float]
     headline: str = "loss"  # the held-out figure that the progress bar shows
     patience: int = 0  # evaluations in a row without a better `merit` that end the run; 0 for no limit
+    optimizer: str = "adamw"
+    decay: str = "linear"  # of the learning rate, after the warm-up
 
     @abstractmethod
     def batch(self, positions: range, progress: float) -> StageBatch:
         """The examples at these positions of the run's data order. `progress` runs from 0 to 1."""
+
+    def batches(self, parts: Sequence[range], progress: float) -> list[StageBatch]:
+        """A rank's micro-batches in one step. A stage may join neighbours, if it does so alike on every rank."""
+        return [self.batch(positions, progress) for positions in parts]
 
     @abstractmethod
     def held_out_batches(self, size: int, rank: int, ranks: int) -> Iterator[StageBatch]:
@@ -59,7 +65,7 @@ class Stage(ABC, Generic[StageBatch]):
     def metrics(self, tallies: Mapping[str, Tensor]) -> Metrics:
         """Figures from the tallies of a whole step or evaluation."""
 
-    def judge(self, outputs: Mapping[int, Any]) -> Metrics:
+    def judge(self, outputs: Mapping[Any, Any]) -> Metrics:
         """Figures from the outputs of a whole evaluation, gathered from all ranks."""
         return {}
 
@@ -69,6 +75,10 @@ class Stage(ABC, Generic[StageBatch]):
 
     def pace(self, parameter: str) -> Pace:
         return Pace()
+
+    def idle_parts(self, step: int, progress: float) -> Collection[str]:
+        """The parts, as `pace` names them, that no rank uses in this step. The optimiser leaves them alone."""
+        return ()
 
     def alarm(self, metrics: Metrics, progress: float) -> str | None:
         """Sees each logged step, and may warn that training has gone wrong."""

@@ -46,9 +46,9 @@ class Stepper:
         started = time.perf_counter()
         # Seeding dropout by the step leaves no random state to save.
         torch.manual_seed(int(hashed(self.settings.seed, "dropout", step, self.cluster.rank)[0]))
-        batches = [self.stage.batch(part, progress) for part in self.layout.positions(step, self.cluster.rank)]
+        batches = self.stage.batches(self.layout.positions(step, self.cluster.rank), progress)
         tally = self.engine.accumulate(batches, measure=measure)
-        rate = scheduled_rate(self.settings, progress)
+        rate = scheduled_rate(self.settings, progress, self.stage.decay)
         grad_norm = self.engine.update(rate, step, progress)
         tokens = int(self.cluster.total({"tokens": sum(batch.tokens for batch in batches)})["tokens"])
         result = StepResult(tokens, rate, grad_norm, tally.metrics() if measure else {})

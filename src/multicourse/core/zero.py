@@ -48,9 +48,10 @@ class ZeroEngine(Engine):
         for name, parameter in self.trained.items():
             self._set(parameter, exact.pop(name))
         if self.zero_stage == 3:
-            self._start_adam(self._zero.fp32_partitioned_groups_flat)
+            shards = enumerate(self._zero.fp32_partitioned_groups_flat)
+            self._start_adam((self._zero.sub_group_to_group_id[number], shard) for number, shard in shards)
         else:
-            self._start_adam(self._zero.single_partition_of_fp32_groups)
+            self._start_adam(enumerate(self._zero.single_partition_of_fp32_groups))
             # Left to itself, DeepSpeed links parameters to their moments when only the first group has any.
             self._zero._lazy_init_hp_params_optimizer_state()
 
@@ -117,4 +118,5 @@ def _completed(layout: Layout, settings: TrainingSettings) -> dict[str, Any]:
         "bf16": {"enabled": layout.precision == "bf16", "check_grad_overflow": True},
         "fp16": {"enabled": layout.precision == "fp16", "initial_scale_power": FIRST_LOSS_SCALE_POWER, "hysteresis": 1},
         "zero_force_ds_cpu_optimizer": False,  # torch's fused AdamW also runs on the CPU, and needs no build
+        "zero_allow_untested_optimizer": True,  # Adamax, like Adam, treats each number alone
     }
