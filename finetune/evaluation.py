@@ -10,7 +10,7 @@ from multicourse.finetune.data.labelled import LabelledReader, given_task
 from multicourse.finetune.data.labels import found_labels, match_outputs, renamed
 from multicourse.finetune.data.subsets import sample
 from multicourse.finetune.examples import Example, Prediction
-from multicourse.finetune.inference import running
+from multicourse.finetune.inference import described, running
 from multicourse.finetune.metrics import result
 from multicourse.finetune.prediction_files import PredictionFile, row_of
 from multicourse.finetune.settings import EvaluateSettings
@@ -46,7 +46,7 @@ def evaluate_model(settings: EvaluateSettings) -> dict[str, Any]:
 
 def read_exam(settings: EvaluateSettings) -> Exam:
     given = given_task(settings.task)
-    model = Description.of(settings.model, given.kind if given else settings.kind)
+    model = described(settings, given, settings.kind)
     reader = LabelledReader(settings, given or model.task.as_hint(), declared=given is not None)
     examples = reader.chosen(settings)
     if settings.sample:

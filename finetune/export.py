@@ -1,6 +1,7 @@
 """Saving a fine-tuned model as a folder that stock transformers loads, with its label names and a model card."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from multicourse.core.tokenization import load_tokenizer
 from multicourse.finetune.kinds.kind import Kind
 from multicourse.finetune.kinds.sentences import Regression
 from multicourse.finetune.networks import body_fingerprint, longest_input, rescale_output
+from multicourse.finetune.saved_heads import Head, SavedHeads, form_of
 from multicourse.finetune.task import Task
 from multicourse.finetune.task_model import write_record
 
@@ -26,16 +28,11 @@ tags: [multicourse]
 
 # A model for {task.kind}
 
-`{parent}`, fine-tuned with multicourse on {summary[train_examples]:,} examples of `{task.name}`. Learning rate \
+{parent}, fine-tuned with multicourse on {summary[train_examples]:,} examples of `{task.name}`. Learning rate \
 {summary[lr]:g}, batch size {summary[batch_size]}, seed {summary[seed]}, inputs of up to {usage.seq_len} tokens. \
 These are the weights of step {summary[best_step]:,} of {summary[steps]:,}.
 
-```python
-from transformers import AutoModelFor{head}, AutoTokenizer
-
-tokenizer = AutoTokenizer.from_pretrained(folder)
-model = AutoModelFor{head}.from_pretrained(folder)
-```
+{loading}
 
 `multicourse predict --model FOLDER --input FILE --out FILE` runs it on a file.{threshold}
 
@@ -44,6 +41,14 @@ The dev set chose the step{also}, so new data will score a little lower.
 | Dev metric | Value |
 |---|---|
 """
+STOCK_LOADING = """\
+```python
+from transformers import AutoModelFor{head}, AutoTokenizer
+
+tokenizer = AutoTokenizer.from_pretrained(folder)
+model = AutoModelFor{head}.from_pretrained(folder)
+```"""
+OWN_LOADING = "transformers' `AutoModel` loads the encoder alone. What sits on it is in heads.safetensors."
 
 
 @dataclass(frozen=True)
@@ -70,20 +75,23 @@ class Origin:
         path = Path(self.location).expanduser()
         return path.resolve().name if path.exists() else self.location
 
+    @property
+    def quoted_name(self) -> str:
+        return "`" + self.public_name.replace("`", "'") + "`"
+
 
 def export_model(
     path: Path, network: Any, kind: Kind, task: Task, origin: Origin, summary: Mapping[str, Any], evaluation: Metrics
 ) -> None:
     if isinstance(kind, Regression):
         rescale_output(network, kind.spread, kind.mean)
-    origin.tokenizer.model_max_length = longest_input(origin.config, origin.tokenizer)
-    abstains = kind.usage.threshold is not None
+    abstains, is_stock = kind.usage.threshold is not None, form_of(network) == "stock"
     card = CARD.format(
         task=task,
         summary=summary,
         usage=kind.usage,
-        head=kind.head,
-        parent=origin.public_name.replace("`", "'"),
+        loading=STOCK_LOADING.format(head=kind.head) if is_stock else OWN_LOADING,
+        parent=origin.quoted_name,
         threshold=f" It gives no answer where the no-answer score is above {kind.usage.threshold:.3f}."
         if abstains
         else "",
@@ -92,12 +100,32 @@ def export_model(
     card += "".join(
         f"| {name} | {evaluation.get(f'best_{name}', evaluation[name]) or 0:.4f} |\n" for name in task.scored_by
     )
+    if not is_stock:
+        export_encoder(
+            path, network.base_model, SavedHeads({task.name: Head.of(network, task, kind.usage)}), origin, card
+        )
+        return
+    with _model_folder(path, network, origin, card) as folder:
+        parent = {"name": origin.public_name, "fingerprint": origin.fingerprint, "head_seed": summary["head_seed"]}
+        write_record(folder, task, kind.usage, parent)
+
+
+def export_encoder(path: Path, body: Any, heads: SavedHeads, origin: Origin, card: str) -> None:
+    """A bare encoder, with its heads beside it."""
+    body.config.id2label, body.config.label2id = {0: "LABEL_0", 1: "LABEL_1"}, {"LABEL_0": 0, "LABEL_1": 1}
+    body.config.problem_type = None
+    with _model_folder(path, body, origin, card) as folder:
+        heads.write(folder, {"name": origin.public_name, "fingerprint": origin.fingerprint})
+
+
+@contextmanager
+def _model_folder(path: Path, network: Any, origin: Origin, card: str) -> Iterator[Path]:
+    origin.tokenizer.model_max_length = longest_input(origin.config, origin.tokenizer)
     try:
         with quiet_transformers(), new_folder(path) as folder:
             network.save_pretrained(folder)
             origin.tokenizer.save_pretrained(folder)
-            parent = {"name": origin.public_name, "fingerprint": origin.fingerprint, "head_seed": summary["head_seed"]}
-            write_record(folder, task, kind.usage, parent)
             (folder / "README.md").write_text(card, encoding="utf-8")
+            yield folder
     except (OSError, SafetensorError) as error:
         raise MulticourseError(f"Cannot write the model: {first_line(error)}. The checkpoint is safe.") from error

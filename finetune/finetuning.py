@@ -22,22 +22,20 @@ from multicourse.core.layout import Layout
 from multicourse.core.loop import DivergedError
 from multicourse.core.models import TASK_MODEL
 from multicourse.core.run_folder import CHECKPOINTS, RunFolder, claim_run_folder, protect_inputs
-from multicourse.core.training_settings import RunSettings
 from multicourse.finetune import summaries
 from multicourse.finetune.data.training_data import TrainingData, read_training_data
 from multicourse.finetune.export import Origin
+from multicourse.finetune.folders import PREDICTIONS, Work
 from multicourse.finetune.recipe import loop_settings, planned_runs
-from multicourse.finetune.settings import FinetuneSettings, ReadingSettings
-from multicourse.finetune.single_run import PREDICTIONS, SingleRun
+from multicourse.finetune.settings import FinetuneSettings
+from multicourse.finetune.single_run import SingleRun
+from multicourse.finetune.start import saved_head
 from multicourse.finetune.summaries import Summary
 from multicourse.finetune.task import task_names
 from multicourse.finetune.task_model import usage_of
 
 STAGE = "finetune"
 LESS_MEMORY = "Lower --micro-batch-size, or add --recompute-activations or --deepspeed zero3. The run can then resume."
-# The model and the data are compared by their content, so they may move.
-SOURCES = {"model", "task", "data", "train", "dev", "dev_share", *ReadingSettings.model_fields}
-FREE_TO_CHANGE = {*RunSettings.model_fields, *SOURCES} - {"precision", "eval_every"}
 
 
 @dataclass(frozen=True)
@@ -81,6 +79,7 @@ def _planned(settings: FinetuneSettings) -> tuple[Origin, dict[str, Plan]]:
     for name, data in read:
         if data.task.name in plans:
             raise InputError(f"--task has two tasks called {data.task.name}.")
+        saved_head(origin, data.task, settings.head)  # checks --head
         own = settings.replace(task=[name] if name else [])
         usage = usage_of(own, data.task, None, origin.config, origin.tokenizer)
         plans[data.task.name] = Plan(own, data, planned_runs(own, data, origin.config, usage))
@@ -171,30 +170,8 @@ class Job:
         *,
         overwrite: bool,
     ) -> Summary:
-        """Do `work`, unless the folder has its result. Saved work must be from the same settings and data."""
-        decisive = settings.model_dump(exclude=FREE_TO_CHANGE)
-        sources = {"--model": self.origin.fingerprint, "task or data": data}
-        self.cluster.require_same(str(sources), "The machines see different data or models.")
-
-        def opened() -> RunFolder:
-            folder = RunFolder(path, overwrite=overwrite)
-            folder.require_same(decisive)
-            folder.require_same(sources, part="data")
-            if not folder.has_work:
-                path.mkdir(exist_ok=True)
-                record = {"stage": STAGE, "settings": decisive, "data": sources, "members": members}
-                folder.start_afresh(record, products=[TASK_MODEL, PREDICTIONS, *folder.members()])
-            if not folder.summary:
-                folder.write_config(settings)
-            return folder
-
-        folder = self.cluster.on_main(opened)
-        if folder.summary:
-            say(f"The run in {path} is finished, and was left as it is. --overwrite would start it again.")
-            return folder.summary
-        summary = work(folder) | {"out": str(path)}
-        self.cluster.on_main(lambda: folder.write_summary(summary))
-        return summary
+        identity = Work(STAGE, settings, self.origin.fingerprint, data, members)
+        return identity.done_in(path, self.cluster, work, overwrite=overwrite)
 
 
 def _unfinished(parts: Mapping[str, Summary]) -> Summary:

@@ -7,9 +7,13 @@ from dataclasses import replace
 from multicourse.core.cluster import join_cluster
 from multicourse.core.hardware import choose_precision, explaining_memory_errors, local_device
 from multicourse.finetune.kinds.kind import Usage
-from multicourse.finetune.settings import InferenceSettings
+from multicourse.finetune.settings import InferenceSettings, KindName
 from multicourse.finetune.task import Task
 from multicourse.finetune.task_model import Description, TaskModel, usage_of
+
+
+def described(settings: InferenceSettings, task: Task | None, kind: KindName | None) -> Description:
+    return Description.of(settings.model, task.kind if task else kind, settings.head, task.name if task else None)
 
 
 @contextmanager

@@ -31,7 +31,15 @@ from multicourse.finetune.recipe import planned_runs
 from multicourse.finetune.settings import EvaluateSettings, FinetuneSettings
 from multicourse.finetune.single_run import SingleRun
 from multicourse.finetune.task import Task
-from multicourse.finetune.task_model import BATCH_TOKENS, KINDS, Description, TaskModel, by_length, logits_of, usage_of
+from multicourse.finetune.task_model import (
+    BATCH_TOKENS,
+    KINDS,
+    Description,
+    TaskModel,
+    logits_of,
+    unit_batches,
+    usage_of,
+)
 
 CANDIDATES = 32  # of a query, in the loss of ranking
 
@@ -69,8 +77,7 @@ class LabelledJudge(Judge):
         units = [kind.drawn(unit, CANDIDATES, 0) for unit in units]
         count, total = max(sum(map(kind.count, units)), 1), 0.0
         room = BATCH_TOKENS[device.type] // 4  # a backward pass needs more memory
-        for batch in by_length(list(map(_tokens, units)), None, room):
-            features = [feature for at in batch for feature in units[at]]
+        for features in unit_batches(units, None, room):
             with quick_products(self.precision, device):
                 with autocast(self.precision, device):
                     logits = logits_of(model.network, kind, moved(kind.encoder.padded(features), device), features)
@@ -153,7 +160,3 @@ def _body(model: Path) -> tuple[dict[str, Any], set[str]]:
     """An encoder's weights, and the names of those that its files lack."""
     body, absent = load_model(AutoModel, str(model), config=load_any_config(str(model)))
     return body.state_dict(), absent
-
-
-def _tokens(unit: Sequence[Any]) -> int:
-    return len(unit) * max(len(feature.ids) for feature in unit)

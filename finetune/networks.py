@@ -1,6 +1,5 @@
 """A stock `AutoModelFor...` with a new head, and the few changes that training and inference make to one."""
 
-import copy
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -11,9 +10,9 @@ import xxhash
 from torch import Tensor, nn
 
 from multicourse.core.errors import InputError
-from multicourse.core.kernels import layer_stack
+from multicourse.core.kernels import layer_stack, recompute_activations, use_fast_kernels
 from multicourse.core.models import load_any_config, load_model, set_dropout
-from multicourse.core.packed import first_position
+from multicourse.core.packed import ARCHITECTURES, first_position
 from multicourse.finetune.data.cells import label_key
 
 HEAD_DROPOUT_KEYS = ("classifier_dropout", "seq_classif_dropout", "qa_dropout", "cls_dropout", "pooler_dropout")
@@ -38,10 +37,8 @@ def longest_input(config: Any, tokenizer: Any) -> int:
     return positions - first_position(config) if positions else min(tokenizer.model_max_length, UNLIMITED)
 
 
-def with_head(location: str, head: str, outputs: Sequence[str], dropout: float | None) -> tuple[Any, bool]:
-    """The model with these outputs, and whether it came with them. A trained head is kept for the same labels."""
-    original = load_any_config(location)
-    config = copy.deepcopy(original)
+def labelled_config(location: str, head: str, outputs: Sequence[str], dropout: float | None = None) -> Any:
+    config = load_any_config(location)
     config.id2label, config.label2id = dict(enumerate(outputs)), {name: number for number, name in enumerate(outputs)}
     config.problem_type = None
     if head == "SequenceClassification":
@@ -49,6 +46,12 @@ def with_head(location: str, head: str, outputs: Sequence[str], dropout: float |
     if dropout is not None:
         set_dropout(config, dropout)
         config.update({key: dropout for key in HEAD_DROPOUT_KEYS if hasattr(config, key)})
+    return config
+
+
+def with_head(location: str, head: str, outputs: Sequence[str], dropout: float | None) -> tuple[Any, bool]:
+    """The model with these outputs, and whether it came with them. A trained head is kept for the same labels."""
+    original, config = load_any_config(location), labelled_config(location, head, outputs, dropout)
     network, new = load_model(auto_class(head), location, config=config)
 
     old, wanted = [label_key(name) for name in output_names(original)], [label_key(name) for name in outputs]
@@ -62,6 +65,11 @@ def with_head(location: str, head: str, outputs: Sequence[str], dropout: float |
             elif not is_nameless:
                 parameter.copy_(parameter[[old.index(name) for name in wanted]])
     return network, is_kept
+
+
+def head_parameters(network: Any) -> dict[str, nn.Parameter]:
+    body = set(network.base_model.parameters())
+    return {name: parameter for name, parameter in network.named_parameters() if parameter not in body}
 
 
 def output_layer(network: Any) -> nn.Linear:
@@ -87,7 +95,19 @@ def keep_output_exact(network: Any) -> None:
 
 def _in_full_precision(layer: nn.Linear, states: Tensor) -> Tensor:
     with torch.autocast(states.device.type, enabled=False):
-        return nn.functional.linear(states.float(), *(parameter.float() for parameter in layer.parameters()))
+        return nn.functional.linear(widened(states), *map(widened, layer.parameters()))
+
+
+def widened(values: Tensor) -> Tensor:
+    """In at least fp32."""
+    return values.to(torch.promote_types(values.dtype, torch.float32))
+
+
+def speed_up(network: Any, *, recompute: bool = False, twice_differentiable: bool = False) -> None:
+    if network.config.model_type in ARCHITECTURES or twice_differentiable:
+        use_fast_kernels(network, twice_differentiable=twice_differentiable)
+    if recompute:
+        recompute_activations(network)
 
 
 def depths(network: Any) -> dict[str, int]:

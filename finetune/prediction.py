@@ -16,10 +16,9 @@ from multicourse.finetune.data.labels import match_outputs, renamed
 from multicourse.finetune.data.reading import ExampleReader
 from multicourse.finetune.data.table import Table, open_file
 from multicourse.finetune.examples import Example
-from multicourse.finetune.inference import running
+from multicourse.finetune.inference import described, running
 from multicourse.finetune.prediction_files import PredictionFile, Row
 from multicourse.finetune.settings import PredictSettings
-from multicourse.finetune.task_model import Description
 
 CHUNK_ROWS, CHUNK_CHARACTERS = 8192, 4_000_000  # held at once, and sorted by length
 
@@ -29,7 +28,7 @@ def predict_file(settings: PredictSettings) -> dict[str, Any]:
     if settings.skip_bad_lines:
         raise InputError("--skip-bad-lines is for labelled data. `predict` gives every row a prediction, or none.")
     given = given_task(settings.task)
-    model = Description.of(settings.model, given.kind if given else settings.kind)
+    model = described(settings, given, settings.kind)
     task, labels = given or model.task.as_hint(), renamed(model.labels, settings.label_map)
     if given and given.labels:
         labels = match_outputs(labels, given.labels, declared=True)

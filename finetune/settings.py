@@ -49,8 +49,8 @@ class FinetuneSettings(ReadingSettings, WindowSettings, OptimiserSettings):
     model: Location
     """The encoder: a hub name, a model folder or one of our runs."""
     task: CommaList[Location] = []
-    """cola, sst2, mrpc, stsb, qqp, mnli, qnli, rte, wnli, snli, scitail, squad, squad2, mrqa, glue for the first
-    eight, or a YAML file. Your own files need none."""
+    """cola, sst2, mrpc, stsb, qqp, mnli, qnli, rte, wnli, snli, scitail, squad, squad2, squadrank, mrqa, glue for
+    the first eight, or a YAML file. Your own files need none."""
     data: Location | None = None
     """The folder that holds the task's files, or a hub data set as NAME[:CONFIG]. Without it, the task's hub copy."""
     train: Several[Location] = []
@@ -71,6 +71,8 @@ class FinetuneSettings(ReadingSettings, WindowSettings, OptimiserSettings):
     """Replaces --epochs: the number of optimiser steps."""
     seeds: CommaList[Seed] = []
     """Repeat the run, and report the median and the spread. One number is a count, from --seed; several are seeds."""
+    head: str | None = None
+    """Of a model with a head for each task, the one to start from, or `new`. Without it, the task's own."""
     head_seed: Seed | None = None
     """Decides a new head's first weights, in place of each run's seed. Runs that are to make a soup should share it."""
     batch_size: BatchSize | None = None
@@ -105,6 +107,8 @@ class InferenceSettings(WindowSettings):
 
     model: Location
     """A fine-tuning run, or any folder or hub model with a head for classification, tagging or answering."""
+    head: str | None = None
+    """Of a model with a head for each task, the one to use. Without it, that of --task."""
     precision: Precision = "auto"
     """auto takes bf16 where the hardware is fast at it, fp16 on older GPUs, and otherwise fp32."""
     batch_size: BatchSize | None = None

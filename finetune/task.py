@@ -1,6 +1,6 @@
 """A task: what kind it is, where its data lies, and how it is scored. One YAML file each."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Self
 
@@ -58,6 +58,15 @@ class Task(Settings):
     def has_labels(self) -> bool:
         return self.kind in ("classification", "tagging")
 
+    @property
+    def outputs(self) -> list[str]:
+        """The names of its head's outputs."""
+        return self.labels if self.has_labels else ["start", "end"] if self.kind == "qa" else ["score"]
+
+    def subsets(self, sizes: Mapping[str, int]) -> list[str]:
+        """The splits that are short of their published size. The original files have a few rows without a label."""
+        return [name for name, size in sizes.items() if size < 0.99 * self.sizes.get(name, 0)]
+
     def as_hint(self) -> "Task":
         """What a model's own task suggests about a new file, which has its own labels and layout."""
         text = [[name for name in names if not name.isdecimal()] for names in self.text]
@@ -92,7 +101,7 @@ def task_file(name: str) -> Path:
     if Path(name).expanduser().is_file():
         return Path(name).expanduser()
     if spelling == "glue":
-        raise InputError(f"--task glue is a suite, which only `finetune` takes. Name one of {', '.join(GLUE)}.")
+        raise InputError(f"--task glue is a suite, which only training takes. Name one of {', '.join(GLUE)}.")
     raise InputError(
         f"--task {name}: no such task or file.{did_you_mean(spelling, known)} The tasks are {', '.join(known)}."
     )

@@ -15,13 +15,23 @@ from multicourse.core.hardware import autocast, keep_freed_memory, quick_product
 from multicourse.core.models import TASK_RECORD, load_any_config, load_model, locate, model_file
 from multicourse.core.stage import moved
 from multicourse.core.tokenization import load_tokenizer
+from multicourse.finetune.data.labels import shown
 from multicourse.finetune.examples import Example, Prediction
 from multicourse.finetune.features import Encoder, Feature
 from multicourse.finetune.kinds.kind import Kind, Usage
 from multicourse.finetune.kinds.sentences import Classification, Ranking, Regression
 from multicourse.finetune.kinds.tagging import Tagging
-from multicourse.finetune.networks import auto_class, has_head, keep_output_exact, longest_input, output_names
+from multicourse.finetune.networks import (
+    auto_class,
+    has_head,
+    keep_output_exact,
+    labelled_config,
+    longest_input,
+    output_names,
+    widened,
+)
 from multicourse.finetune.qa.answering import Answering
+from multicourse.finetune.saved_heads import Head, SavedHeads, new_network
 from multicourse.finetune.settings import KindName, WindowSettings
 from multicourse.finetune.task import Task
 
@@ -46,17 +56,27 @@ class Description:
     tokenizer: Any
     task: Task  # for a model that is not ours, only its kind
     usage: Usage | None
+    head: Head | None = None  # if it lies beside the encoder
 
     @staticmethod
-    def of(location: str, kind: KindName | None = None) -> "Description":
-        """`kind` is what the caller wants of the model, if it knows."""
-        config, folder = load_any_config(location), locate(location)
-        task, usage = _saved(folder) or (Task(name="task", kind=_kind_of(config, location)), None)
+    def of(
+        location: str, kind: KindName | None = None, head: str | None = None, name: str | None = None
+    ) -> "Description":
+        """`kind` is what the caller wants of the model, if it knows. `head`, or else a task's `name`, picks a head."""
+        config, folder, beside = load_any_config(location), locate(location), SavedHeads.of(location)
+        usage: Usage | None
+        if chosen := beside.chosen(location, head, name):
+            task, usage = chosen.task, chosen.usage
+            config = labelled_config(location, KINDS[task.kind].head, task.outputs)
+        elif beside.heads:
+            raise InputError(f"{location} has heads for {shown(list(beside.heads))}. Choose one with --head.")
+        else:
+            task, usage = _saved(folder) or (Task(name="task", kind=_kind_of(config, location)), None)
         if kind and kind != task.kind:
             if {kind, task.kind} != {"regression", "ranking"}:  # both give one number
                 raise InputError(f"{location} is a model for {task.kind}, and the task is {kind}.")
             task = Task(name=task.name, kind=kind)
-        return Description(location, config, load_tokenizer(folder), task, usage)
+        return Description(location, config, load_tokenizer(folder), task, usage, chosen)
 
     @property
     def labels(self) -> list[str]:
@@ -64,14 +84,22 @@ class Description:
 
     def load(self, usage: Usage, labels: Sequence[str], precision: str, cluster: Cluster) -> "TaskModel":
         kind = KINDS[self.task.kind](Encoder(self.tokenizer, self.config, usage.seq_len), usage, list(labels))
-        network, new = load_model(auto_class(kind.head), self.location, config=self.config)
-        if new:
-            raise InputError(f"{self.location} lacks the weights {min(new)}. Train it with `multicourse finetune`.")
+        network = self._network(kind.head)
         keep_output_exact(network)
         if cluster.device.type == "cpu":
             keep_freed_memory()
             use_idle_cores()
         return TaskModel(network.to(cluster.device).eval(), kind, precision, cluster)
+
+    def _network(self, head: str) -> Any:
+        if self.head:
+            network, _ = new_network(self.location, self.head.form, head, self.head.task.outputs, self.tokenizer)
+            self.head.copy_into(network, self.head.task.outputs)
+            return network
+        network, new = load_model(auto_class(head), self.location, config=self.config)
+        if new:
+            raise InputError(f"{self.location} lacks the weights {min(new)}. Train it with `multicourse finetune`.")
+        return network
 
 
 @dataclass(frozen=True)
@@ -106,7 +134,7 @@ class TaskModel:
 
 
 def logits_of(network: Any, kind: Kind, inputs: dict[str, Tensor], features: Sequence[Feature]) -> Tensor:
-    return kind.logits(network(**inputs))[: len(features)].float()
+    return widened(kind.logits(network(**inputs))[: len(features)])
 
 
 def cut_examples(features: Sequence[Feature]) -> int:
@@ -120,6 +148,12 @@ def shared_out(features: Sequence[Feature], rows: int | None, tokens: int, rank:
     """
     batches = list(by_length([len(feature.ids) for feature in features], rows, tokens))
     return [*batches, *[[]] * (-len(batches) % ranks)][rank::ranks]
+
+
+def unit_batches(units: Sequence[Sequence[Feature]], rows: int | None, tokens: int) -> Iterator[list[Feature]]:
+    """Batches that keep each unit's features together."""
+    sizes = [len(unit) * max(len(feature.ids) for feature in unit) for unit in units]
+    return ([feature for at in batch for feature in units[at]] for batch in by_length(sizes, rows, tokens))
 
 
 def by_length(lengths: Sequence[int], rows: int | None, tokens: int) -> Iterator[list[int]]:

@@ -11,11 +11,13 @@ from multicourse.core.textfiles import BadLineError, refuse
 from multicourse.finetune.data.columns import Columns, find_columns
 from multicourse.finetune.data.findings import Findings
 from multicourse.finetune.data.labels import found_labels, labels_of, respelled, shown
+from multicourse.finetune.data.names import LABELS, named
 from multicourse.finetune.data.reading import cell, labelled_examples, offering_to_skip, wanted_cells
 from multicourse.finetune.data.sources import Splits, find_splits
 from multicourse.finetune.data.table import Table, open_file
-from multicourse.finetune.data.task_kind import find_kind
+from multicourse.finetune.data.task_kind import find_kind, is_qa
 from multicourse.finetune.examples import Example
+from multicourse.finetune.qa.sentences import as_candidates
 from multicourse.finetune.settings import LabelledSettings, ReadingSettings
 from multicourse.finetune.task import Task, load_task, task_file
 
@@ -71,12 +73,18 @@ class LabelledReader:
         skipped: list[BadLineError] = []
         on_bad_line = skipped.append if options.skip_bad_lines or (task and task.ragged) else refuse
         kind = task.kind if task else options.kind
-        columns = find_columns(table, options, task, kind)
+        by_sentence = kind == "ranking" and not options.label_field and _has_only_answers(table)
+        columns = find_columns(table, options, None if by_sentence else task, "qa" if by_sentence else kind)
         records = wanted_cells(table, columns, on_bad_line)
         if kind is None:
             rows = [(cell(row.values, columns.text[0]), cell(row.values, columns.label)) for row in records]
             kind = find_kind(table, columns.text, columns.label or "", rows)
-        examples = labelled_examples(table, columns, records, kind, options.decimal, on_bad_line)
+        examples = labelled_examples(
+            table, columns, records, "qa" if by_sentence else kind, options.decimal, on_bad_line
+        )
+        if by_sentence:
+            say(f"{table.name}: each of {len(examples):,} questions is to rank the sentences of its context.")
+            examples = list(as_candidates(examples))
         if skipped:
             self.findings.add("bad_lines", len(skipped), f"Skipped {len(skipped):,} bad lines. The first: {skipped[0]}")
 
@@ -84,7 +92,8 @@ class LabelledReader:
         if not task.text:
             # A column's number says nothing about the next file.
             text = [[name] if table.has_header else [] for name in columns.text]
-            task = task.replace(text=text, label=task.label or ([columns.label] if table.has_header else []))
+            label = [columns.label] if table.has_header and not by_sentence else []
+            task = task.replace(text=[[], []] if by_sentence else text, label=task.label or label)
         self._task = task
         say(_described(table, columns, len(examples), kind))
         return examples
@@ -105,6 +114,11 @@ class LabelledReader:
         )
         self.findings.add("respelled_labels", merged.total(), message)
         return examples
+
+
+def _has_only_answers(table: Table) -> bool:
+    """A table that also has labels may be ranking its own candidates, in a column called answer."""
+    return is_qa(table, [], None) and not any(named(table.columns, *tier) for tier in LABELS)
 
 
 def given_task(name: str | None) -> Task | None:

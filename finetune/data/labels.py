@@ -110,6 +110,12 @@ def match_outputs(outputs: Sequence[str], labels: Sequence[str], *, declared: bo
     return guess
 
 
+def label_positions(wanted: Sequence[str], labels: Sequence[str]) -> list[int | None]:
+    """Where each of the `wanted` is among `labels`, by its name or else its meaning."""
+    places = {spelled(label): place for spelled in (_meaning, label_key) for place, label in enumerate(labels)}
+    return [places.get(label_key(name), places.get(_meaning(name))) for name in wanted]
+
+
 def shown(labels: Sequence[str]) -> str:
     more = len(labels) - LABELS_SHOWN
     return ", ".join(label[:60] for label in labels[:LABELS_SHOWN]) + f" and {more:,} more" * (more > 0)

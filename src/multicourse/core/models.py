@@ -16,6 +16,7 @@ from multicourse.core.run_folder import is_run, stage_of
 
 TASK_MODEL = "model"  # where every stage after pretraining leaves its result
 TASK_RECORD = "task.json"
+TASK_HEADS_RECORD, TASK_HEADS_WEIGHTS = "heads.json", "heads.safetensors"  # beside an encoder that has no stock head
 HEADS_RECORD, HEADS_WEIGHTS = "detection_heads.json", "detection_heads.safetensors"
 DROPOUT_KEYS = (
     "hidden_dropout_prob",
@@ -37,6 +38,8 @@ def locate(location: str, part: str = "encoder") -> str:
         raise InputError(f"{location} has no model/. Finish the run or, if it has several tasks, name one's folder.")
     if stage_of(path) == "ingredients":
         raise InputError(f"{location} holds several ingredients. Name one, or merge them with `multicourse soup`.")
+    if stage_of(path) not in (None, "pretrain"):
+        raise InputError(f"{location} is an unfinished run. Repeat its `multicourse {stage_of(path)}` to finish it.")
     if is_run(path):
         raise InputError(f"{location} is an unfinished run. Finish it, or use `multicourse export {location}`.")
     if (path / "config.json").is_file():

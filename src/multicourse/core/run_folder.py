@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import takewhile
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import xxhash
 from filelock import FileLock, Timeout
@@ -22,12 +22,21 @@ from multicourse.core.files import (
     write_json,
     write_text,
 )
-from multicourse.core.settings import flag, read_mapping
-from multicourse.core.training_settings import RunSettings
+from multicourse.core.settings import Settings, flag, read_mapping
 
 FORMAT = 1
 RECORD, CONFIG, SUMMARY, LOCK = "run.json", "config.yaml", "summary.json", ".lock"
 METRICS, TENSORBOARD, CHECKPOINTS = "metrics.jsonl", "tensorboard", "checkpoints"
+
+
+class Destination(Protocol):
+    """The settings of any command that writes a run folder."""
+
+    @property
+    def out(self) -> str | None: ...
+
+    @property
+    def overwrite(self) -> bool: ...
 
 
 class BusyError(InputError):
@@ -143,7 +152,7 @@ class RunFolder:
         step = cluster.on_main(choose)
         return self.checkpoints.load(step) if step else None
 
-    def write_config(self, settings: RunSettings) -> None:
+    def write_config(self, settings: Settings) -> None:
         # Read back with --config, these would aim at an old path or delete a run.
         write_text(self.path / CONFIG, settings.replace(out=None, overwrite=False).to_yaml())
 
@@ -161,7 +170,7 @@ class RunFolder:
 
 
 @contextmanager
-def claim_run_folder(settings: RunSettings, name: str, *, wait: bool = False) -> Iterator[RunFolder]:
+def claim_run_folder(settings: Destination, name: str, *, wait: bool = False) -> Iterator[RunFolder]:
     """Lock `--out`, or a new folder under runs/. If the run never starts, the folders made for it are removed."""
     path = Path(settings.out).expanduser() if settings.out else unused_run_path(name)
     if not is_main_process():
@@ -194,7 +203,7 @@ def claim_run_folder(settings: RunSettings, name: str, *, wait: bool = False) ->
                         folder.rmdir()
 
 
-def protect_inputs(settings: RunSettings, *sources: str | None) -> None:
+def protect_inputs(settings: Destination, *sources: str | None) -> None:
     if settings.out and settings.overwrite:
         out = Path(settings.out).expanduser().resolve()
         for source in filter(None, sources):

@@ -1,0 +1,69 @@
+"""Where training on a task starts: how the task is read, and the network with a new head or a saved one."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from statistics import fmean, pstdev
+from typing import Any
+
+from multicourse.core.errors import InputError
+from multicourse.finetune.data.labels import label_positions, shown
+from multicourse.finetune.examples import Example
+from multicourse.finetune.export import Origin
+from multicourse.finetune.features import Encoder
+from multicourse.finetune.kinds.kind import Kind
+from multicourse.finetune.kinds.sentences import Regression
+from multicourse.finetune.networks import rescale_output
+from multicourse.finetune.saved_heads import Form, Head, SavedHeads, new_network
+from multicourse.finetune.settings import WindowSettings
+from multicourse.finetune.task import Task
+from multicourse.finetune.task_model import KINDS, usage_of
+
+NEW = "new"  # as --head
+
+
+def training_kind(settings: WindowSettings, task: Task, train: Sequence[Example], origin: Origin) -> Kind:
+    usage = usage_of(settings, task, None, origin.config, origin.tokenizer)
+    usage = replace(usage, threshold=0.0 if task.unanswerable else None)
+    kind = KINDS[task.kind](Encoder(origin.tokenizer, origin.config, usage.seq_len), usage, list(task.labels))
+    if isinstance(kind, Regression):
+        targets = [example.target for example in train]
+        kind.mean, kind.spread = fmean(targets), pstdev(targets) or 1.0
+    return kind
+
+
+def saved_head(origin: Origin, task: Task, asked: str | None = None) -> Head | None:
+    """The head beside the encoder to start from. Unasked, it must have just the task's labels."""
+    saved = SavedHeads.of(origin.location)
+    if (asked == NEW and NEW not in saved.heads) or not (head := saved.chosen(origin.location, asked, task.name)):
+        return None
+    known = [place for place in label_positions(task.outputs, head.task.outputs) if place is not None]
+    if KINDS[head.task.kind].head != KINDS[task.kind].head or head.task.has_labels != task.has_labels:
+        fault = f"is for {head.task.kind}, and the task is {task.kind}"
+    elif head.form == "san" and len(task.text) != 2:
+        fault = "reads a pair of texts, and the task has one"
+    elif not known or not (asked or len(known) == len(task.outputs) == len(head.task.outputs)):
+        fault = f"has the labels {shown(head.task.labels)}, and the task {shown(task.labels)}"
+    else:
+        return head
+    if asked:
+        raise InputError(f"--head {asked} {fault}.")
+    return None
+
+
+def first_network(
+    origin: Origin, kind: Kind, task: Task, head: Head | None, dropout: float | None, form: Form = "stock"
+) -> tuple[Any, bool]:
+    """The network, and whether its head is trained. `form` is that of a new one, which torch's seed decides."""
+    form = head.form if head else form
+    network, is_trained = new_network(origin.location, form, kind.head, task.outputs, origin.tokenizer, dropout)
+    if head:
+        head.copy_into(network, task.outputs)
+    if (head or is_trained) and isinstance(kind, Regression):
+        rescale_output(network, 1 / kind.spread, -kind.mean / kind.spread)
+    return network, bool(head or is_trained)
+
+
+def tune_threshold(kind: Kind, task: Task, evaluation: dict[str, Any], prefix: str = "") -> None:
+    """Abstain where that did best on dev."""
+    if task.unanswerable:
+        kind.usage = replace(kind.usage, threshold=evaluation[f"{prefix}best_{task.scored_by[0]}_thresh"])
