@@ -1,6 +1,8 @@
 """The commands of the fine-tuning stage."""
 
 from multicourse.core.command import Command
+from multicourse.finetune.meta.settings import FewshotSettings, MetaSettings
+from multicourse.finetune.multitask.settings import MultitaskSettings
 from multicourse.finetune.settings import (
     EvaluateSettings,
     FinetuneSettings,
@@ -42,5 +44,26 @@ SUBMISSION = Command(
     SubmissionSettings,
     "multicourse.finetune.submission:write_submission",
 )
+MULTITASK = Command(
+    "multitask",
+    "Train one encoder on several tasks at once, with a head for each (MT-DNN).",
+    MultitaskSettings,
+    "multicourse.finetune.multitask.multitask:train_multitask",
+    show="multicourse.finetune.meta.report:show_encoder",
+)
+META = Command(
+    "meta",
+    "Train an encoder to adapt quickly, by MAML, FOMAML, Reptile or ANIL.",
+    MetaSettings,
+    "multicourse.finetune.meta.meta:train_meta",
+    show="multicourse.finetune.meta.report:show_encoder",
+)
+FEWSHOT = Command(
+    "fewshot",
+    "Score an encoder on few-shot episodes, or make a classifier from a handful of examples.",
+    FewshotSettings,
+    "multicourse.finetune.meta.fewshot:learn_fewshot",
+    show="multicourse.finetune.meta.report:show_fewshot",
+)
 
-COMMANDS = (FINETUNE, EVALUATE, PREDICT, SCORE, SUBMISSION)
+COMMANDS = (MULTITASK, META, FEWSHOT, FINETUNE, EVALUATE, PREDICT, SCORE, SUBMISSION)

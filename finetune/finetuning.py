@@ -26,7 +26,7 @@ from multicourse.finetune import summaries
 from multicourse.finetune.data.training_data import TrainingData, read_training_data
 from multicourse.finetune.export import Origin
 from multicourse.finetune.folders import PREDICTIONS, Work
-from multicourse.finetune.recipe import loop_settings, planned_runs
+from multicourse.finetune.recipe import LESS_MEMORY, loop_settings, planned_runs
 from multicourse.finetune.settings import FinetuneSettings
 from multicourse.finetune.single_run import SingleRun
 from multicourse.finetune.start import saved_head
@@ -35,7 +35,6 @@ from multicourse.finetune.task import task_names
 from multicourse.finetune.task_model import usage_of
 
 STAGE = "finetune"
-LESS_MEMORY = "Lower --micro-batch-size, or add --recompute-activations or --deepspeed zero3. The run can then resume."
 
 
 @dataclass(frozen=True)

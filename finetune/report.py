@@ -20,7 +20,10 @@ def show_training(summary: Result) -> None:
     if summary.get("dry_run"):
         print(f"Expect {duration(summary['expected_seconds'])} of training in all.")
     elif summary["finished"] and "tasks" in summary:
-        _show_suite(summary)
+        print_suite(summary)
+        seeds, grid = (len(next(iter(summary["tasks"].values())).get(key, [])) for key in ("seeds", "grid"))
+        chosen = "each checkpoint" + ", rate and length" * (grid > 1)
+        print(f"{f'Medians of {seeds} seeds' if seeds > 1 else 'One seed'}. Dev chose {chosen}.")
     elif summary["finished"]:
         _show_task(summary)
 
@@ -48,7 +51,7 @@ def _show_task(summary: Result) -> None:
     print(printable(f"The model is in {Path(summary['out']) / 'model'}, for `multicourse predict` or transformers."))
 
 
-def _show_suite(summary: Result) -> None:
+def print_suite(summary: Result) -> None:
     order = {name: place for place, name in enumerate(PAPERS_ORDER)}
     tasks = sorted(summary["tasks"].values(), key=lambda task: order.get(task["task"], len(order)))
 
@@ -69,16 +72,11 @@ def _show_suite(summary: Result) -> None:
     mean = "-" if summary["mean"] is None else f"{100 * summary['mean']:.1f}"
     rows = [["", *titles, "Mean"], ["metric", *(task["metric"] for task in tasks), ""]]
     rows.append(["dev", *map(cell, tasks), mean])
-    if (seeds := len(tasks[0].get("seeds", []))) > 1:
+    if len(tasks[0].get("seeds", [])) > 1:
         rows += [[end, *(cell(task, end) for task in tasks), ""] for end in ("min", "max")]
     print(table(rows))
     if subsets := [f"{task['title']} ({', '.join(task['subsets'])})" for task in tasks if task["subsets"]]:
         print(printable(f"* On a subset of the data: {', '.join(subsets)}."))
-    print(
-        f"{f'Medians of {seeds} seeds' if seeds > 1 else 'One seed'}. Dev chose each checkpoint"
-        + ", rate and length" * (len(tasks[0].get("grid", [])) > 1)
-        + "."
-    )
 
 
 def _headline(result: Result) -> list[str]:

@@ -80,7 +80,7 @@ class SavedHeads:
             if not all(tensor.isfinite().all() for tensor in tensors.values()):
                 raise ValueError("some weights are NaN or infinite")
             heads = {name: _head(own, _under(tensors, f"heads/{name}/")) for name, own in record["heads"].items()}
-            learned = {part: _under(tensors, f"episodes/{part}/") for part in ("head", "rates")}
+            learned: dict[str, Any] = {part: _under(tensors, f"episodes/{part}/") for part in ("head", "rates")}
             return SavedHeads(heads, Adaptation(**record["episodes"], **learned) if "episodes" in record else None)
         except (InputError, AttributeError, KeyError, TypeError, ValueError, OSError, SafetensorError) as error:
             raise DamagedFileError(f"{found} or the weights beside it are damaged ({first_line(error)}).") from None

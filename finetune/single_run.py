@@ -24,13 +24,11 @@ from multicourse.finetune.feed import Feed
 from multicourse.finetune.folders import PREDICTIONS, resumed_loop
 from multicourse.finetune.metrics import result
 from multicourse.finetune.prediction_files import PredictionFile
-from multicourse.finetune.recipe import loop_settings
+from multicourse.finetune.recipe import ROOM, loop_settings
 from multicourse.finetune.settings import FinetuneSettings
 from multicourse.finetune.stage import Finetuning
 from multicourse.finetune.start import first_network, saved_head, training_kind, tune_threshold
 from multicourse.finetune.task_model import Description
-
-ROOM = 2  # a step has one pass and no vocabulary head, so it takes larger micro-batches than pretraining
 
 
 @dataclass
@@ -115,15 +113,8 @@ class SingleRun:
     def _facts(self) -> dict[str, Any]:
         settings, data, task = self.settings, self.data, self.data.task
         sizes = {"train": len(self.train)} | {name: len(examples) for name, examples in data.dev.items()}
-        return {
-            "task": task.name,
-            "title": task.title or task.name,
-            "kind": task.kind,
-            "labels": task.labels,
-            "metric": task.scored_by[0],
-            "train_examples": len(self.train),
+        return task.facts(sizes) | {
             "held_out": data.held_out,
-            "subsets": task.subsets(sizes),
             "lr": settings.lr[0],
             "epochs": None if settings.steps or settings.train_minutes else settings.epochs[0],
             "batch_size": settings.batch_size,

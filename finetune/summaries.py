@@ -1,7 +1,7 @@
 """Summing up several runs: the median over seeds, the best point of a grid, and a suite's table."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean, median, stdev
 from typing import Any
 
@@ -52,12 +52,18 @@ def of_sweep(runs: Mapping[str, Summary]) -> Summary:
 def of_suite(tasks: Mapping[str, Summary]) -> Summary:
     """As in the papers, the mean takes each dev set's headline score, so MNLI counts twice. WNLI does not count."""
     scores = [
-        part["metrics"][task["metric"]] / (100 if task["kind"] == "qa" else 1)
+        (task["kind"], task["metric"], part["metrics"][task["metric"]])
         for task in tasks.values()
         for part in task["sets"].values()
-        if task["task"] != "wnli" and task["metric"] != "rmse"
+        if task["task"] != "wnli"
     ]
-    return {"tasks": dict(tasks), "mean": fmean(scores) if scores else None}
+    return {"tasks": dict(tasks), "mean": mean_score(scores)}
+
+
+def mean_score(scores: Iterable[tuple[str, str, float]]) -> float | None:
+    """Of headline scores, each after its kind of task and its metric, as a fraction."""
+    fractions = [score / (100 if kind == "qa" else 1) for kind, metric, score in scores if metric != "rmse"]
+    return fmean(fractions) if fractions else None
 
 
 def _over_seeds(results: Sequence[Summary]) -> Summary:

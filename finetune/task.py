@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
@@ -63,9 +63,18 @@ class Task(Settings):
         """The names of its head's outputs."""
         return self.labels if self.has_labels else ["start", "end"] if self.kind == "qa" else ["score"]
 
-    def subsets(self, sizes: Mapping[str, int]) -> list[str]:
-        """The splits that are short of their published size. The original files have a few rows without a label."""
-        return [name for name, size in sizes.items() if size < 0.99 * self.sizes.get(name, 0)]
+    def facts(self, sizes: Mapping[str, int]) -> dict[str, Any]:
+        """For the summary of a run that had splits of these sizes."""
+        return {
+            "task": self.name,
+            "title": self.title or self.name,
+            "kind": self.kind,
+            "labels": self.labels,
+            "metric": self.scored_by[0],
+            "train_examples": sizes["train"],
+            # A few rows short is no subset: the original files have some without a label.
+            "subsets": [name for name, size in sizes.items() if size < 0.99 * self.sizes.get(name, 0)],
+        }
 
     def as_hint(self) -> "Task":
         """What a model's own task suggests about a new file, which has its own labels and layout."""
@@ -93,9 +102,21 @@ def task_names(asked: Sequence[str]) -> list[str]:
     return list(dict.fromkeys(name for item in asked for name in (GLUE if item.lower() == "glue" else [item])))
 
 
+def built_in_tasks() -> dict[str, Path]:
+    return packaged_files("multicourse.configs.tasks", ".yaml")
+
+
+def plainly(name: str) -> str:
+    """As a built-in task is spelled."""
+    return name.lower().replace("-", "").replace("_", "")
+
+
+def is_built_in(name: str) -> bool:
+    return plainly(name) in built_in_tasks()
+
+
 def task_file(name: str) -> Path:
-    known = packaged_files("multicourse.configs.tasks", ".yaml")
-    spelling = name.lower().replace("-", "").replace("_", "")
+    known, spelling = built_in_tasks(), plainly(name)
     if spelling in known:
         return known[spelling]
     if Path(name).expanduser().is_file():

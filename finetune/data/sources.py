@@ -40,6 +40,9 @@ class Splits:
             raise InputError(f"{self.where} has no {wanted}.{found}")
         return self.openers[split]()
 
+    def is_named_for(self, task: Task) -> bool:
+        return _bare(Path(self.where).resolve().name) in _own_names(task)
+
 
 def find_splits(task: Task | None, data: str | None, options: ReadingSettings, home: Path | None = None) -> Splits:
     """Without `data`, the task's hub copy, or else the files beside its own file, in `home`."""
@@ -63,7 +66,7 @@ def find_splits(task: Task | None, data: str | None, options: ReadingSettings, h
 
 
 def _folder_splits(task: Task | None, root: Path, options: ReadingSettings) -> Splits:
-    own_names = {_bare(name) for name in (task.folder, task.name) if name} if task else set()
+    own_names = _own_names(task) if task else set()
     folder = next((path for path in sorted(root.iterdir()) if path.is_dir() and _bare(path.name) in own_names), root)
     expected = task.files if task and task.files else USUAL_FILES
     openers: dict[str, Callable[[], list[Table]]] = {}
@@ -81,6 +84,10 @@ def _folder_splits(task: Task | None, root: Path, options: ReadingSettings) -> S
 
 def _open_files(paths: list[Path], options: ReadingSettings, task: Task | None) -> list[Table]:
     return [open_file(path, options, task) for path in paths]
+
+
+def _own_names(task: Task) -> set[str]:
+    return {_bare(name) for name in (task.folder, task.name) if name}
 
 
 def _bare(name: str) -> str:

@@ -26,6 +26,7 @@ class TrainingData:
     dev: dict[str, list[Example]]  # the one called dev decides what is best
     held_out: bool  # whether dev was cut from the training files
     findings: Findings
+    sampled: Sequence[str] = ()  # the dev sets of which only a part was kept
 
     @cached_property
     def fingerprint(self) -> str:

@@ -14,6 +14,11 @@ if TYPE_CHECKING:
     from multicourse.finetune.evaluation import evaluate_model
     from multicourse.finetune.finetuning import finetune_model
     from multicourse.finetune.marking import score_predictions
+    from multicourse.finetune.meta.fewshot import learn_fewshot
+    from multicourse.finetune.meta.meta import train_meta
+    from multicourse.finetune.meta.settings import FewshotSettings, MetaSettings
+    from multicourse.finetune.multitask.multitask import train_multitask
+    from multicourse.finetune.multitask.settings import MultitaskSettings
     from multicourse.finetune.prediction import predict_file
     from multicourse.finetune.settings import (
         EvaluateSettings,
@@ -48,10 +53,13 @@ __all__ = [
     "Draws",
     "EvaluateSettings",
     "ExportSettings",
+    "FewshotSettings",
     "FinetuneSettings",
     "IngredientsSettings",
     "InputError",
+    "MetaSettings",
     "MulticourseError",
+    "MultitaskSettings",
     "PredictSettings",
     "PrepareSettings",
     "PretrainSettings",
@@ -65,12 +73,15 @@ __all__ = [
     "evaluate_model",
     "export_checkpoint",
     "finetune_model",
+    "learn_fewshot",
     "make_soup",
     "predict_file",
     "prepare_corpus",
     "pretrain_encoder",
     "score_predictions",
     "train_ingredients",
+    "train_meta",
+    "train_multitask",
     "write_submission",
 ]
 
@@ -83,6 +94,11 @@ _HOMES = {
     "finetune.evaluation": ("evaluate_model",),
     "finetune.finetuning": ("finetune_model",),
     "finetune.marking": ("score_predictions",),
+    "finetune.meta.fewshot": ("learn_fewshot",),
+    "finetune.meta.meta": ("train_meta",),
+    "finetune.meta.settings": ("FewshotSettings", "MetaSettings"),
+    "finetune.multitask.multitask": ("train_multitask",),
+    "finetune.multitask.settings": ("MultitaskSettings",),
     "finetune.prediction": ("predict_file",),
     "finetune.submission": ("write_submission",),
     "finetune.settings": (

@@ -47,10 +47,10 @@ class Layout:
         first = ((step - 1) * self.ranks + rank) * self.micro_batches * size
         return [range(first + index * size, first + (index + 1) * size) for index in range(self.micro_batches)]
 
-    def describe(self) -> str:
+    def describe(self, unit: str = "sequences") -> str:
         engine = f"ZeRO-{self.zero_stage}" if self.deepspeed else "DDP" if self.ranks > 1 else None
         processes = f"{self.ranks} {local_device().type} process{'es' * (self.ranks > 1)}"
-        batches = f"{self.micro_batches} x {self.micro_batch_size} sequences a step{' each' * (self.ranks > 1)}"
+        batches = f"{self.micro_batches} x {self.micro_batch_size} {unit} a step{' each' * (self.ranks > 1)}"
         return ", ".join(filter(None, [processes, engine, self.precision, batches]))
 
     @staticmethod

@@ -1,0 +1,1 @@
+"""Learning to adapt: MAML, FOMAML, Reptile and ANIL, and few-shot classification."""

@@ -1,0 +1,130 @@
+"""Labelled files as classes, which are split between training and testing and drawn into episodes."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import xxhash
+
+from multicourse.core.console import say
+from multicourse.core.errors import InputError
+from multicourse.core.table_records import Record
+from multicourse.core.textfiles import BadLineHandler
+from multicourse.finetune.data.cells import label_key
+from multicourse.finetune.data.findings import Findings, text_key
+from multicourse.finetune.data.labelled import LabelledReader
+from multicourse.finetune.data.labels import shown
+from multicourse.finetune.data.table import Table
+from multicourse.finetune.examples import Example
+from multicourse.finetune.settings import ReadingSettings
+from multicourse.finetune.task import Task
+
+DEV_SHARE, TEST_SHARE = 0.16, 0.2
+OUT_OF_SCOPE = "oos_"  # CLINC150's parts that belong to no intent
+
+
+@dataclass(frozen=True)
+class Classes:
+    task: Task
+    members: dict[str, list[Example]]  # in an order that does not depend on the files'
+    findings: Findings
+
+    @staticmethod
+    def read(files: Sequence[str], options: ReadingSettings) -> "Classes":
+        """A text counts once in its class, or an episode could test on what it was shown."""
+        if options.kind not in (None, "classification"):
+            raise InputError(f"--kind {options.kind}: episodes and few-shot classifiers need classes.")
+        reader = LabelledReader(options.replace(kind="classification"), None)
+        examples = reader.read([_pooled(table) for table in reader.open(files)])
+        members: dict[str, dict[int, Example]] = defaultdict(dict)
+        repeats = []
+        for example in sorted(examples, key=lambda example: example.texts):
+            is_usable = example.target is not None and all(map(str.strip, example.texts))
+            if is_usable and members[example.target].setdefault(text_key(example), example) is not example:
+                repeats.append(example)
+        reader.findings.about("repeats", repeats, "with a text that its class already has, left out")
+        ordered = {label: list(members[label].values()) for label in sorted(members, key=_place)}
+        return Classes(reader.task, ordered, reader.findings)
+
+    @property
+    def fingerprint(self) -> str:
+        digest = xxhash.xxh3_128()
+        for label, examples in self.members.items():
+            digest.update(repr((label, [example.texts for example in examples])).encode())
+        return digest.hexdigest()
+
+    def large_enough(self, shots: int) -> list[str]:
+        """The classes that have an example left to test on."""
+        small = [label for label, examples in self.members.items() if len(examples) <= shots]
+        message = (
+            f"{len(small):,} classes have no more examples than --shots {shots}, and are left out: {shown(small)}."
+        )
+        self.findings.add("small_classes", len(small), message)
+        return [label for label, examples in self.members.items() if len(examples) > shots]
+
+
+def split_classes(labels: Sequence[str], ways: int, dev: int | None, test: int | None) -> dict[str, list[str]]:
+    """Train, dev and test. `labels` are in a shuffle that follows from their names alone."""
+    dev = max(round(DEV_SHARE * len(labels)), ways) if dev is None else dev
+    test = max(round(TEST_SHARE * len(labels)), ways) if test is None else test
+    if dev < ways:
+        raise InputError(f"--dev-classes {dev} is too few for an episode of --ways {ways}.")
+    if len(labels) < ways + dev + test:
+        raise InputError(
+            f"Episodes of {ways} classes need {ways} to train on, besides {dev} for dev and {test} for the test, and "
+            f"--data has {len(labels)} with enough examples. Lower --ways or --shots, or pass --test-classes 0."
+        )
+    return {"train": list(labels[test + dev :]), "dev": list(labels[test : test + dev]), "test": list(labels[:test])}
+
+
+def unseen(labels: Sequence[str], seen: Collection[str]) -> list[str]:
+    keys = set(map(label_key, seen))
+    return [label for label in labels if label_key(label) not in keys]
+
+
+class Episode(NamedTuple):
+    """Each example is its class's number among all, its number in that class, and its class's in the episode."""
+
+    support: list[tuple[int, int, int]]
+    query: list[tuple[int, int, int]]
+
+
+def draw_episode(
+    sizes: Sequence[int], ways: int, shots: int, queries: int, key: int, classes_key: int | None = None
+) -> Episode:
+    """From classes of these sizes. With the same `classes_key`, episodes have the same classes in the same order."""
+    classes = np.random.default_rng(key if classes_key is None else classes_key).choice(len(sizes), ways, replace=False)
+    chance, episode = np.random.default_rng([key, 1]), Episode([], [])
+    for way, number in enumerate(classes.tolist()):
+        rows = chance.choice(sizes[number], min(shots + queries, sizes[number]), replace=False).tolist()
+        episode.support.extend((number, row, way) for row in rows[:shots])
+        episode.query.extend((number, row, way) for row in rows[shots:])
+    return episode
+
+
+def _place(label: str) -> tuple[int, str]:
+    return xxhash.xxh3_64_intdigest(label_key(label).encode()), label
+
+
+def _pooled(table: Table) -> Table:
+    """CLINC150's own layout: an object of splits, each a list of [text, label]. Only classes are kept apart here."""
+    splits = table.sample[0]
+    if len(table.sample) > 1 or not all(
+        isinstance(rows, list) and all(map(_is_pair, rows)) for rows in splits.values()
+    ):
+        return table
+    used = [name for name in splits if not name.startswith(OUT_OF_SCOPE)]
+    say(f"{table.name}: pooling {shown(used)}" + ", without the out-of-scope rows" * (len(used) < len(splits)) + ".")
+
+    def records(_: BadLineHandler) -> Iterator[Record]:
+        for name in used:
+            for number, (text, label) in enumerate(splits[name], 1):
+                yield Record(0, {"text": text, "label": label, "id": f"{name}-{number}"})
+
+    return Table.of(table.name, records)
+
+
+def _is_pair(row: Any) -> bool:
+    return isinstance(row, list) and len(row) == 2

@@ -1,0 +1,93 @@
+"""`multicourse fewshot`: an encoder's accuracy on episodes, or a classifier from a handful of examples."""
+
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from multicourse.core.cluster import join_cluster
+from multicourse.core.console import progress_bar, say
+from multicourse.core.errors import InputError
+from multicourse.core.hardware import explaining_memory_errors, keep_freed_memory, quick_products, use_idle_cores
+from multicourse.finetune.export import Origin
+from multicourse.finetune.meta import episodes as episodic
+from multicourse.finetune.meta.adapter import Adapter, finite, head_logits
+from multicourse.finetune.meta.classes import Classes, unseen
+from multicourse.finetune.meta.classifier import make_classifier
+from multicourse.finetune.meta.episodes import Episodes
+from multicourse.finetune.meta.learner import inner_precision
+from multicourse.finetune.meta.settings import FewshotSettings
+from multicourse.finetune.saved_heads import SavedHeads
+
+
+def learn_fewshot(settings: FewshotSettings) -> dict[str, Any]:
+    """Score on episodes of `data`, or make a classifier from `train`. Under a launcher, every rank calls it."""
+    with explaining_memory_errors("Lower --seq-len."):
+        return make_classifier(settings) if settings.train else _score(settings)
+
+
+def _score(settings: FewshotSettings) -> dict[str, Any]:
+    classes = Classes.read(settings.data, settings)
+    labels, precision = _classes_to_score(settings, classes), inner_precision(settings.precision)
+    origin = Origin.of(settings.model)
+    kind = episodic.episode_kind(classes, origin, settings.seq_len)
+    episodes = Episodes(episodic.encoded(classes, labels, kind), settings, settings.seed, "test")
+    with (
+        join_cluster() as cluster,
+        quick_products(precision, cluster.device),
+        progress_bar("episodes", visible=cluster.is_main) as show,
+    ):
+        if cluster.device.type == "cpu":
+            keep_freed_memory()
+            use_idle_cores()
+        adapter = Adapter(settings, origin, kind, [settings.shots] * settings.ways, precision, cluster.device)
+        numbers, mine = range(cluster.rank, settings.episodes, cluster.size), {}
+        started, accuracies = time.perf_counter(), _adapting if adapter.learner.adapts_body else _with_a_fixed_body
+        for number, accuracy in zip(numbers, accuracies(adapter, episodes, numbers), strict=True):
+            mine[number] = accuracy
+            show(len(mine) / len(numbers), f"of {settings.episodes:,}")
+        every = cluster.merged(mine)
+    shape = settings.model_dump(include={"method", "ways", "shots", "queries", "episodes", "seed"})
+    facts = {"classes": len(labels), "inner_steps": adapter.steps * (settings.method != "nil"), "precision": precision}
+    timing = {"seconds": time.perf_counter() - started, "data": classes.findings}
+    return episodic.summed_up([every[number] for number in sorted(every)]) | shape | facts | timing
+
+
+def _classes_to_score(settings: FewshotSettings, classes: Classes) -> list[str]:
+    trainer, labels = settings.unseen_by or settings.model, classes.large_enough(settings.shots)
+    if not (adaptation := SavedHeads.of(trainer).adaptation) and settings.unseen_by:
+        raise InputError(f"--unseen-by {trainer} was not trained on episodes, so it has no classes to leave out.")
+    kept = unseen(labels, adaptation.classes if adaptation else [])
+    seen = f", and {trainer} has seen the other {len(labels) - len(kept):,}" * (len(kept) < len(labels))
+    if len(kept) < settings.ways:
+        raise InputError(
+            f"--ways {settings.ways} needs as many classes with over --shots {settings.shots} examples. "
+            f"There are {len(kept)}{seen}. To make a classifier from these rows, give them as --train."
+        )
+    say(f"Drawing from {len(kept):,} classes{seen}.")
+    return kept
+
+
+def _with_a_fixed_body(adapter: Adapter, episodes: Episodes, numbers: Sequence[int]) -> Iterator[float]:
+    """Each text that is needed is read once, for all episodes."""
+    needed = {(own, row) for number in numbers for part in episodes.at(number) for own, row, _ in part}
+    places = {example: place for place, example in enumerate(sorted(needed))}
+    table = adapter.embedded([episodes.members[own][row] for own, row in places])
+    for number in numbers:
+        (support, targets), (query, answers) = (
+            (
+                table[[places[own, row] for own, row, _ in part]],
+                torch.tensor([way for *_, way in part]).to(table.device),
+            )
+            for part in episodes.at(number)
+        )
+        yield episodic.accuracy_of(finite(head_logits(adapter.fitted_head(support, targets), query)), answers)
+
+
+def _adapting(adapter: Adapter, episodes: Episodes, numbers: Sequence[int]) -> Iterator[float]:
+    for number in numbers:
+        support, query = map(episodes.units, episodes.at(number))
+        problem, weights = adapter.fitted(support, query)
+        logits, answers = episodic.answered(problem.pieces(query), weights)
+        yield episodic.accuracy_of(finite(logits), answers)

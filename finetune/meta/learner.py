@@ -1,0 +1,129 @@
+"""A transformer as the inner loop sees it: a mapping of weights, and batches whose losses are functions of one."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.func import functional_call
+
+from multicourse.core.errors import InputError
+from multicourse.core.hardware import DTYPES, choose_precision, local_device
+from multicourse.core.kernels import layer_stack
+from multicourse.core.packed import ARCHITECTURES
+from multicourse.core.stage import moved
+from multicourse.finetune.features import Feature
+from multicourse.finetune.feed import Unit
+from multicourse.finetune.kinds.kind import Kind
+from multicourse.finetune.meta.inner import InnerLoop, Weights
+from multicourse.finetune.multitask.shared_encoder import SharedEncoder, head_of
+from multicourse.finetune.networks import depths, widened
+from multicourse.finetune.task_model import BATCH_TOKENS, unit_batches
+
+BODY, RATES = "base_model.", "inner_rates"
+
+
+def inner_precision(asked: str) -> str:
+    """Inner gradients are not scaled, so `auto` never means fp16."""
+    precision = choose_precision(asked, local_device())
+    return "fp32" if precision == "fp16" and asked != "fp16" else precision
+
+
+def adapting(model: SharedEncoder, freeze: Sequence[str], *, head_only: bool = False) -> list[str]:
+    """The parameters that an inner loop changes. What the body has above its top layer goes with that layer."""
+    top, frozen = len(layer_stack(model)), set()
+    for item in freeze:
+        first, _, last = item.replace("embeddings", "0").partition("-")
+        if not int(first) <= int(last or first) <= top:
+            raise InputError(f"--freeze {item}: the model has the embeddings, and layers 1 to {top} from the bottom.")
+        frozen |= set(range(int(first), int(last or first) + 1))
+    return [
+        name
+        for name, depth in depths(model).items()
+        if head_of(name) is not None
+        or (name.startswith(BODY) and not head_only and min(top + 1 - depth, top) not in frozen)
+    ]
+
+
+class Learner:
+    def __init__(self, model: SharedEncoder, names: Sequence[str], precision: str, rows: int | None = None) -> None:
+        """`names` are the parameters that adapt. `rows` limits what is run at once."""
+        self.model, self.names, self.precision, self.rows = model, names, precision, rows
+        self.adapts_body = any(name.startswith(BODY) for name in names)
+        words = model.base_model.get_input_embeddings().weight
+        owners = [name for name, parameter in model.named_parameters() if parameter is words]
+        self.words = owners[0] if model.config.model_type in ARCHITECTURES else None
+
+
+@dataclass(eq=False)
+class Piece:
+    """As much of a batch as is run at once. Called with weights, it gives its part of the batch's mean loss."""
+
+    problem: "Problem"
+    features: list[Feature]
+    count: int  # of the whole batch
+    is_reused: bool
+    read: Any = None  # the body's output, where no step can change it
+
+    def __post_init__(self) -> None:
+        self.inputs = moved(self.problem.kind.encoder.padded(self.features), self.problem.device)
+        self.body_inputs = self.inputs
+        if (rows := self.problem.rows) is not None:
+            self.body_inputs = self.inputs | {"input_ids": torch.searchsorted(rows, self.inputs["input_ids"])}
+
+    def __call__(self, weights: Weights) -> Tensor:
+        return self.problem.kind.loss(self.logits(weights), self.features) / max(self.count, 1)
+
+    def logits(self, weights: Weights) -> Tensor:
+        problem, learner = self.problem, self.problem.learner
+        # Autocast's cache would keep a copy of every step's weights.
+        with torch.autocast(problem.device.type, DTYPES[learner.precision], learner.precision != "fp32", False):
+            read = self.read or functional_call(learner.model.base_model, _under(weights, BODY), (), self.body_inputs)
+            if self.is_reused and not learner.adapts_body:
+                self.read = read
+            output = learner.model.answer(problem.head, read, self.inputs, _under(weights, f"heads.{problem.head}."))
+        return widened(problem.kind.logits(output)[: len(self.features), ..., problem.columns])
+
+
+class Problem:
+    """One task for a learner. Its `weights` are the model's in at least fp32, and pass gradients on to it."""
+
+    def __init__(
+        self, learner: Learner, head: int, kind: Kind, units: Sequence[Unit] | None, columns: slice = slice(None)
+    ) -> None:
+        """`units` are all that will be read, if known. `columns` are the head's outputs that count."""
+        self.learner, self.head, self.kind, self.columns = learner, head, kind, columns
+        self.weights = {name: widened(own) for name, own in learner.model.named_parameters() if name != RATES}
+        self.device, self.rows = next(iter(self.weights.values())).device, None
+        if learner.words and units:
+            # No step moves a word that the task lacks, and the whole table is most of a small model. The ids up to the
+            # padding's keep their numbers, which some models compare with.
+            ids = [np.arange(max(kind.encoder.pad_id, learner.model.config.pad_token_id or 0, 1) + 1)]
+            ids += [feature.ids for unit in units for feature in unit]
+            self.rows = torch.from_numpy(np.unique(np.concatenate(ids))).to(self.device)
+            self.weights[learner.words] = self.weights[learner.words].index_select(0, self.rows)
+
+    @property
+    def start(self) -> Weights:
+        """Without the other tasks' heads."""
+        return {name: weight for name, weight in self.weights.items() if head_of(name) in (None, self.head)}
+
+    def pieces(self, units: Sequence[Unit], *, is_reused: bool = False) -> list[Piece]:
+        count, tokens = sum(map(self.kind.count, units)), 2 * BATCH_TOKENS[self.device.type]
+        return [Piece(self, features, count, is_reused) for features in unit_batches(units, self.learner.rows, tokens)]
+
+    def inner_loop(self, support: Sequence[Sequence[Unit]], rates: Tensor, seed: int | None = None) -> InnerLoop:
+        """`support` has a batch for each step, and `rates` a column for each of the learner's names."""
+        uses, distinct = Counter(map(id, support)), {id(batch): batch for batch in support}
+        pieces = {key: self.pieces(batch, is_reused=uses[key] > 1) for key, batch in distinct.items()}
+        own = [at for at, name in enumerate(self.learner.names) if head_of(name) in (None, self.head)]
+        return InnerLoop(
+            [self.learner.names[at] for at in own], rates[:, own], [pieces[id(batch)] for batch in support], seed
+        )
+
+
+def _under(weights: Weights, prefix: str) -> Weights:
+    return {name.removeprefix(prefix): weight for name, weight in weights.items() if name.startswith(prefix)}

@@ -1,0 +1,108 @@
+"""Meta-learning in which each task is a data set with a head of its own (Dou et al. 2019)."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from multicourse.core.cluster import Cluster
+from multicourse.core.errors import InputError
+from multicourse.core.layout import Layout
+from multicourse.core.optimizer import Pace
+from multicourse.core.stage import Metrics, Outcome
+from multicourse.core.training_settings import TrainingSettings
+from multicourse.finetune.data.subsets import by_query
+from multicourse.finetune.data.training_data import TrainingData
+from multicourse.finetune.feed import Feed, Unit
+from multicourse.finetune.meta.outer import Outer, Trial, inner_steps
+from multicourse.finetune.meta.run import MetaRun
+from multicourse.finetune.multitask.order import TaskOrder
+from multicourse.finetune.multitask.stage import SeveralTasks
+from multicourse.finetune.multitask.tasks_run import TasksRun
+from multicourse.finetune.recipe import USUAL_BATCH
+from multicourse.finetune.summaries import Summary
+from multicourse.finetune.task import plainly, task_names
+
+
+class OnTasks(SeveralTasks[Trial]):
+    def __init__(self, outer: Outer, feeds: Sequence[Feed], target: int | None) -> None:
+        super().__init__(outer.model, feeds)
+        self.outer, self.settings, self.decay, self._target = outer, outer.settings, outer.settings.decay, target
+        power = 1 if self.settings.sampling == "proportional" else 0
+        self.order = TaskOrder([feed.epochs.steps for feed in feeds], power, self.settings.seed)
+
+    def batch(self, positions: range, progress: float) -> Trial:
+        task, earlier = self._drawn(positions.start, progress)
+        return Trial(task, *self._batches(self.feeds[task], earlier), progress)
+
+    def held_out_batches(self, size: int, rank: int, ranks: int) -> Iterator[Trial]:
+        """Every rank adapts to each task alike, and then scores its share of the dev set."""
+        for task, feed in enumerate(self.feeds):
+            places = list(range(rank, len(feed.dev_features), ranks))
+            query = [[feed.dev_features[at]] for at in places]
+            yield Trial(task, self._batches(feed, 0)[0], query, held_out=places, count=sum(map(feed.kind.count, query)))
+
+    def forward(self, batch: Trial, measure: bool) -> Outcome:
+        kind = self.feeds[batch.head].kind
+        if batch.held_out is None:
+            return self.outcome(batch.head, self.outer.loss(batch, kind), 1, {})
+        problem, weights = self.outer.adapted(batch, kind)
+        places = {id(feature): at for (feature,), at in zip(batch.query, batch.held_out, strict=True)}
+        loss, outputs = torch.zeros((), device=problem.device), dict[int, Any]()
+        for piece in problem.pieces(batch.query):
+            logits = piece.logits(weights)
+            loss += kind.loss(logits, piece.features)
+            own = kind.outputs(logits.nan_to_num(0, 0, 0), piece.features)  # the loss shows a run gone wrong
+            outputs |= {places[id(feature)]: output for feature, output in zip(piece.features, own, strict=True)}
+        return self.outcome(batch.head, loss, batch.count, outputs)
+
+    def pace(self, parameter: str) -> Pace:
+        return self.outer.pace(parameter) or super().pace(parameter)
+
+    def idle_parts(self, step: int, progress: float) -> list[str]:
+        size = self.settings.tasks_per_step
+        return self.all_but({self._drawn(draw, progress)[0] for draw in range((step - 1) * size, step * size)})
+
+    def _drawn(self, draw: int, progress: float) -> tuple[int, int]:
+        if self._target is not None and progress >= 1 - self.settings.target_share:
+            return self._target, draw
+        return self.order.at(draw)
+
+    def _batches(self, feed: Feed, draw: int) -> tuple[list[list[Unit]], list[Unit]]:
+        """The support batches and the query. All are of one epoch, so the query has none of the support's examples."""
+        steps, queries = inner_steps(self.settings), int(self.settings.algorithm != "reptile")
+        taken = min(steps + queries, feed.epochs.steps)
+        epoch, turn = divmod(draw, feed.epochs.steps // taken)
+        first, size = epoch * feed.epochs.steps + turn * taken, feed.batch_size
+        batches = [feed.drawn(range(at * size, (at + 1) * size)) for at in range(first, first + taken)]
+        query = batches.pop() if queries else []
+        return [batches[step % len(batches)] for step in range(steps)], query
+
+
+class TasksMetaRun(MetaRun, TasksRun):
+    def batch_size(self, data: TrainingData) -> int:
+        """A small set is halved, into a support batch and a query."""
+        size = len(by_query(data.train)) if data.task.kind == "ranking" else len(data.train)
+        if size < 2:
+            raise InputError(f"{data.task.name} has one example to train on, and needs another to be tested on.")
+        return min(self.settings.batch_size or USUAL_BATCH, size // 2)
+
+    def prepared(self) -> tuple[OnTasks, TrainingSettings, Layout]:
+        settings, names = self.settings, list(self.tasks)
+        spellings = (task_names(settings.tasks), names)
+        numbers = {plainly(name): number for own in spellings for number, name in enumerate(own)}
+        if settings.target and plainly(settings.target) not in numbers:
+            raise InputError(f"--target {settings.target} should be one of --tasks: {', '.join(names)}.")
+        batches = sum(feed.epochs.steps for feed in self.feeds)
+        outer, training, layout = self.outer(batches / (settings.tasks_per_step * inner_steps(settings)))
+        return OnTasks(outer, self.feeds, numbers.get(plainly(settings.target or ""))), training, layout
+
+    def results(self, saved: Path, evaluation: Metrics, precision: str, cluster: Cluster) -> Summary:
+        """Those of the last evaluation, in which each task had its inner steps."""
+        tasks = self.facts()["tasks"]
+        for feed in self.feeds:
+            metrics = {name: evaluation[f"{feed.task.name}/{name}"] for name in feed.task.scored_by}
+            dev = {"examples": len(feed.dev), "metrics": metrics}
+            tasks[feed.task.name] |= dev | {"sets": {"dev": dev}}
+        return {"algorithm": self.settings.algorithm, "tasks": tasks, "mean": evaluation["mean"]}

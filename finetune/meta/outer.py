@@ -1,0 +1,128 @@
+"""One task's part in an outer step, as a loss that the engine can treat as any other."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+
+from multicourse.core.optimizer import Pace
+from multicourse.finetune.feed import LOSS, Unit
+from multicourse.finetune.kinds.kind import Kind
+from multicourse.finetune.meta import gradients
+from multicourse.finetune.meta.inner import InnerLoop, Weights
+from multicourse.finetune.meta.learner import RATES, Learner, Problem, adapting
+from multicourse.finetune.meta.settings import BASELINES, SECOND_ORDER, MetaSettings
+from multicourse.finetune.multitask.shared_encoder import SharedEncoder
+from multicourse.finetune.networks import speed_up, widened
+
+USUAL_STEPS, RATE_FOR_DATA_SETS = 5, 1e-3
+# A head's curvature grows with the largest class's share, so the rate that is stable for five classes is not for two.
+RATE_FOR_EPISODES, USUAL_WAYS = 0.1, 5
+FADING_SHARE = 0.5  # of the run, over which the multi-step loss comes to rest on the last step
+RATES_RATE = 0.01  # the outer rate of the inner rates' logarithms, which at the encoder's would hardly move
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One task of an outer step or an evaluation."""
+
+    head: int
+    support: Sequence[Sequence[Unit]]  # a batch for each inner step
+    query: Sequence[Unit]
+    progress: float = 0.0
+    columns: slice = field(default_factory=lambda: slice(None))
+    held_out: list[int] | None = None  # in an evaluation, what its outputs are of
+    count: int = 1
+
+    @property
+    def units(self) -> list[Unit]:
+        batches = {id(batch): batch for batch in (*self.support, self.query)}
+        return [unit for batch in batches.values() for unit in batch]
+
+    @property
+    def counts(self) -> Mapping[str, int]:
+        return {LOSS: self.count}
+
+    @property
+    def tokens(self) -> int:
+        return sum(len(feature.ids) for unit in self.units for feature in unit)
+
+
+def inner_steps(settings: MetaSettings) -> int:
+    return settings.inner_steps or USUAL_STEPS
+
+
+def inner_rate(settings: MetaSettings) -> float:
+    for_episodes = RATE_FOR_EPISODES * min(settings.ways / USUAL_WAYS, 1)
+    return settings.inner_lr or (RATE_FOR_DATA_SETS if settings.tasks else for_episodes)
+
+
+def with_rates(model: SharedEncoder, settings: MetaSettings) -> SharedEncoder:
+    """Adds the learned rates, as logarithms of multiples of --inner-lr. They are flat, to escape weight decay."""
+    if settings.learned_rates:
+        size = inner_steps(settings) * len(adapting(model, settings.freeze, head_only=settings.algorithm == "anil"))
+        model.register_parameter(RATES, nn.Parameter(torch.zeros(size)))
+    return model
+
+
+def rates_of(model: SharedEncoder, settings: MetaSettings, names: Sequence[str]) -> Tensor:
+    """[steps, names]"""
+    shape, like = (inner_steps(settings), len(names)), widened(next(model.heads.parameters()))
+    multiples = widened(getattr(model, RATES)).exp() if settings.learned_rates else like.new_ones(shape)
+    return inner_rate(settings) * multiples.view(shape)
+
+
+class Outer:
+    def __init__(self, model: SharedEncoder, settings: MetaSettings, precision: str) -> None:
+        self.model, self.settings = model, settings
+        names = adapting(model, settings.freeze, head_only=settings.algorithm == "anil")
+        self.learner = Learner(model, names, precision, settings.micro_batch_size)
+        speed_up(model, twice_differentiable=settings.algorithm in SECOND_ORDER and self.learner.adapts_body)
+
+    def loss(self, trial: Trial, kind: Kind) -> Tensor:
+        """The task's outer loss, with the algorithm's gradient.
+
+        Every parameter gets one, in the same order whatever the task, which lets ranks take different tasks under ZeRO.
+        """
+        settings, problem = self.settings, Problem(self.learner, trial.head, kind, trial.units, trial.columns)
+        tensors = dict(problem.weights)
+        with _outside_autocast(problem):
+            if settings.algorithm in BASELINES:
+                outer = gradients.without_adapting(problem.start, problem.pieces(trial.units))
+            else:
+                loop = problem.inner_loop(trial.support, self._rates(), seed=int(torch.randint(2**62, ())))
+                outer = self._gradient(loop, problem, trial)
+                tensors |= {RATES: loop.rates} if settings.learned_rates else {}
+        known = {**outer.by_weight, RATES: outer.by_rate}
+        return gradients.with_gradient(outer.loss, list(tensors.values()), list(map(known.get, tensors)))
+
+    def adapted(self, trial: Trial, kind: Kind) -> tuple[Problem, Weights]:
+        problem = Problem(self.learner, trial.head, kind, trial.units)
+        with _outside_autocast(problem):
+            return problem, problem.inner_loop(trial.support, self._rates()).adapted(problem.start)
+
+    def pace(self, parameter: str) -> Pace | None:
+        return self.at_rate(RATES_RATE) if parameter == RATES else None
+
+    def at_rate(self, peak: float) -> Pace:
+        assert self.settings.lr
+        return Pace(scale=peak / self.settings.lr)
+
+    def _rates(self) -> Tensor:
+        return rates_of(self.model, self.settings, self.learner.names)
+
+    def _gradient(self, loop: InnerLoop, problem: Problem, trial: Trial) -> gradients.OuterGradient:
+        settings = self.settings
+        if settings.algorithm == "reptile":
+            return gradients.reptile(loop, problem.start)
+        faded = trial.progress / FADING_SHARE if settings.multi_step_loss else None
+        is_second = settings.algorithm in SECOND_ORDER and trial.progress >= settings.first_order_share
+        order = gradients.second_order if is_second else gradients.first_order
+        query = problem.pieces(trial.query, is_reused=settings.multi_step_loss)
+        return order(loop, problem.start, query, gradients.step_shares(len(trial.support), faded))
+
+
+def _outside_autocast(problem: Problem) -> torch.autocast:
+    """The engine's autocast covers a whole forward pass, and this one has backward passes in it."""
+    return torch.autocast(problem.device.type, enabled=False)

@@ -1,0 +1,1 @@
+"""One encoder trained on several tasks, with a head for each. Meta-learning builds on the same parts."""

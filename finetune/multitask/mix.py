@@ -1,0 +1,56 @@
+"""From --tasks and --data to each task's examples."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from multicourse.core.errors import InputError
+from multicourse.finetune.data.sources import find_splits
+from multicourse.finetune.data.subsets import sample
+from multicourse.finetune.data.training_data import TrainingData, read_training_data
+from multicourse.finetune.multitask.settings import MixSettings
+from multicourse.finetune.settings import FinetuneSettings, ReadingSettings
+from multicourse.finetune.task import is_built_in, load_task, task_file, task_names
+
+MOST_TASKS = 500
+# These describe the user's plain files. A task knows its own columns.
+COLUMN_OPTIONS = {"text_field", "label_field", "kind"}
+
+
+def read_mix(settings: MixSettings) -> dict[str, TrainingData]:
+    items = task_names(settings.tasks)
+    if len(items) > MOST_TASKS:
+        raise InputError(f"--tasks names {len(items):,} tasks, and a run takes {MOST_TASKS} at most.")
+    sources = {item: _source(item, settings) for item in items}  # a slip in the last is found before any is read
+    tasks: dict[str, TrainingData] = {}
+    for item, source in sources.items():
+        data = read_training_data(source, item if source.task else None)
+        for name, other in tasks.items():
+            if name == data.task.name:
+                raise InputError(f"--tasks has two tasks called {name}. Rename a file, or name it in a task file.")
+            if other.train[0].source == data.train[0].source and other.fingerprint == data.fingerprint:
+                raise InputError(f"{name} and {data.task.name} would both be read from {data.train[0].source}.")
+        if settings.dev_rows:
+            dev = {name: sample(rows, data.task.kind, 0, settings.dev_rows) for name, rows in data.dev.items()}
+            data = replace(data, dev=dev, sampled=[name for name in dev if len(dev[name]) < len(data.dev[name])])
+        tasks[data.task.name] = data
+    return tasks
+
+
+def _source(item: str, settings: MixSettings) -> FinetuneSettings:
+    """How `finetune` would be told to read this task."""
+    shared, path = {"model", "dev_share", *ReadingSettings.model_fields}, Path(item).expanduser()
+    if not is_built_in(item) and path.exists() and path.suffix.lower() not in (".yaml", ".yml"):
+        where = {"data": item} if path.is_dir() else {"train": [item]}
+        return FinetuneSettings(**settings.model_dump(include=shared), **where)
+    options = settings.model_dump(include=shared - COLUMN_OPTIONS)
+    return FinetuneSettings(**options, task=[item], data=_folder(item, settings))
+
+
+def _folder(item: str, settings: MixSettings) -> str | None:
+    """The folder that has the task's training set: for a task file its own, or else one of --data."""
+    task, own = load_task(item), [] if is_built_in(item) else [str(task_file(item).parent)]
+    places = [*own, *settings.data] if task.files else [*settings.data, *own]
+    found = {place: splits for place in places if "train" in (splits := find_splits(task, place, settings)).openers}
+    # Any train.tsv would pass for the task's, so a folder with the task's name comes first.
+    named = [place for place, splits in found.items() if splits.is_named_for(task)]
+    return next(iter([*named, *found, *settings.data]), None)

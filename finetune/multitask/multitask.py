@@ -1,0 +1,73 @@
+"""`multicourse multitask`: one encoder, a head for each task, and one task in each step (MT-DNN)."""
+
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from multicourse.core.cluster import Cluster
+from multicourse.core.console import say
+from multicourse.core.errors import InputError, did_you_mean
+from multicourse.core.layout import Layout
+from multicourse.core.stage import Metrics
+from multicourse.core.training_settings import TrainingSettings
+from multicourse.finetune.data.training_data import TrainingData
+from multicourse.finetune.evaluation import predictions_of
+from multicourse.finetune.metrics import result
+from multicourse.finetune.multitask.encoder_run import train_encoder
+from multicourse.finetune.multitask.settings import MultitaskSettings
+from multicourse.finetune.multitask.stage import Multitask
+from multicourse.finetune.multitask.tasks_run import TasksRun
+from multicourse.finetune.recipe import LESS_MEMORY, ROOM, USUAL_BATCH, shared_evenly
+from multicourse.finetune.saved_heads import Form
+from multicourse.finetune.summaries import Summary, of_suite
+from multicourse.finetune.task import is_built_in
+from multicourse.finetune.task_model import Description
+
+
+def train_multitask(settings: MultitaskSettings) -> dict[str, Any]:
+    """Train one encoder on several tasks, or resume doing so. Under a launcher, every rank calls it."""
+    return train_encoder(MultitaskRun.command, settings, lambda: MultitaskRun(settings), LESS_MEMORY)
+
+
+class MultitaskRun(TasksRun):
+    command = "multitask"
+    settings: MultitaskSettings
+
+    def batch_size(self, data: TrainingData) -> int:
+        return self.settings.batch_size or shared_evenly(USUAL_BATCH)
+
+    def form(self, data: TrainingData) -> Form:
+        is_pair = data.task.kind == "classification" and len(data.train[0].texts) == 2
+        return "san" if is_pair and self.settings.pair_head == "san" else "stock"
+
+    def heads(self) -> list[Any]:
+        heads = dict(zip(self.tasks, super().heads(), strict=True))
+        for name, rate in self.settings.task_dropout.items():
+            if name in heads:
+                for layer in (module for module in heads[name].modules() if isinstance(module, nn.Dropout)):
+                    layer.p = rate
+            elif not is_built_in(name):  # a preset may name tasks that the user left out
+                raise InputError(f"--task-dropout: {name} is not one of --tasks.{did_you_mean(name, heads)}")
+        return list(heads.values())
+
+    def prepared(self) -> tuple[Multitask, TrainingSettings, Layout]:
+        stage = Multitask(self.model(), self.feeds, self.settings)
+        steps = sum(feed.epochs.steps for feed in self.feeds)
+        training = self.loop_settings(steps, batch_size=self.feeds[0].batch_size, seq_len=max(stage.widest, 8))
+        shares = (f"{name} {share:.1%}" for name, share in zip(self.tasks, stage.order.shares, strict=True))
+        say(f"An epoch is {steps:,} steps: {', '.join(shares)}.")
+        return stage, training, Layout.of(training, room=ROOM)
+
+    def results(self, saved: Path, evaluation: Metrics, precision: str, cluster: Cluster) -> Summary:
+        """The scores that are reported are those of the files, as `evaluate` would find them."""
+        tasks = self.facts()["tasks"]
+        for feed, (name, data) in zip(self.feeds, self.tasks.items(), strict=True):
+            model = Description.of(str(saved), head=name).load(feed.kind.usage, data.task.labels, precision, cluster)
+            sets = {
+                split: result(data.task, examples, predictions_of(model, examples, self.findings[name]))
+                for split, examples in data.dev.items()
+            }
+            threshold = {"threshold": feed.kind.usage.threshold, "threshold_tuned_on_dev": True}
+            tasks[name] |= sets["dev"] | {"sets": sets} | (threshold if data.task.unanswerable else {})
+        return of_suite(tasks)

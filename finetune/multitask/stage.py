@@ -1,0 +1,92 @@
+"""Multi-task learning as the training loop sees it. Each step is one batch of one task, the same on every rank."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from multicourse.core.optimizer import Pace
+from multicourse.core.stage import Metrics, Outcome, Stage, StageBatch
+from multicourse.finetune.feed import LOSS, Feed, TaskBatch
+from multicourse.finetune.multitask.order import TaskOrder
+from multicourse.finetune.multitask.settings import MultitaskSettings
+from multicourse.finetune.multitask.shared_encoder import SharedEncoder, head_of
+from multicourse.finetune.networks import speed_up
+from multicourse.finetune.summaries import mean_score
+from multicourse.finetune.task_model import logits_of
+
+USUAL_TEMPERATURE = 2
+
+
+class SeveralTasks(Stage[StageBatch]):
+    """What stages with a head for each task share: figures by task, and heads that rest while others learn."""
+
+    model: SharedEncoder
+
+    def __init__(self, model: SharedEncoder, feeds: Sequence[Feed]) -> None:
+        self.model, self.feeds, self.loss_weights, self.headline = model, feeds, {LOSS: 1.0}, "mean"
+
+    def outcome(self, task: int, loss: Tensor, count: int, outputs: Mapping[int, Any]) -> Outcome:
+        by_task = loss.new_zeros(len(self.feeds), 2)
+        by_task[task, 0], by_task[task, 1] = loss.detach(), count
+        return Outcome({LOSS: loss}, {"by_task": by_task}, {(task, at): own for at, own in outputs.items()})
+
+    def metrics(self, tallies: Mapping[str, Tensor]) -> Metrics:
+        sums = zip(self.feeds, tallies["by_task"].tolist(), strict=True)
+        return {f"loss/{feed.task.name}": loss / count for feed, (loss, count) in sums if count}
+
+    def judge(self, outputs: Mapping[tuple[int, int], Any]) -> Metrics:
+        by_task: list[dict[int, Any]] = [{} for _ in self.feeds]
+        for (task, place), output in outputs.items():
+            by_task[task][place] = output
+        figures: Metrics = {}
+        for feed, own in zip(self.feeds, by_task, strict=True):
+            for name, value in feed.judge(own).items():
+                figures[f"loss/{feed.task.name}" if name == "loss" else f"{feed.task.name}/{name}"] = value
+        tasks = [feed.task for feed in self.feeds]
+        scores = [(task.kind, task.scored_by[0], figures[f"{task.name}/{task.scored_by[0]}"] or 0) for task in tasks]
+        return figures | {"mean": mean_score(scores)}
+
+    def pace(self, parameter: str) -> Pace:
+        return Pace() if (head := head_of(parameter)) is None else Pace(part=self.feeds[head].task.name)
+
+    def all_but(self, tasks: Collection[int]) -> list[str]:
+        return [feed.task.name for number, feed in enumerate(self.feeds) if number not in tasks]
+
+
+class Multitask(SeveralTasks[TaskBatch]):
+    def __init__(self, model: SharedEncoder, feeds: Sequence[Feed], settings: MultitaskSettings) -> None:
+        super().__init__(model, feeds)
+        self.settings, self.optimizer, self._batch_size = settings, settings.optimizer, feeds[0].batch_size
+        powers = {"proportional": 1, "uniform": 0, "temperature": 1 / (settings.temperature or USUAL_TEMPERATURE)}
+        self.order = TaskOrder([feed.epochs.steps for feed in feeds], powers[settings.sampling], settings.seed)
+        self.widest = max(feed.widest for feed in feeds)
+        speed_up(model, recompute=settings.recompute_activations)
+
+    def batch(self, positions: range, progress: float) -> TaskBatch:
+        step, first = divmod(positions.start, self._batch_size)
+        task, earlier = self.order.at(step)
+        first += earlier * self._batch_size
+        return replace(self.feeds[task].batch(range(first, first + len(positions))), task=task)
+
+    def batches(self, parts: Sequence[range], progress: float) -> list[TaskBatch]:
+        """Micro-batches are sized for the longest task, so a short one takes several at once."""
+        feed = self.feeds[self.order.at(parts[0].start // self._batch_size)[0]]
+        joined = 1 if self.settings.micro_batch_size else self.widest // feed.widest
+        groups = [parts[first : first + joined] for first in range(0, len(parts), joined)]
+        return [self.batch(range(group[0].start, group[-1].stop), progress) for group in groups]
+
+    def held_out_batches(self, size: int, rank: int, ranks: int) -> Iterator[TaskBatch]:
+        for task, feed in enumerate(self.feeds):
+            yield from (replace(batch, task=task) for batch in feed.held_out_batches(size * self.widest, rank, ranks))
+
+    def forward(self, batch: TaskBatch, measure: bool) -> Outcome:
+        feed = self.feeds[batch.task]
+        logits = logits_of(partial(self.model, batch.task), feed.kind, batch.inputs, batch.features)
+        loss = feed.kind.loss(logits, batch.features)
+        return self.outcome(batch.task, loss, batch.counts[LOSS], feed.outputs(logits, batch))
+
+    def idle_parts(self, step: int, progress: float) -> list[str]:
+        return self.all_but([self.order.at(step - 1)[0]])

@@ -1,0 +1,67 @@
+"""What `multitask` and `meta` share when their tasks are data sets: a feed and a head for each."""
+
+from abc import abstractmethod
+from typing import Any
+
+from multicourse.core.stage import Metrics
+from multicourse.finetune.data.findings import Findings
+from multicourse.finetune.data.training_data import TrainingData
+from multicourse.finetune.feed import Feed
+from multicourse.finetune.kinds.sentences import Regression
+from multicourse.finetune.multitask.encoder_run import EncoderRun
+from multicourse.finetune.multitask.mix import read_mix
+from multicourse.finetune.multitask.settings import MixSettings
+from multicourse.finetune.multitask.shared_encoder import SharedEncoder, as_head
+from multicourse.finetune.networks import rescale_output
+from multicourse.finetune.saved_heads import Form, Head, SavedHeads
+from multicourse.finetune.start import first_network, saved_head, training_kind, tune_threshold
+from multicourse.finetune.summaries import Summary
+
+
+class TasksRun(EncoderRun):
+    def __init__(self, settings: MixSettings) -> None:
+        self.tasks = read_mix(settings)
+        super().__init__(settings)
+        self.fingerprint = [[name, data.fingerprint] for name, data in self.tasks.items()]
+        self.findings = {name: Findings(data.findings) for name, data in self.tasks.items()}
+        self.feeds = [self._feed(data) for data in self.tasks.values()]
+
+    @abstractmethod
+    def batch_size(self, data: TrainingData) -> int: ...
+
+    def form(self, data: TrainingData) -> Form:
+        """That of a new head."""
+        return "stock"
+
+    def heads(self) -> list[Any]:
+        heads = []
+        for feed, data in zip(self.feeds, self.tasks.values(), strict=True):
+            saved = saved_head(self.origin, data.task)
+            network, _ = first_network(self.origin, feed.kind, data.task, saved, self.settings.dropout, self.form(data))
+            heads.append(as_head(network))
+        return heads
+
+    def facts(self) -> Summary:
+        tasks = {}
+        for name, data in self.tasks.items():
+            task, sizes = data.task, {"train": len(data.train)} | {split: len(own) for split, own in data.dev.items()}
+            tasks[name] = task.facts(sizes) | {"held_out": data.held_out, "data": self.findings[name]}
+            tasks[name]["subsets"] = list(dict.fromkeys([*tasks[name]["subsets"], *data.sampled]))
+        return {"tasks": tasks}
+
+    def settle(self, evaluation: Metrics) -> None:
+        for feed in self.feeds:
+            tune_threshold(feed.kind, feed.task, evaluation, f"{feed.task.name}/")
+
+    def saved_heads(self, model: SharedEncoder) -> tuple[SavedHeads, str]:
+        heads = {}
+        for feed, network in zip(self.feeds, model.heads, strict=True):
+            if isinstance(feed.kind, Regression):
+                rescale_output(network, feed.kind.spread, feed.kind.mean)
+            heads[feed.task.name] = Head.of(network, feed.task, feed.kind.usage)
+        return SavedHeads(heads), "on " + ", ".join(f"`{name}`" for name in heads)
+
+    def _feed(self, data: TrainingData) -> Feed:
+        settings, kind = self.settings, training_kind(self.settings, data.task, data.train, self.origin)
+        order = {"batch_size": self.batch_size(data), "seed": settings.seed, "candidates": settings.candidates}
+        return Feed(kind, data.task, data.train, data.dev["dev"], self.findings[data.task.name], **order)
