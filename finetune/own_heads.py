@@ -9,7 +9,8 @@ from torch.nn import functional
 from multicourse.finetune.networks import NEW_HEAD_SPREAD, widened
 
 ANSWER_STEPS, USUAL_DROPOUT = 5, 0.1
-FEATURE_LENGTH = 10.0  # the same for every encoder, so that one inner rate suits them all
+# The same for every encoder, and long enough that the head learns at a rate which the encoder can bear.
+FEATURE_LENGTH = 32.0
 
 
 class Output(NamedTuple):

@@ -1,12 +1,14 @@
 """Small corpora, models and launches that many tests share."""
 
 import json
+import multiprocessing
 import os
 import random
 import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import contextmanager
 from pathlib import Path
@@ -171,11 +173,36 @@ def output_of(process):
 
 
 def on_two_ranks(*jobs):
+    """Rank 0's results of these commands, each perhaps with a step to stop after.
+
+    The ranks are forked from a server that has its imports done, which cost more than a small run.
+    """
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["tests.workers.in_turn"])
     jobs = [job if isinstance(job, tuple) else (job, None) for job in jobs]
-    output = output_of(start(torchrun("-m", "tests.workers.in_turn", json.dumps(jobs))))
-    results = [json.loads(line) for line in output.splitlines() if line.startswith("{")]
+    meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
+    with tempfile.NamedTemporaryFile("r") as output, tempfile.NamedTemporaryFile("r") as errors:
+        shared = jobs, os.environ | meeting, output.name, errors.name
+        ranks = [context.Process(target=_be_rank, args=(rank, *shared)) for rank in range(2)]
+        try:
+            for rank in ranks:
+                rank.start()
+            wait_for(
+                lambda: any(rank.exitcode for rank in ranks) or not any(rank.is_alive() for rank in ranks), 600, 0.1
+            )
+            assert [rank.exitcode for rank in ranks] == [0, 0], errors.read()[-6000:]
+        finally:
+            for rank in ranks:
+                rank.kill()
+        results = [json.loads(line) for line in output if line.startswith("{")]
     assert len(results) == len(jobs)
     return results
+
+
+def _be_rank(*arguments):
+    from tests.workers.in_turn import run_in_turn
+
+    run_in_turn(*arguments)
 
 
 def rows_of(documents, length):
@@ -202,11 +229,11 @@ def clean_rows(draw):
     return rows_of(rows, length)
 
 
-def wait_for(condition, seconds=300):
+def wait_for(condition, seconds=300, pause=0.0005):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "gave up waiting"
-        time.sleep(0.0005)
+        time.sleep(pause)
 
 
 @contextmanager

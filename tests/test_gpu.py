@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from tests.finetune.toys import DATA, QUICK, flags, write_encoder, write_rows
-from tests.support import BIN, GPU_ENVIRONMENT, output_of, small_flags, start, torchrun
+from tests.finetune.toys import DATA, QUICK, flags, intents, pairs, write_encoder, write_rows, write_tasks
+from tests.support import BIN, GPU_ENVIRONMENT, logged, output_of, small_flags, start, torchrun
 
 pytestmark = pytest.mark.gpu
 ENGINES = [[], ["--deepspeed", "zero2"], ["--deepspeed", "zero3"], ["--deepspeed", "zero3-offload"]]
@@ -44,3 +44,24 @@ def test_fine_tuning_learns_and_its_model_is_evaluated(on_gpus, tmp_path, kind, 
     summary = on_gpus("finetune", *flags(**options, train=rows, dev=rows, out=run), *engine)
     assert summary["metrics"][summary["metric"]] > {"qa": 80}.get(kind, 0.8)
     assert on_gpus("evaluate", *flags(model=run, data=rows))["metrics"] == pytest.approx(summary["metrics"], abs=1e-3)
+
+
+@pytest.mark.parametrize("engine", ENGINES[:3], ids=str)
+def test_every_head_of_a_multitask_run_learns(on_gpus, tmp_path, engine):
+    files = write_tasks(tmp_path, 120, **dict.fromkeys(DATA), nli=pairs)
+    options = QUICK | {"model": write_encoder(tmp_path / "encoder"), "precision": "auto", "epochs": 6, "lr": 5e-3}
+    options |= {"pair_head": "san", "optimizer": "adamax", "eval_every": 999, "out": tmp_path / "run"}
+    assert on_gpus("multitask", "--tasks", *files, *flags(**options), *engine)["mean"] > 0.8
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "engine"), [("maml", []), ("anil", ENGINES[1]), ("reptile", ENGINES[1])], ids=str
+)
+def test_meta_learning_lowers_the_loss_and_its_encoder_is_scored(on_gpus, tmp_path, algorithm, engine):
+    shape = flags(data=write_rows(tmp_path / "intents.csv", intents(240)), ways=3, shots=2, queries=3, episodes=6)
+    options = flags(model=write_encoder(tmp_path / "encoder"), algorithm=algorithm, steps=60, tasks_per_step=2, lr=5e-3)
+    on_gpus("meta", *shape, *options, *flags(log_every=1, dropout=0, out=tmp_path / "run"), *engine)
+    losses = [line["loss"] for line in logged(tmp_path / "run")]
+    assert sum(losses[-10:]) < 0.8 * sum(losses[:10])
+    method = "anil" if algorithm == "anil" else "maml"
+    assert on_gpus("fewshot", *shape, *flags(model=tmp_path / "run", method=method))["accuracy"] > 0.4

@@ -1,6 +1,8 @@
 """Fitting a classifier to a few examples: by NIL, by adapting its head, or by adapting all of it."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
 
 import torch
 from torch import Tensor
@@ -12,7 +14,7 @@ from multicourse.finetune.export import Origin
 from multicourse.finetune.features import Feature
 from multicourse.finetune.feed import Unit
 from multicourse.finetune.kinds.sentences import Classification
-from multicourse.finetune.meta.episodes import embedded, nil_weights
+from multicourse.finetune.meta.episodes import embedded, nil_weights, targets_of
 from multicourse.finetune.meta.inner import InnerLoop, Weights
 from multicourse.finetune.meta.learner import Learner, Problem, adapting
 from multicourse.finetune.meta.outer import RATE_FOR_EPISODES, USUAL_WAYS
@@ -23,6 +25,16 @@ from multicourse.finetune.saved_heads import Adaptation, SavedHeads, new_network
 
 HEAD = WEIGHT, BIAS = "heads.0.classifier.weight", "heads.0.classifier.bias"
 UNTRAINED_STEPS = {"anil": 100, "maml": 20}  # an encoder that was not trained to adapt needs more than five
+
+
+@dataclass
+class _Balanced(Classification):
+    """Each class counts the same, as in an episode. A few steps would otherwise learn only which is the largest."""
+
+    weights: Tensor | None = None
+
+    def loss(self, logits: Tensor, features: Sequence[Feature]) -> Tensor:
+        return functional.cross_entropy(logits, targets_of(features, logits.device), self.weights, reduction="sum")
 
 
 class Adapter:
@@ -38,7 +50,8 @@ class Adapter:
         device: torch.device,
     ) -> None:
         """`sizes` are the numbers of examples that the classes will have."""
-        self.method, self.kind, self.ways, self.device = settings.method, kind, len(sizes), device
+        self.method, self.ways, self.device = settings.method, len(sizes), device
+        self.kind = _Balanced(kind.encoder, kind.usage, weights=(fmean(sizes) / torch.tensor(sizes)).to(device))
         torch.manual_seed(settings.seed)  # for a pooler that the files lack
         network, _ = new_network(origin.location, "mean", kind.head, list(map(str, range(self.ways))), origin.tokenizer)
         self.model = SharedEncoder(network.base_model, [as_head(network)])
@@ -56,7 +69,7 @@ class Adapter:
         self.steps = settings.inner_steps or (learned.steps if learned else UNTRAINED_STEPS.get(self.method, 0))
         names = self.learner.names
         rates = torch.full((self.steps, len(names)), settings.inner_lr) if settings.inner_lr else None
-        self.rates = (_usual_rates(learned, names, self.steps, sizes) if rates is None else rates).to(device)
+        self.rates = (_usual_rates(learned, names, self.steps, self.ways) if rates is None else rates).to(device)
 
     def embedded(self, features: Sequence[Feature]) -> Tensor:
         with autocast(self.learner.precision, self.device):
@@ -68,7 +81,7 @@ class Adapter:
             return {WEIGHT: nil_weights(rows, targets, self.ways), BIAS: rows.new_zeros(self.ways)}
 
         def loss(weights: Weights) -> Tensor:
-            return functional.cross_entropy(head_logits(weights, rows), targets)
+            return functional.cross_entropy(head_logits(weights, rows), targets, self.kind.weights)
 
         start: Weights = {name: self.model.get_parameter(name) for name in HEAD}
         return InnerLoop(HEAD, self.rates, [[loss]] * self.steps).adapted(start)
@@ -89,14 +102,11 @@ def finite(values: Tensor, remedy: str = "Lower --inner-lr.") -> Tensor:
     return values
 
 
-def _usual_rates(learned: Adaptation | None, names: Sequence[str], steps: int, sizes: Sequence[int]) -> Tensor:
-    """[steps, names]: as in training, but fitted to the largest class's share. Further steps take the last rate."""
-    ways = len(learned.head["classifier.bias"]) if learned else USUAL_WAYS
-    evenness, rates = sum(sizes) / max(sizes) / ways, torch.empty(steps, len(names))
-    for column, name in enumerate(names):
-        usual = torch.tensor([learned.rate if learned else RATE_FOR_EPISODES])
+def _usual_rates(learned: Adaptation | None, names: Sequence[str], steps: int, ways: int) -> Tensor:
+    """[steps, names]: as in training, but fitted to the number of classes. Further steps take the last rate."""
+    factor = ways / (len(learned.head["classifier.bias"]) if learned else USUAL_WAYS)
+    usual, columns = torch.tensor([learned.rate if learned else RATE_FOR_EPISODES]), []
+    for name in names:
         own = learned.rates.get(name, usual) if learned else usual
-        rates[:, column] = own[torch.arange(steps).clamp(max=len(own) - 1)] * (
-            evenness if name in HEAD else min(evenness, 1)
-        )
-    return rates
+        columns.append(own[torch.arange(steps).clamp(max=len(own) - 1)] * (factor if name in HEAD else min(factor, 1)))
+    return torch.stack(columns, 1)

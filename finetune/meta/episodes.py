@@ -26,6 +26,8 @@ from multicourse.finetune.own_heads import FEATURE_LENGTH, mean_features
 from multicourse.finetune.settings import WindowSettings
 from multicourse.finetune.task_model import BATCH_TOKENS, by_length, cut_examples, usage_of
 
+NIL_SHARPNESS = 10  # turns cosines into logits. It changes confidences, and no answer
+
 
 def episode_kind(classes: Classes, origin: Origin, seq_len: int | None) -> Classification:
     usage = usage_of(WindowSettings(seq_len=seq_len), classes.task, None, origin.config, origin.tokenizer)
@@ -73,7 +75,7 @@ def nil_weights(support: Tensor, targets: Tensor, ways: int) -> Tensor:
     """NIL as a linear layer [ways, width]: a class scores by the mean cosine between a text and its examples."""
     members = functional.one_hot(targets, ways).T.to(support.dtype)
     with torch.autocast(support.device.type, enabled=False):
-        return members / members.sum(1, keepdim=True) @ support / FEATURE_LENGTH
+        return members / members.sum(1, keepdim=True) @ support * (NIL_SHARPNESS / FEATURE_LENGTH**2)
 
 
 def targets_of(features: Iterable[Feature], device: torch.device) -> Tensor:

@@ -20,6 +20,8 @@ from multicourse.finetune.meta.learner import inner_precision
 from multicourse.finetune.meta.settings import FewshotSettings
 from multicourse.finetune.saved_heads import SavedHeads
 
+SERIES = "test"  # so that its episodes are not those of training with the same seed
+
 
 def learn_fewshot(settings: FewshotSettings) -> dict[str, Any]:
     """Score on episodes of `data`, or make a classifier from `train`. Under a launcher, every rank calls it."""
@@ -32,7 +34,7 @@ def _score(settings: FewshotSettings) -> dict[str, Any]:
     labels, precision = _classes_to_score(settings, classes), inner_precision(settings.precision)
     origin = Origin.of(settings.model)
     kind = episodic.episode_kind(classes, origin, settings.seq_len)
-    episodes = Episodes(episodic.encoded(classes, labels, kind), settings, settings.seed, "test")
+    episodes = Episodes(episodic.encoded(classes, labels, kind), settings, settings.seed, SERIES)
     with (
         join_cluster() as cluster,
         quick_products(precision, cluster.device),

@@ -28,8 +28,8 @@ from multicourse.finetune.networks import head_parameters
 from multicourse.finetune.saved_heads import Adaptation, SavedHeads, new_network
 from multicourse.finetune.summaries import Summary
 
-BASELINE_TASKS = 100  # the multitask baseline has so many fixed sets of classes, each with a head
-BASELINE_HEAD_RATE = 0.01  # a baseline's head has no inner loop to catch up in, and starts at zero
+TASKS_OF_A_CLASS = 2  # on average, among the multitask baseline's fixed sets of classes
+BASELINE_HEAD_RATE = 0.003  # a baseline's head has no inner loop to catch up in, and starts at zero
 
 
 class OnEpisodes(Stage[Trial]):
@@ -44,7 +44,7 @@ class OnEpisodes(Stage[Trial]):
             support, query = self.train.at(number)
             return Trial(0, [], self.train.units([*support, *query], by_class=True))
         if settings.algorithm == "multitask":
-            task = number % BASELINE_TASKS
+            task = number % _baseline_tasks(len(self.train.members), settings.ways)
             support, query = self.train.at(number, classes_key=self.train.key(task))
             head = slice(task * settings.ways, (task + 1) * settings.ways)
             return Trial(0, [], self.train.units([*support, *query]), columns=head)
@@ -107,7 +107,8 @@ class EpisodesMetaRun(MetaRun):
 
     def heads(self) -> list[Any]:
         settings, origin = self.settings, self.origin
-        sizes = {"multiclass": len(self.split["train"]), "multitask": BASELINE_TASKS * settings.ways}
+        classes = len(self.split["train"])
+        sizes = {"multiclass": classes, "multitask": _baseline_tasks(classes, settings.ways) * settings.ways}
         outputs = list(map(str, range(sizes.get(settings.algorithm, settings.ways))))
         return [as_head(new_network(origin.location, "mean", Classification.head, outputs, origin.tokenizer)[0])]
 
@@ -147,3 +148,7 @@ class EpisodesMetaRun(MetaRun):
     @property
     def _seen(self) -> list[str]:
         return [*self.split["train"], *self.split["dev"]]
+
+
+def _baseline_tasks(classes: int, ways: int) -> int:
+    return -(-TASKS_OF_A_CLASS * classes // ways)

@@ -17,8 +17,8 @@ from multicourse.finetune.multitask.shared_encoder import SharedEncoder
 from multicourse.finetune.networks import speed_up, widened
 
 USUAL_STEPS, RATE_FOR_DATA_SETS = 5, 1e-3
-# A head's curvature grows with the largest class's share, so the rate that is stable for five classes is not for two.
-RATE_FOR_EPISODES, USUAL_WAYS = 0.1, 5
+# A head's loss is more curved with fewer classes, so the rate that is stable for five is not for two.
+RATE_FOR_EPISODES, USUAL_WAYS = 0.01, 5
 FADING_SHARE = 0.5  # of the run, over which the multi-step loss comes to rest on the last step
 RATES_RATE = 0.01  # the outer rate of the inner rates' logarithms, which at the encoder's would hardly move
 
@@ -91,7 +91,8 @@ class Outer:
             if settings.algorithm in BASELINES:
                 outer = gradients.without_adapting(problem.start, problem.pieces(trial.units))
             else:
-                loop = problem.inner_loop(trial.support, self._rates(), seed=int(torch.randint(2**62, ())))
+                seed = int(torch.randint(2**62, ())) if settings.learned_rates else None
+                loop = problem.inner_loop(trial.support, self._rates(), seed)
                 outer = self._gradient(loop, problem, trial)
                 tensors |= {RATES: loop.rates} if settings.learned_rates else {}
         known = {**outer.by_weight, RATES: outer.by_rate}

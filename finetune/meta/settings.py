@@ -39,7 +39,7 @@ class InnerSettings(Settings):
     inner_steps: Annotated[int, Field(ge=1, le=10_000)] | None = None
     """Steps of plain gradient descent on a task. Without it 5, or for `fewshot` as the model was trained."""
     inner_lr: PositiveFloat | None = None
-    """Their rate. Without it 0.001 for data sets and 0.1 for episodes, or for `fewshot` as the model was trained."""
+    """Their rate. Without it 0.001 for data sets and 0.01 for episodes, or for `fewshot` as the model was trained."""
     freeze: CommaList[Annotated[str, AfterValidator(_layers)]] = []
     """Layers that the inner loop leaves alone, counted from 1 at the bottom, as in embeddings,1-4."""
 
@@ -120,7 +120,7 @@ class FewshotSettings(InnerSettings, EpisodeSettings, ReadingSettings):
 
     model: Location
     """The encoder: a hub name, a model folder or one of our runs."""
-    method: Literal["nil", "anil", "maml"] = "nil"
+    method: Literal["nil", "anil", "maml"] = "anil"
     """nil compares a text with the examples by cosine. anil trains a head on them, and maml the encoder too."""
     data: Several[Location] = []
     """Labelled files to draw episodes from, to score the encoder."""

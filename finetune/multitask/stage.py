@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from statistics import fmean
 from typing import Any
 
 from torch import Tensor
@@ -45,9 +46,14 @@ class SeveralTasks(Stage[StageBatch]):
         for feed, own in zip(self.feeds, by_task, strict=True):
             for name, value in feed.judge(own).items():
                 figures[f"loss/{feed.task.name}" if name == "loss" else f"{feed.task.name}/{name}"] = value
+        return figures
+
+    def conclude(self, evaluation: Metrics) -> Metrics:
+        """Each task counts once, whatever the size of its dev set."""
         tasks = [feed.task for feed in self.feeds]
-        scores = [(task.kind, task.scored_by[0], figures[f"{task.name}/{task.scored_by[0]}"] or 0) for task in tasks]
-        return figures | {"mean": mean_score(scores)}
+        scores = [(task.kind, task.scored_by[0], evaluation[f"{task.name}/{task.scored_by[0]}"] or 0) for task in tasks]
+        loss = fmean(evaluation.get(f"loss/{task.name}") or 0 for task in tasks)
+        return evaluation | {"loss": loss, f"loss/{LOSS}": loss, "mean": mean_score(scores)}
 
     def pace(self, parameter: str) -> Pace:
         return Pace() if (head := head_of(parameter)) is None else Pace(part=self.feeds[head].task.name)

@@ -1,11 +1,14 @@
 """Real ranks on the CPU, over gloo."""
 
+import json
+
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from multicourse import EvaluateSettings, evaluate_model, finetune_model
-from tests.finetune.toys import DATA, QUICK, flags, json_lines, quick, write_rows
+from multicourse.cli import main
+from tests.finetune.toys import DATA, QUICK, flags, intents, json_lines, pairs, quick, write_rows, write_tasks
 from tests.support import assert_same_training, on_two_ranks
 
 pytestmark = pytest.mark.launch
@@ -63,3 +66,45 @@ def test_two_ranks_evaluate_and_predict_exactly_as_one_does(trained, tmp_path):
         assert result == evaluate_model(EvaluateSettings(**case)) | {"world_size": 2}
     found, expected = (json_lines(path) for path in (tmp_path / "out.jsonl", run.run / "predictions/dev.jsonl"))
     assert found == [pytest.approx(row, abs=1e-5) for row in expected]
+
+
+def as_on_one_rank(tmp_path, capsys, command, engines):
+    """Runs a command alone, and under each engine on two ranks, where it is stopped and resumed."""
+    command = [*command, *flags(precision="fp32", dropout=0, lr=1e-3, log_every=1)]
+    assert main([*command, "--out", str(tmp_path / "one"), "--json"]) == 0
+    one, jobs = json.loads(capsys.readouterr().out), []
+    for name, engine in engines.items():
+        job = [*command, *flags(out=tmp_path / name), *flags(deepspeed=engine) * bool(engine)]
+        jobs += [(job, 2), job]
+    for name, two in zip(engines, on_two_ranks(*jobs)[1::2], strict=True):
+        assert (two["world_size"], two["zero_stage"] is None) == (2, name == "ddp")
+        assert two["eval"] == pytest.approx(one["eval"], rel=1e-3, abs=1e-3)
+        assert_same_training(tmp_path / name, tmp_path / "one")
+
+
+def test_multitask_on_two_ranks_equals_one(encoder, tmp_path, capsys):
+    files = write_tasks(tmp_path, 13, **dict.fromkeys(DATA), nli=pairs)
+    sharded = tmp_path / "sharded.json"
+    sharded.write_text(json.dumps({"zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0}}))
+    # So many candidates make micro-batches of one query, which the other tasks join.
+    options = flags(model=encoder, pair_head="san", optimizer="adamax", steps=10, batch_size=6, candidates=200)
+    command = ["multitask", *options, "--tasks", *map(str, files), "--eval-every", "10"]
+    as_on_one_rank(tmp_path, capsys, command, {"ddp": None, "zero2": "zero2", "zero3": sharded})
+
+
+def test_meta_on_two_ranks_equals_one(encoder, tmp_path, capsys):
+    files = write_tasks(tmp_path, 9, ranking=None, tagging=None, nli=pairs)
+    options = flags(config="stabilised", model=encoder, steps=4, tasks_per_step=2, inner_steps=2, inner_lr=0.1)
+    command = ["meta", *options, "--tasks", *map(str, files), "--eval-every", "4"]
+    as_on_one_rank(tmp_path, capsys, command, {"ddp": None, "zero2": "zero2"})
+
+
+def test_episodes_on_two_ranks_equal_one(encoder, tmp_path, capsys):
+    shape = flags(model=encoder, data=write_rows(tmp_path / "intents.csv", intents(96)), ways=3, shots=2, episodes=3)
+    as_on_one_rank(
+        tmp_path, capsys, ["meta", *shape, *flags(algorithm="anil", steps=3, tasks_per_step=4)], {"ddp": None}
+    )
+    scoring = ["fewshot", *shape, "--method", "maml", "--precision", "fp32"]
+    assert main([*scoring, "--json"]) == 0
+    one, (two,) = json.loads(capsys.readouterr().out), on_two_ranks(scoring)
+    assert (two["accuracy"], two["ci95"]) == (one["accuracy"], one["ci95"])

@@ -97,6 +97,26 @@ def questions(count, seed=0, most=8):
     return rows
 
 
+def pairs(count, seed=0):
+    """The second text's town decides."""
+    chance, labels = random.Random(seed), {"oslo": "entailment", "lima": "neutral", "ada": "contradiction"}
+    words = [list(labels)[number % 3] for number in range(count)]
+    texts = [(" ".join(_with(chance)), " ".join(_with(chance, word, most=4))) for word in words]
+    return [
+        {"premise": one, "hypothesis": two, "label": labels[word]}
+        for (one, two), word in zip(texts, words, strict=True)
+    ]
+
+
+def intents(count, seed=0):
+    """Twelve classes, each with a word of its own."""
+    chance, words = (
+        random.Random(seed),
+        [*(word for own in MOODS.values() for word in own), *TOWNS, "ada", "bruno", "中", "文"],
+    )
+    return [{"text": " ".join(_with(chance, word, most=4)), "label": f"about {word}"} for word in words * (count // 12)]
+
+
 DATA = {"classification": reviews, "regression": prices, "ranking": searches, "tagging": tagged, "qa": questions}
 
 
@@ -107,6 +127,11 @@ def write_rows(path, rows, encoding="utf-8", **dialect):
         else:
             csv.writer(file, **dialect).writerows([list(rows[0]), *(row.values() for row in rows)])
     return path
+
+
+def write_tasks(folder, count, **makers):
+    """A labelled file for each name, of the kind that it names unless it is given a maker."""
+    return [write_rows(folder / f"{name}.jsonl", (maker or DATA[name])(count)) for name, maker in makers.items()]
 
 
 def json_lines(path):

@@ -1,20 +1,33 @@
-"""Under a launcher: run several commands in one process group, since a launch costs more than a small run.
+"""One rank of several: it runs commands in turn, in one process group. Importing this does the slow imports."""
 
-The argument is a JSON list of [command line, step to stop after or null]. Rank 0 prints each result on a line.
-"""
-
-import json
-import sys
+import os
 
 import torch.distributed as dist
+from transformers import AutoModel, AutoTokenizer, BertModel, ModernBertForMaskedLM  # noqa: F401
 
-from multicourse.cli import main
+from multicourse.cli import COMMANDS, main
+from multicourse.core.command import imported
+from multicourse.core.hardware import local_device
 from tests.support import stop_after
 
-dist.init_process_group("gloo")
-for command, last_step in json.loads(sys.argv[1]):
-    # One rank alone gets the signal, and must stop the other.
-    with stop_after(last_step if dist.get_rank() == 1 else None):
-        if status := main([*command, "--json"]):
-            raise SystemExit(status)
-    dist.barrier()
+local_device()  # DeepSpeed must hear of the CPU before it is imported
+for target in (
+    "multicourse.core.zero:ZeroEngine",
+    "sklearn.metrics:f1_score",
+    *(own.work for own in COMMANDS.values()),
+):
+    imported(target)
+
+
+def run_in_turn(rank, jobs, environment, output, errors):
+    """`jobs` are command lines, each with a step to stop after or None. Rank 0 prints each result on a line."""
+    os.environ.update(environment, RANK=str(rank), LOCAL_RANK=str(rank))
+    for descriptor, path in ((1, output), (2, errors)):
+        os.dup2(os.open(path, os.O_WRONLY | os.O_APPEND), descriptor)
+    dist.init_process_group("gloo")
+    for command, last_step in jobs:
+        # One rank alone gets the signal, and must stop the other.
+        with stop_after(last_step if rank == 1 else None):
+            if status := main([*command, "--json"]):
+                raise SystemExit(status)
+        dist.barrier()

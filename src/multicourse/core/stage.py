@@ -69,6 +69,10 @@ class Stage(ABC, Generic[StageBatch]):
         """Figures from the outputs of a whole evaluation, gathered from all ranks."""
         return {}
 
+    def conclude(self, evaluation: Metrics) -> Metrics:
+        """An evaluation, with any figures that follow from both `metrics` and `judge`."""
+        return evaluation
+
     def merit(self, evaluation: Metrics) -> list[float] | None:
         """Orders evaluations. If it is not None, the loop keeps the weights that had the highest."""
         return None

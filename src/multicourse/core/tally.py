@@ -34,4 +34,4 @@ class Tally:
 
     def evaluation(self) -> Metrics:
         """`metrics`, with the stage's judgement of the outputs. All ranks call this together."""
-        return self.metrics() | self._stage.judge(self._cluster.merged(self._outputs))
+        return self._stage.conclude(self.metrics() | self._stage.judge(self._cluster.merged(self._outputs)))

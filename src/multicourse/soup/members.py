@@ -11,6 +11,7 @@ from multicourse.core.files import DamagedFileError, read_versioned_json
 from multicourse.core.models import (
     HEADS_RECORD,
     HEADS_WEIGHTS,
+    TASK_HEADS_RECORD,
     TASK_MODEL,
     TASK_RECORD,
     load_any_config,
@@ -51,6 +52,7 @@ class Member:
     heads: tuple[dict[str, Any], Path] | None  # the detection heads' record, and their weights
     task: dict[str, Any] | None  # the content of task.json
     run: RunFolder | None
+    has_task_heads: bool = False  # beside its encoder
 
     @staticmethod
     def at(location: str, name: str, export: Export, scratch: Path) -> "Member":
@@ -76,6 +78,7 @@ class Member:
             (read_versioned_json(heads, HEADS_FORMAT), weights) if heads and weights else None,
             _task_record(task) if task else None,
             RunFolder(run) if is_ours else None,
+            model_file(folder, TASK_HEADS_RECORD) is not None,
         )
 
     @property

@@ -39,6 +39,10 @@ class Pot:
             self.warnings.append("The members have different heads, so the soup is an encoder without one.")
         elif self.model.left_out and not encoder_only:
             say(f"Left out, as not all members have them: {', '.join(self.model.left_out[:6])}.")
+        if any(member.has_task_heads for member in members) and not encoder_only:
+            self.warnings.append(
+                "The heads that lie beside the encoders are not merged, so the soup needs fine-tuning."
+            )
         for warning in self.warnings:
             warn(warning)
 

@@ -1,0 +1,77 @@
+"""What the benchmarks of quality share: jobs that are run once and kept, and tables of their spread over seeds."""
+
+import argparse
+import json
+import multiprocessing
+import os
+import statistics
+import sys
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
+from pathlib import Path
+from typing import Any, NamedTuple
+
+BERT_TINY = "google/bert_uncased_L-2_H-128_A-2"
+
+
+class Job(NamedTuple):
+    work: Callable[[], Any]  # gives what JSON can hold
+    after: str | None = None  # the job whose files it needs
+
+
+def parser_for(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--model", default=BERT_TINY, help="any encoder, such as one of our pretraining runs")
+    parser.add_argument("--out", type=Path, required=True, help="keeps finished work, so the command resumes")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--jobs", type=int, default=1, help="runs at a time, each then on one thread")
+    return parser
+
+
+def results_of(jobs: Mapping[str, Job], options: argparse.Namespace) -> dict[str, Any]:
+    """Jobs start in the order given, as far as `after` allows."""
+    folder = options.out / "results"
+    folder.mkdir(parents=True, exist_ok=True)
+    if options.jobs > 1:
+        os.environ |= {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
+    done = {name: json.loads(path.read_text()) for name in jobs if (path := folder / f"{name}.json").exists()}
+    running: dict[Future[Any], str] = {}
+    with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
+        while len(done) < len(jobs):
+            waiting = (name for name in jobs if name not in done and name not in running.values())
+            ready = [name for name in waiting if jobs[name].after in (None, *done)]
+            running |= {pool.submit(_timed, jobs[name].work): name for name in ready[: options.jobs - len(running)]}
+            for future in wait(running, return_when=FIRST_COMPLETED).done:
+                name = running.pop(future)
+                done[name] = future.result()
+                (folder / f"{name}.json").write_text(json.dumps(done[name]))
+                print(f"{len(done)} of {len(jobs)}: {name} {done[name]}", file=sys.stderr)
+    print(f"The jobs took {sum(own['seconds'] for own in done.values()) / 60:.0f} minutes in all.", file=sys.stderr)
+    return {name: own["result"] for name, own in done.items()}
+
+
+def finished(summary: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A run that is told to stop saves and returns, and must not count as a result."""
+    if not summary["finished"]:
+        raise KeyboardInterrupt
+    return summary
+
+
+def spread(scores: Iterable[float], scale: float = 100) -> str:
+    """The mean, and the standard deviation."""
+    values = [scale * score for score in scores]
+    return f"{statistics.fmean(values):.1f}" + (f" ± {statistics.stdev(values):.1f}" if len(values) > 1 else "")
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    print(f"| {' | '.join(header)} |\n{'|---' * len(header)}|", *(f"| {' | '.join(row)} |" for row in rows), sep="\n")
+    print()
+
+
+def _timed(work: Callable[[], Any]) -> dict[str, Any]:
+    from multicourse.core.console import hushed
+
+    started = time.perf_counter()
+    with hushed():
+        return {"result": work(), "seconds": round(time.perf_counter() - started, 1)}

@@ -1,0 +1,114 @@
+"""Does a stage between pretraining and fine-tuning help? Plain fine-tuning beside MT-DNN, MAML, FOMAML and Reptile.
+
+    python benchmarks/transfer.py GLUE --scitail SCITAIL --out runs/transfer
+
+Every stage draws SST-2, QQP, MNLI and QNLI evenly, and gets the same number of batches to learn from. The first table
+then fine-tunes on CoLA, MRPC, STS-B and RTE. The second, with --scitail, adapts to SciTail and SNLI from few rows.
+Each score is that of the last step, so the dev sets that are reported choose nothing.
+"""
+
+import argparse
+import shutil
+from functools import partial
+from itertools import product
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from experiments import Job, finished, parser_for, print_table, results_of, spread
+
+import multicourse
+
+SOURCES = ["sst2", "qqp", "mnli", "qnli"]
+TARGETS = {"cola": "CoLA", "mrpc": "MRPC", "stsb": "STS-B", "rte": "RTE"}
+ADAPTED = {"scitail": "SciTail", "snli": "SNLI"}
+ROWS = (23, 235, None)
+PLAIN = "plain"
+STAGES = {"mt-dnn": "MT-DNN", "maml": "MAML", "fomaml": "FOMAML", "reptile": "Reptile"}
+TASKS_PER_STEP, INNER_STEPS, EPOCHS, NEVER = 4, 3, 4, 10**9
+
+
+def train_stage(stage: str, seed: int, options: argparse.Namespace) -> float:
+    """Returns the mean score on samples of the source tasks' dev sets."""
+    shared = {"model": options.model, "tasks": SOURCES, "data": options.glue, "sampling": "uniform", "seed": seed}
+    shared |= {"seq_len": 80, "precision": "fp32", "dev_rows": 500, "eval_every": NEVER}
+    shared["out"] = options.out / f"{stage}-{seed}"
+    if stage == "mt-dnn":
+        settings = multicourse.MultitaskSettings.load("mt-dnn", **shared, steps=options.batches, lr=options.lr)
+        return finished(multicourse.train_multitask(settings))["mean"]
+    shape = {"tasks_per_step": TASKS_PER_STEP, "inner_steps": INNER_STEPS, "inner_lr": options.inner_lr}
+    steps = max(options.batches // (TASKS_PER_STEP * INNER_STEPS), 1)
+    meta = multicourse.MetaSettings.load("dou", **shared, **shape, algorithm=stage, steps=steps, lr=options.lr)
+    return finished(multicourse.train_meta(meta))["mean"]
+
+
+def fine_tune(stage: str, head: str, task: str, rows: int | None, seed: int, options: argparse.Namespace) -> float:
+    from multicourse.finetune.data.training_data import read_training_data
+
+    out = options.out / name_of(stage, head, task, rows, seed)
+    settings = multicourse.FinetuneSettings.load(
+        model=options.model if stage == PLAIN else options.out / f"{stage}-{seed}",
+        task=task,
+        data=options.scitail if task == "scitail" else options.glue,
+        head=head,
+        epochs=[EPOCHS] * (task in TARGETS),
+        eval_every=NEVER,
+        precision="fp32",
+        seed=seed,
+        out=out,
+    )
+    if rows:
+        settings = settings.replace(fraction=min(rows / len(read_training_data(settings, task).train), 1))
+    summary = finished(multicourse.finetune_model(settings))
+    shutil.rmtree(out)
+    return summary["metrics"][summary["metric"]]
+
+
+def name_of(*parts: Any) -> str:
+    return "-".join("all" if part is None else str(part) for part in parts)
+
+
+def main() -> None:
+    parser = parser_for(__doc__)
+    parser.add_argument("glue", type=Path, help="the folder that holds CoLA/, SST-2/, ... and SNLI/")
+    parser.add_argument("--scitail", type=Path, help="SciTail's folder, for the second table")
+    parser.add_argument("--batches", type=int, default=2400, help="of 32 examples, for each stage to learn from")
+    parser.add_argument("--lr", type=float, default=1e-3, help="the stages' outer rate")
+    parser.add_argument("--inner-lr", type=float, default=1e-2)
+    options = parser.parse_args()
+
+    arms = [(stage, "new") for stage in (PLAIN, *STAGES)]
+    arms_to_adapt = [*arms, *((stage, "mnli") for stage in STAGES)] if options.scitail else []
+    trials = [(*arm, task, None) for arm, task in product(arms, TARGETS)]
+    trials += [(*arm, task, rows) for arm, task, rows in product(arms_to_adapt, ADAPTED, ROWS)]
+    jobs = {
+        name_of(stage, seed): Job(partial(train_stage, stage, seed, options))
+        for stage, seed in product(STAGES, options.seeds)
+    }
+    for trial, seed in product(trials, options.seeds):
+        after = None if trial[0] == PLAIN else name_of(trial[0], seed)
+        jobs[name_of(*trial, seed)] = Job(partial(fine_tune, *trial, seed, options), after)
+    results = results_of(jobs, options)
+
+    def scores(*trial: Any) -> list[float]:
+        return [results[name_of(*trial, seed)] for seed in options.seeds]
+
+    def title(stage: str, head: str) -> str:
+        return STAGES.get(stage, "Plain fine-tuning") + ", from its MNLI head" * (head == "mnli")
+
+    rows = []
+    for arm in arms:
+        columns = [scores(*arm, task, None) for task in TARGETS]
+        rows.append([title(*arm), *map(spread, columns), spread(map(fmean, zip(*columns, strict=True)))])
+    print_table(["", *TARGETS.values(), "Mean"], rows)
+    if arms_to_adapt:
+        cases = list(product(ADAPTED, ROWS))
+        header = [f"{ADAPTED[task]}, {rows or 'all'}" for task, rows in cases]
+        print_table(
+            ["Rows", *header],
+            ([title(*arm), *(spread(scores(*arm, *case)) for case in cases)] for arm in arms_to_adapt),
+        )
+
+
+if __name__ == "__main__":
+    main()

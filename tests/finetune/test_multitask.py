@@ -1,0 +1,198 @@
+import json
+import shutil
+from collections import Counter
+from types import SimpleNamespace
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors.torch import load_file
+from transformers import AutoModel, AutoModelForSequenceClassification
+
+from multicourse import (
+    EvaluateSettings,
+    InputError,
+    MultitaskSettings,
+    PredictSettings,
+    evaluate_model,
+    finetune_model,
+    predict_file,
+    train_multitask,
+)
+from multicourse.cli import main
+from multicourse.finetune.multitask.multitask import MultitaskRun
+from multicourse.finetune.multitask.order import TaskOrder
+from tests.finetune.toys import DATA, QUICK, flags, json_lines, pairs, quick, reviews, write_rows, write_tasks
+from tests.soup.models import soup
+from tests.support import assert_identical, last_state, logged, stop_after
+
+
+def mix(model, tasks, **changes):
+    return MultitaskSettings(**QUICK | {"model": model, "tasks": tasks} | changes)
+
+
+@pytest.fixture(scope="module")
+def mixed(tmp_path_factory, encoder):
+    """A finished run with every kind of head."""
+    folder = tmp_path_factory.mktemp("mixed")
+    files = write_tasks(folder, 120, **dict.fromkeys(DATA), nli=pairs)
+    summary = train_multitask(
+        mix(encoder, files, pair_head="san", epochs=6, lr=5e-3, eval_every=999, out=folder / "run")
+    )
+    return SimpleNamespace(folder=folder, run=folder / "run", summary=summary)
+
+
+@given(st.lists(st.integers(1, 40), min_size=1, max_size=5), st.integers(0, 99))
+def test_an_epoch_takes_every_batch_of_every_task_once_and_in_turn(sizes, seed):
+    order = TaskOrder(sizes, 1, seed)
+    draws = [order.at(draw) for draw in range(2 * sum(sizes))]
+    for task, size in enumerate(sizes):
+        assert [earlier for own, earlier in draws if own == task] == list(range(2 * size))
+        assert sum(own == task for own, _ in draws[: sum(sizes)]) == size
+    assert TaskOrder(sizes, 1, seed).at(len(draws) - 1) == draws[-1]
+
+
+@pytest.mark.parametrize(("power", "shares"), [(0, [0.5, 0.5]), (0.5, [0.25, 0.75]), (1, [0.1, 0.9])])
+def test_shares_follow_the_temperature(power, shares):
+    order = TaskOrder([10, 90], power, 0)
+    counts = Counter(order.at(draw)[0] for draw in range(2000))
+    assert [counts[task] / 2000 for task in (0, 1)] == pytest.approx(shares, abs=0.005)
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "adamax"])
+def test_training_equals_a_plain_loop_in_which_an_idle_head_gets_no_step(encoder, tmp_path, optimizer):
+    files = write_tasks(tmp_path, 30, classification=None, nli=pairs)
+    settings = mix(encoder, files, steps=7, optimizer=optimizer, weight_decay=0.3, warmup=0, out=tmp_path / "run")
+    stage = MultitaskRun(settings).prepared()[0]
+    model, kind = stage.model, torch.optim.AdamW if optimizer == "adamw" else torch.optim.Adamax
+    plain = kind(model.parameters(), betas=(0.9, 0.98), eps=1e-6, weight_decay=0)
+    for step in range(7):
+        batch, rate = stage.batch(range(8 * step, 8 * step + 8), 0), 1e-2 * (1 - (step + 0.5) / 7)
+        targets = torch.tensor([feature.target for feature in batch.features])
+        torch.nn.functional.cross_entropy(model(batch.task, **batch.inputs).logits, targets).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
+        for parameter in (own for own in model.parameters() if own.grad is not None and own.ndim > 1):
+            parameter.data *= 1 - rate * 0.3
+        plain.param_groups[0]["lr"] = rate
+        plain.step()
+        plain.zero_grad()
+
+    with stop_after(4):
+        train_multitask(settings)
+    train_multitask(settings)
+    found = last_state(tmp_path / "run")
+    torch.testing.assert_close(
+        {name: found[name] for name in model.state_dict()}, model.state_dict(), atol=2e-4, rtol=0
+    )
+
+
+def test_a_stopped_run_resumes_exactly(encoder, tmp_path):
+    files = write_tasks(tmp_path, 20, ranking=None, nli=pairs)
+    options = {"steps": 6, "dropout": 0.1, "pair_head": "san", "sampling": "uniform", "log_every": 1}
+    train_multitask(mix(encoder, files, **options, out=tmp_path / "whole"))
+    with stop_after(3):
+        assert not train_multitask(mix(encoder, files, **options, out=tmp_path / "parts"))["finished"]
+    with pytest.raises(InputError, match="Repeat its `multicourse multitask`"):
+        evaluate_model(EvaluateSettings(model=tmp_path / "parts", data=files[0]))
+    with pytest.raises(InputError, match="another task or data"):
+        train_multitask(mix(encoder, files[::-1], **options, out=tmp_path / "parts"))
+    train_multitask(mix(encoder, files, **options, out=tmp_path / "parts"))
+    assert_identical(tmp_path / "whole", tmp_path / "parts")
+    assert {sum(key.startswith("loss/") for key in line) for line in logged(tmp_path / "whole")} == {2}  # all, and one
+
+
+@pytest.mark.parametrize("name", [*DATA, "nli"])
+def test_every_head_learns_and_is_saved(mixed, tmp_path, name):
+    task = mixed.summary["tasks"][name]
+    assert task["metrics"][task["metric"]] > (70 if name == "qa" else 0.7)
+    assert task["metrics"] == pytest.approx(
+        {key: mixed.summary["eval"].get(f"{name}/{key}") for key in task["metrics"]},
+        abs=40 * (name == "qa") + 1e-2,
+        rel=1e-4,
+    )
+    new = write_rows(tmp_path / "new.jsonl", DATA.get(name, pairs)(30, seed=5))
+    found = evaluate_model(EvaluateSettings(model=mixed.run, head=name, data=new, precision="fp32"))
+    assert found["metrics"][task["metric"]] > (70 if name == "qa" else 0.7)
+    predict_file(PredictSettings(model=mixed.run, head=name, input=new, out=tmp_path / "out.jsonl"))
+    if name == "regression":  # in the data's own units
+        assert sum(row["prediction"] for row in json_lines(tmp_path / "out.jsonl")) / 30 == pytest.approx(
+            53_000, rel=0.2
+        )
+
+
+@pytest.mark.parametrize("name", ["regression", "nli", "qa"])
+def test_fine_tuning_starts_from_the_tasks_own_head(mixed, tmp_path, name):
+    file = mixed.folder / f"{name}.jsonl"
+    kept, new = (
+        finetune_model(quick(mixed.run, train=file, head=head, steps=1, lr=1e-9, out=tmp_path / str(head)))["metrics"]
+        for head in (None, "new")
+    )
+    assert kept == pytest.approx(mixed.summary["tasks"][name]["metrics"], rel=1e-3, abs=1e-3)
+    assert new != pytest.approx(kept, rel=0.05)
+    assert AutoModel.from_pretrained(tmp_path / "None/model").config.hidden_size == 32
+
+
+def test_another_tasks_head_gives_the_outputs_of_the_same_meaning(mixed, tmp_path):
+    rows = [row | {"label": {"good": "Good", "bad": "BAD"}.get(row["label"], "other")} for row in reviews(30)]
+    finetune_model(
+        quick(
+            mixed.run,
+            train=write_rows(tmp_path / "a.csv", rows),
+            head="classification",
+            steps=1,
+            lr=1e-9,
+            out=tmp_path / "run",
+        )
+    )
+    model = AutoModelForSequenceClassification.from_pretrained(tmp_path / "run/model")
+    bad, fair, good = load_file(mixed.run / "model/heads.safetensors")["heads/classification/classifier.weight"]
+    assert list(model.config.label2id) == ["BAD", "Good", "other"]
+    torch.testing.assert_close(model.classifier.weight[:2], torch.stack([bad, good]))
+    assert not torch.allclose(model.classifier.weight[2], fair, atol=1e-3)
+
+
+def test_built_in_tasks_join_a_users_and_are_evaluated_by_name(encoder, glue, tmp_path, capsys):
+    own = write_rows(tmp_path / "moods.csv", reviews(20))
+    options = flags(model=encoder, tasks=f"mnli,STS-B,{own}", seq_len=32, steps=3, out=tmp_path / "run")
+    assert main(["multitask", "--config", "mt-dnn", *options, "--data", str(tmp_path), str(glue)]) == 0
+    assert "MNLI m/mm*" in capsys.readouterr().out
+    tasks = json.loads((tmp_path / "run/summary.json").read_text())["tasks"]
+    assert list(tasks) == ["mnli", "stsb", "moods"]
+    found = evaluate_model(EvaluateSettings(model=tmp_path / "run", task="stsb", data=glue))
+    assert found["metrics"] == pytest.approx(tasks["stsb"]["metrics"])
+    heads = MultitaskRun(MultitaskSettings.load(tmp_path / "run/config.yaml")).heads()
+    assert [(type(head).__name__[:6], head.dropout.p) for head in heads] == [
+        ("Answer", 0.3),
+        ("BertFo", 0.1),
+        ("BertFo", 0.1),
+    ]
+
+
+def test_a_soup_of_such_encoders_says_that_it_has_no_heads(mixed, tmp_path):
+    assert "heads" in " ".join(
+        soup(mixed.run, shutil.copytree(mixed.run, tmp_path / "copy"), out=tmp_path / "soup")["warnings"]
+    )
+
+
+def test_bad_requests_are_refused_and_leave_nothing(mixed, encoder, glue, tmp_path):
+    file, out = mixed.folder / "classification.jsonl", tmp_path / "run"
+    for changes, message in [
+        ({"tasks": "mnlii"}, "Did you mean mnli"),
+        ({"tasks": [file, shutil.copy(file, tmp_path)]}, "two tasks called classification"),
+        ({"tasks": "rte,qnli", "data": glue / "RTE"}, "would both be read from"),
+        ({"task_dropout": "clasification=0.2"}, "Did you mean classification"),
+        ({"temperature": 3, "sampling": "uniform"}, "no meaning"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            train_multitask(mix(encoder, **{"tasks": file, "out": out} | changes))
+    for head, message in [("qa", "is for qa"), ("nli", "reads a pair"), ("nl", "Did you mean nli")]:
+        with pytest.raises(InputError, match=message):
+            finetune_model(quick(mixed.run, train=file, head=head, out=out))
+    assert not out.exists()
+    with pytest.raises(InputError, match="Choose one with --head"):
+        evaluate_model(EvaluateSettings(model=mixed.run, data=file))
+    copy = shutil.copytree(mixed.run / "model", tmp_path / "copy")
+    (copy / "heads.safetensors").write_bytes(b"cut")
+    with pytest.raises(InputError, match="damaged"):
+        evaluate_model(EvaluateSettings(model=copy, head="qa", data=file))
