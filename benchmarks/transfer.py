@@ -25,7 +25,7 @@ ADAPTED = {"scitail": "SciTail", "snli": "SNLI"}
 ROWS = (23, 235, None)
 PLAIN = "plain"
 STAGES = {"mt-dnn": "MT-DNN", "maml": "MAML", "fomaml": "FOMAML", "reptile": "Reptile"}
-TASKS_PER_STEP, INNER_STEPS, EPOCHS, NEVER = 4, 3, 4, 10**9
+TASKS_PER_STEP, INNER_STEPS, NEVER = 4, 3, 10**9
 
 
 def train_stage(stage: str, seed: int, options: argparse.Namespace) -> float:
@@ -51,7 +51,7 @@ def fine_tune(stage: str, head: str, task: str, rows: int | None, seed: int, opt
         task=task,
         data=options.scitail if task == "scitail" else options.glue,
         head=head,
-        epochs=[EPOCHS] * (task in TARGETS),
+        epochs=[options.epochs] * (task in TARGETS),
         eval_every=NEVER,
         precision="fp32",
         seed=seed,
@@ -75,10 +75,11 @@ def main() -> None:
     parser.add_argument("--batches", type=int, default=2400, help="of 32 examples, for each stage to learn from")
     parser.add_argument("--lr", type=float, default=1e-3, help="the stages' outer rate")
     parser.add_argument("--inner-lr", type=float, default=1e-2)
+    parser.add_argument("--epochs", type=float, default=4, help="of fine-tuning in the first table")
     options = parser.parse_args()
 
     arms = [(stage, "new") for stage in (PLAIN, *STAGES)]
-    arms_to_adapt = [*arms, *((stage, "mnli") for stage in STAGES)] if options.scitail else []
+    arms_to_adapt = [*arms, ("mt-dnn", "mnli")] if options.scitail else []
     trials = [(*arm, task, None) for arm, task in product(arms, TARGETS)]
     trials += [(*arm, task, rows) for arm, task, rows in product(arms_to_adapt, ADAPTED, ROWS)]
     jobs = {
