@@ -80,7 +80,7 @@ def main() -> None:
 
     arms = [(stage, "new") for stage in (PLAIN, *STAGES)]
     arms_to_adapt = [*arms, ("mt-dnn", "mnli")] if options.scitail else []
-    trials = [(*arm, task, None) for arm, task in product(arms, TARGETS)]
+    trials: list[Any] = [(*arm, task, None) for arm, task in product(arms, TARGETS)]
     trials += [(*arm, task, rows) for arm, task, rows in product(arms_to_adapt, ADAPTED, ROWS)]
     jobs = {
         name_of(stage, seed): Job(partial(train_stage, stage, seed, options))

@@ -4,11 +4,13 @@ from multicourse.core.command import Command
 from multicourse.finetune.meta.settings import FewshotSettings, MetaSettings
 from multicourse.finetune.multitask.settings import MultitaskSettings
 from multicourse.finetune.settings import (
+    AugmentSettings,
     EvaluateSettings,
     FinetuneSettings,
     PredictSettings,
     ScoreSettings,
     SubmissionSettings,
+    VoteSettings,
 )
 
 FINETUNE = Command(
@@ -65,5 +67,18 @@ FEWSHOT = Command(
     "multicourse.finetune.meta.fewshot:learn_fewshot",
     show="multicourse.finetune.meta.report:show_fewshot",
 )
+AUGMENT = Command(
+    "augment",
+    "Add edited copies to a labelled file, with its labels and answers intact.",
+    AugmentSettings,
+    "multicourse.finetune.augment.augmenting:augment_file",
+)
+VOTE = Command(
+    "vote",
+    "Take the majority of several models' labels or answers.",
+    VoteSettings,
+    "multicourse.finetune.voting:vote_predictions",
+    show="multicourse.finetune.report:show_vote",
+)
 
-COMMANDS = (MULTITASK, META, FEWSHOT, FINETUNE, EVALUATE, PREDICT, SCORE, SUBMISSION)
+COMMANDS = (MULTITASK, META, FEWSHOT, FINETUNE, EVALUATE, PREDICT, SCORE, SUBMISSION, AUGMENT, VOTE)

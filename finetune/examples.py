@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+COPY_MARK = "#copy"  # in the id of an edited copy, after its original's
+
 
 class Answer(NamedTuple):
     text: str

@@ -1,6 +1,6 @@
 """One task's examples as batches, and its dev outputs as scores. Every stage that trains on tasks has one for each."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -44,8 +44,9 @@ class Feed:
         batch_size: int,
         seed: int,
         candidates: int,
+        vary: Callable[[Feature, int], Feature] | None = None,
     ) -> None:
-        self.kind, self.task, self.dev = kind, task, dev
+        self.kind, self.task, self.dev, self._vary = kind, task, dev, vary
         features = kind.features(train)
         kind.check(train, features, findings)
         findings.truncated(cut_examples(features), len(train), "training rows", kind.usage.seq_len)
@@ -59,10 +60,10 @@ class Feed:
         """The units at some positions of one batch, in the task's own order."""
         epoch, numbers = self.epochs.at(positions)
         keys = hashed(self._seed, "candidates", epoch, numbers).tolist()
-        return [
-            self.kind.drawn(self.units[number], self._candidates, key)
-            for number, key in zip(numbers, keys, strict=True)
-        ]
+        pairs = [(self.units[number], key) for number, key in zip(numbers, keys, strict=True)]
+        if self._vary:
+            return [[self._vary(feature, key) for feature in unit] for unit, key in pairs]
+        return [self.kind.drawn(unit, self._candidates, key) for unit, key in pairs]
 
     def batch(self, positions: range) -> TaskBatch:
         return self._batch([feature for unit in self.drawn(positions) for feature in unit])

@@ -23,6 +23,7 @@ from multicourse.core.loop import DivergedError
 from multicourse.core.models import TASK_MODEL
 from multicourse.core.run_folder import CHECKPOINTS, RunFolder, claim_run_folder, protect_inputs
 from multicourse.finetune import summaries
+from multicourse.finetune.augment.augmenter import Augmenter, require_editable
 from multicourse.finetune.data.training_data import TrainingData, read_training_data
 from multicourse.finetune.export import Origin
 from multicourse.finetune.folders import PREDICTIONS, Work
@@ -44,6 +45,7 @@ class Plan:
     settings: FinetuneSettings
     data: TrainingData
     runs: dict[str, FinetuneSettings]
+    augmenter: Augmenter | None
 
     @property
     def first(self) -> FinetuneSettings:
@@ -75,20 +77,24 @@ def _planned(settings: FinetuneSettings) -> tuple[Origin, dict[str, Plan]]:
         raise InputError("--train and --dev are the files of one task. For several, name their folder with --data.")
     read = [(name, read_training_data(settings, name)) for name in names or [None]]
     origin, plans = Origin.of(settings.model), {}
+    if augmenter := Augmenter.of(settings) if settings.augment else None:
+        settings = settings.replace(synonyms=augmenter.source)  # so that a run does not resume with another
     for name, data in read:
+        if augmenter:
+            require_editable(data.task.kind)
         if data.task.name in plans:
             raise InputError(f"--task has two tasks called {data.task.name}.")
         saved_head(origin, data.task, settings.head)  # checks --head
         own = settings.replace(task=[name] if name else [])
         usage = usage_of(own, data.task, None, origin.config, origin.tokenizer)
-        plans[data.task.name] = Plan(own, data, planned_runs(own, data, origin.config, usage))
+        plans[data.task.name] = Plan(own, data, planned_runs(own, data, origin.config, usage), augmenter)
     return origin, plans
 
 
 def _rehearsed(origin: Origin, plans: Mapping[str, Plan]) -> Summary:
     tasks = {}
     for name, plan in plans.items():
-        timed = SingleRun(plan.first, plan.data, origin).rehearse()
+        timed = SingleRun(plan.first, plan.data, origin, plan.augmenter).rehearse()
         repeats = sum(run.epochs[0] for run in plan.runs.values()) / plan.first.epochs[0]
         tasks[name] = timed | {"runs": len(plan.runs), "expected_seconds": timed["expected_seconds"] * repeats}
     if len(tasks) == 1:
@@ -143,7 +149,7 @@ class Job:
 
     def _run(self, path: Path, plan: Plan, settings: FinetuneSettings, *, overwrite: bool = False) -> Summary:
         def train(folder: RunFolder) -> Summary:
-            run = SingleRun(settings, plan.data, self.origin)
+            run = SingleRun(settings, plan.data, self.origin, plan.augmenter)
             summary = run.run(folder, self.deadline)
             self.is_stopping = run.interrupted
             return summary

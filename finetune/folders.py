@@ -21,7 +21,19 @@ from multicourse.finetune.summaries import Summary
 
 PREDICTIONS = "predictions"
 # The model and the data are compared by their content, so they may move.
-SOURCES = {"model", "task", "tasks", "data", "train", "dev", "dev_share", *ReadingSettings.model_fields}
+SOURCES = {
+    "model",
+    "task",
+    "tasks",
+    "data",
+    "train",
+    "dev",
+    "dev_share",
+    "test",
+    "sources",
+    "resemble",
+    *ReadingSettings.model_fields,
+}
 FREE_TO_CHANGE = {*RunSettings.model_fields, *SOURCES} - {"precision", "eval_every"}
 
 
@@ -34,6 +46,7 @@ class Work:
     model: str  # a fingerprint, as is `data`
     data: Any
     members: Sequence[str] = ()
+    products: Sequence[str] = (TASK_MODEL, PREDICTIONS)  # the folders that starting again removes
 
     def done_in(
         self, path: Path, cluster: Cluster, work: Callable[[RunFolder], Summary], *, overwrite: bool
@@ -56,7 +69,7 @@ class Work:
         if not folder.has_work:
             path.mkdir(exist_ok=True)
             record = {"stage": self.command, "settings": decisive, "data": sources, "members": list(self.members)}
-            folder.start_afresh(record, products=[TASK_MODEL, PREDICTIONS, *folder.members()])
+            folder.start_afresh(record, products=[*self.products, *folder.members()])
         if not folder.summary:
             folder.write_config(self.settings)
         return folder

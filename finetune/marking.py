@@ -6,7 +6,7 @@ from typing import Any
 
 from multicourse.core.console import say
 from multicourse.core.errors import InputError
-from multicourse.core.table_records import folded, listing
+from multicourse.core.table_records import Record, folded, listing
 from multicourse.core.table_writing import unguarded
 from multicourse.core.textfiles import refuse
 from multicourse.finetune.data import names
@@ -49,14 +49,14 @@ def score_predictions(settings: ScoreSettings) -> dict[str, Any]:
 def _guesses(table: Table, task: Task, asked: str | None) -> list[Example]:
     """The predictions as examples whose targets are still cells."""
     records = list(table.read(refuse))
-    if len(records) == 1 and not (table.is_grid or named(table.columns, *COLUMNS)):  # one object, from id to value
+    if is_one_object(table, records):
         return [Example((), value, table.name, 0, key) for key, value in records[0].values.items()]
 
     identity = named(table.columns, *names.IDS)
     others = [column for column in table.columns if column != identity]
-    column = _prediction_column(table, others, task, asked)
+    column = prediction_column(table, others, task.text, asked)
     text = named([name for name in others if name != column], *(task.text[0] if task.text else ()), "text")
-    guesses = [
+    return [
         Example(
             (str(cell(values, text)),) * bool(text),
             cell(values, column),
@@ -64,16 +64,25 @@ def _guesses(table: Table, task: Task, asked: str | None) -> list[Example]:
             line,
             as_label(cell(values, identity)),
         )
-        for line, values in records
+        for line, values in with_lone_header(table, records)
     ]
-    if len(table.columns) == 1 and table.has_header and folded(column) not in LONE_HEADERS:
-        guesses.insert(0, Example((), column, table.name, 1))  # what was taken for a header is the first label
-    return guesses
 
 
-def _prediction_column(table: Table, columns: list[str], task: Task, asked: str | None) -> str:
+def is_one_object(table: Table, records: Sequence[Record]) -> bool:
+    """From id to value."""
+    return len(records) == 1 and not (table.is_grid or named(table.columns, *COLUMNS))
+
+
+def with_lone_header(table: Table, records: list[Record]) -> list[Record]:
+    """In a file with a label on each line, what was taken for a header is the first."""
+    name, *others = table.columns
+    is_label = not others and table.has_header and folded(name) not in LONE_HEADERS
+    return [Record(1, {name: name})] * is_label + records
+
+
+def prediction_column(table: Table, columns: list[str], text: Sequence[Sequence[str]], asked: str | None) -> str:
     """A column called `label` may be the truth, so it counts only where nothing else could be the prediction."""
-    texts = {folded(name) for own in (*task.text, *names.TEXTS, *names.PAIRS) for name in own}
+    texts = {folded(name) for own in (*text, *names.TEXTS, *names.PAIRS) for name in own}
     others = [column for column in columns if folded(column) not in texts] or columns
     column = named(columns, asked) if asked else named(columns, *COLUMNS) or (others[0] if len(others) == 1 else None)
     if column is None:

@@ -1,4 +1,4 @@
-"""The tables that `finetune`, `evaluate` and `score` print for people."""
+"""The tables that `finetune`, `evaluate`, `score` and `vote` print for people."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -14,6 +14,22 @@ PAPERS_ORDER = ("mnli", "qqp", "qnli", "sst2", "cola", "rte", "mrpc", "stsb")
 def show_scores(result: Result) -> None:
     print(table([["", "examples", *_headline(result)], *_rows(result["task"], result)]))
     _print_answer_parts(result)
+
+
+def show_vote(result: Result) -> None:
+    if "metrics" in result:
+        names = [name for name in result["metrics"] if "_" not in name]
+        scores = {name + " (no vote)" * (name not in result["members"]): own for name, own in result["others"].items()}
+        rows = [
+            [name, *_figures({"metrics": own}, names)] for name, own in (scores | {"vote": result["metrics"]}).items()
+        ]
+        print(table([["", *names], *rows]))
+    agreement = result["agreement"]
+    print(
+        f"All {len(result['members'])} members agree on {agreement['unanimous']:.1%} of {result['examples']:,} "
+        f"examples, and any two on {agreement['pairwise']:.1%}. Ties: {agreement['ties']:,}."
+    )
+    print(printable(f"The majority is in {result['out']}"))
 
 
 def show_training(summary: Result) -> None:

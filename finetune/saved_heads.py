@@ -35,6 +35,10 @@ class Head:
     def of(network: Any, task: Task, usage: Usage) -> "Head":
         return Head(form_of(network), task, usage, head_parameters(network))
 
+    def is_same(self, other: Any) -> bool:
+        alike = (self.task.outputs, self.weights.keys()) == (other.task.outputs, other.weights.keys())
+        return alike and all(weight.equal(other.weights[name]) for name, weight in self.weights.items())
+
     @torch.no_grad()
     def copy_into(self, network: Any, outputs: Sequence[str]) -> None:
         """Outputs are matched by their meaning. One that this head lacks keeps the network's own weights."""
@@ -86,11 +90,12 @@ class SavedHeads:
             raise DamagedFileError(f"{found} or the weights beside it are damaged ({first_line(error)}).") from None
 
     def chosen(self, location: str, asked: str | None, task: str | None) -> Head | None:
-        """The head that --head names, or else the task's own, or else the only one."""
+        """The head that --head names, or else the task's own, or else the one that all tasks share."""
         if asked and asked not in self.heads:
             known = f"has heads for {shown(list(self.heads))}" if self.heads else "has no heads to choose from"
             raise InputError(f"--head {asked}: {location} {known}.{did_you_mean(asked, self.heads)}")
-        lone = next(iter(self.heads.values())) if len(self.heads) == 1 else None
+        first, *others = self.heads.values() or [None]
+        lone = first if first and all(map(first.is_same, others)) else None
         return self.heads.get(asked or task or "", lone)
 
     def write(self, folder: Path, parent: Mapping[str, Any]) -> None:

@@ -8,6 +8,7 @@ from multicourse.core.settings import CommaList, Encoding, Location, NamedValues
 from multicourse.core.training_settings import BatchSize, Length, OptimiserSettings, Precision, Seed
 
 KindName = Literal["classification", "regression", "ranking", "tagging", "qa"]
+Operation = Literal["replace", "insert", "swap", "delete"]
 
 MOST_SEEDS = 1000
 
@@ -43,7 +44,19 @@ class WindowSettings(Settings):
     """qa only: the longest answer to give. Without it, 30."""
 
 
-class FinetuneSettings(ReadingSettings, WindowSettings, OptimiserSettings):
+class EditSettings(Settings):
+    """Augmentation's edits."""
+
+    operations: Annotated[CommaList[Operation], Field(min_length=1)] = ["replace", "insert", "swap", "delete"]
+    """Each copy gets one: replacing words by synonyms, inserting synonyms, swapping words or deleting them."""
+    alpha: Annotated[float, Field(gt=0, le=0.5)] = 0.1
+    """The share of a text's words that is edited, and at least one."""
+    synonyms: Location = "auto"
+    """wordnet or its folder, a masked model or one of our pretraining runs, or none. auto is WordNet if that is
+    installed, and otherwise DistilBERT."""
+
+
+class FinetuneSettings(EditSettings, ReadingSettings, WindowSettings, OptimiserSettings):
     """The model, the task and the recipe."""
 
     model: Location
@@ -85,6 +98,8 @@ class FinetuneSettings(ReadingSettings, WindowSettings, OptimiserSettings):
     """The dev metric that decides what is best. Without it, the task's first."""
     candidates: Annotated[int, Field(ge=2)] = 8
     """ranking only: how many of a query's candidates a step compares, one of them relevant."""
+    augment: Annotated[float, Field(ge=0, le=1)] = 0
+    """The chance that a training example is edited, each time that it is drawn. Dev never is."""
 
     @model_validator(mode="after")
     def _check_choices(self) -> Self:
@@ -169,6 +184,54 @@ class ScoreSettings(LabelledSettings):
     """A table with a `prediction` column, a label on each line, or for qa a JSON object from question id to answer."""
     prediction_field: str | None = None
     """The column that holds them, if it has another name."""
+
+
+class AugmentSettings(EditSettings, ReadingSettings):
+    """The files."""
+
+    input: Location
+    """A labelled table, or a SQuAD or MRQA file."""
+    out: Location
+    """A .csv, .tsv, .jsonl, .json, .parquet or .xlsx file. Questions are written as SQuAD's .json."""
+    task: Location | None = None
+    """The built-in task or YAML file whose columns --input has. Your own files need none."""
+    copies: Annotated[int, Field(ge=1, le=1000)] = 4
+    """Edited copies of each example, which follow it in --out."""
+    seed: Seed = 0
+    """Decides the edits."""
+    overwrite: bool = False
+    """Replace the file that is already at --out."""
+
+
+class VoteSettings(ReadingSettings):
+    """The vote."""
+
+    positional: ClassVar[str | None] = "predictions"
+
+    predictions: Annotated[Several[Location], Field(min_length=1, max_length=MOST_SEEDS)]
+    """Files from `predict` or like them, or fine-tuning runs for their dev predictions, a member for each seed."""
+    out: Location
+    """A table. For answers, .json is SQuAD's official form."""
+    prediction_field: str | None = None
+    """The column that holds the predictions, if it has another name."""
+    task: Location | None = None
+    """Also score the vote and each member on this built-in task or YAML file."""
+    data: Location | None = None
+    """Also score them on this labelled file, or the task's folder."""
+    split: str = "dev"
+    """The part of a folder or data set to score on."""
+    beside: Several[Location] = []
+    """Predictions that are scored too and have no vote, such as those of a soup of the same seeds."""
+    overwrite: bool = False
+    """Replace the file that is already at --out."""
+
+    @model_validator(mode="after")
+    def _check_vote(self) -> Self:
+        if self.kind not in (None, "qa", "classification"):
+            raise ValueError(f"A vote is for --kind qa or classification, and not {self.kind}.")
+        if self.beside and not (self.task or self.data):
+            raise ValueError("--beside is for comparing scores, so it needs --data or --task.")
+        return self
 
 
 class SubmissionSettings(Settings):

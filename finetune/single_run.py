@@ -15,6 +15,8 @@ from multicourse.core.layout import Layout
 from multicourse.core.models import TASK_MODEL
 from multicourse.core.run_folder import RunFolder
 from multicourse.core.training_settings import TrainingSettings
+from multicourse.finetune.augment.augmenter import Augmenter
+from multicourse.finetune.augment.on_the_fly import Varying
 from multicourse.finetune.data.findings import Findings
 from multicourse.finetune.data.subsets import subset
 from multicourse.finetune.data.training_data import TrainingData
@@ -36,6 +38,7 @@ class SingleRun:
     settings: FinetuneSettings  # with nothing left open
     data: TrainingData
     origin: Origin
+    augmenter: Augmenter | None = None
     interrupted: bool = False
 
     def __post_init__(self) -> None:
@@ -87,6 +90,8 @@ class SingleRun:
         settings, task, kind = self.settings, self.data.task, self.kind
         network, has_trained_head = self._network()
         order = settings.model_dump(include={"batch_size", "seed", "candidates"})
+        if settings.augment:
+            order["vary"] = Varying(self.augmenter or Augmenter.of(settings), settings.augment, kind, task, self.train)
         feed = Feed(kind, task, self.train, self.data.dev["dev"], self.findings, **order)
         stage, training = Finetuning(network, feed, settings), loop_settings(settings, feed.epochs.steps, feed.widest)
         layout = Layout.of(training, room=ROOM)

@@ -88,7 +88,7 @@ class LabelledReader:
         if skipped:
             self.findings.add("bad_lines", len(skipped), f"Skipped {len(skipped):,} bad lines. The first: {skipped[0]}")
 
-        task = task or Task(name=re.sub(r"\W+", "_", Path(table.name).name.split(".")[0]) or "task", kind=kind)
+        task = task or Task(name=name_of_file(table.name), kind=kind)
         if not task.text:
             # A column's number says nothing about the next file.
             text = [[name] if table.has_header else [] for name in columns.text]
@@ -119,6 +119,11 @@ class LabelledReader:
 def _has_only_answers(table: Table) -> bool:
     """A table that also has labels may be ranking its own candidates, in a column called answer."""
     return is_qa(table, [], None) and not any(named(table.columns, *tier) for tier in LABELS)
+
+
+def name_of_file(path: str | Path) -> str:
+    """What a task is called that has only a file."""
+    return re.sub(r"\W+", "_", Path(path).name.split(".")[0]) or "task"
 
 
 def given_task(name: str | None) -> Task | None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import xxhash
 
 from multicourse.core.errors import InputError
-from multicourse.finetune.examples import Example
+from multicourse.finetune.examples import COPY_MARK, Example
 
 Group = list[int]  # the positions of examples that stay together
 
@@ -14,10 +14,18 @@ MOST_HELD_OUT, FEW = 5000, 500
 
 
 def hold_out(examples: Sequence[Example], kind: str, share: float | None) -> tuple[list[Example], list[Example]]:
-    """Train and dev, the same for every seed. Equal texts, a query's candidates and a passage stay on one side."""
+    """Train and dev, the same for every seed. Equal texts, a query's candidates and a passage stay on one side.
+
+    So do an example's copies from `augment`.
+    """
     share = share or (0.2 if len(examples) < FEW else min(0.1, MOST_HELD_OUT / len(examples)))
     parts = {"qa": slice(1, 2), "ranking": slice(1)}.get(kind, slice(None))
-    groups = _grouped(examples, lambda example: " ".join("\0".join(example.texts[parts]).casefold().split()))
+    firsts: dict[tuple[str, str], Example] = {}
+    for example in examples:
+        if example.id and COPY_MARK in example.id:
+            firsts.setdefault(_family(example), example)
+    firsts |= {_family(own): own for own in examples if own.id and COPY_MARK not in own.id and _family(own) in firsts}
+    groups = _grouped(examples, lambda example: _plain(firsts.get(_family(example), example).texts[parts]))
     held: set[int] = set()
     # The first of each class is left for training.
     for group in _interleaved([groups[1:] for groups in _strata(examples, groups, kind, seed=0)], first_of_each=False):
@@ -51,6 +59,18 @@ def sample(examples: Sequence[Example], kind: str, seed: int, size: int) -> list
 
 def by_query(examples: Sequence[Example]) -> list[Group]:
     return list(_units(examples, "ranking").values())
+
+
+def passage_key(question: Example) -> str:
+    return _plain(question.texts[1:])
+
+
+def _plain(texts: Sequence[str]) -> str:
+    return " ".join("\0".join(texts).casefold().split())
+
+
+def _family(example: Example) -> tuple[str, str]:
+    return example.source, (example.id or "").partition(COPY_MARK)[0]
 
 
 def _units(examples: Sequence[Example], kind: str) -> dict[str, Group]:

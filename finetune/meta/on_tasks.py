@@ -1,6 +1,6 @@
 """Meta-learning in which each task is a data set with a head of its own (Dou et al. 2019)."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +17,7 @@ from multicourse.finetune.data.training_data import TrainingData
 from multicourse.finetune.feed import Feed, Unit
 from multicourse.finetune.meta.outer import Outer, Trial, inner_steps
 from multicourse.finetune.meta.run import MetaRun
-from multicourse.finetune.multitask.order import TaskOrder
-from multicourse.finetune.multitask.stage import SeveralTasks
+from multicourse.finetune.multitask.stage import Mix, SeveralTasks
 from multicourse.finetune.multitask.tasks_run import TasksRun
 from multicourse.finetune.recipe import USUAL_BATCH
 from multicourse.finetune.summaries import Summary
@@ -26,27 +25,28 @@ from multicourse.finetune.task import plainly, task_names
 
 
 class OnTasks(SeveralTasks[Trial]):
-    def __init__(self, outer: Outer, feeds: Sequence[Feed], target: int | None) -> None:
-        super().__init__(outer.model, feeds)
+    def __init__(self, outer: Outer, mix: Mix, target: int | None) -> None:
+        super().__init__(outer.model, mix)
         self.outer, self.settings, self.decay, self._target = outer, outer.settings, outer.settings.decay, target
         power = 1 if self.settings.sampling == "proportional" else 0
-        self.order = TaskOrder([feed.epochs.steps for feed in feeds], power, self.settings.seed)
+        self.order = mix.order(power, self.settings.seed)
 
     def batch(self, positions: range, progress: float) -> Trial:
         task, earlier = self._drawn(positions.start, progress)
-        return Trial(task, *self._batches(self.feeds[task], earlier), progress)
+        return Trial(self.heads[task], *self._batches(self.feeds[task], earlier), progress, task=task)
 
     def held_out_batches(self, size: int, rank: int, ranks: int) -> Iterator[Trial]:
         """Every rank adapts to each task alike, and then scores its share of the dev set."""
         for task, feed in enumerate(self.feeds):
             places = list(range(rank, len(feed.dev_features), ranks))
             query = [[feed.dev_features[at]] for at in places]
-            yield Trial(task, self._batches(feed, 0)[0], query, held_out=places, count=sum(map(feed.kind.count, query)))
+            support, count = self._batches(feed, 0)[0], sum(map(feed.kind.count, query))
+            yield Trial(self.heads[task], support, query, held_out=places, count=count, task=task)
 
     def forward(self, batch: Trial, measure: bool) -> Outcome:
-        kind = self.feeds[batch.head].kind
+        kind = self.feeds[batch.task].kind
         if batch.held_out is None:
-            return self.outcome(batch.head, self.outer.loss(batch, kind), 1, {})
+            return self.outcome(batch.task, self.outer.loss(batch, kind), 1, {})
         problem, weights = self.outer.adapted(batch, kind)
         places = {id(feature): at for (feature,), at in zip(batch.query, batch.held_out, strict=True)}
         loss, outputs = torch.zeros((), device=problem.device), dict[int, Any]()
@@ -55,7 +55,7 @@ class OnTasks(SeveralTasks[Trial]):
             loss += kind.loss(logits, piece.features)
             own = kind.outputs(logits.nan_to_num(0, 0, 0), piece.features)  # the loss shows a run gone wrong
             outputs |= {places[id(feature)]: output for feature, output in zip(piece.features, own, strict=True)}
-        return self.outcome(batch.head, loss, batch.count, outputs)
+        return self.outcome(batch.task, loss, batch.count, outputs)
 
     def pace(self, parameter: str) -> Pace:
         return self.outer.pace(parameter) or super().pace(parameter)
@@ -96,7 +96,7 @@ class TasksMetaRun(MetaRun, TasksRun):
             raise InputError(f"--target {settings.target} should be one of --tasks: {', '.join(names)}.")
         batches = sum(feed.epochs.steps for feed in self.feeds)
         outer, training, layout = self.outer(batches / (settings.tasks_per_step * inner_steps(settings)))
-        return OnTasks(outer, self.feeds, numbers.get(plainly(settings.target or ""))), training, layout
+        return OnTasks(outer, self.mix, numbers.get(plainly(settings.target or ""))), training, layout
 
     def results(self, saved: Path, evaluation: Metrics, precision: str, cluster: Cluster) -> Summary:
         """Those of the last evaluation, in which each task had its inner steps."""

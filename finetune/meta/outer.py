@@ -34,6 +34,7 @@ class Trial:
     columns: slice = field(default_factory=lambda: slice(None))
     held_out: list[int] | None = None  # in an evaluation, what its outputs are of
     count: int = 1
+    task: int = 0  # among data sets
 
     @property
     def units(self) -> list[Unit]:

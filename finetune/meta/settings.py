@@ -14,6 +14,7 @@ BASELINES = ("multiclass", "multitask")
 SECOND_ORDER = ("maml", "anil")
 STABILISERS = ("multi_step_loss", "learned_rates", "first_order_share")
 EPISODE_OPTIONS = ("ways", "shots", "queries", "episodes", "dev_classes", "test_classes")
+TASK_OPTIONS = ("sampling", "target", "batch_size", "dev_share", "dev_rows", "share_head", "task_weights", "resemble")
 
 
 def _layers(item: str) -> str:
@@ -84,7 +85,7 @@ class MetaSettings(InnerSettings, EpisodeSettings, MixSettings):
             raise ValueError(f"--algorithm {self.algorithm} is a baseline for episodes. For --tasks, see `multitask`.")
         if self.tasks and (option := self._changed(*EPISODE_OPTIONS)):
             raise ValueError(f"{option} is for episodes, which are drawn from --data FILE when there are no --tasks.")
-        if not self.tasks and (option := self._changed("sampling", "target", "batch_size", "dev_share", "dev_rows")):
+        if not self.tasks and (option := self._changed(*TASK_OPTIONS)):
             raise ValueError(f"{option} is for --tasks. Episodes are drawn evenly, and sized by --ways and --shots.")
         if (self.sampling == "mixed") != bool(self.target):
             raise ValueError("--sampling mixed ends on one task, which --target names. Give both or neither.")

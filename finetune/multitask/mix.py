@@ -1,12 +1,15 @@
 """From --tasks and --data to each task's examples."""
 
+import random
 from dataclasses import replace
 from pathlib import Path
 
+from multicourse.core.console import hushed, say
 from multicourse.core.errors import InputError
 from multicourse.finetune.data.sources import find_splits
 from multicourse.finetune.data.subsets import sample
 from multicourse.finetune.data.training_data import TrainingData, read_training_data
+from multicourse.finetune.multitask.importance import importance_weights, resampled
 from multicourse.finetune.multitask.settings import MixSettings
 from multicourse.finetune.settings import FinetuneSettings, ReadingSettings
 from multicourse.finetune.task import is_built_in, load_task, task_file, task_names
@@ -33,7 +36,30 @@ def read_mix(settings: MixSettings) -> dict[str, TrainingData]:
             dev = {name: sample(rows, data.task.kind, 0, settings.dev_rows) for name, rows in data.dev.items()}
             data = replace(data, dev=dev, sampled=[name for name in dev if len(dev[name]) < len(data.dev[name])])
         tasks[data.task.name] = data
-    return tasks
+    for name in settings.task_weights:
+        if name not in tasks:
+            raise InputError(f"--task-weights: {name} is not one of the tasks, which are called {', '.join(tasks)}.")
+    return _resembling(tasks, settings) if settings.resemble else tasks
+
+
+def _resembling(tasks: dict[str, TrainingData], settings: MixSettings) -> dict[str, TrainingData]:
+    """The examples of all tasks, drawn anew by their importance. A task that is itself a target stays as it is."""
+    with hushed():
+        read = [(item, _source(item, settings)) for item in settings.resemble]
+        wanted = [read_training_data(source, item if source.task else None) for item, source in read]
+    others = {name: data for name, data in tasks.items() if not any(data.train == own.train for own in wanted)}
+    if not others or any(data.task.kind == "ranking" for data in others.values()):
+        raise InputError("--resemble needs other tasks to draw from, and cannot draw a ranking's candidates apart.")
+    weights = importance_weights(
+        [example for data in others.values() for example in data.train], [row for data in wanted for row in data.train]
+    )
+    say(f"Importance sampling: the weights leave an effective {1 / (weights**2).mean():.0%} of the examples.")
+    counts = iter(resampled(weights, random.Random(settings.seed).random()))
+    for name, data in others.items():
+        drawn = [example for example in data.train for _ in range(next(counts))]
+        say(f"{name}: {len(drawn):,} draws from {len(data.train):,} examples.")
+        others[name] = replace(data, train=drawn if len(drawn) > 1 else data.train[:2])
+    return tasks | others
 
 
 def _source(item: str, settings: MixSettings) -> FinetuneSettings:

@@ -42,17 +42,18 @@ class MultitaskRun(TasksRun):
         return "san" if is_pair and self.settings.pair_head == "san" else "stock"
 
     def heads(self) -> list[Any]:
-        heads = dict(zip(self.tasks, super().heads(), strict=True))
+        heads = super().heads()
+        numbers = dict(zip(self.tasks, self.mix.heads, strict=True))
         for name, rate in self.settings.task_dropout.items():
-            if name in heads:
-                for layer in (module for module in heads[name].modules() if isinstance(module, nn.Dropout)):
+            if name in numbers:
+                for layer in (module for module in heads[numbers[name]].modules() if isinstance(module, nn.Dropout)):
                     layer.p = rate
             elif not is_built_in(name):  # a preset may name tasks that the user left out
-                raise InputError(f"--task-dropout: {name} is not one of --tasks.{did_you_mean(name, heads)}")
-        return list(heads.values())
+                raise InputError(f"--task-dropout: {name} is not one of --tasks.{did_you_mean(name, numbers)}")
+        return heads
 
     def prepared(self) -> tuple[Multitask, TrainingSettings, Layout]:
-        stage = Multitask(self.model(), self.feeds, self.settings)
+        stage = Multitask(self.model(), self.mix, self.settings)
         steps = sum(feed.epochs.steps for feed in self.feeds)
         training = self.loop_settings(steps, batch_size=self.feeds[0].batch_size, seq_len=max(stage.widest, 8))
         shares = (f"{name} {share:.1%}" for name, share in zip(self.tasks, stage.order.shares, strict=True))

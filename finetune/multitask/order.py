@@ -12,12 +12,12 @@ FEWEST_IN_A_ROUND = 1000  # so that small sets still get their shares to 0.1%
 class TaskOrder:
     """A series of rounds, each a shuffle in which every task has a fixed number of places."""
 
-    def __init__(self, sizes: Sequence[int], power: float, seed: int) -> None:
+    def __init__(self, sizes: Sequence[int], power: float, seed: int, weights: Sequence[float] = (1,)) -> None:
         """Shares follow the sizes to this `power`. At 1 a round is exactly the sizes, and at 0 all tasks are equal."""
         self._quotas, self._seed, self._round = np.array(sizes), seed, -1
-        if power != 1:
-            weights = (self._quotas / max(sizes)) ** power
-            self._quotas = np.ceil(weights / weights.sum() * max(sum(sizes), FEWEST_IN_A_ROUND)).astype(int)
+        if power != 1 or set(weights) != {1}:
+            shares = (self._quotas / max(sizes)) ** power * weights
+            self._quotas = np.ceil(shares / shares.sum() * max(sum(sizes), FEWEST_IN_A_ROUND)).astype(int)
 
     @property
     def shares(self) -> list[float]:

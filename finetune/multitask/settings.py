@@ -33,6 +33,12 @@ class MixSettings(ReadingSettings, WindowSettings, OptimiserSettings):
     """Examples in a batch of one task; queries for ranking. Without it, 32."""
     candidates: Annotated[int, Field(ge=2)] = 8
     """ranking only: how many of a query's candidates a step compares, one of them relevant."""
+    share_head: bool = False
+    """Give tasks of one kind, with the same labels, a single head. For several domains of the same task."""
+    task_weights: NamedValues[PositiveFloat] = {}
+    """Multiply how often single tasks are drawn, as in race=5."""
+    resemble: CommaList[Location] = []
+    """Importance sampling: draw examples by how much they resemble the training texts of these files or tasks."""
 
 
 class MultitaskSettings(MixSettings):

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -21,13 +21,25 @@ from multicourse.finetune.task_model import logits_of
 USUAL_TEMPERATURE = 2
 
 
+class Mix(NamedTuple):
+    """For each task."""
+
+    feeds: Sequence[Feed]
+    heads: Sequence[int]
+    weights: Sequence[float]
+
+    def order(self, power: float, seed: int) -> TaskOrder:
+        return TaskOrder([feed.epochs.steps for feed in self.feeds], power, seed, self.weights)
+
+
 class SeveralTasks(Stage[StageBatch]):
     """What stages with a head for each task share: figures by task, and heads that rest while others learn."""
 
     model: SharedEncoder
 
-    def __init__(self, model: SharedEncoder, feeds: Sequence[Feed]) -> None:
-        self.model, self.feeds, self.loss_weights, self.headline = model, feeds, {LOSS: 1.0}, "mean"
+    def __init__(self, model: SharedEncoder, mix: Mix) -> None:
+        self.model, self.feeds, self.heads = model, mix.feeds, mix.heads
+        self.loss_weights, self.headline = {LOSS: 1.0}, "mean"
 
     def outcome(self, task: int, loss: Tensor, count: int, outputs: Mapping[int, Any]) -> Outcome:
         by_task = loss.new_zeros(len(self.feeds), 2)
@@ -56,19 +68,19 @@ class SeveralTasks(Stage[StageBatch]):
         return evaluation | {"loss": loss, f"loss/{LOSS}": loss, "mean": mean_score(scores)}
 
     def pace(self, parameter: str) -> Pace:
-        return Pace() if (head := head_of(parameter)) is None else Pace(part=self.feeds[head].task.name)
+        return Pace() if (head := head_of(parameter)) is None else Pace(part=f"head {head}")
 
     def all_but(self, tasks: Collection[int]) -> list[str]:
-        return [feed.task.name for number, feed in enumerate(self.feeds) if number not in tasks]
+        return [f"head {head}" for head in set(self.heads) - {self.heads[task] for task in tasks}]
 
 
 class Multitask(SeveralTasks[TaskBatch]):
-    def __init__(self, model: SharedEncoder, feeds: Sequence[Feed], settings: MultitaskSettings) -> None:
-        super().__init__(model, feeds)
-        self.settings, self.optimizer, self._batch_size = settings, settings.optimizer, feeds[0].batch_size
+    def __init__(self, model: SharedEncoder, mix: Mix, settings: MultitaskSettings) -> None:
+        super().__init__(model, mix)
+        self.settings, self.optimizer, self._batch_size = settings, settings.optimizer, self.feeds[0].batch_size
         powers = {"proportional": 1, "uniform": 0, "temperature": 1 / (settings.temperature or USUAL_TEMPERATURE)}
-        self.order = TaskOrder([feed.epochs.steps for feed in feeds], powers[settings.sampling], settings.seed)
-        self.widest = max(feed.widest for feed in feeds)
+        self.order = mix.order(powers[settings.sampling], settings.seed)
+        self.widest = max(feed.widest for feed in self.feeds)
         speed_up(model, recompute=settings.recompute_activations)
 
     def batch(self, positions: range, progress: float) -> TaskBatch:
@@ -90,7 +102,7 @@ class Multitask(SeveralTasks[TaskBatch]):
 
     def forward(self, batch: TaskBatch, measure: bool) -> Outcome:
         feed = self.feeds[batch.task]
-        logits = logits_of(partial(self.model, batch.task), feed.kind, batch.inputs, batch.features)
+        logits = logits_of(partial(self.model, self.heads[batch.task]), feed.kind, batch.inputs, batch.features)
         loss = feed.kind.loss(logits, batch.features)
         return self.outcome(batch.task, loss, batch.counts[LOSS], feed.outputs(logits, batch))
 

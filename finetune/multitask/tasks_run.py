@@ -12,6 +12,7 @@ from multicourse.finetune.multitask.encoder_run import EncoderRun
 from multicourse.finetune.multitask.mix import read_mix
 from multicourse.finetune.multitask.settings import MixSettings
 from multicourse.finetune.multitask.shared_encoder import SharedEncoder, as_head
+from multicourse.finetune.multitask.stage import Mix
 from multicourse.finetune.networks import rescale_output
 from multicourse.finetune.saved_heads import Form, Head, SavedHeads
 from multicourse.finetune.start import first_network, saved_head, training_kind, tune_threshold
@@ -25,6 +26,11 @@ class TasksRun(EncoderRun):
         self.fingerprint = [[name, data.fingerprint] for name, data in self.tasks.items()]
         self.findings = {name: Findings(data.findings) for name, data in self.tasks.items()}
         self.feeds = [self._feed(data) for data in self.tasks.values()]
+        designs = [self._design(data) for data in self.tasks.values()]
+        distinct = list(dict.fromkeys(designs))
+        self.mix = Mix(
+            self.feeds, list(map(distinct.index, designs)), [settings.task_weights.get(name, 1) for name in self.tasks]
+        )
 
     @abstractmethod
     def batch_size(self, data: TrainingData) -> int: ...
@@ -34,8 +40,10 @@ class TasksRun(EncoderRun):
         return "stock"
 
     def heads(self) -> list[Any]:
-        heads = []
-        for feed, data in zip(self.feeds, self.tasks.values(), strict=True):
+        heads: list[Any] = []
+        for feed, data, number in zip(self.feeds, self.tasks.values(), self.mix.heads, strict=True):
+            if number < len(heads):
+                continue
             saved = saved_head(self.origin, data.task)
             network, _ = first_network(self.origin, feed.kind, data.task, saved, self.settings.dropout, self.form(data))
             heads.append(as_head(network))
@@ -45,8 +53,9 @@ class TasksRun(EncoderRun):
         tasks = {}
         for name, data in self.tasks.items():
             task, sizes = data.task, {"train": len(data.train)} | {split: len(own) for split, own in data.dev.items()}
-            tasks[name] = task.facts(sizes) | {"held_out": data.held_out, "data": self.findings[name]}
-            tasks[name]["subsets"] = list(dict.fromkeys([*tasks[name]["subsets"], *data.sampled]))
+            facts = task.facts(sizes)
+            subsets = list(dict.fromkeys([*facts["subsets"], *data.sampled]))
+            tasks[name] = facts | {"subsets": subsets, "held_out": data.held_out, "data": self.findings[name]}
         return {"tasks": tasks}
 
     def settle(self, evaluation: Metrics) -> None:
@@ -55,13 +64,23 @@ class TasksRun(EncoderRun):
 
     def saved_heads(self, model: SharedEncoder) -> tuple[SavedHeads, str]:
         heads = {}
-        for feed, network in zip(self.feeds, model.heads, strict=True):
+        for feed, network in zip(self.feeds, (model.heads[number] for number in self.mix.heads), strict=True):
             if isinstance(feed.kind, Regression):
                 rescale_output(network, feed.kind.spread, feed.kind.mean)
             heads[feed.task.name] = Head.of(network, feed.task, feed.kind.usage)
         return SavedHeads(heads), "on " + ", ".join(f"`{name}`" for name in heads)
 
+    def _design(self, data: TrainingData) -> object:
+        """Equal for tasks that share a head. Numbers have each task's own scale."""
+        task = data.task
+        is_shared = self.settings.share_head and task.kind != "regression"
+        return (task.kind, *task.outputs, len(data.train[0].texts)) if is_shared else task.name
+
     def _feed(self, data: TrainingData) -> Feed:
         settings, kind = self.settings, training_kind(self.settings, data.task, data.train, self.origin)
-        order = {"batch_size": self.batch_size(data), "seed": settings.seed, "candidates": settings.candidates}
+        order: dict[str, Any] = {
+            "batch_size": self.batch_size(data),
+            "seed": settings.seed,
+            "candidates": settings.candidates,
+        }
         return Feed(kind, data.task, data.train, data.dev["dev"], self.findings[data.task.name], **order)

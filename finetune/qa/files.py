@@ -1,14 +1,19 @@
 """SQuAD and MRQA files as rows of one question each, and the many ways in which a row gives its answers."""
 
+import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from itertools import groupby
+from pathlib import Path
 from typing import Any
 
 from multicourse.core.errors import InputError
+from multicourse.core.files import new_file
 from multicourse.core.table_records import Record
 from multicourse.finetune.data.cells import CellError, as_label, as_text, is_blank, parsed
 from multicourse.finetune.data.names import LABELS, QUESTIONS, TEXTS
-from multicourse.finetune.examples import Answer
+from multicourse.finetune.examples import Answer, Example
 
 ROW_KEYS = {*TEXTS[0], *TEXTS[1], *LABELS[0], *QUESTIONS} - {"description"}  # with one, "data" is only a column
 
@@ -73,6 +78,37 @@ def as_answers(cell: Any, start: Any, context: str) -> tuple[Answer, ...]:
             span = tuple(given["span"]) if "span" in given else _located(text, given.get("answer_start"), context)
             answers.append(Answer(text, span if span and 0 <= span[0] < span[1] <= len(context) else None))
     return tuple(answers)
+
+
+def exactly_placed(example: Example) -> Example:
+    """With answers that equal their stretch of the context, as SQuAD's must. MRQA's may be only like it."""
+    context, answers = example.texts[1], []
+    for text, span in example.target:
+        if span and context[slice(*span)] != text:
+            span = _located(text, span[0], context) or span
+        answers.append(Answer(context[slice(*span)] if span else text, span))
+    return replace(example, target=tuple(dict.fromkeys(answers)))
+
+
+def write_squad(path: Path, examples: Iterable[Example]) -> None:
+    """Questions without an id, or with another's, are numbered. An answer that has no place starts at -1."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    ids: set[str] = set()
+
+    def entry(example: Example) -> dict[str, Any]:
+        name = example.id or str(len(ids))
+        while name in ids:
+            name += f"-{len(ids)}"
+        ids.add(name)
+        answers = [{"text": text, "answer_start": span[0] if span else -1} for text, span in example.target]
+        return {"id": name, "question": example.texts[0], "answers": answers, "is_impossible": not answers}
+
+    with new_file(path) as partial, partial.open("w", encoding="ascii") as file:
+        file.write('{"version": "v2.0", "data": [')
+        for number, (context, own) in enumerate(groupby(examples, lambda example: example.texts[1])):
+            article = {"title": str(number), "paragraphs": [{"context": context, "qas": list(map(entry, own))}]}
+            file.write(f"{',' * bool(number)}\n{json.dumps(article)}")
+        file.write("\n]}\n")
 
 
 def _located(text: str, start: Any, context: str) -> tuple[int, int] | None:

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from multicourse.courses.choosing import Draws
     from multicourse.courses.course import NO_TOKEN, Corruption, Course
     from multicourse.courses.sequences import Sequences
+    from multicourse.finetune.augment.augmenting import augment_file
     from multicourse.finetune.evaluation import evaluate_model
     from multicourse.finetune.finetuning import finetune_model
     from multicourse.finetune.marking import score_predictions
@@ -21,13 +22,16 @@ if TYPE_CHECKING:
     from multicourse.finetune.multitask.settings import MultitaskSettings
     from multicourse.finetune.prediction import predict_file
     from multicourse.finetune.settings import (
+        AugmentSettings,
         EvaluateSettings,
         FinetuneSettings,
         PredictSettings,
         ScoreSettings,
         SubmissionSettings,
+        VoteSettings,
     )
     from multicourse.finetune.submission import write_submission
+    from multicourse.finetune.voting import vote_predictions
     from multicourse.pretrain.corpus.prepare import prepare_corpus
     from multicourse.pretrain.corpus.settings import PrepareSettings
     from multicourse.pretrain.detect import detect_tokens
@@ -42,11 +46,13 @@ if TYPE_CHECKING:
         PretrainSettings,
         SelfcheckSettings,
     )
-    from multicourse.workflows.settings import SoupSettings
+    from multicourse.workflows.robust import train_robust
+    from multicourse.workflows.settings import RobustSettings, SoupSettings
     from multicourse.workflows.soup import make_soup
 
 __all__ = [
     "NO_TOKEN",
+    "AugmentSettings",
     "Corruption",
     "Course",
     "DetectSettings",
@@ -63,11 +69,14 @@ __all__ = [
     "PredictSettings",
     "PrepareSettings",
     "PretrainSettings",
+    "RobustSettings",
     "ScoreSettings",
     "SelfcheckSettings",
     "Sequences",
     "SoupSettings",
     "SubmissionSettings",
+    "VoteSettings",
+    "augment_file",
     "check_gradients",
     "detect_tokens",
     "evaluate_model",
@@ -82,6 +91,8 @@ __all__ = [
     "train_ingredients",
     "train_meta",
     "train_multitask",
+    "train_robust",
+    "vote_predictions",
     "write_submission",
 ]
 
@@ -91,6 +102,7 @@ _HOMES = {
     "courses.choosing": ("Draws",),
     "courses.course": ("NO_TOKEN", "Corruption", "Course"),
     "courses.sequences": ("Sequences",),
+    "finetune.augment.augmenting": ("augment_file",),
     "finetune.evaluation": ("evaluate_model",),
     "finetune.finetuning": ("finetune_model",),
     "finetune.marking": ("score_predictions",),
@@ -101,12 +113,15 @@ _HOMES = {
     "finetune.multitask.settings": ("MultitaskSettings",),
     "finetune.prediction": ("predict_file",),
     "finetune.submission": ("write_submission",),
+    "finetune.voting": ("vote_predictions",),
     "finetune.settings": (
+        "AugmentSettings",
         "EvaluateSettings",
         "FinetuneSettings",
         "PredictSettings",
         "ScoreSettings",
         "SubmissionSettings",
+        "VoteSettings",
     ),
     "pretrain.corpus.prepare": ("prepare_corpus",),
     "pretrain.corpus.settings": ("PrepareSettings",),
@@ -122,7 +137,8 @@ _HOMES = {
         "PretrainSettings",
         "SelfcheckSettings",
     ),
-    "workflows.settings": ("SoupSettings",),
+    "workflows.robust": ("train_robust",),
+    "workflows.settings": ("RobustSettings", "SoupSettings"),
     "workflows.soup": ("make_soup",),
 }
 

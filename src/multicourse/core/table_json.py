@@ -84,7 +84,7 @@ def _has(item: dict[str, Any], columns: Sequence[str]) -> bool:
 
 def _has_a_value_per_line(file: InputFile) -> bool:
     lines = [line.rstrip() for line in file.head_lines if line.strip()]
-    if ARRAY_START.match(file.head):
+    if ARRAY_START.match(file.head) or (lines and lines[0].endswith("[")):
         return False
     return not lines or lines[0].endswith(("}", '"')) or all(line[0] == "{" for line in lines[1:3])
 

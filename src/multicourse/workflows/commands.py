@@ -1,7 +1,7 @@
 """The commands that span stages."""
 
 from multicourse.core.command import Command
-from multicourse.workflows.settings import SoupSettings
+from multicourse.workflows.settings import RobustSettings, SoupSettings
 
 SOUP = Command(
     "soup",
@@ -10,5 +10,12 @@ SOUP = Command(
     "multicourse.workflows.soup:make_soup",
     show="multicourse.soup.report:show_soup",
 )
+ROBUST = Command(
+    "robust",
+    "Adapt a question-answering model to new domains from about a hundred questions each.",
+    RobustSettings,
+    "multicourse.workflows.robust:train_robust",
+    show="multicourse.workflows.robust_report:show_robust",
+)
 
-COMMANDS = (SOUP,)
+COMMANDS = (SOUP, ROBUST)

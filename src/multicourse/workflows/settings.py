@@ -1,12 +1,13 @@
 """The options of the commands that span stages. Imports nothing heavy, so `--help` is quick."""
 
-from typing import Annotated, Self
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
-from multicourse.core.settings import Location, NamedValues, Several
-from multicourse.core.training_settings import Precision, Seed
-from multicourse.finetune.settings import ReadingSettings
+from multicourse.core.settings import CommaList, Location, NamedValues, Settings, Several
+from multicourse.core.training_settings import BatchSize, Precision, Seed
+from multicourse.finetune.settings import MOST_SEEDS, EditSettings, ReadingSettings, WindowSettings
 from multicourse.soup.settings import MergeSettings
 
 
@@ -54,4 +55,82 @@ class SoupSettings(MergeSettings, ReadingSettings):
             raise ValueError("--encoder-only leaves no head to score on a corpus. Give a --task, or --train.")
         if self.finetune and not self.names_a_task:
             raise ValueError("--finetune needs a --task, or your own file with --train.")
+        return self
+
+
+class FirstStageSettings(Settings):
+    """The first stage, on large sets from other domains."""
+
+    sources: Several[Location] = []
+    """SQuAD or MRQA files, or folders of them."""
+    first_stage: CommaList[Literal["plain", "fomaml", "maml"]] = []
+    """How to train on them. Several run in turn, as in plain,maml. Without it plain, if there are --sources."""
+    mix_in: bool = False
+    """Train on the domains' own questions too, but for those that choose the rate."""
+    source_weights: NamedValues[PositiveFloat] = {}
+    """Multiply how often single files are drawn, by their names, as in NewsQA=2,race=5."""
+    importance: bool = False
+    """Draw the sources' questions by how much they resemble the domains'."""
+    plain_options: NamedValues[str] = {}
+    """Further options of `multitask`, as in epochs=1,lr=3e-5."""
+    fomaml_options: NamedValues[str] = {}
+    """Further options of `meta`, as in steps=500,inner_steps=2."""
+    maml_options: NamedValues[str] = {}
+    """The same, for the second order."""
+
+
+class RobustSettings(FirstStageSettings, EditSettings, WindowSettings, ReadingSettings):
+    """The recipe."""
+
+    preset_package: ClassVar[str | None] = "multicourse.configs.robust"
+
+    model: Location
+    """A model that answers questions, or an encoder for the first stage to teach."""
+    train: Annotated[Several[Location], Field(min_length=1)]
+    """A file of labelled questions for each new domain, or a folder of such files."""
+    test: Annotated[Several[Location], Field(min_length=1)]
+    """The questions to report on, matched with --train by name or else by order. They choose nothing."""
+    lr: Annotated[CommaList[PositiveFloat], Field(min_length=1)] = [3e-6, 1e-5, 3e-5, 6e-5]
+    """The rates among which each domain chooses."""
+    choosing_share: Annotated[float, Field(gt=0, le=0.5)] = 0.33
+    """The share of a domain's training questions that chooses its rate. A passage stays on one side."""
+    epochs: Annotated[float, Field(gt=0, le=10_000)] = 3
+    """Passes over a domain's questions."""
+    batch_size: BatchSize = 16
+    """Windows in a step."""
+    seeds: Annotated[int, Field(ge=1, le=MOST_SEEDS)] = 5
+    """How many, from --seed on. Several make a vote and a soup."""
+    seed: Seed = 0
+    """The first."""
+    augment: Annotated[float, Field(ge=0, le=1)] = 0.8
+    """The chance that a passage is edited when it is drawn, or 0 to leave that step out."""
+    precision: Precision = "auto"
+    """auto takes bf16 where the hardware is fast at it, fp16 on older GPUs, and otherwise fp32."""
+    micro_batch_size: PositiveInt | None = None
+    """Windows that the device takes at once."""
+    max_minutes: PositiveFloat | None = None
+    """Save and stop in the first training step after this long, ready to resume."""
+    out: Location | None = None
+    """The run folder. An unfinished one is resumed. Without it, a new folder under runs/."""
+    overwrite: bool = False
+    """Delete the run that is in --out, and start again."""
+
+    @classmethod
+    def implied_by(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        return {"first_stage": ["plain"]} if values.get("sources") and "first_stage" not in values else {}
+
+    @model_validator(mode="after")
+    def _check_recipe(self) -> Self:
+        if self.first_stage and not (self.sources or self.mix_in):
+            raise ValueError("--first-stage needs --sources to train on, or --mix-in.")
+        if not self.first_stage and (self.sources or self.mix_in or self.source_weights):
+            raise ValueError("--sources, --mix-in and --source-weights need a --first-stage.")
+        if self.importance and not self.sources:
+            raise ValueError("--importance needs --sources to draw from.")
+        for name, values in (("first-stage", self.first_stage), ("lr", self.lr)):
+            if len(set(values)) < len(values):
+                raise ValueError(f"--{name} has the same value twice.")
+        for stage in ("plain", "fomaml", "maml"):
+            if getattr(self, f"{stage}_options") and stage not in self.first_stage:
+                raise ValueError(f"--{stage}-options needs {stage} in --first-stage.")
         return self

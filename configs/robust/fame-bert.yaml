@@ -1,0 +1,5 @@
+# The measured recipe for a model that already answers SQuAD. Give it --train and --test, in flags or a file of your own.
+model: distilbert/distilbert-base-cased-distilled-squad
+seq_len: 384
+overlap: 128
+max_answer_tokens: 16

@@ -1,0 +1,99 @@
+"""`multicourse augment`: a labelled file, with edited copies after each example."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from multicourse.core.console import progress_bar, say
+from multicourse.core.errors import InputError
+from multicourse.core.files import require_free
+from multicourse.core.randomness import hashed
+from multicourse.core.table_writing import require_writable, table_writer
+from multicourse.finetune.augment.augmenter import Augmenter, require_editable
+from multicourse.finetune.data.labelled import LabelledReader, given_task
+from multicourse.finetune.data.names import IDS, named
+from multicourse.finetune.examples import COPY_MARK, Example
+from multicourse.finetune.qa.files import exactly_placed, write_squad
+from multicourse.finetune.settings import AugmentSettings
+from multicourse.finetune.task import Task
+
+ROWS_AT_ONCE = 4096
+
+
+def augment_file(settings: AugmentSettings) -> dict[str, Any]:
+    """Write each labelled example, followed by its copies."""
+    out = Path(settings.out).expanduser()
+    require_writable(out)
+    if out.resolve() == Path(settings.input).expanduser().resolve():
+        raise InputError(f"--out {out} is also the input. Choose another file.")
+    require_free(out, settings.overwrite)
+    reader = LabelledReader(settings, given_task(settings.task))
+    examples = _with_ids(
+        [example for example in reader.read(reader.open([settings.input])) if example.target is not None]
+    )
+    task = reader.task
+    require_editable(task.kind)
+    if task.kind == "qa":
+        if out.suffix.lower() != ".json":
+            raise InputError(f"Questions are written as SQuAD JSON, so --out {out} should end in .json.")
+        examples = list(map(exactly_placed, examples))
+    require_writable(
+        out, len(examples) * (1 + settings.copies), max(len(text) for own in examples for text in own.texts)
+    )
+
+    augmenter, counts = Augmenter.of(settings), Counter[str | None]()
+    every = _with_copies(examples, task.kind, augmenter, settings, counts)
+    if task.kind == "qa":
+        write_squad(out, every)
+    else:
+        _write_table(out, task, every)
+    unchanged = counts.pop(None, 0)
+    reader.findings.add(
+        "unchanged", unchanged, f"{unchanged:,} copies equal their original, which has no word to edit."
+    )
+    copies = len(examples) * settings.copies
+    say(f"Wrote {len(examples):,} examples and {copies:,} copies to {out}")
+    facts = {"examples": len(examples), "copies": copies, "kind": task.kind, "synonyms": augmenter.source}
+    return facts | {"operations": dict(counts), "out": str(out), "data": reader.findings}
+
+
+def _with_ids(examples: Sequence[Example]) -> list[Example]:
+    """A copy is tied to its original by id, so every example needs one of its own."""
+    ids = [example.id for example in examples]
+    if None not in ids and len(set(ids)) == len(ids):
+        if any(COPY_MARK in str(own) for own in ids):
+            raise InputError(f"{examples[0].source} already has copies. Augment the original file, with more --copies.")
+        return list(examples)
+    return [replace(example, id=f"{example.id}-{at}" if example.id else str(at)) for at, example in enumerate(examples)]
+
+
+def _with_copies(
+    examples: Sequence[Example], kind: str, augmenter: Augmenter, settings: AugmentSettings, counts: Counter[str | None]
+) -> Iterator[Example]:
+    with progress_bar("augmenting") as show:
+        for done, example in enumerate(examples, 1):
+            yield example
+            for number in range(1, settings.copies + 1):
+                copy, operation = augmenter.copy(example, kind, int(hashed(settings.seed, *example.texts, number)[0]))
+                counts[operation] += 1
+                yield replace(copy, id=f"{example.id}{COPY_MARK}{number}")
+            show(done / len(examples), f"of {len(examples):,} examples")
+
+
+def _write_table(out: Path, task: Task, examples: Iterable[Example]) -> None:
+    """Under the input's column names, where it had any."""
+    texts = [_name(names, usual) for names, usual in zip(task.text, ("text", "text_pair"), strict=False)]
+    label = _name(task.label, "label")
+    identity = next(name for name in IDS if not named([*texts, label], name))
+    columns: dict[str, set[type]] = {name: {str} for name in (identity, *texts)}
+    with table_writer(out, columns | {label: {str if task.has_labels else float}}) as write:
+        remaining = iter(examples)
+        while chunk := list(islice(remaining, ROWS_AT_ONCE)):
+            write([{identity: own.id, **dict(zip(texts, own.texts, strict=True)), label: own.target} for own in chunk])
+
+
+def _name(choices: Sequence[str], usual: str) -> str:
+    return next((name for name in choices if not name.isdecimal()), usual)

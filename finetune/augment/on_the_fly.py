@@ -1,0 +1,37 @@
+"""Editing examples as fine-tuning draws them, anew in each epoch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from random import Random
+
+from multicourse.finetune.augment.augmenter import Augmenter
+from multicourse.finetune.examples import Example
+from multicourse.finetune.features import Feature
+from multicourse.finetune.kinds.kind import Kind
+from multicourse.finetune.task import Task
+
+
+@dataclass(frozen=True)
+class Varying:
+    """Gives an input's stand-in. That follows from the key alone, so a resumed run and any number of ranks agree."""
+
+    augmenter: Augmenter
+    share: float
+    kind: Kind
+    task: Task
+    examples: Sequence[Example]
+
+    def __call__(self, feature: Feature, key: int) -> Feature:
+        if (chance := Random(key)).random() >= self.share:
+            return feature
+        copy, _ = self.augmenter.copy(self.examples[feature.example], self.task.kind, chance.getrandbits(64))
+        inputs = self.kind.features([copy])
+        if self.task.kind != "qa":
+            return inputs[0]
+        # The copy's windows are cut elsewhere. Take the nearest that, like this one, holds the answer or does not.
+        alike = [own for own in inputs if bool(own.target[0]) == bool(feature.target[0])]
+        return min(alike, key=lambda own: abs(_opening(own) - _opening(feature)), default=feature)
+
+
+def _opening(window: Feature) -> int:
+    return int(window.places[0, 0]) if len(window.places) else 0

@@ -1,0 +1,162 @@
+"""`multicourse vote`: the majority of several files' predictions. It needs no model, and imports no torch."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from math import comb, fsum
+from pathlib import Path
+from statistics import fmean
+from typing import Any, NamedTuple
+
+from multicourse.core.console import hushed, say, warn
+from multicourse.core.errors import InputError
+from multicourse.core.files import require_free, write_json
+from multicourse.core.table_writing import require_writable, table_writer
+from multicourse.finetune.ballots import Ballot, Member, member_files, read_member
+from multicourse.finetune.data import names
+from multicourse.finetune.data.cells import as_label, label_key
+from multicourse.finetune.data.labels import shown
+from multicourse.finetune.marking import score_predictions
+from multicourse.finetune.qa.scores import normalised
+from multicourse.finetune.settings import ReadingSettings, ScoreSettings, VoteSettings
+
+OF_ONE_MEMBER = ("start", "end", "no_answer_score", "votes")  # columns that say nothing of the winner
+
+
+class Verdict(NamedTuple):
+    value: str
+    votes: int
+    voters: int
+    agreeing_pairs: int
+    was_tied: bool
+
+
+def decide(ballots: Sequence[Ballot], key: Callable[[str], str]) -> Verdict:
+    """The most votes, then the highest sum of confidences, then the alphabet. The members' order has no say."""
+
+    def winner(groups: dict[str, list[Ballot]]) -> str:
+        is_confident = all(ballot.confidence is not None for ballot in ballots)
+        merits = {
+            name: (len(own), fsum(ballot.confidence or 0 for ballot in own) * is_confident)
+            for name, own in groups.items()
+        }
+        return max(sorted(merits), key=merits.__getitem__)
+
+    groups = _grouped(ballots, key)
+    best, sizes = groups[winner(groups)], Counter(map(len, groups.values()))
+    pairs = sum(comb(len(own), 2) for own in groups.values())
+    return Verdict(winner(_grouped(best, str)), len(best), len(ballots), pairs, sizes[len(best)] > 1)
+
+
+def answer_key(answer: str) -> str:
+    return " ".join(normalised(answer))
+
+
+def vote_predictions(settings: VoteSettings) -> dict[str, Any]:
+    """Write the majority's predictions. With labelled data, also score them beside each member's."""
+    files, out = member_files(settings.predictions), Path(settings.out).expanduser()
+    require_writable(out)
+    scored = [*files, *(Path(path).expanduser() for path in settings.beside)]
+    if out.resolve() in {path.resolve() for path in (*scored, Path(settings.data or "").expanduser())}:
+        raise InputError(f"--out {out} is also an input. Choose another file.")
+    require_free(out, settings.overwrite)
+    members = [read_member(path, settings) for path in files]
+    _require_matching(members)
+    is_qa = settings.kind == "qa" if settings.kind else any(member.holds_answers for member in members)
+    say(f"Voting on {'answers, compared as SQuAD does' if is_qa else 'labels'}. --kind changes that.")
+    scores = {
+        str(path): _scored(path, settings, settings.prediction_field)
+        for path in scored
+        if settings.data or settings.task
+    }
+
+    ids = list(dict.fromkeys(key for member in members for key in member.ballots))
+    cast = {
+        key: [own for member in members if (own := member.ballots.get(key)) and (is_qa or own.value.strip())]
+        for key in ids
+    }
+    if blank := [key for key in ids if not cast[key]]:
+        raise InputError(f"No member has a label for {shown(blank)}.")
+    missing = _missing(members, ids, is_qa)
+    verdicts = {key: decide(cast[key], answer_key if is_qa else _label_key) for key in ids}
+    if is_qa and out.suffix.lower() == ".json":
+        out.parent.mkdir(parents=True, exist_ok=True)
+        write_json(out.with_suffix(".confidences.json"), {key: own.votes / own.voters for key, own in verdicts.items()})
+        write_json(out, {key: own.value for key, own in verdicts.items()})
+    else:
+        _write_table(out, verdicts, cast)
+
+    result = {"examples": len(ids), "members": list(map(str, files)), "kind": "qa" if is_qa else "classification"}
+    result |= {"agreement": _agreement(list(verdicts.values())), "missing": missing, "out": str(out)}
+    return result | ({"metrics": _scored(out, settings, None), "others": scores} if scores else {})
+
+
+def _grouped(ballots: Sequence[Ballot], key: Callable[[str], str]) -> dict[str, list[Ballot]]:
+    groups = defaultdict(list)
+    for ballot in ballots:
+        groups[key(ballot.value)].append(ballot)
+    return groups
+
+
+def _label_key(label: str) -> str:
+    return label_key(as_label(label) or label)
+
+
+def _require_matching(members: Sequence[Member]) -> None:
+    first = members[0]
+    for member in members[1:]:
+        if member.ballots.keys().isdisjoint(first.ballots):
+            raise InputError(f"{member.name} shares no id with {first.name}. Are they for the same examples?")
+        if not (first.has_ids and member.has_ids) and member.ballots.keys() != first.ballots.keys():
+            counts = f"{member.name} has {len(member.ballots):,} rows, and {first.name} {len(first.ballots):,}"
+            raise InputError(f"{counts}. Without ids in both, they cannot be matched.")
+        for key in member.ballots.keys() & first.ballots.keys():
+            one, other = first.ballots[key].row, member.ballots[key].row
+            for name in one.keys() & other.keys() & names.USUAL:
+                is_text = isinstance(one[name], str) and isinstance(other[name], str) and " " in one[name].strip()
+                if is_text and one[name].lstrip("'").split() != other[name].lstrip("'").split():
+                    raise InputError(f'{member.name} has another "{name}" than {first.name} for {key}.')
+
+
+def _missing(members: Sequence[Member], ids: Sequence[str], is_qa: bool) -> dict[str, list[str]]:
+    missing = {}
+    for member in members:
+        given = {key for key, ballot in member.ballots.items() if is_qa or ballot.value.strip()}
+        if absent := [key for key in ids if key not in given]:
+            missing[member.name] = absent
+            warn(f"{member.name} lacks {len(absent):,} ids, on which the others decide: {shown(absent)}.")
+    return missing
+
+
+def _agreement(verdicts: Sequence[Verdict]) -> dict[str, float]:
+    """Among the examples that had two or more votes."""
+    contested = [own for own in verdicts if own.voters > 1]
+    return {
+        "unanimous": fmean(own.votes == own.voters for own in contested) if contested else 0,
+        "pairwise": sum(own.agreeing_pairs for own in contested)
+        / max(sum(comb(own.voters, 2) for own in contested), 1),
+        "ties": sum(own.was_tied for own in contested),
+    }
+
+
+def _write_table(out: Path, verdicts: dict[str, Verdict], cast: dict[str, list[Ballot]]) -> None:
+    rows, columns = [], defaultdict[str, set[type]](set)
+    for key, verdict in verdicts.items():
+        own = cast[key][0].row
+        row = {name: value for name, value in own.items() if name not in OF_ONE_MEMBER and "probability_" not in name}
+        row = ({} if names.named(list(row), *names.IDS) else {"id": key}) | row
+        rows.append(
+            row | {"prediction": verdict.value, "confidence": verdict.votes / verdict.voters, "votes": verdict.votes}
+        )
+        for name, value in rows[-1].items():
+            columns[name].update([] if value is None else [type(value)])
+    require_writable(out, len(rows))
+    with table_writer(out, columns) as write:
+        write(rows)
+
+
+def _scored(predictions: Path | str, settings: VoteSettings, column: str | None) -> dict[str, float]:
+    shared = settings.model_dump(include={*ReadingSettings.model_fields, "task", "data", "split"})
+    with hushed():
+        return score_predictions(ScoreSettings.load(**shared, predictions=predictions, prediction_field=column))[
+            "metrics"
+        ]

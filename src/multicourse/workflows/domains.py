@@ -1,0 +1,79 @@
+"""The domains of the robust recipe: each one's questions to learn from, to choose on, and to report on."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import xxhash
+
+from multicourse.core.console import say, warn
+from multicourse.core.errors import InputError
+from multicourse.finetune.data.labelled import LabelledReader, name_of_file
+from multicourse.finetune.data.subsets import hold_out, passage_key
+from multicourse.finetune.examples import Example
+from multicourse.finetune.settings import ReadingSettings
+from multicourse.workflows.settings import RobustSettings
+
+
+@dataclass(frozen=True)
+class Domain:
+    name: str
+    fitting: list[Example]
+    choosing: list[Example]  # held out of the training file, passage by passage
+    test: list[Example]
+    shared_passages: int  # that the test file has in common with the training file
+
+    @property
+    def fingerprint(self) -> str:
+        parts = [[(own.texts, own.target) for own in part] for part in (self.fitting, self.choosing, self.test)]
+        return xxhash.xxh3_128_hexdigest(repr(parts).encode())
+
+    @property
+    def has_unanswerable(self) -> bool:
+        return any(not example.target for example in (*self.fitting, *self.choosing))
+
+
+def read_domains(settings: RobustSettings) -> list[Domain]:
+    train, test = files_in(settings.train), files_in(settings.test)
+    if len(train) != len(test):
+        raise InputError(f"--train has {len(train)} files and --test {len(test)}. Each domain needs one of each.")
+    by_name = {name_of_file(path): path for path in test}
+    names = list(map(name_of_file, train))
+    if set(names) == by_name.keys() and len(by_name) == len(test):
+        test = [by_name[name] for name in names]
+    elif any(Path(place).expanduser().is_dir() for place in (*settings.train, *settings.test)):
+        raise InputError(
+            "The files in the folders of --train and --test should have the same names, one for each domain."
+        )
+    if len(set(names)) < len(names):  # as in duorc/train.json and race/train.json
+        names = [name_of_file(path.resolve().parent) for path in train]
+    if len({name.casefold() for name in names}) < len(names):
+        raise InputError("Two files of --train have the same name, in folders of the same name. Rename one.")
+    return [_domain(*parts, settings) for parts in zip(names, train, test, strict=True)]
+
+
+def files_in(locations: Sequence[str]) -> list[Path]:
+    files = []
+    for path in (Path(location).expanduser() for location in locations):
+        inside = sorted(own for own in path.glob("[!.]*") if own.is_file()) if path.is_dir() else [path]
+        if not inside:
+            raise InputError(f"{path} holds no files.")
+        files += inside
+    return files
+
+
+def read_questions(path: Path, settings: RobustSettings) -> list[Example]:
+    options = settings.model_dump(include=set(ReadingSettings.model_fields))
+    reader = LabelledReader(ReadingSettings(**options).replace(kind="qa"), None)
+    return reader.read(reader.open([str(path)]))
+
+
+def _domain(name: str, train: Path, test: Path, settings: RobustSettings) -> Domain:
+    if train.resolve() == test.resolve():
+        raise InputError(f"{train} is both --train and --test, so its scores would mean nothing.")
+    known, asked = read_questions(train, settings), read_questions(test, settings)
+    fitting, choosing = hold_out(known, "qa", settings.choosing_share)
+    say(f"{name}: {len(known):,} questions, of which {len(choosing):,} choose the rate. {len(asked):,} to report on.")
+    if shared := len(set(map(passage_key, known)) & set(map(passage_key, asked))):
+        warn(f"{name}: {shared:,} passages of {test} are also in {train}, which may flatter its scores.")
+    return Domain(name, fitting, choosing, asked, shared)

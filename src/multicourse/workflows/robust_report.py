@@ -1,0 +1,63 @@
+"""The robust recipe's scores: a row for each step, by domain and over all questions."""
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from statistics import fmean, stdev
+from typing import Any
+
+from multicourse.core.console import printable, table
+from multicourse.finetune.examples import Prediction
+from multicourse.finetune.qa.scores import answer_scores
+from multicourse.workflows.domains import Domain
+
+METRICS = ("exact", "f1")
+TITLES = {
+    "untouched": "Untouched",
+    "plain": "First stage, plain",
+    "fomaml": "First stage, first-order MAML",
+    "maml": "First stage, second-order MAML",
+    "fine-tuned": "Fine-tuned",
+    "augmented": "With augmentation",
+    "vote": "Their vote",
+    "soup": "Their soup",
+}
+
+
+def row_of(answers: Mapping[str, Sequence[Path]], domains: Sequence[Domain]) -> dict[str, Any]:
+    """Means over the seeds' files. Overall, each question counts once."""
+    scores = {domain.name: [_scores(path, domain) for path in answers[domain.name]] for domain in domains}
+    sizes = [len(domain.test) for domain in domains]
+    # A seed that diverged in one domain has no overall score.
+    overall = [
+        {name: fmean([own[name] for own in seed], sizes) for name in METRICS}
+        for seed in zip(*scores.values(), strict=False)
+    ]
+    return _over_seeds(overall) | {"domains": {name: _over_seeds(own) for name, own in scores.items()}}
+
+
+def show_robust(summary: Mapping[str, Any]) -> None:
+    if not summary["finished"]:
+        return
+    domains, rows = summary["domains"], []
+    for step, row in summary["steps"].items():
+        title = TITLES[step] + f", mean of {row['seeds']} seeds" * (row["seeds"] > 1)
+        cells = [f"{own['exact']:.2f} / {own['f1']:.2f}" for own in (*row["domains"].values(), row)]
+        rows.append([title, *cells, f"{row['f1_std']:.2f}" if "f1_std" in row else ""])
+    rates = ["Learning rate", *(f"{own['lr']:g}" for own in domains.values()), "", ""]
+    print(table([["EM / F1", *domains, "overall", "F1's std"], *rows, rates]))
+    if shares := [f"{name} {own['agreement']['pairwise']:.0%}" for name, own in domains.items() if "agreement" in own]:
+        print(printable(f"Two seeds give the same answer: {', '.join(shares)}."))
+    models = (str(Path(summary["out"]) / own["model"]) for own in domains.values())
+    print(printable(f"--test chose nothing. The models to serve: {', '.join(models)}"))
+
+
+def _scores(path: Path, domain: Domain) -> dict[str, float]:
+    """The answers are in the order of the questions."""
+    answers = [Prediction(answer) for answer in json.loads(path.read_text(encoding="utf-8")).values()]
+    return answer_scores(domain.test, answers, abstains=any(not example.target for example in domain.test))
+
+
+def _over_seeds(scores: Sequence[Mapping[str, float]]) -> dict[str, Any]:
+    means = {name: fmean(own[name] for own in scores) for name in METRICS}
+    return means | {"seeds": len(scores)} | ({"f1_std": stdev(own["f1"] for own in scores)} if len(scores) > 1 else {})
