@@ -46,7 +46,7 @@ class Work:
     model: str  # a fingerprint, as is `data`
     data: Any
     members: Sequence[str] = ()
-    products: Sequence[str] = (TASK_MODEL, PREDICTIONS)  # the folders that starting again removes
+    parts: Sequence[str] = ()  # folders that hold its work, if it has no checkpoints of its own
 
     def done_in(
         self, path: Path, cluster: Cluster, work: Callable[[RunFolder], Summary], *, overwrite: bool
@@ -69,7 +69,8 @@ class Work:
         if not folder.has_work:
             path.mkdir(exist_ok=True)
             record = {"stage": self.command, "settings": decisive, "data": sources, "members": list(self.members)}
-            folder.start_afresh(record, products=[*self.products, *folder.members()])
+            record |= {"parts": list(self.parts)} if self.parts else {}
+            folder.start_afresh(record, products=[TASK_MODEL, PREDICTIONS, *self.parts, *folder.members()])
         if not folder.summary:
             folder.write_config(self.settings)
         return folder

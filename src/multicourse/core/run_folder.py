@@ -160,6 +160,9 @@ class RunFolder:
         write_json(self.path / SUMMARY, summary)
 
     def _members_have_work(self) -> bool:
+        with suppress(DamagedFileError):
+            if any((self.path / name).exists() for name in self.record().get("parts", [])):
+                return True
         return any(RunFolder(self.path / name).has_work for name in self.members())
 
     def _finished_summary(self) -> dict[str, Any] | None:

@@ -8,8 +8,11 @@ import xxhash
 
 from multicourse.core.console import say, warn
 from multicourse.core.errors import InputError
+from multicourse.core.files import checksum
+from multicourse.finetune.data.columns import find_columns
 from multicourse.finetune.data.labelled import LabelledReader, name_of_file
 from multicourse.finetune.data.subsets import hold_out, passage_key
+from multicourse.finetune.data.table import open_file
 from multicourse.finetune.examples import Example
 from multicourse.finetune.settings import ReadingSettings
 from multicourse.workflows.settings import RobustSettings
@@ -50,6 +53,21 @@ def read_domains(settings: RobustSettings) -> list[Domain]:
     if len({name.casefold() for name in names}) < len(names):
         raise InputError("Two files of --train have the same name, in folders of the same name. Rename one.")
     return [_domain(*parts, settings) for parts in zip(names, train, test, strict=True)]
+
+
+def checked_sources(settings: RobustSettings, domains: Sequence[Domain]) -> list[str]:
+    """Their checksums. The first stage reads them, but only after the model has answered, which can take minutes."""
+    files, reported = files_in(settings.sources), {path.resolve() for path in files_in(settings.test)}
+    for path in files:
+        if path.resolve() in reported:
+            raise InputError(f"{path} of --sources is also in --test, so its scores would mean nothing.")
+        find_columns(open_file(path, ReadingSettings()), ReadingSettings(), None, "qa")
+    names = [*map(name_of_file, files), *(domain.name for domain in domains if settings.mix_in)]
+    if len(set(names)) < len(names):
+        raise InputError("Two files of the first stage have the same name. Rename one.")
+    for name in settings.source_weights.keys() - names:
+        raise InputError(f"--source-weights: {name} is not among the first stage's files: {', '.join(names)}.")
+    return list(map(checksum, files))
 
 
 def files_in(locations: Sequence[str]) -> list[Path]:

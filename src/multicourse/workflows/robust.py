@@ -10,7 +10,7 @@ from typing import Any
 from multicourse.core.cluster import Cluster, world_size
 from multicourse.core.console import hushed, say
 from multicourse.core.errors import InputError
-from multicourse.core.files import checksum, remove_folder
+from multicourse.core.files import remove_folder
 from multicourse.core.hardware import local_device
 from multicourse.core.models import TASK_MODEL
 from multicourse.core.run_folder import CHECKPOINTS, claim_run_folder, protect_inputs
@@ -24,12 +24,19 @@ from multicourse.finetune.multitask.multitask import train_multitask
 from multicourse.finetune.multitask.settings import MixSettings, MultitaskSettings
 from multicourse.finetune.prediction import predict_file
 from multicourse.finetune.qa.files import exactly_placed, write_squad
-from multicourse.finetune.settings import EditSettings, FinetuneSettings, PredictSettings, VoteSettings, WindowSettings
+from multicourse.finetune.settings import (
+    EditSettings,
+    FinetuneSettings,
+    PredictSettings,
+    ReadingSettings,
+    VoteSettings,
+    WindowSettings,
+)
 from multicourse.finetune.summaries import Summary
 from multicourse.finetune.task import Task
 from multicourse.finetune.task_model import Description, usage_of
 from multicourse.finetune.voting import vote_predictions
-from multicourse.workflows.domains import Domain, files_in, read_domains
+from multicourse.workflows.domains import Domain, checked_sources, files_in, read_domains
 from multicourse.workflows.robust_report import row_of
 from multicourse.workflows.settings import RobustSettings, SoupSettings
 from multicourse.workflows.soup import make_soup
@@ -60,9 +67,8 @@ def train_robust(settings: RobustSettings) -> dict[str, Any]:
         recipe = Recipe(settings, domains, folder.path, deadline)
         for stage in settings.first_stage:
             recipe.first_settings(stage, settings.model)
-        sources = [checksum(path) for path in files_in(settings.sources)]
-        data = [sources, {domain.name: domain.fingerprint for domain in domains}]
-        work = Work(COMMAND, settings, origin.fingerprint, data, products=PARTS)
+        data = [checked_sources(settings, domains), {domain.name: domain.fingerprint for domain in domains}]
+        work = Work(COMMAND, settings, origin.fingerprint, data, parts=PARTS)
         summary = work.done_in(
             folder.path, Cluster(local_device()), lambda _: recipe.run(), overwrite=settings.overwrite
         )
@@ -98,6 +104,9 @@ class Recipe:
             raise InputError(f"--{stage}-options cannot set {fixed[0]}.")
         shared = self._shared() | {"model": model, "tasks": [*files_in(settings.sources), *own * settings.mix_in]}
         shared |= {"share_head": True, "resemble": own * settings.importance, "task_weights": settings.source_weights}
+        shared |= settings.model_dump(
+            include=set(ReadingSettings.model_fields) - {"text_field", "label_field", "encoding"}
+        )
         shared |= {"kind": "qa", "dev_rows": 500, "batch_size": settings.batch_size, "out": self.out / FIRST / stage}
         if stage == "plain":
             return MultitaskSettings.load(**shared | options)

@@ -1,0 +1,131 @@
+"""The recipe, and what its first stage adds to `multitask`."""
+
+import json
+
+import numpy as np
+import pytest
+import yaml
+from hypothesis import given
+from hypothesis import strategies as st
+from transformers import AutoModelForQuestionAnswering
+
+from multicourse import EvaluateSettings, InputError, MultitaskSettings, RobustSettings, evaluate_model, train_robust
+from multicourse.cli import main
+from multicourse.finetune.multitask.importance import resampled
+from multicourse.finetune.multitask.multitask import MultitaskRun
+from tests.finetune.toys import questions, read, write_encoder, write_rows
+from tests.support import stop_after
+
+
+def answerable(count, seed):
+    return [row for row in questions(count, seed) if row["answers"]]
+
+
+@pytest.fixture
+def recipe(tmp_path):
+    for part, seeds in {"train": (1, 2), "test": (3, 4)}.items():
+        (tmp_path / part).mkdir()
+        rows = answerable(18, seeds[0])
+        write_rows(tmp_path / part / "north.jsonl", [row | {"id": f"{row['id']}{at}"} for row in rows for at in "ab"])
+        write_rows(tmp_path / part / "south.jsonl", questions(12, seeds[1]))
+    options = {"model": write_encoder(tmp_path / "model", auto_class=AutoModelForQuestionAnswering)}
+    options |= {part: tmp_path / part for part in ("train", "test")} | {"out": tmp_path / "run"}
+    return {name: str(path) for name, path in options.items()} | {
+        "synonyms": "none",
+        "precision": "fp32",
+        "batch_size": 8,
+    }
+
+
+def test_the_whole_recipe_resumes_and_reports_what_its_models_score(recipe, tmp_path, capsys):
+    recipe |= {
+        "sources": str(write_rows(tmp_path / "source.jsonl", answerable(60, 0))),
+        "first_stage": ["plain", "maml"],
+    }
+    recipe |= {
+        "plain_options": {"steps": 6, "lr": 0.003},
+        "maml_options": {"steps": 1, "inner_steps": 1, "tasks_per_step": 2},
+    }
+    recipe |= {
+        "mix_in": True,
+        "importance": True,
+        "source_weights": {"north": 2},
+        "lr": [1e-9, 1e-2],
+        "seeds": 2,
+        "epochs": 5,
+    }
+    (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(recipe))
+    settings = RobustSettings.load(tmp_path / "recipe.yaml")
+    with stop_after(8):  # in the first fine-tuning
+        assert not train_robust(settings)["finished"]
+    with pytest.raises(InputError, match="--epochs"):
+        train_robust(settings.replace(epochs=1))
+    with stop_after(None) as steps:
+        assert main(["robust", "--config", str(tmp_path / "recipe.yaml")]) == 0
+    assert steps[0] == 9
+    assert "Their soup" in capsys.readouterr().out
+
+    summary = train_robust(settings)
+    assert list(summary["steps"]) == ["untouched", "plain", "maml", "fine-tuned", "augmented", "vote", "soup"]
+    assert summary["steps"]["soup"]["f1"] > summary["steps"]["untouched"]["f1"] + 30
+    for name, domain in summary["domains"].items():
+        assert dict(domain["rates"])[domain["lr"]] == max(score for _, score in domain["rates"])
+        for step, model in {"untouched": recipe["model"], "soup": tmp_path / "run" / domain["model"]}.items():
+            found = evaluate_model(
+                EvaluateSettings(model=model, data=tmp_path / f"test/{name}.jsonl", precision="fp32")
+            )
+            assert summary["steps"][step]["domains"][name]["f1"] == pytest.approx(found["metrics"]["f1"])
+    north, south = (own["exact"] for own in summary["steps"]["vote"]["domains"].values())
+    assert summary["steps"]["vote"]["exact"] == pytest.approx((24 * north + 12 * south) / 36)
+
+    fitting, choosing, test = (
+        {own.texts[1] for own in read(tmp_path / f"run/questions/{part}/north.json")[1]}
+        for part in ("fitting", "choosing", "test")
+    )
+    assert fitting.isdisjoint(choosing)
+    assert test.isdisjoint(fitting | choosing)
+    mixed_in = json.loads((tmp_path / "run/first-stage/plain/summary.json").read_text())["tasks"]["north"]
+    assert mixed_in["train_examples"] + mixed_in["examples"] == 2 * len(fitting)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"test": "train"}, "both --train and --test"),
+        ({"test": "test/north.jsonl"}, "one of each"),
+        ({"first_stage": "maml"}, "needs --sources"),
+        ({"sources": "gone.json"}, "no such file"),
+        ({"sources": "test"}, "also in --test"),
+        ({"first_stage": "plain", "mix_in": True, "plain_options": "stepz=1"}, "Did you mean steps"),
+        ({"first_stage": "plain", "mix_in": True, "source_weights": "nort=2"}, "north, south"),
+        ({"seq_len": 99}, "more than the 64"),
+    ],
+)
+def test_a_bad_recipe_is_refused_before_any_work(recipe, tmp_path, monkeypatch, changes, message):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(InputError, match=message):
+        train_robust(RobustSettings.load(**recipe | changes))
+    assert not (tmp_path / "run").exists()
+
+
+@given(st.lists(st.floats(0, 5), min_size=1, max_size=30), st.floats(0, 0.999))
+def test_resampling_takes_each_example_about_as_often_as_its_weight(weights, offset):
+    counts = resampled(np.array(weights), offset)
+    assert np.abs(counts - weights).max() <= 1
+    assert abs(counts.sum() - sum(weights)) <= 1
+
+
+def test_domains_share_a_head_and_are_drawn_by_weight_and_resemblance(encoder, tmp_path):
+    def about(word, seed, count=40):
+        return [row | {"question": f"where {word} {word}s?"} for row in answerable(count, seed)]
+
+    source = write_rows(tmp_path / "source.jsonl", about("bread", 0, 150) + about("wine", 1, 150))
+    target = write_rows(tmp_path / "target.jsonl", about("wine", 2))
+    options = MultitaskSettings(model=encoder, tasks=[source, target], share_head=True, batch_size=1)
+    plain, run = MultitaskRun(options), MultitaskRun(options.replace(resemble=target, task_weights="target=9"))
+    drawn = run.tasks["source"].train
+    assert sum("wine" in own.texts[0] for own in drawn) > 0.8 * len(drawn)
+    assert run.tasks["target"].train == plain.tasks["target"].train
+    stage, sizes = run.prepared()[0], [len(data.train) for data in run.tasks.values()]
+    assert (len(stage.model.heads), stage.idle_parts(1, 0)) == (1, [])
+    assert stage.order.shares[1] == pytest.approx(9 * sizes[1] / (sizes[0] + 9 * sizes[1]), abs=0.002)
