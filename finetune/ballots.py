@@ -1,6 +1,7 @@
 """The members of a vote: files of predictions, read and matched by id."""
 
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,13 +12,22 @@ from multicourse.core.run_folder import SUMMARY, is_run
 from multicourse.core.table_writing import unguarded
 from multicourse.core.textfiles import refuse
 from multicourse.finetune.data import names
-from multicourse.finetune.data.cells import CellError, as_label, as_number, as_text, decimal_mark
+from multicourse.finetune.data.cells import (
+    CellError,
+    are_quantities,
+    as_label,
+    as_list,
+    as_number,
+    as_text,
+    decimal_mark,
+)
 from multicourse.finetune.data.reading import cell
 from multicourse.finetune.data.table import Table, open_file
 from multicourse.finetune.marking import is_one_object, prediction_column, with_lone_header
 from multicourse.finetune.settings import ReadingSettings, VoteSettings
 
-MOST_LABELS = 20  # an object from id to text that has more different values holds answers
+FEW_LABELS = 20
+TAGS = re.compile(r"(?:(?:O|[BIESLU]-\S+) )+(?:O|[BIESLU]-\S+)")
 
 
 class Ballot(NamedTuple):
@@ -62,7 +72,7 @@ def read_member(path: Path, settings: VoteSettings) -> Member:
     try:
         if is_one_object(table, records):
             return _of_object(path, records[0].values, options)
-        return _of_table(table, with_lone_header(table, records), settings.prediction_field)
+        return _of_table(str(path), table, with_lone_header(table, records), settings.prediction_field)
     except CellError as error:
         raise InputError(f"{path}: a prediction or a confidence {error}.") from None
 
@@ -71,15 +81,21 @@ def _of_object(path: Path, values: dict[str, Any], options: ReadingSettings) -> 
     beside = path.with_suffix(".confidences.json")
     confidences = open_file(beside, options, labelled=False).sample[0] if beside.is_file() else {}
     ballots = {key: Ballot(_value(own), as_number(confidences.get(key), "."), {}) for key, own in values.items()}
-    different = len({ballot.value for ballot in ballots.values()})
     has_texts = all(isinstance(own, str) for own in values.values())
-    holds_answers = beside.is_file() or (has_texts and (different > MOST_LABELS or 2 * different > len(ballots)))
-    return Member(str(path), ballots, True, holds_answers)
+    return Member(str(path), ballots, True, beside.is_file() or (has_texts and _are_answers(list(values.values()))))
 
 
-def _of_table(table: Table, records: Sequence[Any], asked: str | None) -> Member:
+def _are_answers(texts: Sequence[str]) -> bool:
+    """Labels repeat. Among a few, none need repeat, but they are then single words."""
+    given = list(filter(None, texts))
+    different = set(given)
+    are_words = len(different) <= FEW_LABELS and all(len(text.split()) == 1 for text in texts)
+    return not given or (2 * len(different) > len(given) and not are_words)
+
+
+def _of_table(name: str, table: Table, records: Sequence[Any], asked: str | None) -> Member:
     identity, confidence = names.named(table.columns, *names.IDS), names.named(table.columns, "confidence")
-    column = prediction_column(table, [name for name in table.columns if name not in (identity, confidence)], (), asked)
+    column = prediction_column(table, [own for own in table.columns if own not in (identity, confidence)], (), asked)
     mark = decimal_mark((cell(values, confidence) for _, values in records), "auto") or "."
     ballots: dict[str, Ballot] = {}
     for number, (line, values) in enumerate(records):
@@ -88,10 +104,22 @@ def _of_table(table: Table, records: Sequence[Any], asked: str | None) -> Member
             raise InputError(
                 f"{table.name}, line {line}: " + (f"the id {key} is there twice." if key else "has no id.")
             )
-        row = {name: own for name, own in values.items() if name not in (column, confidence)}
+        row = {title: own for title, own in values.items() if title not in (column, confidence)}
         ballots[key] = Ballot(_value(cell(values, column)), as_number(cell(values, confidence), mark), row)
     holds_answers = names.named(table.columns, "no_answer_score", "prediction_text", "answers") is not None
-    return Member(table.name, ballots, identity is not None, holds_answers)
+    if names.named(table.columns, *names.QUESTIONS) and names.named(table.columns, *names.CONTEXTS):
+        holds_answers |= _are_answers([ballot.value for ballot in ballots.values()])
+    return Member(name, ballots, identity is not None, holds_answers)
+
+
+def require_labels(member: Member) -> None:
+    """A CSV holds quantities and tags as text, which would pass for labels."""
+    values = {ballot.value for ballot in member.ballots.values() if ballot.value}
+    if are_quantities(values) or any(as_list(value) or TAGS.fullmatch(value) for value in values):
+        raise InputError(
+            f"{member.name} holds lists or a quantity, and a vote is for labels and answers. "
+            "If they are labels, pass --kind classification."
+        )
 
 
 def _value(given: Any) -> str:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -114,6 +114,8 @@ def export_encoder(path: Path, body: Any, heads: SavedHeads, origin: Origin, car
     """A bare encoder, with its heads beside it."""
     body.config.id2label, body.config.label2id = {0: "LABEL_0", 1: "LABEL_1"}, {"LABEL_0": 0, "LABEL_1": 1}
     body.config.problem_type = None
+    seen = dict.fromkeys([*heads.seen_classes, *SavedHeads.of(origin.location).seen_classes])
+    heads = replace(heads, seen_classes=list(seen))
     with _model_folder(path, body, origin, card) as folder:
         heads.write(folder, {"name": origin.public_name, "fingerprint": origin.fingerprint})
 

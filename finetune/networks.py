@@ -57,14 +57,19 @@ def with_head(location: str, head: str, outputs: Sequence[str], dropout: float |
     old, wanted = [label_key(name) for name in output_names(original)], [label_key(name) for name in outputs]
     is_nameless = head == "QuestionAnswering" or len(old) == len(wanted) == 1
     is_kept = has_head(original, head) and not new and (is_nameless or sorted(old) == sorted(wanted))
-    layer = output_layer(network)
-    with torch.no_grad():
-        for parameter in layer.parameters():
-            if not is_kept:
-                parameter.normal_(std=NEW_HEAD_SPREAD if parameter.ndim > 1 else 0)
-            elif not is_nameless:
+    if not is_kept:
+        renew_output(network)
+    elif not is_nameless:
+        with torch.no_grad():
+            for parameter in output_layer(network).parameters():
                 parameter.copy_(parameter[[old.index(name) for name in wanted]])
     return network, is_kept
+
+
+@torch.no_grad()
+def renew_output(network: Any) -> None:
+    for parameter in output_layer(network).parameters():
+        parameter.normal_(std=NEW_HEAD_SPREAD if parameter.ndim > 1 else 0)
 
 
 def head_parameters(network: Any) -> dict[str, nn.Parameter]:

@@ -64,7 +64,9 @@ def _show_task(summary: Result) -> None:
     tuned = " and the no-answer threshold" * ("best_f1" in summary["metrics"])
     step = f"step {summary['best_step']:,} of {summary['steps']:,}" if "best_step" in summary else "each checkpoint"
     print(f"Dev chose {step}{tuned}, so expect a little less on new data.")
-    print(printable(f"The model is in {Path(summary['out']) / 'model'}, for `multicourse predict` or transformers."))
+    model = Path(summary["out"]) / "model"
+    is_stock = not (model / "heads.json").exists()
+    print(printable(f"The model is in {model}, for `multicourse predict`{' or transformers' * is_stock}."))
 
 
 def print_suite(summary: Result) -> None:

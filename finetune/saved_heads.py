@@ -60,7 +60,6 @@ class Adaptation:
     """How an encoder that was trained on episodes learned to adapt."""
 
     algorithm: str
-    classes: list[str]  # that it was trained or chosen on
     steps: int
     rate: float
     freeze: list[str]
@@ -72,6 +71,7 @@ class Adaptation:
 class SavedHeads:
     heads: Mapping[str, Head]  # by task
     adaptation: Adaptation | None = None
+    seen_classes: Sequence[str] = ()  # in episodes that trained or chose this encoder, or one that it came from
 
     @staticmethod
     def of(location: str) -> "SavedHeads":
@@ -85,7 +85,8 @@ class SavedHeads:
                 raise ValueError("some weights are NaN or infinite")
             heads = {name: _head(own, _under(tensors, f"heads/{name}/")) for name, own in record["heads"].items()}
             learned: dict[str, Any] = {part: _under(tensors, f"episodes/{part}/") for part in ("head", "rates")}
-            return SavedHeads(heads, Adaptation(**record["episodes"], **learned) if "episodes" in record else None)
+            adaptation = Adaptation(**record["episodes"], **learned) if "episodes" in record else None
+            return SavedHeads(heads, adaptation, list(map(str, record["seen_classes"])))
         except (InputError, AttributeError, KeyError, TypeError, ValueError, OSError, SafetensorError) as error:
             raise DamagedFileError(f"{found} or the weights beside it are damaged ({first_line(error)}).") from None
 
@@ -103,7 +104,8 @@ class SavedHeads:
             name: {"form": head.form, "task": head.task.model_dump(exclude_defaults=True), "usage": asdict(head.usage)}
             for name, head in self.heads.items()
         }
-        record, parts = {"heads": heads}, {f"heads/{name}": head.weights for name, head in self.heads.items()}
+        record = {"heads": heads, "seen_classes": list(self.seen_classes)}
+        parts = {f"heads/{name}": head.weights for name, head in self.heads.items()}
         if self.adaptation:
             record["episodes"] = facts = dict(vars(self.adaptation))
             parts |= {f"episodes/{part}": facts.pop(part) for part in ("head", "rates")}

@@ -96,14 +96,12 @@ class SingleRun:
         stage, training = Finetuning(network, feed, settings), loop_settings(settings, feed.epochs.steps, feed.widest)
         layout = Layout.of(training, room=ROOM)
         length = f"{training.train_minutes:g} min" if training.train_minutes else f"{training.steps:,} steps"
-        start = (
-            f"the head for {self.head.task.name}" if self.head else "its own head" if has_trained_head else "a new head"
-        )
+        trained = f"the head for {self.head.task.name}" if self.head else "its own head"
         say(
             f"{task.title or task.name}: {len(self.train):,} examples"
             + f" in {feed.inputs:,} windows" * (feed.inputs > len(self.train))
             + f", {length} ({feed.epochs.steps:,} an epoch) at rate {training.lr:g}, seed {settings.seed}, "
-            f"from {start}. Running on {layout.describe()}."
+            f"from {trained if has_trained_head else 'a new head'}. Running on {layout.describe()}."
         )
         return stage, training, layout
 

@@ -12,13 +12,14 @@ from multicourse.finetune.export import Origin
 from multicourse.finetune.features import Encoder
 from multicourse.finetune.kinds.kind import Kind
 from multicourse.finetune.kinds.sentences import Regression
-from multicourse.finetune.networks import rescale_output
+from multicourse.finetune.networks import NEW_HEAD_SPREAD, output_layer, renew_output, rescale_output
 from multicourse.finetune.saved_heads import Form, Head, SavedHeads, new_network
 from multicourse.finetune.settings import WindowSettings
 from multicourse.finetune.task import Task
 from multicourse.finetune.task_model import KINDS, usage_of
 
 NEW = "new"  # as --head
+FARTHEST_MEAN, WIDEST_SCALE = 10, 100
 
 
 def training_kind(settings: WindowSettings, task: Task, train: Sequence[Example], origin: Origin) -> Kind:
@@ -41,6 +42,8 @@ def saved_head(origin: Origin, task: Task, asked: str | None = None) -> Head | N
         fault = f"is for {head.task.kind}, and the task is {task.kind}"
     elif head.form == "san" and len(task.text) != 2:
         fault = "reads a pair of texts, and the task has one"
+    elif task.kind == "regression" and not asked and head.task.name != task.name:
+        fault = "is for another quantity"
     elif not known or not (asked or len(known) == len(task.outputs) == len(head.task.outputs)):
         fault = f"has the labels {shown(head.task.labels)}, and the task {shown(task.labels)}"
     else:
@@ -60,7 +63,16 @@ def first_network(
         head.copy_into(network, task.outputs)
     if (head or is_trained) and isinstance(kind, Regression):
         rescale_output(network, 1 / kind.spread, -kind.mean / kind.spread)
+        if _is_in_other_units(output_layer(network)):
+            renew_output(network)
+            return network, False
     return network, bool(head or is_trained)
+
+
+def _is_in_other_units(layer: Any) -> bool:
+    """Of a layer that should now give standard scores. A head for prices would take ages to reach ratings."""
+    size = layer.weight.square().mean().sqrt().item() / NEW_HEAD_SPREAD
+    return abs(layer.bias.item()) > FARTHEST_MEAN or not 1 / WIDEST_SCALE < size < WIDEST_SCALE
 
 
 def tune_threshold(kind: Kind, task: Task, evaluation: dict[str, Any], prefix: str = "") -> None:

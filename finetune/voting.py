@@ -11,9 +11,10 @@ from multicourse.core.console import hushed, say, warn
 from multicourse.core.errors import InputError
 from multicourse.core.files import require_free, write_json
 from multicourse.core.table_writing import require_writable, table_writer
-from multicourse.finetune.ballots import Ballot, Member, member_files, read_member
+from multicourse.finetune.ballots import Ballot, Member, member_files, read_member, require_labels
 from multicourse.finetune.data import names
 from multicourse.finetune.data.cells import as_label, label_key
+from multicourse.finetune.data.labelled import LabelledReader, given_task
 from multicourse.finetune.data.labels import shown
 from multicourse.finetune.marking import score_predictions
 from multicourse.finetune.qa.scores import normalised
@@ -61,13 +62,8 @@ def vote_predictions(settings: VoteSettings) -> dict[str, Any]:
     require_free(out, settings.overwrite)
     members = [read_member(path, settings) for path in files]
     _require_matching(members)
-    is_qa = settings.kind == "qa" if settings.kind else any(member.holds_answers for member in members)
+    is_qa = _is_qa(settings, members)
     say(f"Voting on {'answers, compared as SQuAD does' if is_qa else 'labels'}. --kind changes that.")
-    scores = {
-        str(path): _scored(path, settings, settings.prediction_field)
-        for path in scored
-        if settings.data or settings.task
-    }
 
     ids = list(dict.fromkeys(key for member in members for key in member.ballots))
     cast = {
@@ -77,17 +73,39 @@ def vote_predictions(settings: VoteSettings) -> dict[str, Any]:
     if blank := [key for key in ids if not cast[key]]:
         raise InputError(f"No member has a label for {shown(blank)}.")
     missing = _missing(members, ids, is_qa)
+    is_scored = bool(settings.data or settings.task)
+    # A missing answer counts as wrong. Labels are scored only when all are there.
+    whole = [path for path in scored if is_qa or str(path) not in missing]
+    scores = {str(path): _scored(path, settings, settings.prediction_field) for path in whole if is_scored}
     verdicts = {key: decide(cast[key], answer_key if is_qa else _label_key) for key in ids}
     if is_qa and out.suffix.lower() == ".json":
         out.parent.mkdir(parents=True, exist_ok=True)
         write_json(out.with_suffix(".confidences.json"), {key: own.votes / own.voters for key, own in verdicts.items()})
         write_json(out, {key: own.value for key, own in verdicts.items()})
     else:
-        _write_table(out, verdicts, cast)
+        _write_table(out, verdicts, cast, any(member.has_ids for member in members))
 
     result = {"examples": len(ids), "members": list(map(str, files)), "kind": "qa" if is_qa else "classification"}
     result |= {"agreement": _agreement(list(verdicts.values())), "missing": missing, "out": str(out)}
-    return result | ({"metrics": _scored(out, settings, None), "others": scores} if scores else {})
+    return result | ({"metrics": _scored(out, settings, None), "others": scores} if is_scored else {})
+
+
+def _is_qa(settings: VoteSettings, members: Sequence[Member]) -> bool:
+    """By --kind, or else by the labelled data, or else by the looks of the predictions."""
+    kind = settings.kind
+    if not kind and (settings.data or settings.task):
+        reader = LabelledReader(settings, given_task(settings.task))
+        with hushed():
+            reader.chosen(ScoreSettings.load(**_scoring(settings), predictions=members[0].name))
+        if (kind := reader.task.kind) not in ("qa", "classification"):
+            raise InputError(f"The data is for {kind}, and a vote is for labels and answers.")
+    if kind:
+        return kind == "qa"
+    if any(member.holds_answers for member in members):
+        return True
+    for member in members:
+        require_labels(member)
+    return False
 
 
 def _grouped(ballots: Sequence[Ballot], key: Callable[[str], str]) -> dict[str, list[Ballot]]:
@@ -138,12 +156,12 @@ def _agreement(verdicts: Sequence[Verdict]) -> dict[str, float]:
     }
 
 
-def _write_table(out: Path, verdicts: dict[str, Verdict], cast: dict[str, list[Ballot]]) -> None:
+def _write_table(out: Path, verdicts: dict[str, Verdict], cast: dict[str, list[Ballot]], has_ids: bool) -> None:
     rows, columns = [], defaultdict[str, set[type]](set)
     for key, verdict in verdicts.items():
         own = cast[key][0].row
         row = {name: value for name, value in own.items() if name not in OF_ONE_MEMBER and "probability_" not in name}
-        row = ({} if names.named(list(row), *names.IDS) else {"id": key}) | row
+        row = ({"id": key} if has_ids and not names.named(list(row), *names.IDS) else {}) | row
         rows.append(
             row | {"prediction": verdict.value, "confidence": verdict.votes / verdict.voters, "votes": verdict.votes}
         )
@@ -154,9 +172,11 @@ def _write_table(out: Path, verdicts: dict[str, Verdict], cast: dict[str, list[B
         write(rows)
 
 
+def _scoring(settings: VoteSettings) -> dict[str, Any]:
+    return settings.model_dump(include={*ReadingSettings.model_fields, "task", "data", "split"})
+
+
 def _scored(predictions: Path | str, settings: VoteSettings, column: str | None) -> dict[str, float]:
-    shared = settings.model_dump(include={*ReadingSettings.model_fields, "task", "data", "split"})
+    scoring = ScoreSettings.load(**_scoring(settings), predictions=predictions, prediction_field=column)
     with hushed():
-        return score_predictions(ScoreSettings.load(**shared, predictions=predictions, prediction_field=column))[
-            "metrics"
-        ]
+        return score_predictions(scoring)["metrics"]

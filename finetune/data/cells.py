@@ -5,7 +5,7 @@ import json
 import math
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -72,6 +72,11 @@ def is_number(cell: Any) -> bool:
     if isinstance(cell, str):
         return any(_number(cell, mark) is not None for mark in ".,")
     return isinstance(cell, int | float) and not isinstance(cell, bool)
+
+
+def are_quantities(labels: Collection[str]) -> bool:
+    """All are numbers, and some have decimals."""
+    return all(map(is_number, labels)) and not all(label.lstrip("+-").isdecimal() for label in labels)
 
 
 def decimal_mark(cells: Iterable[Any], asked: str) -> str | None:

@@ -1,18 +1,33 @@
 """What a user should know about their data. Each finding is a warning, and a count in the result."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 from multicourse.core.console import warn
 from multicourse.finetune.data.labels import labels_of, shown
 from multicourse.finetune.examples import Example
+
+_EXPECTED: ContextVar[str | None] = ContextVar("expected", default=None)
+
+
+@contextmanager
+def expecting(key: str) -> Iterator[None]:
+    """This finding is counted, with no warning."""
+    before = _EXPECTED.set(key)
+    try:
+        yield
+    finally:
+        _EXPECTED.reset(before)
 
 
 class Findings(dict[str, int]):
     def add(self, key: str, count: int, message: str) -> None:
         if count:
             self[key] = self.get(key, 0) + count
-            warn(message)
+            if key != _EXPECTED.get():
+                warn(message)
 
     def about(self, key: str, examples: Sequence[Example], fault: str) -> None:
         """`fault` completes "3 rows ..."."""

@@ -57,6 +57,15 @@ def sample(examples: Sequence[Example], kind: str, seed: int, size: int) -> list
     return _taken(examples, groups[:size])
 
 
+def without_copies(examples: Sequence[Example]) -> list[Example]:
+    """One of each example that `augment` copied: the original, if it is there."""
+    copied = {_family(example) for example in examples if COPY_MARK in (example.id or "")}
+    kept: dict[object, Example] = {}
+    for at, example in sorted(enumerate(examples), key=lambda pair: pair[1].id or ""):
+        kept.setdefault(_family(example) if _family(example) in copied else at, example)
+    return list(kept.values())
+
+
 def by_query(examples: Sequence[Example]) -> list[Group]:
     return list(_units(examples, "ranking").values())
 

@@ -12,10 +12,11 @@ from multicourse.core.console import say
 from multicourse.core.errors import InputError
 from multicourse.core.table_records import Record
 from multicourse.core.textfiles import BadLineHandler
-from multicourse.finetune.data.cells import label_key
+from multicourse.finetune.data.cells import are_quantities, label_key
 from multicourse.finetune.data.findings import Findings, text_key
 from multicourse.finetune.data.labelled import LabelledReader
 from multicourse.finetune.data.labels import shown
+from multicourse.finetune.data.subsets import without_copies
 from multicourse.finetune.data.table import Table
 from multicourse.finetune.examples import Example
 from multicourse.finetune.settings import ReadingSettings
@@ -32,12 +33,20 @@ class Classes:
     findings: Findings
 
     @staticmethod
-    def read(files: Sequence[str], options: ReadingSettings) -> "Classes":
-        """A text counts once in its class, or an episode could test on what it was shown."""
+    def read(files: Sequence[str], options: ReadingSettings, *, keep_copies: bool = False) -> "Classes":
+        """A text counts once in its class, with its edited copies, or an episode could test on what it was shown."""
         if options.kind not in (None, "classification"):
             raise InputError(f"--kind {options.kind}: episodes and few-shot classifiers need classes.")
         reader = LabelledReader(options.replace(kind="classification"), None)
         examples = reader.read([_pooled(table) for table in reader.open(files)])
+        if not options.kind and are_quantities(reader.task.labels):
+            raise InputError(
+                f"The labels of {files[0]} look like a quantity: {shown(reader.task.labels[:3])}, ... "
+                "If they are classes, pass --kind classification."
+            )
+        if not keep_copies:
+            rows, examples = len(examples), without_copies(examples)
+            reader.findings.add("copies", rows - len(examples), f"{rows - len(examples):,} edited copies are left out.")
         members: dict[str, dict[int, Example]] = defaultdict(dict)
         repeats = []
         for example in sorted(examples, key=lambda example: example.texts):

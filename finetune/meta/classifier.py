@@ -37,7 +37,7 @@ tags: [multicourse]
 def make_classifier(settings: FewshotSettings) -> Summary:
     protect_inputs(settings, settings.model)
     with claim_run_folder(settings, COMMAND) as claimed:
-        classes = Classes.read(settings.train, settings)
+        classes = Classes.read(settings.train, settings, keep_copies=True)
         if len(classes.members) < 2:
             raise InputError(f"{settings.train[0]} has examples of fewer than two classes.")
         origin = Origin.of(settings.model)

@@ -10,6 +10,7 @@ from multicourse.core.cluster import join_cluster
 from multicourse.core.console import progress_bar, say
 from multicourse.core.errors import InputError
 from multicourse.core.hardware import explaining_memory_errors, keep_freed_memory, quick_products, use_idle_cores
+from multicourse.finetune.data.labels import shown
 from multicourse.finetune.export import Origin
 from multicourse.finetune.meta import episodes as episodic
 from multicourse.finetune.meta.adapter import Adapter, finite, head_logits
@@ -18,6 +19,7 @@ from multicourse.finetune.meta.classifier import make_classifier
 from multicourse.finetune.meta.episodes import Episodes
 from multicourse.finetune.meta.learner import inner_precision
 from multicourse.finetune.meta.settings import FewshotSettings
+from multicourse.finetune.networks import output_names
 from multicourse.finetune.saved_heads import SavedHeads
 
 SERIES = "test"  # so that its episodes are not those of training with the same seed
@@ -33,6 +35,7 @@ def _score(settings: FewshotSettings) -> dict[str, Any]:
     classes = Classes.read(settings.data, settings)
     labels, precision = _classes_to_score(settings, classes), inner_precision(settings.precision)
     origin = Origin.of(settings.model)
+    _warn_of_trained_classes(origin, labels, classes)
     kind = episodic.episode_kind(classes, origin, settings.seq_len)
     episodes = Episodes(episodic.encoded(classes, labels, kind), settings, settings.seed, SERIES)
     with (
@@ -58,9 +61,9 @@ def _score(settings: FewshotSettings) -> dict[str, Any]:
 
 def _classes_to_score(settings: FewshotSettings, classes: Classes) -> list[str]:
     trainer, labels = settings.unseen_by or settings.model, classes.large_enough(settings.shots)
-    if not (adaptation := SavedHeads.of(trainer).adaptation) and settings.unseen_by:
+    if not (seen_classes := SavedHeads.of(trainer).seen_classes) and settings.unseen_by:
         raise InputError(f"--unseen-by {trainer} was not trained on episodes, so it has no classes to leave out.")
-    kept = unseen(labels, adaptation.classes if adaptation else [])
+    kept = unseen(labels, seen_classes)
     seen = f", and {trainer} has seen the other {len(labels) - len(kept):,}" * (len(kept) < len(labels))
     if len(kept) < settings.ways:
         raise InputError(
@@ -69,6 +72,15 @@ def _classes_to_score(settings: FewshotSettings, classes: Classes) -> list[str]:
         )
     say(f"Drawing from {len(kept):,} classes{seen}.")
     return kept
+
+
+def _warn_of_trained_classes(origin: Origin, labels: Sequence[str], classes: Classes) -> None:
+    """They stay in, since a label such as 0 or "other" may be another task's."""
+    heads = SavedHeads.of(origin.location).heads.values()
+    outputs = [*output_names(origin.config), *(label for head in heads for label in head.task.labels)]
+    trained = sorted(set(labels) - set(unseen(labels, outputs)))
+    message = f"{origin.location} has a head for {len(trained):,} of these classes, which flatters the score"
+    classes.findings.add("trained_classes", len(trained), f"{message}: {shown(trained)}.")
 
 
 def _with_a_fixed_body(adapter: Adapter, episodes: Episodes, numbers: Sequence[int]) -> Iterator[float]:

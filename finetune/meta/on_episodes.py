@@ -129,10 +129,8 @@ class EpisodesMetaRun(MetaRun):
         settings, adapts = self.settings, self.settings.algorithm not in BASELINES
         names = adapting(model, settings.freeze, head_only=settings.algorithm == "anil")
         rates = dict(zip(names, rates_of(model, settings, names).T, strict=True)) if settings.learned_rates else {}
-        earlier = SavedHeads.of(self.origin.location).adaptation
         adaptation = Adaptation(
             settings.algorithm,
-            list(dict.fromkeys([*self._seen, *(earlier.classes if earlier else [])])),
             inner_steps(settings),
             inner_rate(settings),
             settings.freeze,
@@ -140,7 +138,7 @@ class EpisodesMetaRun(MetaRun):
             rates,
         )
         what = f"by `{settings.algorithm}` on {settings.ways}-way {settings.shots}-shot episodes"
-        return SavedHeads({}, adaptation), f"{what} of {len(self.split['train']):,} classes"
+        return SavedHeads({}, adaptation, self._seen), f"{what} of {len(self.split['train']):,} classes"
 
     def results(self, saved: Path, evaluation: Metrics, precision: str, cluster: Cluster) -> Summary:
         return {name: evaluation[name] for name in ("accuracy", "ci95")}

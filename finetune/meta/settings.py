@@ -33,6 +33,10 @@ class EpisodeSettings(Settings):
     queries: Annotated[int, Field(ge=1, le=1000)] = 15
     """Other examples of each class to be tested on, or as many as it has left."""
 
+    def _changed(self, *names: str) -> str | None:
+        fields = type(self).model_fields
+        return next((flag(name) for name in names if getattr(self, name) != fields[name].default), None)
+
 
 class InnerSettings(Settings):
     """The inner loop."""
@@ -111,10 +115,6 @@ class MetaSettings(InnerSettings, EpisodeSettings, MixSettings):
             raise ValueError("--precision fp16 would lose the inner gradients, which are not scaled. Use bf16 or fp32.")
         return self
 
-    def _changed(self, *names: str) -> str | None:
-        fields = type(self).model_fields
-        return next((flag(name) for name in names if getattr(self, name) != fields[name].default), None)
-
 
 class FewshotSettings(InnerSettings, EpisodeSettings, ReadingSettings):
     """The model and the examples."""
@@ -148,6 +148,8 @@ class FewshotSettings(InnerSettings, EpisodeSettings, ReadingSettings):
             raise ValueError("Give either --data, to score the encoder on episodes, or --train, to make a classifier.")
         if self.data and self.out:
             raise ValueError("--out is for a classifier. To make one from this file, give it as --train.")
+        if self.train and (option := self._changed(*EpisodeSettings.model_fields, "episodes", "unseen_by")):
+            raise ValueError(f"{option} is for episodes of --data. A classifier learns from every row of --train.")
         if self.method == "nil" and (self.inner_steps or self.inner_lr or self.freeze):
             raise ValueError("--method nil has no inner loop. Choose anil or maml.")
         if self.method == "anil" and self.freeze:

@@ -44,8 +44,9 @@ class TasksRun(EncoderRun):
         for feed, data, number in zip(self.feeds, self.tasks.values(), self.mix.heads, strict=True):
             if number < len(heads):
                 continue
-            saved = saved_head(self.origin, data.task)
-            network, _ = first_network(self.origin, feed.kind, data.task, saved, self.settings.dropout, self.form(data))
+            saved, form = saved_head(self.origin, data.task), self.form(data)
+            saved = saved if saved and form in ("stock", saved.form) else None
+            network, _ = first_network(self.origin, feed.kind, data.task, saved, self.settings.dropout, form)
             heads.append(as_head(network))
         return heads
 

@@ -19,12 +19,14 @@ from multicourse import (
     FewshotSettings,
     InputError,
     MetaSettings,
+    MultitaskSettings,
     PredictSettings,
     evaluate_model,
     finetune_model,
     learn_fewshot,
     predict_file,
     train_meta,
+    train_multitask,
 )
 from multicourse.cli import main
 from multicourse.finetune.meta.classes import Classes, draw_episode
@@ -248,3 +250,27 @@ def test_what_cannot_work_is_refused_with_the_reason(encoder, labelled, tmp_path
 def test_fewshot_refuses_classes_that_the_model_has_seen(meta_trained, labelled):
     with pytest.raises(InputError, match="has seen the other 9"):
         scored(meta_trained("anil")["out"], labelled, ways=4)
+
+
+def test_seen_classes_outlive_later_stages_and_a_heads_own_are_named(meta_trained, labelled, tmp_path):
+    other = write_rows(tmp_path / "reviews.csv", reviews(12))
+    learn_fewshot(FewshotSettings(model=meta_trained("anil")["out"], train=other, out=tmp_path / "few"))
+    train_multitask(MultitaskSettings(model=tmp_path / "few", tasks=labelled, steps=1, out=tmp_path / "mixed"))
+    result = scored(tmp_path / "mixed", labelled)
+    assert (result["classes"], result["data"]["trained_classes"]) == (3, 3)
+
+
+@pytest.mark.parametrize("ids", [["7", "7#copy1", "7#copy2"], ["7#copy1", "7#copy2"]])
+def test_an_examples_copies_count_once_in_episodes(tmp_path, ids):
+    rows = [{"id": own, "text": f"text {own}", "label": "a"} for own in [*reversed(ids), "8"]]
+    file = [str(write_rows(tmp_path / "rows.csv", rows))]
+    assert [own.id for own in Classes.read(file, ReadingSettings()).members["a"]] == [ids[0], "8"]
+    assert len(Classes.read(file, ReadingSettings(), keep_copies=True).members["a"]) == len(rows)
+
+
+def test_a_classifier_refuses_a_quantity_and_the_options_of_episodes(encoder, tmp_path):
+    rows = write_rows(tmp_path / "prices.csv", DATA["regression"](9))
+    with pytest.raises(InputError, match="look like a quantity"):
+        learn_fewshot(FewshotSettings(model=encoder, train=rows, label_field="price", out=tmp_path / "run"))
+    with pytest.raises(InputError, match="--shots is for episodes"):
+        FewshotSettings(model=encoder, train=rows, shots=2)

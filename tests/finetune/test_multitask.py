@@ -196,3 +196,22 @@ def test_bad_requests_are_refused_and_leave_nothing(mixed, encoder, glue, tmp_pa
     (copy / "heads.safetensors").write_bytes(b"cut")
     with pytest.raises(InputError, match="damaged"):
         evaluate_model(EvaluateSettings(model=copy, head="qa", data=file))
+
+
+def test_a_head_for_prices_does_not_spoil_ratings(mixed, tmp_path):
+    stars = {"bad": 1.5, "fair": 3.5, "good": 4.5}
+    rows = [{"text": row["text"], "score": stars[row["label"]]} for row in reviews(30)]
+    ratings, briefly = write_rows(tmp_path / "regression.csv", rows), {"steps": 1, "lr": 1e-9}
+    finetune_model(quick(mixed.run, train=mixed.folder / "regression.jsonl", **briefly, out=tmp_path / "stock"))
+    for model in (mixed.run, tmp_path / "stock"):
+        summary = finetune_model(quick(model, train=ratings, **briefly, out=tmp_path / "run", overwrite=True))
+        assert summary["metrics"]["rmse"] < 2
+
+
+def test_the_answer_network_replaces_a_saved_plain_head_when_it_is_asked_for(encoder, tmp_path, capsys):
+    (file,) = write_tasks(tmp_path, 30, nli=pairs)
+    train_multitask(mix(encoder, file, steps=1, out=tmp_path / "plain"))
+    train_multitask(mix(tmp_path / "plain", file, steps=1, pair_head="san", out=tmp_path / "san"))
+    assert json.loads((tmp_path / "san/model/heads.json").read_text())["heads"]["nli"]["form"] == "san"
+    assert main(["finetune", *flags(model=tmp_path / "san", train=file, steps=1, out=tmp_path / "run")]) == 0
+    assert "for `multicourse predict`." in capsys.readouterr().out

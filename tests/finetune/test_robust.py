@@ -63,7 +63,8 @@ def test_the_whole_recipe_resumes_and_reports_what_its_models_score(recipe, tmp_
     with stop_after(None) as steps:
         assert main(["robust", "--config", str(tmp_path / "recipe.yaml")]) == 0
     assert steps[0] == 9
-    assert "Their soup" in capsys.readouterr().out
+    printed = capsys.readouterr()
+    assert ("Their soup" in printed.out, "flatters" in printed.err) == (True, False)
 
     summary = train_robust(settings)
     assert list(summary["steps"]) == ["untouched", "plain", "maml", "fine-tuned", "augmented", "vote", "soup"]
@@ -99,10 +100,17 @@ def test_the_whole_recipe_resumes_and_reports_what_its_models_score(recipe, tmp_
         ({"first_stage": "plain", "mix_in": True, "plain_options": "stepz=1"}, "Did you mean steps"),
         ({"first_stage": "plain", "mix_in": True, "source_weights": "nort=2"}, "north, south"),
         ({"seq_len": 99}, "more than the 64"),
+        ({"sources": "leaky.jsonl"}, "also in --test"),
+        ({"sources": "broken.jsonl"}, "line 61"),
+        ({"micro_batch_size": 3}, "should divide"),
+        ({"first_stage": "plain,maml", "mix_in": True, "maml_options": "freeze=7"}, "layers 1 to 1"),
+        ({"first_stage": "fomaml", "mix_in": True, "fomaml_options": "deepspeed=zero3"}, "needs them whole"),
     ],
 )
 def test_a_bad_recipe_is_refused_before_any_work(recipe, tmp_path, monkeypatch, changes, message):
     monkeypatch.chdir(tmp_path)
+    write_rows(tmp_path / "leaky.jsonl", [*questions(60, 0), answerable(18, 3)[-1] | {"id": "another"}])
+    (tmp_path / "broken.jsonl").write_text(write_rows(tmp_path / "source.jsonl", questions(60, 0)).read_text() + '{"id')
     with pytest.raises(InputError, match=message):
         train_robust(RobustSettings.load(**recipe | changes))
     assert not (tmp_path / "run").exists()

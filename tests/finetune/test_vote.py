@@ -109,3 +109,40 @@ def test_members_that_do_not_fit_are_refused(tmp_path, other, message):
             VoteSettings(predictions=[first, write_rows(tmp_path / "b.jsonl", other)], out=tmp_path / "out.csv")
         )
     assert not (tmp_path / "out.csv").exists()
+
+
+@pytest.mark.parametrize(
+    ("values", "kind"),
+    [
+        ([f"intent {number % 30}" for number in range(90)], "classification"),
+        (["-1", "1", "A"], "classification"),
+        (["the tower", "1889", "Paris"], "qa"),
+        (["", "", "", "", "Oslo", "Lima"], "qa"),
+    ],
+)
+def test_labels_are_told_from_answers(tmp_path, values, kind):
+    rows = [{"question": "who?", "context": "a text", "prediction": value} for value in values]
+    for name in "ab":
+        (tmp_path / f"{name}.json").write_text(json.dumps(dict(enumerate(values))))
+        write_rows(tmp_path / f"{name}.csv", rows)
+    for form in ("json", "csv"):
+        settings = VoteSettings(predictions=sorted(tmp_path.glob(f"?.{form}")), out=tmp_path / f"{form}.jsonl")
+        assert vote_predictions(settings)["kind"] == kind
+
+
+@pytest.mark.parametrize("values", [["0.25", "3"], ['["O", "B-PER"]', '["O"]'], ["O B-PER", "O"]])
+def test_quantities_and_tags_are_refused_also_as_text(tmp_path, values):
+    rows = [{"id": at, "prediction": value} for at, value in enumerate(values)]
+    settings = VoteSettings(predictions=[write_rows(tmp_path / f"{name}.csv", rows) for name in "ab"], out="out.csv")
+    with pytest.raises(InputError, match="lists or a quantity"):
+        vote_predictions(settings.replace(out=tmp_path / "out.csv"))
+
+
+@pytest.mark.parametrize("has_ids", [True, False])
+def test_a_vote_is_scored_without_ids_or_with_a_member_that_lacks_one(tmp_path, has_ids):
+    rows = [row | {"id": at + 1} for at, row in enumerate(reviews(6))]
+    guesses = [{"prediction": row["label"]} | ({"id": row["id"]} if has_ids else {}) for row in rows]
+    files = [write_rows(tmp_path / "a.jsonl", guesses), write_rows(tmp_path / "b.jsonl", guesses[has_ids:])]
+    data = write_rows(tmp_path / "dev.csv", rows)
+    result = vote_predictions(VoteSettings(predictions=files, data=data, out=tmp_path / "out.csv"))
+    assert (result["metrics"]["accuracy"], len(result["others"])) == (1, 2 - has_ids)

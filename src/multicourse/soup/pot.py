@@ -41,7 +41,8 @@ class Pot:
             say(f"Left out, as not all members have them: {', '.join(self.model.left_out[:6])}.")
         if any(member.has_task_heads for member in members) and not encoder_only:
             self.warnings.append(
-                "The heads that lie beside the encoders are not merged, so the soup needs fine-tuning."
+                "The heads that lie beside the encoders are not merged, so the soup needs fine-tuning, and "
+                "`fewshot` needs --unseen-by to leave out the classes that they were trained on."
             )
         for warning in self.warnings:
             warn(warning)

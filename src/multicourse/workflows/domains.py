@@ -6,16 +6,18 @@ from pathlib import Path
 
 import xxhash
 
-from multicourse.core.console import say, warn
+from multicourse.core.console import hushed, say, warn
 from multicourse.core.errors import InputError
 from multicourse.core.files import checksum
-from multicourse.finetune.data.columns import find_columns
+from multicourse.finetune.data.findings import text_key
 from multicourse.finetune.data.labelled import LabelledReader, name_of_file
-from multicourse.finetune.data.subsets import hold_out, passage_key
-from multicourse.finetune.data.table import open_file
+from multicourse.finetune.data.subsets import hold_out, passage_key, sample
 from multicourse.finetune.examples import Example
+from multicourse.finetune.qa.files import exactly_placed, write_squad
 from multicourse.finetune.settings import ReadingSettings
 from multicourse.workflows.settings import RobustSettings
+
+REHEARSED = 100
 
 
 @dataclass(frozen=True)
@@ -55,18 +57,27 @@ def read_domains(settings: RobustSettings) -> list[Domain]:
     return [_domain(*parts, settings) for parts in zip(names, train, test, strict=True)]
 
 
-def checked_sources(settings: RobustSettings, domains: Sequence[Domain]) -> list[str]:
-    """Their checksums. The first stage reads them, but only after the model has answered, which can take minutes."""
-    files, reported = files_in(settings.sources), {path.resolve() for path in files_in(settings.test)}
-    for path in files:
-        if path.resolve() in reported:
-            raise InputError(f"{path} of --sources is also in --test, so its scores would mean nothing.")
-        find_columns(open_file(path, ReadingSettings()), ReadingSettings(), None, "qa")
+def checked_sources(settings: RobustSettings, domains: Sequence[Domain], samples: Path) -> list[str]:
+    """Their checksums. A few questions of each go to `samples`, to rehearse the first stage on."""
+    files = files_in(settings.sources)
     names = [*map(name_of_file, files), *(domain.name for domain in domains if settings.mix_in)]
     if len(set(names)) < len(names):
         raise InputError("Two files of the first stage have the same name. Rename one.")
     for name in settings.source_weights.keys() - names:
         raise InputError(f"--source-weights: {name} is not among the first stage's files: {', '.join(names)}.")
+    for path in files:
+        with hushed():
+            questions = read_questions(path, settings.replace(text_field=[], label_field=None, encoding=None))
+        known = set(map(text_key, questions))
+        for domain in domains:
+            if shared := sum(text_key(question) in known for question in domain.test):
+                raise InputError(
+                    f"{shared:,} questions of {path} are also in --test for {domain.name}, so its scores would mean "
+                    "nothing."
+                )
+            if any(text_key(question) in known for question in domain.choosing):
+                warn(f"{path} has questions that choose the rate of {domain.name}. --mix-in leaves those out.")
+        write_squad(samples / f"{name_of_file(path)}.json", map(exactly_placed, sample(questions, "qa", 0, REHEARSED)))
     return list(map(checksum, files))
 
 
@@ -91,7 +102,7 @@ def _domain(name: str, train: Path, test: Path, settings: RobustSettings) -> Dom
         raise InputError(f"{train} is both --train and --test, so its scores would mean nothing.")
     known, asked = read_questions(train, settings), read_questions(test, settings)
     fitting, choosing = hold_out(known, "qa", settings.choosing_share)
-    say(f"{name}: {len(known):,} questions, of which {len(choosing):,} choose the rate. {len(asked):,} to report on.")
+    say(f"{name}: {len(known):,} questions, of which {len(choosing):,} choose the rate. {len(asked):,} in {test}.")
     if shared := len(set(map(passage_key, known)) & set(map(passage_key, asked))):
         warn(f"{name}: {shared:,} passages of {test} are also in {train}, which may flatter its scores.")
     return Domain(name, fitting, choosing, asked, shared)

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from multicourse.core.cluster import Cluster, world_size
@@ -12,15 +13,19 @@ from multicourse.core.console import hushed, say
 from multicourse.core.errors import InputError
 from multicourse.core.files import remove_folder
 from multicourse.core.hardware import local_device
+from multicourse.core.layout import Layout
 from multicourse.core.models import TASK_MODEL
 from multicourse.core.run_folder import CHECKPOINTS, claim_run_folder, protect_inputs
+from multicourse.core.training_settings import TrainingSettings
 from multicourse.finetune.augment.augmenter import Augmenter
+from multicourse.finetune.data.findings import expecting
 from multicourse.finetune.export import Origin
 from multicourse.finetune.finetuning import finetune_model
 from multicourse.finetune.folders import Work
 from multicourse.finetune.meta.meta import train_meta
+from multicourse.finetune.meta.on_tasks import TasksMetaRun
 from multicourse.finetune.meta.settings import MetaSettings
-from multicourse.finetune.multitask.multitask import train_multitask
+from multicourse.finetune.multitask.multitask import MultitaskRun, train_multitask
 from multicourse.finetune.multitask.settings import MixSettings, MultitaskSettings
 from multicourse.finetune.prediction import predict_file
 from multicourse.finetune.qa.files import exactly_placed, write_squad
@@ -65,9 +70,7 @@ def train_robust(settings: RobustSettings) -> dict[str, Any]:
         if settings.augment:
             settings = settings.replace(synonyms=Augmenter.of(settings).source)
         recipe = Recipe(settings, domains, folder.path, deadline)
-        for stage in settings.first_stage:
-            recipe.first_settings(stage, settings.model)
-        data = [checked_sources(settings, domains), {domain.name: domain.fingerprint for domain in domains}]
+        data = [_rehearsed(settings, domains), {domain.name: domain.fingerprint for domain in domains}]
         work = Work(COMMAND, settings, origin.fingerprint, data, parts=PARTS)
         summary = work.done_in(
             folder.path, Cluster(local_device()), lambda _: recipe.run(), overwrite=settings.overwrite
@@ -75,6 +78,21 @@ def train_robust(settings: RobustSettings) -> dict[str, Any]:
     if not summary["finished"]:
         say(f"Saved and stopped. To resume, run the same command with --out {folder.path}")
     return summary
+
+
+def _rehearsed(settings: RobustSettings, domains: Sequence[Domain]) -> list[str]:
+    """Set up every kind of run on a few questions, so that none fails after hours. Gives the sources' checksums."""
+    Layout.of(TrainingSettings.load(**settings.model_dump(include={"batch_size", "micro_batch_size", "precision"})))
+    with TemporaryDirectory() as scratch:
+        samples = Path(scratch) / "sources"
+        checksums = checked_sources(settings, domains, samples)
+        recipe = Recipe(settings.replace(sources=[samples] * bool(checksums)), domains, Path(scratch), math.inf)
+        recipe.write_questions()
+        with hushed():
+            for stage in settings.first_stage:
+                own: Any = recipe.first_settings(stage, settings.model)
+                (MultitaskRun(own) if stage == "plain" else TasksMetaRun(own)).prepared()
+    return checksums
 
 
 @dataclass
@@ -87,14 +105,19 @@ class Recipe:
 
     def run(self) -> Summary:
         try:
-            for domain in self.domains:
-                self._write_questions(domain)
+            self.write_questions()
             start = self._first_stage()
             domains = {domain.name: self._adapt(domain, start) for domain in self.domains}
         except _Stopped:
             return {"finished": False}
         steps = {step: row_of(files, self.domains) for step, files in self.answers.items()}
         return {"finished": True, "steps": steps, "domains": domains, "synonyms": self.settings.synonyms}
+
+    def write_questions(self) -> None:
+        for domain in self.domains:
+            parts = {"fitting": domain.fitting, "choosing": domain.choosing, "test": domain.test}
+            for part, examples in (parts | {"all": [*domain.fitting, *domain.choosing]}).items():
+                write_squad(self._questions(domain, part), map(exactly_placed, examples))
 
     def first_settings(self, stage: str, model: str | Path) -> MixSettings:
         settings = self.settings
@@ -145,7 +168,8 @@ class Recipe:
         steps: dict[str, Any] = {"fine-tuned": {}} | ({"augmented": editing} if settings.augment else {})
         for step, options in steps.items():
             say(f"\n{domain.name}: {step}, at rate {facts['lr']:g}. Only the scores on --test will count.")
-            runs = self._train(finetune_model, FinetuneSettings.load(**shared, **options, out=folder / step))
+            with expecting("overlap"):  # dev is among these questions, and chooses nothing
+                runs = self._train(finetune_model, FinetuneSettings.load(**shared, **options, out=folder / step))
             members = [folder / step / name for name in runs.get("runs", [""])]
             files = [
                 self._answer(domain, step, model, f"-{seed}")
@@ -193,11 +217,6 @@ class Recipe:
 
     def _questions(self, domain: Domain, part: str) -> Path:
         return self.out / QUESTIONS / part / f"{domain.name}.json"
-
-    def _write_questions(self, domain: Domain) -> None:
-        parts = {"fitting": domain.fitting, "choosing": domain.choosing, "all": [*domain.fitting, *domain.choosing]}
-        for part, examples in (parts | {"test": domain.test}).items():
-            write_squad(self._questions(domain, part), map(exactly_placed, examples))
 
 
 def _remove_weights(run: Path) -> None:
