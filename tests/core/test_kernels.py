@@ -1,8 +1,9 @@
 import pytest
 import torch
+from transformers import AutoConfig, AutoModel
 
 from multicourse.core.hardware import _WidenedProducts
-from multicourse.core.kernels import QuickDropout, attention
+from multicourse.core.kernels import QuickDropout, attention, use_fast_kernels
 
 
 def test_dropout_keeps_the_rate_the_mean_and_its_mask_for_the_gradient():
@@ -36,3 +37,17 @@ def test_widened_products_round_like_bf16_ones():
     with _WidenedProducts():
         widened = layer(rows)
     torch.testing.assert_close(widened, layer(rows))
+
+
+def test_padding_that_sees_only_padding_stays_finite_in_bf16():
+    shape = {"hidden_size": 16, "num_attention_heads": 2, "num_hidden_layers": 3, "intermediate_size": 16}
+    ids = dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id"], 0)
+    model = AutoModel.from_config(AutoConfig.for_model("modernbert", **shape, **ids, vocab_size=9, local_attention=4))
+    inputs = {
+        "input_ids": torch.arange(24).view(2, 12) % 9,
+        "attention_mask": torch.arange(12) < torch.tensor([[12], [3]]),
+    }
+    expected = model(**inputs).last_hidden_state[1, :3]
+    use_fast_kernels(model)
+    with torch.autocast("cpu", torch.bfloat16):
+        torch.testing.assert_close(model(**inputs).last_hidden_state[1, :3], expected, atol=0.05, rtol=0)

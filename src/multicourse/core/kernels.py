@@ -63,6 +63,10 @@ def attention(
     dropout: float = 0.0,
     **_: Any,
 ) -> tuple[Tensor, None]:
+    dtype = compute_dtype(query.dtype, query.device)
+    if attention_mask is not None and attention_mask.is_floating_point() and attention_mask.dtype != dtype:
+        # fp32's lowest number rounds to -inf. Padding that sees only padding, as in a local layer, would then be NaN.
+        attention_mask = attention_mask.clamp(min=torch.finfo(dtype).min / 2).to(dtype)
     if query.device.type == "cpu":  # the fused CPU kernel has no dropout, and a slow backward pass in bf16
         context = _Attention.apply(query, key, value, attention_mask, scaling, dropout)
     else:
