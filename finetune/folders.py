@@ -31,6 +31,7 @@ SOURCES = {
     "dev_share",
     "test",
     "sources",
+    "corpus",
     "resemble",
     *ReadingSettings.model_fields,
 }

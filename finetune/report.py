@@ -21,7 +21,7 @@ def show_vote(result: Result) -> None:
         names = [name for name in result["metrics"] if "_" not in name]
         scores = {name + " (no vote)" * (name not in result["members"]): own for name, own in result["others"].items()}
         rows = [
-            [name, *_figures({"metrics": own}, names)] for name, own in (scores | {"vote": result["metrics"]}).items()
+            [name, *figures({"metrics": own}, names)] for name, own in (scores | {"vote": result["metrics"]}).items()
         ]
         print(table([["", *names], *rows]))
     agreement = result["agreement"]
@@ -47,7 +47,7 @@ def show_training(summary: Result) -> None:
 def _show_task(summary: Result) -> None:
     names, grid = _headline(summary), summary.get("grid", [])
     if len(grid) > 1:
-        rows = [[f"{point['lr']:g}", f"{point['epochs'] or '-'}", *_figures(point, names)] for point in grid]
+        rows = [[f"{point['lr']:g}", f"{point['epochs'] or '-'}", *figures(point, names)] for point in grid]
         print(table([["rate", "epochs", *names], *rows]))
         length = f", {summary['epochs']:g} epochs" if summary["epochs"] else ""
         print(f"Chosen on dev: rate {summary['lr']:g}{length}.\n")
@@ -103,15 +103,15 @@ def _headline(result: Result) -> list[str]:
 
 def _rows(title: str, result: Result) -> list[list[str]]:
     names = [name for name in result["metrics"] if "_" not in name]
-    rows = [[title, f"{result['examples']:,}", *_figures(result, names)]]
+    rows = [[title, f"{result['examples']:,}", *figures(result, names)]]
     for name, part in result.get("files", {}).items():
-        rows.append([f"  {Path(name).name}", f"{part['examples']:,}", *_figures(part, names)])
+        rows.append([f"  {Path(name).name}", f"{part['examples']:,}", *figures(part, names)])
     if baseline := result.get("baseline"):
-        rows.append([f"  always {baseline['always'][:30]}", "", *_figures(baseline, names)])
+        rows.append([f"  always {baseline['always'][:30]}", "", *figures(baseline, names)])
     return rows
 
 
-def _figures(result: Result, names: Sequence[str]) -> list[str]:
+def figures(result: Result, names: Sequence[str]) -> list[str]:
     digits = 2 if "exact" in names else 4
     cells = []
     for name in names:

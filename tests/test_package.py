@@ -21,6 +21,7 @@ FOLDERS = {name.replace(".", "/"): ROOT / path for name, path in PROJECT["tool"]
 MAY_IMPORT = {
     "src/multicourse/core": {"core"},
     "src/multicourse/soup": {"soup", "core"},
+    "src/multicourse/analysis": {"analysis", "soup", "pretrain", "finetune", "core"},
     "courses": {"courses", "core"},
     "pretrain": {"pretrain", "courses", "core"},
     "finetune": {"finetune", "core"},

@@ -33,7 +33,7 @@ def learn_fewshot(settings: FewshotSettings) -> dict[str, Any]:
 
 def _score(settings: FewshotSettings) -> dict[str, Any]:
     classes = Classes.read(settings.data, settings)
-    labels, precision = _classes_to_score(settings, classes), inner_precision(settings.precision)
+    labels, precision = classes_to_score(settings, classes), inner_precision(settings.precision)
     origin = Origin.of(settings.model)
     _warn_of_trained_classes(origin, labels, classes)
     kind = episodic.episode_kind(classes, origin, settings.seq_len)
@@ -59,7 +59,7 @@ def _score(settings: FewshotSettings) -> dict[str, Any]:
     return episodic.summed_up([every[number] for number in sorted(every)]) | shape | facts | timing
 
 
-def _classes_to_score(settings: FewshotSettings, classes: Classes) -> list[str]:
+def classes_to_score(settings: FewshotSettings, classes: Classes) -> list[str]:
     trainer, labels = settings.unseen_by or settings.model, classes.large_enough(settings.shots)
     if not (seen_classes := SavedHeads.of(trainer).seen_classes) and settings.unseen_by:
         raise InputError(f"--unseen-by {trainer} was not trained on episodes, so it has no classes to leave out.")

@@ -32,14 +32,20 @@ def inner_precision(asked: str) -> str:
     return "fp32" if precision == "fp16" and asked != "fp16" else precision
 
 
-def adapting(model: SharedEncoder, freeze: Sequence[str], *, head_only: bool = False) -> list[str]:
-    """The parameters that an inner loop changes. What the body has above its top layer goes with that layer."""
-    top, frozen = len(layer_stack(model)), set()
+def frozen_layers(freeze: Sequence[str], top: int) -> set[int]:
+    frozen: set[int] = set()
     for item in freeze:
         first, _, last = item.replace("embeddings", "0").partition("-")
         if not int(first) <= int(last or first) <= top:
             raise InputError(f"--freeze {item}: the model has the embeddings, and layers 1 to {top} from the bottom.")
         frozen |= set(range(int(first), int(last or first) + 1))
+    return frozen
+
+
+def adapting(model: SharedEncoder, freeze: Sequence[str], *, head_only: bool = False) -> list[str]:
+    """The parameters that an inner loop changes. What the body has above its top layer goes with that layer."""
+    top = len(layer_stack(model))
+    frozen = frozen_layers(freeze, top)
     return [
         name
         for name, depth in depths(model).items()

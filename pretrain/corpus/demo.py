@@ -17,7 +17,7 @@ def demo_documents() -> Iterator[str]:
     """One document for each topic of the reference and each docstring, with no paragraph given twice."""
     seen: set[str] = set()
     for text in (*_reference_topics(), *_docstrings()):
-        fresh = [paragraph for paragraph in dict.fromkeys(_prose(text)) if paragraph not in seen]
+        fresh = [paragraph for paragraph in dict.fromkeys(prose(text)) if paragraph not in seen]
         seen.update(fresh)
         if fresh:
             yield "\n\n".join(fresh)
@@ -30,20 +30,20 @@ def _reference_topics() -> list[str]:
 
 
 def _docstrings() -> Iterator[str]:
-    for path in _modules(Path(sysconfig.get_path("stdlib"))):
+    for path in modules(Path(sysconfig.get_path("stdlib"))):
         source = path.read_text(encoding="utf-8", errors="replace")
         yield from (match[1] for match in DOCSTRING.finditer(source) if match[1])
 
 
-def _modules(folder: Path) -> Iterator[Path]:
+def modules(folder: Path) -> Iterator[Path]:
     for path in sorted(folder.iterdir()):
         if path.suffix == ".py":
             yield path
         elif path.name not in LEFT_OUT and path.is_dir():
-            yield from _modules(path)
+            yield from modules(path)
 
 
-def _prose(text: str) -> Iterator[str]:
+def prose(text: str) -> Iterator[str]:
     """The unwrapped paragraphs that are sentences, and not code, tables or grammar."""
     for paragraph in re.split(r"\n\s*\n", text):
         words = [word for word in paragraph.replace("*", "").split() if word.strip("=-~")]

@@ -7,6 +7,9 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from multicourse.analysis.probing import probe_layers
+    from multicourse.analysis.settings import ProbeSettings, SimilaritySettings
+    from multicourse.analysis.similarity import compare_layers
     from multicourse.core.errors import InputError, MulticourseError
     from multicourse.courses.choosing import Draws
     from multicourse.courses.course import NO_TOKEN, Corruption, Course
@@ -46,6 +49,10 @@ if TYPE_CHECKING:
         PretrainSettings,
         SelfcheckSettings,
     )
+    from multicourse.report.page import write_report
+    from multicourse.report.settings import ReportSettings
+    from multicourse.workflows.pipeline.pipeline import run_pipeline
+    from multicourse.workflows.pipeline.settings import PipelineSettings
     from multicourse.workflows.robust import train_robust
     from multicourse.workflows.settings import RobustSettings, SoupSettings
     from multicourse.workflows.soup import make_soup
@@ -66,18 +73,23 @@ __all__ = [
     "MetaSettings",
     "MulticourseError",
     "MultitaskSettings",
+    "PipelineSettings",
     "PredictSettings",
     "PrepareSettings",
     "PretrainSettings",
+    "ProbeSettings",
+    "ReportSettings",
     "RobustSettings",
     "ScoreSettings",
     "SelfcheckSettings",
     "Sequences",
+    "SimilaritySettings",
     "SoupSettings",
     "SubmissionSettings",
     "VoteSettings",
     "augment_file",
     "check_gradients",
+    "compare_layers",
     "detect_tokens",
     "evaluate_model",
     "export_checkpoint",
@@ -87,17 +99,23 @@ __all__ = [
     "predict_file",
     "prepare_corpus",
     "pretrain_encoder",
+    "probe_layers",
+    "run_pipeline",
     "score_predictions",
     "train_ingredients",
     "train_meta",
     "train_multitask",
     "train_robust",
     "vote_predictions",
+    "write_report",
     "write_submission",
 ]
 
 # Each name is imported on first use: torch takes seconds, and `--help` should not.
 _HOMES = {
+    "analysis.probing": ("probe_layers",),
+    "analysis.settings": ("ProbeSettings", "SimilaritySettings"),
+    "analysis.similarity": ("compare_layers",),
     "core.errors": ("InputError", "MulticourseError"),
     "courses.choosing": ("Draws",),
     "courses.course": ("NO_TOKEN", "Corruption", "Course"),
@@ -137,6 +155,10 @@ _HOMES = {
         "PretrainSettings",
         "SelfcheckSettings",
     ),
+    "report.page": ("write_report",),
+    "report.settings": ("ReportSettings",),
+    "workflows.pipeline.pipeline": ("run_pipeline",),
+    "workflows.pipeline.settings": ("PipelineSettings",),
     "workflows.robust": ("train_robust",),
     "workflows.settings": ("RobustSettings", "SoupSettings"),
     "workflows.soup": ("make_soup",),

@@ -30,6 +30,7 @@ class Command:
     settings: type[Settings]
     work: str  # settings -> a result that JSON can hold
     show: str | None = None  # prints the result to standard output, for people
+    takes_configs: bool = False  # without --config, too
 
     def run(self, argv: Sequence[str] | None = None) -> int:
         """Run the command and return its exit status."""
@@ -53,7 +54,7 @@ class Command:
             raise InputError(f"Unknown option {unknown[0]}.{did_you_mean(unknown[0], known)} See --help.")
         flags = vars(namespace)
         configs, print_config, as_json = flags.pop("config"), flags.pop("print_config"), flags.pop("json")
-        settings = self.settings.load(*configs, **flags)
+        settings = self.settings.load(*flags.pop("files", []), *configs, **flags)
         if print_config:
             print(settings.to_yaml(), end="")
             return
@@ -69,6 +70,9 @@ class Command:
         positional = self.settings.positional
         parser.usage = f"%(prog)s [options] {positional.upper() if positional else ''}"
         presets = ", ".join(self.settings.presets())
+        if self.takes_configs:
+            parser.usage = "%(prog)s NAME|FILE... [options]"
+            parser.add_argument("files", nargs="*", metavar="NAME|FILE", help="The same as --config.")
         parser.add_argument(
             "--config",
             action="append",

@@ -38,6 +38,8 @@ def locate(location: str, part: str = "encoder") -> str:
         raise InputError(f"{location} has no model/. Finish the run or, if it has several tasks, name one's folder.")
     if stage_of(path) == "ingredients":
         raise InputError(f"{location} holds several ingredients. Name one, or merge them with `multicourse soup`.")
+    if stage_of(path) in ("pipeline", "probe", "robust"):
+        raise InputError(f"{location} is a run of `multicourse {stage_of(path)}`, and no model. Name a model's folder.")
     if stage_of(path) not in (None, "pretrain"):
         raise InputError(f"{location} is an unfinished run. Repeat its `multicourse {stage_of(path)}` to finish it.")
     if is_run(path):

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from functools import partial
 from importlib import resources
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Self, TypeVar, get_args
 
 import yaml
 from pydantic import (
@@ -74,7 +74,7 @@ def flag(name: str) -> str:
     return "--" + name.removesuffix("_").replace("_", "-")
 
 
-def _spelled_as_field(key: Any) -> str:
+def spelled_as_field(key: Any) -> str:
     name = str(key).lower().replace("-", "_")
     return name + "_" * keyword.iskeyword(name)  # the field of --from is from_
 
@@ -140,7 +140,8 @@ class Settings(BaseModel):
         # An unset shell variable must not come to mean the current folder, or the default.
         if value == "" or value == [""]:
             raise ValueError("it is empty")
-        if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation not in (bool, bool | None):
+        annotation = cls.model_fields[str(info.field_name)].annotation
+        if isinstance(value, bool) and bool not in (annotation, *get_args(annotation)):
             raise ValueError("it takes a value, and is not a switch")  # `dropout: yes` would otherwise be 1
         return value
 
@@ -155,7 +156,7 @@ class Settings(BaseModel):
         if not path.is_file():
             known = f" The presets are {', '.join(presets)}." if presets else ""
             raise InputError(f"--config {config}: no such preset or file.{known}")
-        layer = {_spelled_as_field(key): value for key, value in read_mapping(path).items()}
+        layer = {spelled_as_field(key): value for key, value in read_mapping(path).items()}
         if layer.pop("format", CONFIG_FORMAT) != CONFIG_FORMAT:
             raise InputError(f"{config} has a format from a newer multicourse. Upgrade to read it.")
         for key in layer:
@@ -193,14 +194,14 @@ class _UniqueKeyLoader(yaml.SafeLoader):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
         for key, _ in node.value:
-            if (name := _spelled_as_field(key.value)) in seen:
+            if (name := spelled_as_field(key.value)) in seen:
                 raise yaml.MarkedYAMLError(problem=f"{name} is set twice", problem_mark=key.start_mark)
             seen.add(name)
         return super().construct_mapping(node, deep)
 
 
 def _without_repeats(path: Path, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    for name, times in Counter(_spelled_as_field(key) for key, _ in pairs).items():
+    for name, times in Counter(spelled_as_field(key) for key, _ in pairs).items():
         if times > 1:
             raise InputError(f"{path}: {name} is set twice.")
     return dict(pairs)

@@ -40,8 +40,8 @@ HEAD = re.compile(r"For(?:MaskedLM|PreTraining|QuestionAnswering|(?:Sequence|Tok
 
 
 def show_soup(recipe: Recipe) -> None:
-    print(table(_rows(recipe)))
-    for line in _verdict(recipe):
+    print(table(member_rows(recipe)))
+    for line in verdict_lines(recipe):
         print(printable(line))
     print(printable(f"The soup is in {recipe['out']}" + f", with its scores drawn in {PLOT}" * bool(recipe["scores"])))
 
@@ -55,9 +55,9 @@ def model_card(recipe: Recipe, config: Any) -> str:
         how=METHODS[recipe["method"]],
         model_class=f"AutoModel{head[0] if head else ''}",
     )
-    header, *rows = _rows(recipe)
+    header, *rows = member_rows(recipe)
     lines = [header, ["---"] * len(header), *([_escaped(name), *cells] for name, *cells in rows)]
-    notes = [*_verdict(recipe), *(f"Warning: {warning}" for warning in recipe["warnings"])]
+    notes = [*verdict_lines(recipe), *(f"Warning: {warning}" for warning in recipe["warnings"])]
     parents = {
         (member["parent"]["name"], member["parent"]["step"]) for member in recipe["members"] if "parent" in member
     }
@@ -72,7 +72,7 @@ def model_card(recipe: Recipe, config: Any) -> str:
     return card + "\n\n".join(paragraphs) + "\n"
 
 
-def _rows(recipe: Recipe) -> list[list[str]]:
+def member_rows(recipe: Recipe) -> list[list[str]]:
     scores = recipe["scores"]
     splits = list(scores["examples"]) if scores else []
     rows = [["member", "weight", *splits]]
@@ -81,7 +81,7 @@ def _rows(recipe: Recipe) -> list[list[str]]:
     return rows + ([["the soup", "", *(f"{scores['soup'][split]:.4f}" for split in splits)]] if scores else [])
 
 
-def _verdict(recipe: Recipe) -> list[str]:
+def verdict_lines(recipe: Recipe) -> list[str]:
     if not (scores := recipe["scores"]):
         return []
     split, name = scores["compared_on"], scores["best_member"]

@@ -36,16 +36,21 @@ def row_of(answers: Mapping[str, Sequence[Path]], domains: Sequence[Domain]) -> 
     return _over_seeds(overall) | {"domains": {name: _over_seeds(own) for name, own in scores.items()}}
 
 
-def show_robust(summary: Mapping[str, Any]) -> None:
-    if not summary["finished"]:
-        return
+def step_rows(summary: Mapping[str, Any]) -> list[list[str]]:
     domains, rows = summary["domains"], []
     for step, row in summary["steps"].items():
         title = TITLES[step] + f", mean of {row['seeds']} seeds" * (row["seeds"] > 1)
         cells = [f"{own['exact']:.2f} / {own['f1']:.2f}" for own in (*row["domains"].values(), row)]
         rows.append([title, *cells, f"{row['f1_std']:.2f}" if "f1_std" in row else ""])
     rates = ["Learning rate", *(f"{own['lr']:g}" for own in domains.values()), "", ""]
-    print(table([["EM / F1", *domains, "overall", "F1's std"], *rows, rates]))
+    return [["EM / F1", *domains, "overall", "F1's std"], *rows, rates]
+
+
+def show_robust(summary: Mapping[str, Any]) -> None:
+    if not summary["finished"]:
+        return
+    domains = summary["domains"]
+    print(table(step_rows(summary)))
     if shares := [f"{name} {own['agreement']['pairwise']:.0%}" for name, own in domains.items() if "agreement" in own]:
         print(printable(f"Two seeds give the same answer: {', '.join(shares)}."))
     models = (str(Path(summary["out"]) / own["model"]) for own in domains.values())

@@ -1,0 +1,1 @@
+"""Looking inside encoders: probes, and the similarity of layers."""

@@ -1,0 +1,119 @@
+"""Each sentence's vector in every layer, from one pass. They wait on disk, so memory holds one layer at a time."""
+
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryFile
+from typing import IO, Any
+
+import numpy as np
+import torch
+from transformers import AutoModel
+
+from multicourse.analysis.settings import LayerSettings
+from multicourse.core.console import progress_bar, warn
+from multicourse.core.errors import InputError, MulticourseError
+from multicourse.core.hardware import autocast, choose_precision, local_device, quick_products
+from multicourse.core.models import load_model
+from multicourse.core.stage import moved
+from multicourse.finetune.export import Origin
+from multicourse.finetune.features import Encoder, Feature
+from multicourse.finetune.settings import WindowSettings
+from multicourse.finetune.task import Task
+from multicourse.finetune.task_model import BATCH_TOKENS, by_length, cut_examples, usage_of
+
+ROWS_AT_ONCE = 4096
+
+
+@dataclass(frozen=True)
+class Subject:
+    """An encoder that is looked into. Making one checks it."""
+
+    origin: Origin
+    encoder: Encoder
+
+    @staticmethod
+    def at(location: str, settings: LayerSettings) -> "Subject":
+        origin = Origin.of(location)
+        if getattr(origin.config, "is_encoder_decoder", False) or getattr(origin.config, "is_decoder", False):
+            raise InputError(f"{location} is a {origin.config.model_type} model, and not an encoder.")
+        asked, task = WindowSettings(seq_len=settings.seq_len), Task(name="layers", kind="classification")
+        length = usage_of(asked, task, None, origin.config, origin.tokenizer).seq_len
+        return Subject(origin, Encoder(origin.tokenizer, origin.config, length))
+
+    @property
+    def width(self) -> int:
+        return self.origin.config.hidden_size
+
+    def body(self, *, random_seed: int | None = None) -> Any:
+        if random_seed is None:
+            return load_model(AutoModel, self.origin.location, config=self.origin.config)[0]
+        torch.manual_seed(random_seed)
+        return AutoModel.from_config(self.origin.config, dtype=torch.float32, trust_remote_code=False)
+
+    def features(self, texts: Sequence[str]) -> list[Feature]:
+        features = [self.encoder.framed(number, ids) for number, ids in enumerate(self.encoder.ids(texts))]
+        if cut := cut_examples(features):
+            warn(f"{cut:,} of {len(texts):,} sentences were truncated to fit --seq-len {self.encoder.seq_len}.")
+        return features
+
+    def require_room(self, rows: int, folder: Path) -> None:
+        needed = 4 * rows * self.width * (self.origin.config.num_hidden_layers + 1)
+        if needed > shutil.disk_usage(folder).free:
+            raise InputError(f"The vectors of {rows:,} sentences need {needed / 1e9:.1f} GB of room in {folder}.")
+
+
+@dataclass(frozen=True)
+class Layers:
+    """Layer 0 is the embeddings."""
+
+    files: list[IO[bytes]]
+    order: np.ndarray  # the sentence that each stored row belongs to
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+    def read(self, layer: int) -> np.ndarray:
+        """[sentences, width]."""
+        file, rows = self.files[layer], len(self.order)
+        row_bytes = file.seek(0, 2) // rows
+        vectors = np.empty((rows, row_bytes // 4), np.float32)
+        file.seek(0)
+        for start in range(0, rows, ROWS_AT_ONCE):
+            places = self.order[start : start + ROWS_AT_ONCE]
+            vectors[places] = np.frombuffer(file.read(len(places) * row_bytes), np.float32).reshape(len(places), -1)
+        return vectors
+
+
+@contextmanager
+def encoded_layers(
+    body: Any, encoder: Encoder, features: Sequence[Feature], settings: LayerSettings, folder: Path
+) -> Iterator[Layers]:
+    """The files have no names, so a killed job leaves none in `folder`."""
+    device = local_device()
+    precision = choose_precision(settings.precision, device)
+    batches = list(by_length([len(feature.ids) for feature in features], None, BATCH_TOKENS[device.type]))
+    body.to(device).eval()
+    with ExitStack() as stack:
+        files: list[IO[bytes]] = []
+        with torch.no_grad(), progress_bar("encoding") as show:
+            for done, batch in enumerate(batches):
+                inputs = moved(encoder.padded([features[at] for at in batch]), device)
+                with autocast(precision, device), quick_products(precision, device):
+                    states = body(**inputs, output_hidden_states=True).hidden_states
+                files = files or [stack.enter_context(TemporaryFile(dir=folder)) for _ in states]
+                for file, state in zip(files, states, strict=True):
+                    vectors = _pooled(state.float(), inputs["attention_mask"], settings.pooling)
+                    if not vectors.isfinite().all():
+                        raise MulticourseError(f"The states are not finite in {precision}. Try --precision fp32.")
+                    file.write(vectors.cpu().numpy().tobytes())
+                show(done / len(batches), f"{len(features):,} sentences")
+        yield Layers(files, np.concatenate(batches))
+
+
+def _pooled(states: torch.Tensor, mask: torch.Tensor, pooling: str) -> torch.Tensor:
+    if pooling == "first":
+        return states[:, 0]
+    return states.masked_fill(mask[..., None] == 0, 0).sum(1) / mask.sum(1, keepdim=True)

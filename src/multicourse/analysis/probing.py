@@ -1,0 +1,134 @@
+"""`multicourse probe`: a classifier on every layer of frozen encoders. Finished pairs of model and task are kept."""
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import xxhash
+
+from multicourse.analysis.building import BUILDERS, built_tasks
+from multicourse.analysis.classifiers import majority_accuracy, probed
+from multicourse.analysis.display import HEAT_MAP, draw_heat_map
+from multicourse.analysis.layers import Subject, encoded_layers
+from multicourse.analysis.settings import ProbeSettings
+from multicourse.analysis.tasks import TEST, TRAIN, ProbingTask, read_task, task_files
+from multicourse.core.cluster import Cluster, world_size
+from multicourse.core.console import progress_bar, say
+from multicourse.core.errors import InputError, did_you_mean
+from multicourse.core.files import write_json
+from multicourse.core.hardware import choose_precision, explaining_memory_errors, local_device
+from multicourse.core.run_folder import claim_run_folder, protect_inputs
+from multicourse.core.tokenization import tokenizer_fingerprint
+from multicourse.finetune.folders import Work
+from multicourse.soup.sources import short_names
+
+COMMAND = "probe"
+PARTS = TASKS, SCORES = "tasks", "scores"
+DESIGN = ("model_type", "hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size")
+
+
+class Contender(NamedTuple):
+    subject: Subject
+    is_random: bool
+
+
+def probe_layers(settings: ProbeSettings) -> dict[str, Any]:
+    """Probe every layer of each model on each task, or resume doing so, and return the test accuracies."""
+    if world_size() > 1:
+        raise InputError("Probing takes one process. Run it without the launcher.")
+    choose_precision(settings.precision, local_device())
+    protect_inputs(settings, *settings.model, *settings.data, *settings.corpus)
+    with claim_run_folder(settings, COMMAND) as folder, explaining_memory_errors("Lower --rows."):
+        subjects = [Subject.at(location, settings) for location in settings.model]
+        given, built = _tasks(settings)
+        tasks, contenders = [*given, *built], _contenders(subjects, settings.random_weights)
+        for subject in subjects:
+            subject.require_room(max(len(task.rows) for task in tasks), folder.path)
+
+        def work(_: object) -> dict[str, Any]:
+            for task in built:
+                task.write(folder.path / TASKS)
+            results = {
+                task.name: _facts(task) | {"built": task in built} | _scores(task, contenders, settings, folder.path)
+                for task in tasks
+            }
+            summary = {"finished": True, "tasks": results} | settings.model_dump(include={"classifier", "pooling"})
+            if subjects:
+                draw_heat_map(summary, folder.path / HEAT_MAP)
+            return summary
+
+        models = " ".join(subject.origin.fingerprint for subject in subjects)
+        identity = Work(COMMAND, settings, models, [[task.name, task.fingerprint] for task in tasks], parts=PARTS)
+        return identity.done_in(folder.path, Cluster(local_device()), work, overwrite=settings.overwrite)
+
+
+def chosen_tasks(settings: ProbeSettings) -> tuple[dict[str, Path], list[str]]:
+    """Those to read, and those to build. A file stands in for the task of its name."""
+    files, asked = task_files(settings.data), [name.lower().replace("-", "_") for name in settings.tasks]
+    known = list(dict.fromkeys([*files, *(BUILDERS if settings.corpus else ())]))
+    for name in asked:
+        if name not in known:
+            raise InputError(f"--tasks {name}: the tasks are {', '.join(known)}.{did_you_mean(name, known)}")
+    names = [name for name in known if name in (asked or known)]
+    return {name: files[name] for name in names if name in files}, [name for name in names if name not in files]
+
+
+def _tasks(settings: ProbeSettings) -> tuple[list[ProbingTask], list[ProbingTask]]:
+    files, lacking = chosen_tasks(settings)
+    given = [read_task(name, path, settings) for name, path in files.items()]
+    built = built_tasks(settings, lacking) if lacking else []
+    if not (given or built):
+        raise InputError("--corpus has too little text to build any task from.")
+    return given, built
+
+
+def _contenders(subjects: Sequence[Subject], with_random: bool) -> dict[str, Contender]:
+    """Models of one design and tokenizer share their random baseline."""
+    names = short_names([subject.origin.location for subject in subjects]) if subjects else []
+    contenders, designs = {}, dict[object, tuple[str, Subject]]()
+    for name, subject in zip(names, subjects, strict=True):
+        contenders[name] = Contender(subject, is_random=False)
+        shape = [getattr(subject.origin.config, key, None) for key in DESIGN]
+        designs.setdefault((*shape, tokenizer_fingerprint(subject.origin.tokenizer)), (name, subject))
+    for name, subject in designs.values() if with_random else ():
+        contenders["random weights" + f" of {name}" * (len(designs) > 1)] = Contender(subject, is_random=True)
+    return contenders
+
+
+def _facts(task: ProbingTask) -> dict[str, Any]:
+    train, test = ([row.label for row in task.rows if row.part == part] for part in (TRAIN, TEST))
+    return {
+        "rows": task.sizes,
+        "subset": task.is_subset,
+        "classes": len(set(train)),
+        "majority": majority_accuracy(train, test),
+    }
+
+
+def _scores(task: ProbingTask, contenders: Mapping[str, Contender], settings: ProbeSettings, out: Path) -> Any:
+    (out / SCORES).mkdir(exist_ok=True)
+    models = {}
+    for name, contender in contenders.items():
+        key = xxhash.xxh3_64_hexdigest(f"{contender.subject.origin.fingerprint} {contender.is_random}".encode())
+        if not (kept := out / SCORES / f"{task.name}-{key}.json").exists():
+            say(f"{task.name}, {len(task.rows):,} rows: {name}.")
+            write_json(kept, _by_layer(task, contender, settings, out))
+        models[name] = json.loads(kept.read_text(encoding="utf-8"))
+    return {"models": models}
+
+
+def _by_layer(task: ProbingTask, contender: Contender, settings: ProbeSettings, out: Path) -> list[dict[str, float]]:
+    subject, sizes = contender.subject, list(task.sizes.values())
+    features = subject.features([row.sentence for row in task.rows])
+    labels = np.unique([row.label for row in task.rows], return_inverse=True)[1]
+    body, scores = subject.body(random_seed=settings.seed if contender.is_random else None), []
+    with encoded_layers(body, subject.encoder, features, settings, out) as layers, progress_bar("probing") as show:
+        del body, features
+        for layer in range(len(layers)):
+            show(layer / len(layers), f"layer {layer}")
+            scores.append(
+                {"layer": layer} | probed(layers.read(layer), labels, sizes, settings.classifier, settings.seed)
+            )
+    return scores

@@ -1,0 +1,37 @@
+"""A bounded, fair draw of distinct sentences from raw text."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+from multicourse.analysis.settings import LayerSettings
+from multicourse.core.console import progress_bar
+from multicourse.core.errors import InputError
+from multicourse.finetune.qa.sentences import sentence_spans
+from multicourse.pretrain.corpus.pieces import pieces
+from multicourse.pretrain.corpus.readers import Reader
+from multicourse.pretrain.corpus.sample import lowest_hashes
+from multicourse.pretrain.corpus.settings import CorpusSettings
+from multicourse.pretrain.corpus.sources import Input, RawSource, find_sources
+
+PIECE_LENGTH = 1 << 16
+
+
+def drawn_sentences(
+    locations: Sequence[str], settings: LayerSettings, characters: int, is_wanted: Callable[[str], bool] = bool
+) -> list[str]:
+    """In a shuffle that does not depend on the files' order. No `locations` means the demo corpus."""
+    options = CorpusSettings(corpus=locations, text_field=settings.text_field, encoding=settings.encoding)
+    inputs: list[Input] = []
+    for source in find_sources(options):
+        if not isinstance(source, RawSource):
+            raise InputError(f"{source} is a prepared corpus, which holds tokens. Name the text that it was made from.")
+        inputs += source.inputs
+    return lowest_hashes(filter(is_wanted, _sentences(inputs, options)), characters)
+
+
+def _sentences(inputs: Sequence[Input], options: CorpusSettings) -> Iterator[str]:
+    with progress_bar("reading sentences") as show:
+        for done, origin in enumerate(inputs):
+            reader = Reader(origin, options)
+            for piece in pieces(reader.parts(), PIECE_LENGTH):
+                yield from (" ".join(piece.text[start:end].split()) for start, end in sentence_spans(piece.text))
+                show(min((done + reader.share_read) / len(inputs), 0.99), "")

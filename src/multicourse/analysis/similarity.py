@@ -1,0 +1,120 @@
+"""`multicourse similarity`: CCA and CKA layer by layer, between two models or across an inner loop."""
+
+import copy
+import random
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from statistics import fmean
+from tempfile import gettempdir
+from typing import Any
+
+import numpy as np
+import torch
+
+from multicourse.analysis.layers import Layers, Subject, encoded_layers
+from multicourse.analysis.measures import SCORES, Cloud, similarities
+from multicourse.analysis.sentences import drawn_sentences
+from multicourse.analysis.settings import SimilaritySettings
+from multicourse.core.cluster import world_size
+from multicourse.core.errors import InputError
+from multicourse.core.hardware import choose_precision, explaining_memory_errors, local_device, quick_products
+from multicourse.finetune.meta import episodes as episodic
+from multicourse.finetune.meta.adapter import Adapter, finite
+from multicourse.finetune.meta.classes import Classes
+from multicourse.finetune.meta.fewshot import SERIES, classes_to_score
+from multicourse.finetune.meta.learner import inner_precision
+from multicourse.finetune.meta.settings import FewshotSettings
+
+FEWEST_FOR_A_DIMENSION, USUAL_FOR_A_DIMENSION = 5, 20  # samples
+CHARACTERS_FOR_A_SAMPLE = 1000
+
+Line = dict[str, Any]
+
+
+def compare_layers(settings: SimilaritySettings) -> dict[str, Any]:
+    """For each layer, from the embeddings up: `cca`, `cka`, and each with one side's sentences shuffled."""
+    if world_size() > 1:
+        raise InputError("Layers are compared by one process. Run it without the launcher.")
+    choose_precision(settings.precision, local_device())
+    subjects = [Subject.at(location, settings) for location in settings.models]
+    with explaining_memory_errors("Lower --sample."):
+        result = _across_inner_loops(*subjects, settings=settings) if settings.data else _between(subjects, settings)
+    return {"models": settings.models, "pooling": settings.pooling} | result
+
+
+def _between(subjects: Sequence[Subject], settings: SimilaritySettings) -> dict[str, Any]:
+    texts = _samples(subjects, settings)
+    with ExitStack() as stack:
+        first, second = (
+            stack.enter_context(encoded_layers(own.body(), own.encoder, own.features(texts), settings, _scratch()))
+            for own in subjects
+        )
+        return {"samples": len(texts), "layers": _lines(first, second, settings.seed)}
+
+
+def _across_inner_loops(subject: Subject, settings: SimilaritySettings) -> dict[str, Any]:
+    """The model adapts as `fewshot --method maml` would."""
+    shared = settings.model_dump(include=set(FewshotSettings.model_fields) - {"episodes"})
+    fewshot, device = FewshotSettings(**shared, model=subject.origin.location, method="maml"), local_device()
+    classes = Classes.read(settings.data, fewshot)
+    labels, precision = classes_to_score(fewshot, classes), inner_precision(settings.precision)
+    texts = _samples([subject], settings, [" ".join(row.texts) for own in classes.members.values() for row in own])
+    kind, features = episodic.episode_kind(classes, subject.origin, settings.seq_len), subject.features(texts)
+    episodes = episodic.Episodes(episodic.encoded(classes, labels, kind), fewshot, settings.seed, SERIES)
+    adapter = Adapter(fewshot, subject.origin, kind, [settings.shots] * settings.ways, precision, device)
+
+    @torch.no_grad()
+    def logits(model: Any) -> Cloud:
+        return Cloud.of(
+            model.heads[0].classifier(episodic.embedded(model.base_model, kind.encoder, features)).cpu().numpy()
+        )
+
+    model, trials = copy.deepcopy(adapter.model), []
+    with encoded_layers(model.base_model, subject.encoder, features, settings, _scratch()) as before:
+        first_logits = logits(model)
+        for number in range(settings.episodes):
+            with quick_products(precision, device):
+                _, weights = adapter.fitted(episodes.units(episodes.at(number).support))
+            model.load_state_dict({name: finite(weight) for name, weight in weights.items()}, strict=False)
+            with encoded_layers(model.base_model, subject.encoder, features, settings, _scratch()) as after:
+                lines = _lines(before, after, settings.seed)
+            trials.append([*lines, similarities(first_logits, logits(model), settings.seed)])
+    *layers, head = (_mean(lines) for lines in zip(*trials, strict=True))
+    facts = settings.model_dump(include={"ways", "shots", "episodes"}) | {"inner_steps": adapter.steps}
+    return {"samples": len(texts), "layers": layers, "head": head} | facts
+
+
+def _samples(subjects: Sequence[Subject], settings: SimilaritySettings, labelled: Sequence[str] = ()) -> list[str]:
+    width = max(subject.width for subject in subjects)
+    most = settings.sample or USUAL_FOR_A_DIMENSION * width
+    drawn = drawn_sentences(settings.text, settings, most * CHARACTERS_FOR_A_SAMPLE) if settings.text else labelled
+    texts = random.Random(settings.seed).sample(sorted(set(drawn)), min(most, len(set(drawn))))
+    if len(texts) < (fewest := FEWEST_FOR_A_DIMENSION * width):
+        raise InputError(
+            f"{len(texts):,} different sentences are too few for a width of {width:,}: even noise would look alike. "
+            f"{'Raise --sample to' if len(texts) == most else 'Give a --text of'} {fewest:,} or more."
+        )
+    for subject in subjects:
+        subject.require_room(2 * len(texts), _scratch())
+    return texts
+
+
+def _lines(first: Layers, second: Layers, seed: int) -> list[Line]:
+    """Each layer of the deeper model meets the other's at the same share of its depth."""
+    count = max(len(first), len(second))
+    numbers = (np.floor(np.linspace(0, len(own) - 1, count) + 0.5).astype(int).tolist() for own in (first, second))
+    return [
+        {"layer": one, "other_layer": other}
+        | similarities(Cloud.of(first.read(one)), Cloud.of(second.read(other)), seed)
+        for one, other in zip(*numbers, strict=True)
+    ]
+
+
+def _mean(lines: Sequence[Line]) -> Line:
+    known = {name: [line[name] for line in lines if line[name] is not None] for name in SCORES}
+    return lines[0] | {name: fmean(scores) if scores else None for name, scores in known.items()}
+
+
+def _scratch() -> Path:
+    return Path(gettempdir())

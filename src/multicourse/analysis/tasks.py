@@ -1,0 +1,114 @@
+"""Probing tasks in SentEval's format: lines of tr, va or te, a label and a sentence, with tabs between."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import xxhash
+
+from multicourse.analysis.settings import MOST_ROWS, ProbeSettings
+from multicourse.core.console import say, warn
+from multicourse.core.errors import InputError, did_you_mean
+from multicourse.core.files import write_text
+from multicourse.core.legacy_encoding import guess_encoding
+from multicourse.core.table_records import TITLE_LINES, Hints
+from multicourse.core.tables import read_table
+from multicourse.finetune.data.cells import CellError, as_label, is_blank
+from multicourse.finetune.data.labelled import name_of_file
+from multicourse.pretrain.corpus.sources import ABOUT_THE_DATA
+
+PARTS = TRAIN, VALIDATION, TEST = "tr", "va", "te"
+SPELLINGS = {
+    **dict.fromkeys((TRAIN, "train"), TRAIN),
+    **dict.fromkeys((VALIDATION, "val", "valid", "validation", "dev"), VALIDATION),
+    **dict.fromkeys((TEST, "test"), TEST),
+}
+
+
+class Row(NamedTuple):
+    part: str
+    label: str
+    sentence: str
+
+
+@dataclass(frozen=True)
+class ProbingTask:
+    name: str
+    rows: list[Row]  # part after part
+    is_subset: bool = False
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {part: sum(row.part == part for row in self.rows) for part in PARTS}
+
+    @property
+    def fingerprint(self) -> str:
+        return xxhash.xxh3_128_hexdigest("\n".join(map("\t".join, self.rows)).encode())
+
+    def write(self, folder: Path) -> None:
+        folder.mkdir(exist_ok=True)
+        write_text(folder / f"{self.name}.txt", "".join("\t".join(row) + "\n" for row in self.rows))
+
+
+def task_files(locations: Sequence[str]) -> dict[str, Path]:
+    files: dict[str, Path] = {}
+    for path in (Path(location).expanduser() for location in locations):
+        if not path.exists():
+            neighbours = map(str, path.parent.iterdir()) if path.parent.is_dir() else ()
+            raise InputError(f"--data {path}: no such file or folder.{did_you_mean(str(path), neighbours)}")
+        inside = [own for own in sorted(path.glob("[!.]*")) if own.is_file() and not _is_about_the_data(own)]
+        if path.is_dir() and not inside:
+            raise InputError(f"--data {path} holds no task files.")
+        for file in inside or [path]:
+            if (other := files.setdefault(name_of_file(file).lower(), file)) != file:
+                raise InputError(f"{other} and {file} would be tasks of the same name. Rename one.")
+    return files
+
+
+def read_task(name: str, path: Path, settings: ProbeSettings) -> ProbingTask:
+    """With --rows, each part keeps its share."""
+    encoding, most = settings.encoding, settings.rows
+    if not encoding and (encoding := guess_encoding(path)):
+        warn(f"{path} is not Unicode, and was read as Windows-1252. If that garbles its letters, pass --encoding.")
+    rows = _rows(path, encoding)
+    parts = [[row for row in rows if row.part == part] for part in PARTS]
+    if most and most < len(rows):
+        chance = random.Random(settings.seed)
+        parts = [chance.sample(own, len(own) * most // len(rows)) for own in parts]
+    for part, own in zip(PARTS, parts, strict=True):
+        if not own:
+            raise InputError(f"{path} has no row that starts with {part}" + f" among --rows {most}" * bool(most) + ".")
+    if len({row.label for row in parts[0]}) < 2:
+        raise InputError(f"The training rows of {path} all have the same label.")
+    if shared := len({row.sentence for row in parts[0]} & {row.sentence for row in parts[2]}):
+        warn(f"{path}: {shared:,} test sentences are also trained on, which flatters the scores.")
+    return ProbingTask(name, [row for own in parts for row in own], sum(map(len, parts)) < len(rows))
+
+
+def _rows(path: Path, encoding: str | None) -> list[Row]:
+    rows, above = list[Row](), 0
+    for line, values in read_table(path, encoding=encoding, hints=Hints(has_header=False, plain_tabs=True)):
+        cells = list(values.values())
+        while len(cells) > 3 and is_blank(cells[-1]):
+            cells.pop()
+        part = SPELLINGS.get(str(cells[0]).strip(' "').lower())
+        if not (part or rows) and above <= TITLE_LINES:
+            above += 1
+            say(f"{path}, line {line}: taken for a header.")
+            continue
+        try:
+            label = as_label(cells[1]) if len(cells) > 2 else None
+        except CellError:
+            label = None
+        if not (part and label) or is_blank(cells[-1]):
+            raise InputError(f"{path}, line {line}: a row should be tr, va or te, then a label, and a sentence last.")
+        if len(rows) == MOST_ROWS:
+            raise InputError(f"{path} has more than the {MOST_ROWS:,} rows that a probing task may have.")
+        rows.append(Row(part, label, " ".join(str(cells[-1]).split())))
+    return rows
+
+
+def _is_about_the_data(path: Path) -> bool:
+    return bool(ABOUT_THE_DATA.fullmatch(path.name))

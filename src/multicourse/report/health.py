@@ -1,0 +1,97 @@
+"""A plain verdict on a run, from its log and its summary."""
+
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+from multicourse.core.loop import MOST_SKIPS_IN_A_ROW
+from multicourse.finetune.summaries import upwards
+from multicourse.pretrain.collapse import LEARNED, CollapseWatch
+from multicourse.report.runs import Run
+
+Level = Literal["failed", "doubtful", "too early", "healthy"]
+LEVELS: tuple[Level, ...] = ("failed", "doubtful", "too early", "healthy")
+RISE, MANY_SKIPS = 1.1, 0.01
+
+
+class Finding(NamedTuple):
+    level: Level
+    text: str
+
+
+def verdict(run: Run) -> Finding | None:
+    """The worst level, and all that was found at it. None for what did not train."""
+    if not (run.lines or run.summary.get("diverged") or "metrics" in run.summary):
+        return None
+    findings = [*_steadiness(run), *(_pretraining(run) if run.stage == "pretrain" else _tasks(run))]
+    if not findings:
+        return Finding("too early", "It has not been scored on held-out data yet.")
+    worst = min((finding.level for finding in findings), key=LEVELS.index)
+    return Finding(worst, " ".join(finding.text for finding in findings if finding.level == worst))
+
+
+def _steadiness(run: Run) -> Iterator[Finding]:
+    skips, last = len(run.series("skipped")), run.lines[-MOST_SKIPS_IN_A_ROW:]
+    if run.summary.get("diverged") or (len(last) == MOST_SKIPS_IN_A_ROW and all(line.get("skipped") for line in last)):
+        yield Finding("failed", "It diverged: its gradients stopped being finite. Lower --lr.")
+    elif skips and skips > max(MANY_SKIPS * run.lines[-1]["step"], MOST_SKIPS_IN_A_ROW):
+        yield Finding("doubtful", f"{skips:,} steps were skipped, as their gradients were not finite.")
+
+
+def _pretraining(run: Run) -> Iterator[Finding]:
+    aucs = {name.removesuffix("/auc"): auc for name, auc in run.evaluation.items() if name.endswith("/auc")}
+    watch, done = CollapseWatch([name for name in aucs if run.series(f"loss/{name}")]), _progress(run)
+    alarms = [watch.look(line, done * line["step"] / run.lines[-1]["step"]) for line in run.lines]
+    if not aucs:
+        return
+    scores = ", ".join(f"{name} {auc:.2f}" for name, auc in aucs.items())
+    if alarms[-1]:
+        yield Finding("failed", alarms[-1])
+    elif max(aucs.values()) < LEARNED:
+        level: Level = "doubtful" if done > 0.5 else "too early"
+        yield Finding(level, f"Detection is near chance, which is an AUC of 0.5: {scores}.")
+    elif any(alarms):
+        yield Finding("doubtful", f"Detection was at chance for a while, and has recovered: {scores}.")
+    losses, entropy = run.series("eval/loss/mlm"), run.summary.get("unigram_entropy")
+    if losses and losses[-1] > RISE * min(losses):
+        yield Finding("doubtful", f"The generator's held-out loss rose from {min(losses):.2f} to {losses[-1]:.2f}.")
+    elif losses and entropy and done > 0.5 and losses[-1] > entropy:
+        yield Finding(
+            "doubtful", "The generator does no better than token frequencies, so its tokens are easy to spot."
+        )
+    yield Finding("healthy", f"Held-out AUC: {scores}. Only fine-tuning or probes can show that the encoder is useful.")
+
+
+def _tasks(run: Run) -> Iterator[Finding]:
+    summary = run.summary if run.is_finished else {}
+    for task in summary.get("tasks", {"": summary}).values():
+        if baseline := task.get("baseline"):
+            metric = task["metric"]
+            own, theirs = task["metrics"][metric], baseline["metrics"].get(metric, 0)
+            figures = f"{metric} {own:.3g}, against {theirs:.3g} for always {baseline['always']}"
+            if upwards(metric, own) > upwards(metric, theirs):
+                yield Finding("healthy", f"{task['task']}: {figures}.")
+            else:
+                yield Finding("doubtful", f"{task['task']} is no better than a constant answer: {figures}.")
+    if "ways" in summary and (accuracy := summary["accuracy"]) is not None:
+        is_above = accuracy - (summary["ci95"] or 0) > 1 / summary["ways"]
+        figures = f"Accuracy {accuracy:.3g} on the dev classes, where chance gives {1 / summary['ways']:.3g}."
+        yield Finding("healthy" if is_above else "doubtful", figures)
+    elif not any("baseline" in task for task in summary.get("tasks", {"": summary}).values()):
+        yield from _by_the_losses(run)
+
+
+def _by_the_losses(run: Run) -> Iterator[Finding]:
+    losses = run.series("eval/loss")
+    if len(losses) > 1:
+        level: Level = "healthy" if min(losses[1:]) < losses[0] else "doubtful"
+        yield Finding(level, f"The held-out loss went from {losses[0]:.3g} to {losses[-1]:.3g}.")
+    elif losses:
+        yield Finding("too early", "It was scored only once, which shows no trend.")
+
+
+def _progress(run: Run) -> float:
+    if run.is_finished:
+        return 1
+    if minutes := run.settings.get("train_minutes"):
+        return run.lines[-1]["seconds"] / (60 * minutes)
+    return run.lines[-1]["step"] / run.settings.get("steps", run.lines[-1]["step"])

@@ -1,0 +1,101 @@
+"""`multicourse report`: one page that needs no script and no network. The template escapes all text."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, StrictUndefined
+
+from multicourse.core.console import duration, printable, say, table, warn
+from multicourse.core.errors import InputError, first_line
+from multicourse.core.files import DamagedFileError, require_free, unused_run_path, write_text
+from multicourse.report import tables
+from multicourse.report.curves import AXES, STYLES, charts_of
+from multicourse.report.health import verdict
+from multicourse.report.runs import Run, read_runs
+from multicourse.report.samples import samples_of
+from multicourse.report.settings import ReportSettings
+
+BRANCHES = "branches"
+SECTIONS = {
+    "prepare": "Corpus",
+    "pretrain": "Pretraining",
+    BRANCHES: "Ingredients",
+    "soup": "Soups",
+    "multitask": "Multi-task training",
+    "meta": "Meta-learning",
+    "fewshot": "Few-shot classifiers",
+    "finetune": "Fine-tuning",
+    "robust": "New domains",
+    "probe": "Probes",
+}
+MOST_SAMPLED = 4  # runs, since each loads a checkpoint
+
+
+def write_report(settings: ReportSettings) -> dict[str, Any]:
+    """Write the page, and return each run's state and verdict."""
+    out = Path(settings.out).expanduser() if settings.out else unused_run_path("report").with_suffix(".html")
+    if out.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"--out {out} should end in .html.")
+    require_free(out, settings.overwrite)
+    runs = read_runs(settings.runs)
+    overview = list(map(_overview, runs))
+    groups = {name: [run for run in runs if name == (BRANCHES if run.is_branch else run.stage)] for name in SECTIONS}
+    sections = [_section(name, own, settings.samples) for name, own in groups.items() if own]
+
+    source = resources.files("multicourse.report").joinpath("page.html").read_text(encoding="utf-8")
+    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
+    page = environment.from_string(source).render(overview=overview, sections=sections, axes=AXES)
+    out.parent.mkdir(parents=True, exist_ok=True)
+    write_text(out, printable(page).encode(errors="replace").decode())  # a file's name need not be Unicode
+    return {"out": str(out), "runs": overview}
+
+
+def show_report(result: dict[str, Any]) -> None:
+    rows = [[own["name"], own["stage"], own["state"], own["health"] or ""] for own in result["runs"]]
+    print(table([["run", "stage", "state", "health"], *rows]))
+    print(printable(f"The report is {result['out']}"))
+
+
+def _overview(run: Run) -> dict[str, Any]:
+    with _reading([run]):
+        found, last = verdict(run), run.lines[-1] if run.lines else None
+        length = last and f"{last['step']:,} steps, {last['tokens']:,} tokens, {duration(last['seconds'])}"
+    health = {"health": found and found.level, "verdict": found and found.text}
+    return {"name": run.name, "stage": run.stage, "state": run.state, "length": length} | health
+
+
+def _section(name: str, runs: Sequence[Run], samples: int) -> dict[str, Any]:
+    logged = [run for run in runs if run.lines]
+    sampled = runs[: {"pretrain": MOST_SAMPLED, BRANCHES: 1}.get(name, 0)] if samples else []
+    with _reading(runs):
+        return {
+            "stage": name,
+            "title": SECTIONS[name],
+            "tables": [*tables.results(runs[0].stage, runs), *tables.differences(logged or runs)],
+            "legend": [(run.name, *style) for run, style in zip(logged, STYLES, strict=False)],
+            "not_drawn": max(len(logged) - len(STYLES), 0),
+            "charts": charts_of(logged[: len(STYLES)]),
+            "samples": [_samples(run, samples) for run in sampled],
+        }
+
+
+def _samples(run: Run, count: int) -> dict[str, Any]:
+    say(f"Opening the corpus and the checkpoint of {run.name}. --samples 0 leaves that out.")
+    try:
+        return {"name": run.name, "found": samples_of(run, count)}
+    except InputError as error:
+        fault = first_line(error).replace(" Say with --corpus which text to use.", "")
+        warn(f"{run.name} gets no held-out sentences. {fault}")
+        return {"name": run.name, "found": None}
+
+
+@contextmanager
+def _reading(runs: Sequence[Run]) -> Iterator[None]:
+    try:
+        yield
+    except (AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
+        paths = " or ".join(str(run.path) for run in runs[:3])
+        raise DamagedFileError(f"The results in {paths} are damaged ({error!r}).") from error

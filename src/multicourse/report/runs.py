@@ -1,0 +1,127 @@
+"""What the folders hold, as far as they have got. Reading them changes nothing."""
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from multicourse.core.errors import InputError, did_you_mean
+from multicourse.core.files import DamagedFileError, read_versioned_json
+from multicourse.core.run_folder import CONFIG, METRICS, SUMMARY, RunFolder, is_busy, is_run
+from multicourse.core.settings import read_mapping
+from multicourse.pretrain.corpus import store
+from multicourse.soup import cooking
+from multicourse.soup.sources import RECIPE, short_names
+
+SAME_FOR_THE_READER = {"format", "out", "overwrite"}
+
+Line = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Run:
+    name: str
+    path: Path
+    stage: str
+    settings: dict[str, Any]
+    summary: dict[str, Any]
+    lines: list[Line]  # of metrics.jsonl
+    is_branch: bool = False  # an ingredient, whose steps count from its parent's
+    is_member: bool = False  # of a run whose own result sums it up
+
+    @property
+    def is_finished(self) -> bool:
+        return bool(self.summary.get("finished"))
+
+    @property
+    def state(self) -> str:
+        if self.is_finished:
+            return "finished"
+        with suppress(OSError):  # a folder that may only be read
+            if is_busy(self.path):
+                return "running"
+        return "stopped"
+
+    def series(self, name: str) -> list[float]:
+        return [line[name] for line in self.lines if line.get(name) is not None]
+
+    @property
+    def evaluation(self) -> dict[str, float]:
+        """The newest on held-out data."""
+        line = next((line for line in reversed(self.lines) if "eval/loss" in line), {})
+        held_out = {name.removeprefix("eval/"): own for name, own in line.items() if name.startswith("eval/")}
+        return {name: own for name, own in held_out.items() if own is not None}
+
+
+def read_runs(locations: Sequence[str]) -> list[Run]:
+    runs: dict[Path, Run] = {}
+    for location, name in zip(locations, short_names(locations), strict=True):
+        path = Path(location).expanduser()
+        if not path.exists():
+            neighbours = map(str, path.parent.iterdir()) if path.parent.is_dir() else ()
+            raise InputError(f"{location}: no such folder.{did_you_mean(str(path), neighbours)}")
+        found = list(_runs_at(path, name) if _is_ours(path) else _runs_within(path, name))
+        if not found:
+            raise InputError(f"{location} is not a run, a soup or a prepared corpus, and holds none.")
+        for run in found:
+            runs.setdefault(run.path.resolve(), run)
+    return list(runs.values())
+
+
+def _is_ours(path: Path) -> bool:
+    return is_run(path) or (path / RECIPE).is_file() or (path / store.MANIFEST).is_file()
+
+
+def _runs_within(folder: Path, name: str) -> Iterator[Run]:
+    for child in filter(_is_ours, sorted(folder.glob("[!.]*/"))):
+        yield from _runs_at(child, f"{name}/{child.name}")
+
+
+def _runs_at(path: Path, name: str) -> Iterator[Run]:
+    if not is_run(path):
+        stage, file, version = (
+            ("soup", RECIPE, cooking.FORMAT) if (path / RECIPE).is_file() else ("prepare", store.MANIFEST, store.FORMAT)
+        )
+        yield Run(name, path, stage, {}, read_versioned_json(path / file, version) | {"finished": True}, [])
+        return
+    folder = RunFolder(path)
+    record, settings = folder.record(), read_mapping(path / CONFIG) if (path / CONFIG).is_file() else {}
+    settings = {key: value for key, value in settings.items() if key not in SAME_FOR_THE_READER}
+    stage = str(record.get("stage"))
+    yield Run(name, path, stage, settings, _summary(path / SUMMARY), _lines(path / METRICS), "parent" in record)
+    within = {child.name for child in path.iterdir() if _is_ours(child)}
+    for member in (member for member in record.get("members", []) if member in within):
+        for run in _runs_at(path / member, f"{name}/{member}"):
+            yield replace(run, is_member=run.is_member or (stage == "finetune" and bool(folder.summary)))
+    if stage == "robust":
+        yield from _runs_within(path / "first-stage", name)
+
+
+def _summary(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        return {}
+    with suppress(ValueError):
+        if isinstance(summary := json.loads(path.read_bytes()), dict):
+            return summary
+    raise DamagedFileError(f"{path} is damaged.")
+
+
+def _lines(path: Path) -> list[Line]:
+    if not path.is_file():
+        return []
+    lines = []
+    with path.open("rb") as file:
+        for number, text in enumerate(file, 1):
+            if not text.endswith(b"\n"):  # still being written
+                break
+            try:
+                line = json.loads(text)
+                is_sound = "step" in line and all(isinstance(own, int | float | None) for own in line.values())
+            except (ValueError, TypeError, AttributeError):
+                is_sound = False
+            if not is_sound:
+                raise DamagedFileError(f"{path}, line {number}: damaged.")
+            lines.append(line)
+    return lines

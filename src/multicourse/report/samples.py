@@ -1,0 +1,81 @@
+"""Held-out text as a run's newest checkpoint sees it: what was tampered with, and what it caught."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from multicourse.core.checkpoints import load_weights
+from multicourse.core.console import hushed
+from multicourse.core.errors import InputError
+from multicourse.core.run_folder import CONFIG, RunFolder
+from multicourse.courses.course import NO_TOKEN
+from multicourse.courses.curriculum import BUILT_IN
+from multicourse.pretrain.blueprint import Blueprint
+from multicourse.pretrain.branch import corpus_of_run
+from multicourse.pretrain.networks import Networks
+from multicourse.pretrain.settings import PretrainSettings
+from multicourse.pretrain.stage import Pretraining
+from multicourse.pretrain.step import CourseStep
+from multicourse.report.runs import Run
+
+MOST_TOKENS = 96
+
+
+class Token(NamedTuple):
+    gap: str
+    text: str
+    cell: str  # of the notebook: caught, missed, accused, or nothing
+    original: str  # if another token belongs here
+
+
+class Samples(NamedTuple):
+    step: int
+    by_course: dict[str, list[list[Token]]]
+
+
+@torch.no_grad()
+def samples_of(run: Run, count: int) -> Samples:
+    """Of the built-in courses. A run folder never decides what code is imported."""
+    folder, settings = RunFolder(run.path), PretrainSettings.load(run.path / CONFIG)
+    step, blueprint = folder.sound_step(None), Blueprint.load(run.path)
+    if not (courses := [course.name for course in BUILT_IN if course.name in blueprint.findings]):
+        raise InputError("It has only courses of your own, whose code a report does not import.")
+    settings = settings.replace(
+        courses=courses, skip_losses=[], loss_weights={}, discriminator_weight=1, eval_sequences=count
+    )
+    # A pipeline's corpus lies beside the run, wherever that has moved.
+    beside = run.path.resolve().parents[run.is_branch] / "prepare"
+    if (beside.parent / "run.json").is_file() and beside.is_dir():
+        settings = settings.replace(corpus=[beside])
+    with hushed():
+        corpus = corpus_of_run(settings, blueprint.tokenizer, folder)
+    networks = Networks(blueprint).eval()
+    load_weights(networks, folder.checkpoints.weights(step))
+    batch = next(Pretraining(networks, corpus.sources, settings).held_out_batches(count, 0, 1))
+    judged = CourseStep(networks, {}, batch, measure=False)
+    rows = range(len(batch.lessons[courses[0]].corruption.text))
+    return Samples(step, {name: [_tokens(judged, name, row, blueprint.tokenizer) for row in rows] for name in courses})
+
+
+def _tokens(judged: CourseStep, course: str, row: int, tokenizer: Any) -> list[Token]:
+    lesson, notebook = judged.batch.lessons[course], judged.notebooks[course]
+    filled, originals = judged.decisions.filled[course][row].tolist(), lesson.corruption.original[row].tolist()
+    cells = {"caught": notebook.caught[row], "missed": notebook.missed[row], "accused": notebook.accused[row]}
+    tokens = []
+    for place in lesson.scored[row].nonzero().flatten().tolist()[:MOST_TOKENS]:
+        piece, original = _spelled(filled[place], tokenizer), originals[place]
+        tokens.append(
+            Token(
+                " " * (piece[:1].isspace() or not lesson.scored[row, place - 1].item()),
+                piece.strip(),
+                next((name for name, where in cells.items() if where[place]), ""),
+                "" if original in (NO_TOKEN, filled[place]) else _spelled(original, tokenizer).strip(),
+            )
+        )
+    return tokens
+
+
+def _spelled(token: int, tokenizer: Any) -> str:
+    """With the space that it brings, which shows only after another token."""
+    opening = tokenizer.decode([tokenizer.cls_token_id], clean_up_tokenization_spaces=False)
+    return tokenizer.decode([tokenizer.cls_token_id, token], clean_up_tokenization_spaces=False).removeprefix(opening)

@@ -1,0 +1,22 @@
+"""The options of `report`. Imports nothing heavy, so `--help` is quick."""
+
+from typing import Annotated, ClassVar
+
+from pydantic import Field
+
+from multicourse.core.settings import Location, Settings, Several
+
+
+class ReportSettings(Settings):
+    """The page."""
+
+    positional: ClassVar[str | None] = "runs"
+
+    runs: Annotated[Several[Location], Field(min_length=1, max_length=1000)]
+    """Runs of any stage, finished or not, soups or prepared corpora. One that holds several runs stands for all."""
+    out: Location | None = None
+    """The HTML file. Without it, a new one under runs/."""
+    samples: Annotated[int, Field(ge=0, le=50)] = 2
+    """Held-out sequences to show for each course of a pretraining run. With 0, no corpus or checkpoint is opened."""
+    overwrite: bool = False
+    """Replace the file that is already at --out."""

@@ -1,0 +1,120 @@
+"""The tables of a stage's runs, as rows of plain text."""
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from multicourse.analysis.display import accuracies, caption
+from multicourse.core.settings import flag
+from multicourse.finetune.report import figures
+from multicourse.report.runs import Run
+from multicourse.soup.report import member_rows, verdict_lines
+from multicourse.workflows.robust_report import step_rows
+
+CELLS = {"pos1": "passed", "pos2": "missed", "pos3": "false alarm", "pos4": "caught"}
+
+
+class Table(NamedTuple):
+    title: str
+    rows: list[list[str]]  # the header first
+    note: str = ""
+    shades: Sequence[Sequence[float]] = ()  # from 0 to 1, for each row's cells after its first
+
+
+def differences(runs: Sequence[Run]) -> Iterator[Table]:
+    names = dict.fromkeys(name for run in runs for name in run.settings)
+    columns = {flag(name): [_setting(run.settings.get(name)) for run in runs] for name in names}
+    if differing := {name: values for name, values in columns.items() if len(set(values)) > 1}:
+        rows = [[run.name, *values] for run, *values in zip(runs, *differing.values(), strict=True)]
+        yield Table("Settings that differ", [["run", *differing], *rows])
+
+
+def results(stage: str, runs: Sequence[Run]) -> list[Table]:
+    shown = runs if stage == "pretrain" else [run for run in runs if run.is_finished and not run.is_member]
+    return [table for table in RESULTS.get(stage, _tasks)(shown) if len(table.rows) > 1]
+
+
+def _setting(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:g}"
+    if isinstance(value, list) and all(isinstance(item, str | int | float) for item in value):
+        value = ",".join(map(str, value))
+    return "-" if value in (None, "", {}) else value if isinstance(value, str) else json.dumps(value, default=str)
+
+
+def _corpora(runs: Sequence[Run]) -> Iterator[Table]:
+    rows = [
+        [run.name, own["name"], *(f"{count:,}" for count in (own["documents"]["train"], *own["tokens"].values()))]
+        for run in runs
+        for own in run.summary["sources"]
+    ]
+    yield Table("Sources", [["corpus", "source", "documents", "tokens", "held-out tokens"], *rows])
+
+
+def _notebooks(runs: Sequence[Run]) -> Iterator[Table]:
+    rows = []
+    for run in runs:
+        scores = run.evaluation
+        for course in (name.removesuffix("/auc") for name in scores if name.endswith("/auc")):
+            shares = (f"{scores[key]:.1%}" if (key := f"{course}/{cell}") in scores else "-" for cell in CELLS)
+            rows.append([run.name, course, f"{scores[f'{course}/auc']:.3f}", *shares])
+    note = (
+        "Shares of the held-out tokens at the last evaluation. Only a course that can be self-corrected keeps a "
+        "notebook. Each run faces its own generator, so these figures do not rank runs."
+    )
+    yield Table(
+        "The notebook", [["run", "course", "AUC", *(f"{own} ({cell})" for cell, own in CELLS.items())], *rows], note
+    )
+
+
+def _tasks(runs: Sequence[Run]) -> Iterator[Table]:
+    rows = []
+    for run in runs:
+        for task in run.summary.get("tasks", {"": run.summary}).values():
+            for split, part in task.get("sets", {}).items():
+                names = [name for name in part["metrics"] if "_" not in name]
+                scores = ", ".join(map(" ".join, zip(names, figures(part, names), strict=True)))
+                constant = [task["metric"], *figures(part["baseline"], [task["metric"]])] if "baseline" in part else "-"
+                title = task["title"] + f", {split}" * (split != "dev") + " (a subset)" * bool(task["subsets"])
+                rows.append([run.name, title, f"{part['examples']:,}", scores, " ".join(constant)])
+        if "accuracy" in run.summary:
+            shape = "{ways}-way {shots}-shot episodes".format_map(run.summary)
+            scores = f"accuracy {run.summary['accuracy']:.4f} ± {run.summary['ci95'] or 0:.4f}"
+            rows.append(
+                [run.name, shape, f"{run.summary['episodes']:,}", scores, f"accuracy {1 / run.summary['ways']:.4f}"]
+            )
+        if run.stage == "fewshot":
+            rows.append([run.name, f"{len(run.summary['labels']):,} classes", "0", "not tested", "-"])
+    note = "On dev, which also chose the step. Of several seeds, the median and the range."
+    yield Table("Tasks", [["run", "task", "examples", "scores", "a constant answer"], *rows], note)
+
+
+def _soups(runs: Sequence[Run]) -> Iterator[Table]:
+    for run in runs:
+        note = " ".join([*verdict_lines(run.summary), *run.summary["warnings"]])
+        yield Table(f"{run.name}: a {run.summary['method']} soup", member_rows(run.summary), note)
+
+
+def _domains(runs: Sequence[Run]) -> Iterator[Table]:
+    return (Table(run.name, step_rows(run.summary), "On --test, which chose nothing.") for run in runs)
+
+
+def _probes(runs: Sequence[Run]) -> Iterator[Table]:
+    for run in runs:
+        for name, task in run.summary["tasks"].items():
+            scores, lowest = accuracies(task), task["majority"]
+            depth = max(map(len, scores.values()), default=0)
+            span = max([lowest + 0.1, *map(max, scores.values())]) - lowest
+            rows = [[model, *(f"{100 * score:.1f}" for score in own)] for model, own in scores.items()]
+            shades = [[max(score - lowest, 0) / span for score in own] for own in scores.values()]
+            note = f"Test accuracy by layer, from the embeddings up. {caption(task)}"
+            yield Table(f"{run.name}: {name}", [["layer", *map(str, range(depth))], *rows], note, shades)
+
+
+RESULTS: dict[str, Callable[[Sequence[Run]], Iterator[Table]]] = {
+    "prepare": _corpora,
+    "pretrain": _notebooks,
+    "soup": _soups,
+    "robust": _domains,
+    "probe": _probes,
+}

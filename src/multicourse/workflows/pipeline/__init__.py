@@ -1,0 +1,1 @@
+"""Every stage in turn, from one file."""

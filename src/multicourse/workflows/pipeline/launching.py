@@ -1,0 +1,60 @@
+"""Running a stage under the user's launcher. No shell reads the command."""
+
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+from pathlib import Path
+from tempfile import NamedTemporaryFile
+
+from multicourse.core.errors import InputError, MulticourseError
+from multicourse.core.run_folder import RunFolder
+from multicourse.core.settings import Settings
+
+
+def launcher_words(launcher: str) -> list[str]:
+    """Its program may also lie beside this Python, in an environment that is not activated."""
+    try:
+        name, *options = shlex.split(launcher)
+    except ValueError:
+        raise InputError(f"--launcher {launcher!r} is not a command.") from None
+    if not (program := shutil.which(name) or shutil.which(name, path=Path(sys.executable).parent)):
+        raise InputError(f"--launcher: there is no program called {name}.")
+    return [program, *options, "--module" if Path(name).name == "deepspeed" else "-m", "multicourse"]
+
+
+def launched(launcher: str, stage: str, settings: Settings, out: Path) -> bool:
+    """Whether the stage is finished. Its settings lie beside `out`, which every machine can see."""
+    with NamedTemporaryFile("w", encoding="utf-8", dir=out.parent, prefix=f".{stage}-", suffix=".yaml") as file:
+        file.write(settings.to_yaml())
+        file.flush()
+        process = subprocess.Popen([*launcher_words(launcher), stage, "--config", file.name], stdout=2)
+        was_stopped = _waited_for(process)
+    is_finished = bool(RunFolder(out).summary)
+    if process.returncode and not (was_stopped or is_finished):
+        raise MulticourseError(f"{stage} failed with status {process.returncode}. The same command resumes there.")
+    if was_stopped and is_finished:
+        raise KeyboardInterrupt
+    return is_finished
+
+
+def _waited_for(process: subprocess.Popen[bytes]) -> bool:
+    """Whether a signal asked it to stop. It gets the time to save."""
+    stopped = threading.Event()
+
+    def pass_on(number: int, _: object) -> None:
+        stopped.set()
+        if number != signal.SIGINT:  # a terminal sends that one to both
+            process.terminate()
+
+    names = ("SIGTERM", "SIGINT", "SIGUSR1") if threading.current_thread() is threading.main_thread() else ()
+    numbers = [getattr(signal, name) for name in names if hasattr(signal, name)]
+    before = {number: signal.signal(number, pass_on) for number in numbers}
+    try:
+        process.wait()
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+    return stopped.is_set()

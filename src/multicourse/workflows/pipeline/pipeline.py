@@ -1,0 +1,129 @@
+"""`multicourse pipeline`: check every stage, then run those that are not finished with today's inputs."""
+
+import gc
+import math
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import xxhash
+
+from multicourse.core.cluster import world_size
+from multicourse.core.command import imported
+from multicourse.core.console import hushed, printable, say, table
+from multicourse.core.errors import InputError
+from multicourse.core.files import remove_folder
+from multicourse.core.run_folder import SUMMARY, RunFolder, claim_run_folder, protect_inputs
+from multicourse.report.page import write_report
+from multicourse.report.settings import ReportSettings
+from multicourse.workflows.pipeline.inputs import Inputs
+from multicourse.workflows.pipeline.launching import launched, launcher_words
+from multicourse.workflows.pipeline.plan import COMMANDS, TRAINING, Step, in_stage, own_options, planned
+from multicourse.workflows.pipeline.settings import REPORT, PipelineSettings
+from multicourse.workflows.pipeline.shelf import COMMAND, Shelf
+
+PAGE, DEMO_DATA = "report.html", "demo-data"
+
+
+def run_pipeline(settings: PipelineSettings) -> dict[str, Any]:
+    """Run the stages in turn, or resume doing so. Under `stages`, each has its `state` and its folder."""
+    if world_size() > 1:
+        raise InputError("The pipeline starts the launcher itself. Run it without one, and give that as --launcher.")
+    deadline = time.monotonic() + 60 * (settings.max_minutes or math.inf)
+    protect_inputs(settings, settings.model, settings.data, *settings.corpus)
+    with claim_run_folder(settings, COMMAND) as folder:
+        out, shelf = folder.path, Shelf(folder.path)
+        with TemporaryDirectory() as scratch:
+            inputs = Inputs(settings, planned(settings, out, Path(scratch)), shelf.checksums)
+            keys, report = _checked(settings, inputs, out)
+        if settings.dry_run:
+            return {"dry_run": True, "finished": False, "stages": _forecast(inputs.steps, keys, shelf, settings)}
+
+        if settings.overwrite:
+            shelf.clear()
+        shelf.members, shelf.checksums = list(keys), inputs.used
+        shelf.save()
+        (out / SUMMARY).unlink(missing_ok=True)
+        folder.write_config(settings)
+        remove_folder(out / DEMO_DATA)
+        stages = _run(planned(settings, out, out / DEMO_DATA), keys, shelf, settings, deadline)
+        summary = {"finished": all(own["state"] in ("done", "kept") for own in stages.values()), "out": str(out)}
+        summary |= {"stages": stages} | ({"report": str(out / PAGE)} if report else {})
+        folder.write_summary(summary)
+    if report:
+        write_report(report)
+    if not summary["finished"]:
+        say(f"Saved and stopped. To resume, run the same command with --out {out}")
+    return summary
+
+
+def show_pipeline(summary: Mapping[str, Any]) -> None:
+    print(table([["stage", "state"], *([name, own["state"]] for name, own in summary["stages"].items())]))
+    if summary["finished"]:
+        name, last = list(summary["stages"].items())[-1]
+        name, last = ("finetune", summary["stages"]["finetune"]) if "finetune" in summary["stages"] else (name, last)
+        if (show := COMMANDS[name].show) and (result := RunFolder(Path(last["out"])).summary):
+            print()
+            imported(show)(result)
+    if "report" in summary:
+        print(printable(f"The report is {summary['report']}"))
+
+
+def _checked(settings: PipelineSettings, inputs: Inputs, out: Path) -> tuple[dict[str, str], ReportSettings | None]:
+    say("Checking every stage, and reading its labelled data.")
+    if settings.launcher:
+        launcher_words(settings.launcher)
+    with hushed():
+        keys = {step.name: inputs.key(step) for step in inputs.steps}
+    if REPORT not in settings.sections:
+        return keys, None
+    with in_stage(REPORT):
+        return keys, ReportSettings(**own_options(settings, REPORT), runs=[out], out=out / PAGE, overwrite=True)
+
+
+def _whole_key(step: Step, own: str, shelf: Shelf) -> str:
+    return xxhash.xxh3_128_hexdigest(" ".join([own, *map(shelf.result_of, step.reads)]).encode())
+
+
+def _forecast(steps: Sequence[Step], keys: Mapping[str, str], shelf: Shelf, settings: PipelineSettings) -> Any:
+    states: dict[str, str] = {}
+    for step in steps:
+        is_fed = all(states[name] == "kept" for name in step.reads) and not settings.overwrite
+        if not step.path.exists():
+            states[step.name] = "to do"
+        elif is_fed and shelf.keys.get(step.name) == _whole_key(step, keys[step.name], shelf):
+            states[step.name] = "kept" if shelf.is_finished(step.name) else "to resume"
+        else:
+            states[step.name] = "to redo"
+    return {step.name: {"state": states[step.name], "out": str(step.path)} for step in steps}
+
+
+def _run(
+    steps: Sequence[Step], keys: Mapping[str, str], shelf: Shelf, settings: PipelineSettings, deadline: float
+) -> dict[str, dict[str, str]]:
+    states = dict.fromkeys(keys, "to do")
+    for step in steps:
+        shelf.make_room(step.name, _whole_key(step, keys[step.name], shelf))
+        if shelf.is_finished(step.name):
+            states[step.name] = "kept"
+            continue
+        say(f"\n== {step.name} ==")
+        with in_stage(step.name):
+            states[step.name] = "done" if _take(step, settings.launcher, deadline) else "stopped"
+        if states[step.name] == "stopped" or time.monotonic() > deadline:
+            break
+    return {step.name: {"state": states[step.name], "out": str(step.path)} for step in steps}
+
+
+def _take(step: Step, launcher: str | None, deadline: float) -> bool:
+    """Whether it is finished."""
+    settings = step.settings
+    if step.name in TRAINING and math.isfinite(deadline):
+        settings = settings.replace(max_minutes=max((deadline - time.monotonic()) / 60, 1e-9))
+    if step.name in TRAINING and launcher:
+        return launched(launcher, step.name, settings, step.path)
+    result = imported(step.command.work)(settings)
+    gc.collect()  # the device needs room for the next
+    return result.get("finished", True)

@@ -1,0 +1,127 @@
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+import yaml
+
+from multicourse import InputError, MulticourseError, PipelineSettings, run_pipeline
+from multicourse.cli import main
+from multicourse.workflows.pipeline.plan import planned
+from tests.finetune.toys import intents, reviews, write_rows
+from tests.support import SMALL, free_port, stop_after, write_stories
+
+
+@pytest.fixture
+def recipe(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_stories(tmp_path / "stories.jsonl")
+    write_rows(tmp_path / "reviews.csv", reviews(30))
+    write_rows(tmp_path / "intents.csv", intents(60))
+    return {
+        "corpus": "stories.jsonl",
+        "precision": "fp32",
+        "prepare": None,
+        "pretrain": SMALL | {"steps": 2, "vocab_size": 120, "held-out-share": 0.1},
+        "ingredients": {"only": "1,3", "steps": 1},
+        "soup": {"method": "weighted", "sample": 4},
+        "meta": {"data": "intents.csv", "ways": 3, "shots": 1, "steps": 1, "tasks_per_step": 1, "episodes": 2},
+        "finetune": {"train": "reviews.csv", "steps": 2},
+        "out": "run",
+    }
+
+
+def states(recipe, **changes):
+    Path("pipeline.yaml").write_text(yaml.safe_dump(recipe))
+    summary = run_pipeline(PipelineSettings.load("pipeline.yaml", **changes))
+    return " ".join(own["state"] for own in summary["stages"].values())
+
+
+def parent_of(model, record):
+    return json.loads((model / record).read_text())["parent"]["name"]
+
+
+def test_stages_feed_each_other_and_only_changed_ones_are_redone(recipe, tmp_path):
+    with stop_after(1):
+        assert states(recipe) == "done stopped to do to do to do to do"
+    assert states(recipe, dry_run=True) == "kept to resume to do to do to do to do"
+    assert states(recipe) == "kept done done done done done"
+    run = tmp_path / "run"
+    assert json.loads((run / "prepare/prepared.json").read_text())["vocab_size"] == 120
+    assert (parent_of(run / "meta/model", "heads.json"), parent_of(run / "finetune/model", "task.json")) == (
+        "soup",
+        "meta",
+    )
+
+    # Neither a file's time, nor its name, nor the folder's place decides a result.
+    os.utime(shutil.move("stories.jsonl", "moved.jsonl"), (0, 0))
+    run = run.rename(tmp_path / "elsewhere")
+    recipe |= {"corpus": "moved.jsonl", "out": "elsewhere"}
+    assert states(recipe, pretrain={"log_every": 2}) == "kept kept kept kept kept kept"
+
+    first = (run / "finetune/model/model.safetensors").read_bytes()
+    assert states(recipe, soup="temperature=0.01", dry_run=True) == "kept kept kept to redo to redo to redo"
+    assert states(recipe, soup="temperature=0.01") == "kept kept kept done done done"
+    assert (run / "finetune/model/model.safetensors").read_bytes() != first
+    assert states(recipe) == "kept kept kept kept kept kept"
+    assert (run / "finetune/model/model.safetensors").read_bytes() == first
+
+    write_rows(tmp_path / "reviews.csv", reviews(33))
+    assert states(recipe) == "kept kept kept kept kept done"
+    write_stories(tmp_path / "moved.jsonl", seed=1)
+    assert states(recipe, dry_run=True) == " ".join(["to redo"] * 6)
+    assert states({"corpus": "moved.jsonl", "prepare": None, "out": "elsewhere"}, overwrite=True) == "done"
+    assert [path.name for path in run.glob("*/")] == ["prepare"]
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"finetune": {"epocs": 1}}, "finetune: Unknown setting epocs. Did you mean epochs"),
+        ({"finetune": {"train": "gone.csv"}}, "finetune: gone.csv: no such file"),
+        ({"finetune": {"seq_len": 600}}, "more than the 512"),
+        ({"finetune": {"out": "x"}}, "sets out itself"),
+        ({"finetune": {"train": "demo:nothing"}}, "demo:packages"),
+        ({"meta": {"freeze": "3"}}, "layers 1 to 2"),
+        ({"meta": {"ways": 7}}, "meta: Episodes of 7"),
+        ({"deepspeed": "zero3"}, "meta: ZeRO-3"),
+        ({"deepspeed": "zero9"}, "zero9"),
+        ({"pretrain": {"courses": "rtd"}, "ingredients": {"only": "1,2"}}, "needs the course std"),
+        ({"soup": {"weights": "1,2,3"}}, "each of the 2"),
+        ({"soup": False}, "Add a soup"),
+        ({"soup": "greedy"}, "name=value"),
+        ({"report": {"samples": -1}}, "report: --samples"),
+        ({"corpus": "gone/"}, "gone"),
+        ({"launcher": "no-such-launcher -n 2"}, "no program called"),
+    ],
+)
+def test_a_slip_anywhere_is_found_before_any_work(recipe, tmp_path, changes, message):
+    with pytest.raises(InputError, match=message):
+        states(recipe, **changes)
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.launch
+def test_the_launcher_and_deepspeed_reach_a_stage_and_its_failure_is_reported(recipe, tmp_path):
+    recipe = {name: recipe[name] for name in ("corpus", "prepare", "pretrain", "out")} | {"deepspeed": "zero2"}
+    with pytest.raises(MulticourseError, match="pretrain failed with status 1"):
+        states(recipe, launcher="false")
+    launcher = f"torchrun --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {free_port()}"
+    assert states(recipe, launcher=launcher) == "kept done"
+    summary = json.loads((tmp_path / "run/pretrain/summary.json").read_text())
+    assert (summary["world_size"], summary["zero_stage"]) == (2, 2)
+
+
+def test_the_papers_preset_gives_its_tokenizer_to_prepare_and_its_data_to_finetune(tmp_path):
+    prepare, pretrain, ingredients, _, finetune = (
+        step.settings for step in planned(PipelineSettings.load("mcl", corpus="wiki", data="glue"), tmp_path, tmp_path)
+    )
+    assert (prepare.corpus, prepare.vocab_size, prepare.cased) == (["wiki"], 64000, True)
+    assert (pretrain.corpus, pretrain.steps, ingredients.deepspeed) == ([str(tmp_path / "prepare")], 125000, "zero2")
+    assert (finetune.model, finetune.data, finetune.seeds) == (str(tmp_path / "soup"), "glue", [5])
+
+
+def test_an_empty_command_points_to_the_demo(capfd):
+    assert main(["pipeline"]) == 2
+    assert "multicourse pipeline demo" in capfd.readouterr().err

@@ -1,0 +1,107 @@
+import json
+import shutil
+from html.parser import HTMLParser
+
+import pytest
+
+from multicourse import InputError, ReportSettings, pretrain_encoder, write_report
+from multicourse.report.runs import read_runs
+from multicourse.report.samples import samples_of
+from tests.support import ROOT, small, stop_after, stories
+
+MARKUP = '<img src=x onerror="a">{{7*7}}$^'
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.links, self.texts = set(), set(), []
+        self.feed(path.read_text(encoding="utf-8"))
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.links |= {value for name, value in attributes if name.endswith(("href", "src"))}
+
+    def handle_data(self, text):
+        self.texts.append(text.strip())
+
+
+@pytest.fixture
+def few_charts(monkeypatch):
+    monkeypatch.setattr("multicourse.report.curves.MOST_CHARTS", 1)
+
+
+def reported(*runs, out, **options):
+    result = write_report(ReportSettings(runs=runs, out=out, overwrite=True, **options))
+    return {own["name"]: own for own in result["runs"]}, Page(out)
+
+
+def test_runs_are_overlaid_and_names_stay_text(finished_run, corpus, trained, tmp_path, few_charts):
+    with stop_after(3):
+        pretrain_encoder(small(corpus, lr=0.0123, out=tmp_path / MARKUP))
+    with (tmp_path / MARKUP / "metrics.jsonl").open("a") as log:
+        log.write('{"step": 4, "lo')
+    shutil.copytree(trained("classification").run, tmp_path / "tuned")
+    runs, page = reported(finished_run, tmp_path / MARKUP, tmp_path / "tuned", corpus, out=tmp_path / "page.html")
+    assert [(own["state"], own["health"]) for own in (runs[MARKUP], runs["tuned"])] == [
+        ("stopped", "too early"),
+        ("finished", "healthy"),
+    ]
+    assert {"svg", "mark"} <= page.tags
+    assert page.tags.isdisjoint({"img", "script", "link"})
+    assert all(link.startswith("#") for link in page.links)
+    caught = json.loads((finished_run / "summary.json").read_text())["eval"]["rtd/pos4"]
+    assert {MARKUP, "--lr", "0.0123", "tokens", "minutes", f"{caught:.1%}"} <= set(page.texts)
+    assert "--layers" not in page.texts
+
+
+def test_a_sample_with_its_originals_put_back_is_the_corpus(finished_run):
+    (run,) = read_runs([str(finished_run)])
+    documents, courses = ["".join(story.split()) for story in stories(150)], samples_of(run, 3).by_course
+    for name, rows in courses.items():
+        for tokens in rows:
+            tampered = [token for token in tokens if token.cell in ("caught", "missed")]
+            assert tampered
+            assert {bool(token.original) for token in tampered} == {name != "itd"}
+            clean = "".join(own.original or own.text for own in tokens if own.original or own.cell in ("", "accused"))
+            for sentence in clean.replace("##", "").split("."):
+                assert any(sentence in document for document in documents)
+
+
+@pytest.mark.parametrize(
+    ("line", "level", "words"),
+    [
+        (lambda step: {}, "healthy", "rtd 0.80"),
+        (lambda step: {"rtd/auc": 0.8 if step < 20 else 0.5}, "failed", "collapsed"),
+        (lambda step: {"skipped": True} if step > 30 else {}, "failed", "diverged"),
+        (lambda step: {"eval/loss/mlm": 3 + abs(step - 20) / 10}, "doubtful", "rose from 3.00 to 5.00"),
+        (lambda step: {"rtd/auc": 0.56, "eval/rtd/auc": 0.56}, "doubtful", "near chance"),
+    ],
+)
+def test_the_verdict_follows_the_log(finished_run, tmp_path, few_charts, line, level, words):
+    run = shutil.copytree(finished_run, tmp_path / "run")
+    usual = {"tokens": 1, "seconds": 1, "loss/rtd": 0.3, "rtd/auc": 0.8, "eval/loss": 1, "eval/rtd/auc": 0.8}
+    lines = [usual | {"step": step} | line(step) for step in range(1, 41)]
+    (run / "metrics.jsonl").write_text("".join(json.dumps(own) + "\n" for own in lines))
+    found = reported(run, out=tmp_path / "page.html", samples=0)[0]["run"]
+    assert (found["health"], words in found["verdict"]) == (level, True)
+
+
+def test_every_stored_run_gets_a_page_even_without_its_corpus(tmp_path, few_charts, capfd):
+    stored = shutil.copytree(ROOT / "tests/stored", tmp_path / "stored")
+    runs, page = reported(*sorted(stored.iterdir()), out=tmp_path / "page.html")
+    assert runs["finetune-1/run/seed-1"]["state"] == "stopped"
+    assert {"Corpus", "Pretraining", "Ingredients", "Soups", "Fine-tuning"} <= set(page.texts)
+    assert "gets no held-out sentences" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("file", "text", "message"),
+    [("metrics.jsonl", "{}\n", "line 1"), ("summary.json", "[", "damaged"), ("run.json", None, "is not a run")],
+)
+def test_what_is_no_run_is_named(finished_run, tmp_path, file, text, message):
+    path = shutil.copytree(finished_run, tmp_path / "run") / file
+    path.write_text(text) if text else path.unlink()
+    with pytest.raises(InputError, match=message):
+        reported(tmp_path / "run", out=tmp_path / "page.html")
+    assert not (tmp_path / "page.html").exists()
