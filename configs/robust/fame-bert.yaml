@@ -1,4 +1,4 @@
-# The measured recipe for a model that already answers SQuAD. Give it --train and --test, in flags or a file of your own.
+# For a model that already answers SQuAD. Give it --train and --test, in flags or a file of your own.
 model: distilbert/distilbert-base-cased-distilled-squad
 seq_len: 384
 overlap: 128

@@ -4,6 +4,7 @@ import gc
 import math
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -13,7 +14,7 @@ import xxhash
 from multicourse.core.cluster import world_size
 from multicourse.core.command import imported
 from multicourse.core.console import hushed, printable, say, table
-from multicourse.core.errors import InputError
+from multicourse.core.errors import InputError, MulticourseError
 from multicourse.core.files import remove_folder
 from multicourse.core.run_folder import SUMMARY, RunFolder, claim_run_folder, protect_inputs
 from multicourse.report.page import write_report
@@ -48,7 +49,13 @@ def run_pipeline(settings: PipelineSettings) -> dict[str, Any]:
         (out / SUMMARY).unlink(missing_ok=True)
         folder.write_config(settings)
         remove_folder(out / DEMO_DATA)
-        stages = _run(planned(settings, out, out / DEMO_DATA), keys, shelf, settings, deadline)
+        try:
+            stages = _run(planned(settings, out, out / DEMO_DATA), keys, shelf, settings, deadline)
+        except MulticourseError:
+            if report:  # it shows how the run went wrong
+                with suppress(MulticourseError, OSError):
+                    write_report(report)
+            raise
         summary = {"finished": all(own["state"] in ("done", "kept") for own in stages.values()), "out": str(out)}
         summary |= {"stages": stages} | ({"report": str(out / PAGE)} if report else {})
         folder.write_summary(summary)
@@ -62,9 +69,8 @@ def run_pipeline(settings: PipelineSettings) -> dict[str, Any]:
 def show_pipeline(summary: Mapping[str, Any]) -> None:
     print(table([["stage", "state"], *([name, own["state"]] for name, own in summary["stages"].items())]))
     if summary["finished"]:
-        name, last = list(summary["stages"].items())[-1]
-        name, last = ("finetune", summary["stages"]["finetune"]) if "finetune" in summary["stages"] else (name, last)
-        if (show := COMMANDS[name].show) and (result := RunFolder(Path(last["out"])).summary):
+        name = "finetune" if "finetune" in summary["stages"] else list(summary["stages"])[-1]
+        if (show := COMMANDS[name].show) and (result := RunFolder(Path(summary["stages"][name]["out"])).summary):
             print()
             imported(show)(result)
     if "report" in summary:
