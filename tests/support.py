@@ -229,7 +229,7 @@ def clean_rows(draw):
     return rows_of(rows, length)
 
 
-def wait_for(condition, seconds=300, pause=0.0005):
+def wait_for(condition, seconds=300, pause=0.002):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "gave up waiting"

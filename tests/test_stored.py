@@ -2,7 +2,8 @@
 
 format-1 holds a prepared corpus, a run stopped after step 2, the same run finished, and what `detect` said with it.
 finetune-1 holds a sweep that was stopped in its second run. soup-1 holds an ingredient of format-1's finished run,
-stopped after step 1, with its evaluation and its soup once it was finished.
+stopped after step 1, with its evaluation and its soup once it was finished. heads-1 holds a multi-task run with the
+answer network, an encoder from `meta` with learned rates, and their scores. pipeline-1 holds a finished pipeline.
 """
 
 import json
@@ -15,14 +16,18 @@ from multicourse import (
     DetectSettings,
     EvaluateSettings,
     ExportSettings,
+    FewshotSettings,
     FinetuneSettings,
     IngredientsSettings,
+    PipelineSettings,
     PretrainSettings,
     detect_tokens,
     evaluate_model,
     export_checkpoint,
     finetune_model,
+    learn_fewshot,
     pretrain_encoder,
+    run_pipeline,
     train_ingredients,
 )
 from tests.soup.models import soup, tensors
@@ -77,3 +82,18 @@ def test_an_ingredient_ends_as_it_did_then_and_a_soup_can_be_merged_and_replaced
     assert soup("soup", "finished", out="again")["generator"]
     soup("finished", "ingredients/re-mlm", weights=[1, 3], out="soup", overwrite=True)
     torch.testing.assert_close(tensors(stored / "soup"), before, rtol=1e-2, atol=1e-4)
+
+
+def test_heads_beside_an_encoder_score_as_they_did_then(opened):
+    then = json.loads((opened("heads-1") / "scores.json").read_text())
+    for name, metrics in then["multitask"].items():
+        found = evaluate_model(EvaluateSettings(model="multitask", head=name, data=f"{name}.jsonl", precision="fp32"))
+        assert found["metrics"] == pytest.approx(metrics, rel=1e-3, abs=1e-3)
+    found = learn_fewshot(FewshotSettings.load("fewshot.yaml"))
+    assert (found["classes"], found["inner_steps"], found["accuracy"]) == (3, 2, pytest.approx(then["accuracy"]))
+
+
+def test_a_pipeline_keeps_all_that_it_had_done(opened):
+    opened("pipeline-1")
+    stages = run_pipeline(PipelineSettings.load("run/config.yaml", out="run"))["stages"]
+    assert [own["state"] for own in stages.values()] == ["kept"] * 4

@@ -7,18 +7,20 @@ from itertools import pairwise
 
 from multicourse.finetune.examples import Example
 
-BREAK = re.compile(r"""[.!?\u0964\u061f]["'\u201d\u2019)\]]*\s+(?=\S)|[\u3002\uff01\uff1f](?=.)|\n\s*\n(?=.)""")
+BREAK = re.compile(
+    r"""[.!?\u0589\u061f\u06d4\u0964\u1362]["'\u201d\u2019)\]]*\s+(?=\S)|[\u3002\uff01\uff1f](?=.)|\n\s*\n(?=.)"""
+)
 # An initial, a dotted abbreviation or a title.
 NO_END = re.compile(r"(?:\b[^\W\d]|\b(?:Mrs?|Ms|Dr|Prof|St|Mt|Jr|Sr|No|Gen|Rev|vs))\.$")
 LONGEST_ABBREVIATION = 8
 
 
-def sentence_spans(text: str) -> list[tuple[int, int]]:
+def sentence_spans(text: str, *, is_cased: bool = True) -> list[tuple[int, int]]:
     """Spans that cover the text."""
     starts = [
         match.end()
         for match in BREAK.finditer(text)
-        if not text[match.end()].islower()
+        if not (is_cased and text[match.end()] != text[match.end()].title())
         and not NO_END.search(text, max(match.start() - LONGEST_ABBREVIATION, 0), match.start() + 1)
     ]
     return list(pairwise([0, *starts, len(text)]))

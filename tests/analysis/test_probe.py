@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from multicourse import InputError, ProbeSettings, probe_layers
 from multicourse.analysis import classifiers, probing
 from multicourse.analysis.building import Pool
+from multicourse.analysis.sentences import drawn_sentences
 from multicourse.analysis.tasks import read_task
 from multicourse.cli import main
 from multicourse.finetune.augment.edits import WORD
@@ -122,6 +123,7 @@ def test_a_shift_swaps_two_neighbours_and_never_the_first_word(pieces):
     ("sentence", "conjunction", "inverted"),
     [
         ("The rain fell all day, but we went out.", "but", "We went out, but the rain fell all day."),
+        ("it rained all day, but we went out.", "but", "we went out, but it rained all day."),
         ("Ada ran far away, and nobody saw Ada!", "and", "Nobody saw Ada, and Ada ran far away!"),
         ("Он спал весь день, а мы долго шли.", "а", "Мы долго шли, а он спал весь день."),
         ("今天下大雨，但是我们出门。", "但是", "我们出门，但是今天下大雨。"),
@@ -162,3 +164,11 @@ def test_tasks_are_built_from_a_corpus_and_read_back(tmp_path, capfd):
     targets = {row.label for row in tasks["word_content"]}
     for row in tasks["word_content"]:
         assert [word for word in WORD.findall(row.sentence.lower()) if word in targets] == [row.label]
+
+
+@pytest.mark.parametrize(
+    "text", ["it rained. we left.", "წვიმდა. ჩვენ წავედით.", "بارش ہوئی۔ ہم گئے۔", "Mr. Li left. Why?"]
+)
+def test_sentences_are_found_without_capitals(tmp_path, text):
+    corpus = write_rows(tmp_path / "text.jsonl", [{"text": text}])
+    assert len(drawn_sentences([str(corpus)], ProbeSettings(corpus=corpus), 1000)) == 2

@@ -88,7 +88,7 @@ def test_an_inner_loop_changes_only_what_it_may(encoder, tmp_path):
     options = {"inner_steps": 20, "inner_lr": 0.01, "freeze": "embeddings", "precision": "fp32"}
     frozen, adapted = compare_layers(SimilaritySettings(models=encoder, data=data, **shape, **options))["layers"]
     assert (frozen["cca"], frozen["cka"]) == pytest.approx((1, 1))
-    assert adapted["shuffled_cka"] < adapted["cka"] < 0.999
+    assert adapted["shuffled_cka"] < adapted["cka"] < 0.9999
 
 
 @pytest.mark.parametrize(

@@ -18,12 +18,13 @@ from multicourse import (
     prepare_corpus,
     pretrain_encoder,
 )
+from multicourse.cli import main
 from multicourse.core import checkpoints
 from tests.support import (
     BIN,
     assert_identical,
     logged,
-    output_of,
+    on_two_ranks,
     small,
     small_flags,
     start,
@@ -219,16 +220,17 @@ def test_twenty_kills_change_nothing(corpus, tmp_path):
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_sigterm_through_the_launcher_saves_and_resuming_is_exact(corpus, tmp_path, ranks):
     launcher = [BIN / "accelerate", "launch", "--num_processes", 1] if ranks == 1 else torchrun()
-    flags = small_flags(corpus, steps=100, dropout=0.1, **{"deepspeed": "zero2"} if ranks == 2 else {})
-    command, run = [*launcher, "pretrain/run.py", *flags, "--out"], tmp_path / "stopped"
-    output_of(start([*command, tmp_path / "whole"]))
-
-    process = start([*command, run])
-    wait_for(lambda: (run / "metrics.jsonl").exists() and (run / "metrics.jsonl").read_text().count("\n") >= 3)
+    flags = small_flags(corpus, steps=60, dropout=0.1, **{"deepspeed": "zero2"} if ranks == 2 else {})
+    run = tmp_path / "stopped"
+    process = start([*launcher, "pretrain/run.py", *flags, "--out", run])
+    wait_for(
+        lambda: (run / "metrics.jsonl").exists() and (run / "metrics.jsonl").read_text().count("\n") >= 3, pause=0.02
+    )
     process.terminate()
     process.communicate(timeout=120)
-    assert 3 <= len(logged(run)) < 100
+    assert 3 <= len(logged(run)) < 60
     assert checkpoints.Checkpoints(run / "checkpoints").steps() == [len(logged(run))]
 
-    output_of(start([*command, run]))
+    jobs = [["pretrain", *flags, "--out", str(out)] for out in (run, tmp_path / "whole")]
+    assert on_two_ranks(*jobs) if ranks == 2 else list(map(main, jobs)) == [0, 0]
     assert_identical(run, tmp_path / "whole")

@@ -8,6 +8,7 @@ import yaml
 
 from multicourse import InputError, MulticourseError, PipelineSettings, run_pipeline
 from multicourse.cli import main
+from multicourse.report.runs import read_runs
 from multicourse.workflows.pipeline.plan import planned
 from tests.finetune.toys import intents, reviews, write_rows
 from tests.support import SMALL, free_port, stop_after, write_stories
@@ -58,17 +59,27 @@ def test_stages_feed_each_other_and_only_changed_ones_are_redone(recipe, tmp_pat
     os.utime(shutil.move("stories.jsonl", "moved.jsonl"), (0, 0))
     run = run.rename(tmp_path / "elsewhere")
     recipe |= {"corpus": "moved.jsonl", "out": "elsewhere"}
-    assert states(recipe, pretrain={"log_every": 2}) == "kept kept kept kept kept kept"
+    assert (
+        states(recipe, pretrain="log_every=2,eval_sequences=9,courses=std,rtd,itd,re-std,re-rtd")
+        == "kept kept kept kept kept kept"
+    )
 
     first = (run / "finetune/model/model.safetensors").read_bytes()
     assert states(recipe, soup="temperature=0.01", dry_run=True) == "kept kept kept to redo to redo to redo"
     assert states(recipe, soup="temperature=0.01") == "kept kept kept done done done"
     assert (run / "finetune/model/model.safetensors").read_bytes() != first
+    assert states(recipe, dry_run=True).startswith("kept kept kept to bring back")
     assert states(recipe) == "kept kept kept kept kept kept"
     assert (run / "finetune/model/model.safetensors").read_bytes() == first
 
     write_rows(tmp_path / "reviews.csv", reviews(33))
     assert states(recipe) == "kept kept kept kept kept done"
+    with stop_after(1) as steps:
+        assert states(recipe, ingredients="only=1,2,3", meta="steps=2") == "kept kept done done stopped to do"
+    assert steps == [1, 1]
+    runs = {own.name: own for own in read_runs([str(run)])}
+    assert "elsewhere/finetune" not in runs
+    assert [name.split("/")[-1] for name, own in runs.items() if own.is_branch] == ["re-mlm", "re-rtd", "re-slm"]
     write_stories(tmp_path / "moved.jsonl", seed=1)
     assert states(recipe, dry_run=True) == " ".join(["to redo"] * 6)
     assert states({"corpus": "moved.jsonl", "prepare": None, "out": "elsewhere"}, overwrite=True) == "done"
@@ -90,7 +101,9 @@ def test_stages_feed_each_other_and_only_changed_ones_are_redone(recipe, tmp_pat
         ({"pretrain": {"courses": "rtd"}, "ingredients": {"only": "1,2"}}, "needs the course std"),
         ({"soup": {"weights": "1,2,3"}}, "each of the 2"),
         ({"soup": False}, "Add a soup"),
-        ({"soup": "greedy"}, "name=value"),
+        ({"soup": "greedy,sample=4"}, "name=value"),
+        ({"soup": {"task": "sst-two"}}, "soup: .*sst2"),
+        ({"finetune": {"augment": 0.5, "synonyms": "./gone"}}, "gone"),
         ({"report": {"samples": -1}}, "report: --samples"),
         ({"corpus": "gone/"}, "gone"),
         ({"launcher": "no-such-launcher -n 2"}, "no program called"),
@@ -120,6 +133,11 @@ def test_the_papers_preset_gives_its_tokenizer_to_prepare_and_its_data_to_finetu
     assert (prepare.corpus, prepare.vocab_size, prepare.cased) == (["wiki"], 64000, True)
     assert (pretrain.corpus, pretrain.steps, ingredients.deepspeed) == ([str(tmp_path / "prepare")], 125000, "zero2")
     assert (finetune.model, finetune.data, finetune.seeds) == (str(tmp_path / "soup"), "glue", [5])
+
+
+def test_a_later_number_of_steps_replaces_a_time(tmp_path):
+    (tmp_path / "file.yaml").write_text("pretrain: {train-minutes: 600, lr: 0.1}")
+    assert PipelineSettings.load(tmp_path / "file.yaml", pretrain="steps=5").pretrain == {"lr": 0.1, "steps": "5"}
 
 
 def test_an_empty_command_points_to_the_demo(capfd):

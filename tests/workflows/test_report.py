@@ -4,9 +4,10 @@ from html.parser import HTMLParser
 
 import pytest
 
-from multicourse import InputError, ReportSettings, pretrain_encoder, write_report
+from multicourse import InputError, ReportSettings, finetune_model, pretrain_encoder, write_report
 from multicourse.report.runs import read_runs
 from multicourse.report.samples import samples_of
+from tests.finetune.toys import quick
 from tests.support import ROOT, small, stop_after, stories
 
 MARKUP = '<img src=x onerror="a">{{7*7}}$^'
@@ -85,6 +86,13 @@ def test_the_verdict_follows_the_log(finished_run, tmp_path, few_charts, line, l
     (run / "metrics.jsonl").write_text("".join(json.dumps(own) + "\n" for own in lines))
     found = reported(run, out=tmp_path / "page.html", samples=0)[0]["run"]
     assert (found["health"], words in found["verdict"]) == (level, True)
+
+
+def test_a_grid_that_lost_a_run_has_not_failed(encoder, trained, tmp_path, few_charts):
+    rows = trained("classification").train
+    finetune_model(quick(encoder, train=rows, lr=[1e-2, 1e30], steps=12, out=tmp_path / "grid"))
+    runs = reported(tmp_path / "grid", out=tmp_path / "page.html")[0]
+    assert (runs.pop("grid")["health"], runs.popitem()[1]["health"]) == ("doubtful", "failed")
 
 
 def test_every_stored_run_gets_a_page_even_without_its_corpus(tmp_path, few_charts, capfd):

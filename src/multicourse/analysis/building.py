@@ -22,7 +22,7 @@ ROWS_OF_A_WORD, MOST_WORDS, SHORTEST_WORD = 120, 1000, 4
 FEWEST_WORDS_IN_A_CLAUSE = 3
 CHARACTERS_FOR_A_ROW, MOST_CHARACTERS = 2500, 100_000_000  # few sentences have two clauses, or a given word
 LONGEST_SENTENCE = 600  # characters
-ENDING = re.compile(r"""[.!?\u0964\u061f\u3002\uff01\uff1f]["'\u201d\u2019\u00bb\u300d]?$""")
+ENDING = re.compile(r"""[.!?\u0589\u061f\u06d4\u0964\u1362\u3002\uff01\uff1f]["'\u201d\u2019\u00bb\u300d]?$""")
 COMMAS, QUOTES = ",\u060c\uff0c", '"\u201c\u201d\u201e\u00ab\u00bb\u300c\u300d()'
 
 Classes = Mapping[str, Sequence[str]]  # sentences, by label
@@ -41,7 +41,7 @@ def built_tasks(settings: ProbeSettings, names: Iterable[str]) -> list[ProbingTa
             tasks.append(task)
             continue
         hint = " Are --conjunctions those of its language?" * (name == "coordination_inversion")
-        fault = f"--corpus has {len(sentences):,} sentences of 5 to 28 words, and too few of them suit {name}.{hint}"
+        fault = f"--corpus has {len(sentences):,} punctuated sentences of 5 to 28 words: too few for {name}.{hint}"
         if settings.tasks:
             raise InputError(fault)
         warn(fault)
@@ -103,7 +103,8 @@ class Pool:
             first, between, second, end = match.groups()
             sizes = [len(WORD.findall(own)) for own in (first, second)]
             if min(sizes) >= FEWEST_WORDS_IN_A_CLAUSE and sizes[0] != sizes[1]:
-                inverted = second[0].upper() + second[1:] + between + self._inside(first) + end
+                opening = second[0].title() if first[0].isupper() else second[0]
+                inverted = opening + second[1:] + between + self._inside(first) + end
                 by_longer[sizes[0] > sizes[1]].append((match[0], inverted))
         pairs = [pair for both in zip(by_longer[True], by_longer[False], strict=False) for pair in both]
         return _in_turn(random.Random(self.seed).sample(pairs, len(pairs)))
@@ -125,7 +126,7 @@ BUILDERS: dict[str, Callable[[Pool], Classes]] = {
 
 
 def _is_sentence(text: str) -> bool:
-    if len(text) > LONGEST_SENTENCE or not ENDING.search(text) or text[0].islower():
+    if len(text) > LONGEST_SENTENCE or not ENDING.search(text):
         return False
     return LENGTHS[0] <= len(WORD.findall(text)) < LENGTHS[-1]
 

@@ -61,7 +61,9 @@ def _stopped_early(train: Any, validation: Any, hidden: tuple[int, ...], seed: i
         best, best_score, best_epoch = model, -1.0, 0
         for epoch in range(MOST_EPOCHS):
             for _ in range(passes):
-                model.partial_fit(*train, classes=classes)
+                # scikit-learn makes a row of one-hot labels for each that it is given.
+                for rows in np.array_split(chance.permutation(len(train[1])), math.ceil(len(train[1]) / ROWS_AT_ONCE)):
+                    model.partial_fit(train[0][rows], train[1][rows], classes=classes)
             if (score := _accuracy(model, *validation)) > best_score:
                 best, best_score, best_epoch = copy.deepcopy(model), score, epoch
             if epoch - best_epoch == PATIENCE:

@@ -33,5 +33,6 @@ def _sentences(inputs: Sequence[Input], options: CorpusSettings) -> Iterator[str
         for done, origin in enumerate(inputs):
             reader = Reader(origin, options)
             for piece in pieces(reader.parts(), PIECE_LENGTH):
-                yield from (" ".join(piece.text[start:end].split()) for start, end in sentence_spans(piece.text))
+                spans = sentence_spans(piece.text, is_cased=not piece.text.islower())
+                yield from (" ".join(piece.text[start:end].split()) for start, end in spans)
                 show(min((done + reader.share_read) / len(inputs), 0.99), "")

@@ -1,7 +1,7 @@
 """A plain verdict on a run, from its log and its summary."""
 
-from collections.abc import Iterator
-from typing import Literal, NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal, NamedTuple
 
 from multicourse.core.loop import MOST_SKIPS_IN_A_ROW
 from multicourse.finetune.summaries import upwards
@@ -31,7 +31,10 @@ def verdict(run: Run) -> Finding | None:
 
 def _steadiness(run: Run) -> Iterator[Finding]:
     skips, last = len(run.series("skipped")), run.lines[-MOST_SKIPS_IN_A_ROW:]
-    if run.summary.get("diverged") or (len(last) == MOST_SKIPS_IN_A_ROW and all(line.get("skipped") for line in last)):
+    diverged = run.summary.get("diverged")  # of a grid, its members' names
+    if diverged and isinstance(diverged, list):
+        yield Finding("doubtful", f"These runs diverged, and were left out: {', '.join(diverged)}.")
+    elif diverged or (len(last) == MOST_SKIPS_IN_A_ROW and all(line.get("skipped") for line in last)):
         yield Finding("failed", "It diverged: its gradients stopped being finite. Lower --lr.")
     elif skips and skips > max(MANY_SKIPS * run.lines[-1]["step"], MOST_SKIPS_IN_A_ROW):
         yield Finding("doubtful", f"{skips:,} steps were skipped, as their gradients were not finite.")
@@ -62,31 +65,32 @@ def _pretraining(run: Run) -> Iterator[Finding]:
 
 
 def _tasks(run: Run) -> Iterator[Finding]:
-    summary = run.summary if run.is_finished else {}
-    for task in summary.get("tasks", {"": summary}).values():
-        if baseline := task.get("baseline"):
-            metric = task["metric"]
-            own, theirs = task["metrics"][metric], baseline["metrics"].get(metric, 0)
-            figures = f"{metric} {own:.3g}, against {theirs:.3g} for always {baseline['always']}"
-            if upwards(metric, own) > upwards(metric, theirs):
-                yield Finding("healthy", f"{task['task']}: {figures}.")
-            else:
-                yield Finding("doubtful", f"{task['task']} is no better than a constant answer: {figures}.")
-    if "ways" in summary and (accuracy := summary["accuracy"]) is not None:
+    summary = run.summary
+    if not run.is_finished:
+        if len(losses := run.series("eval/loss")) > 1:
+            level: Level = "healthy" if min(losses[1:]) < losses[0] else "too early"
+            yield Finding(level, f"The held-out loss has gone from {losses[0]:.3g} to {losses[-1]:.3g}.")
+    elif "ways" in summary and (accuracy := summary["accuracy"]) is not None:
         is_above = accuracy - (summary["ci95"] or 0) > 1 / summary["ways"]
         figures = f"Accuracy {accuracy:.3g} on the dev classes, where chance gives {1 / summary['ways']:.3g}."
         yield Finding("healthy" if is_above else "doubtful", figures)
-    elif not any("baseline" in task for task in summary.get("tasks", {"": summary}).values()):
-        yield from _by_the_losses(run)
+    else:
+        yield from (_of_task(task) for task in summary.get("tasks", {"": summary}).values() if "metrics" in task)
 
 
-def _by_the_losses(run: Run) -> Iterator[Finding]:
-    losses = run.series("eval/loss")
-    if len(losses) > 1:
-        level: Level = "healthy" if min(losses[1:]) < losses[0] else "doubtful"
-        yield Finding(level, f"The held-out loss went from {losses[0]:.3g} to {losses[-1]:.3g}.")
-    elif losses:
-        yield Finding("too early", "It was scored only once, which shows no trend.")
+def _of_task(task: Mapping[str, Any]) -> Finding:
+    metric, baseline = task["metric"], task.get("baseline")
+    own = task["metrics"][metric]
+    if not baseline:
+        is_nothing = metric != "rmse" and own <= 0
+        return Finding(
+            "doubtful" if is_nothing else "healthy", f"{task['task']}: {metric} {own:.3g}, with no baseline."
+        )
+    theirs = baseline["metrics"].get(metric, 0)
+    figures = f"{metric} {own:.3g}, against {theirs:.3g} for always {baseline['always']}"
+    if upwards(metric, own) > upwards(metric, theirs):
+        return Finding("healthy", f"{task['task']}: {figures}.")
+    return Finding("doubtful", f"{task['task']} is no better than a constant answer: {figures}.")
 
 
 def _progress(run: Run) -> float:

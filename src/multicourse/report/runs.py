@@ -90,7 +90,15 @@ def _runs_at(path: Path, name: str) -> Iterator[Run]:
     record, settings = folder.record(), read_mapping(path / CONFIG) if (path / CONFIG).is_file() else {}
     settings = {key: value for key, value in settings.items() if key not in SAME_FOR_THE_READER}
     stage = str(record.get("stage"))
-    yield Run(name, path, stage, settings, _summary(path / SUMMARY), _lines(path / METRICS), "parent" in record)
+    yield Run(
+        name,
+        path,
+        stage,
+        settings,
+        _summary(path / SUMMARY),
+        _lines(path / METRICS),
+        stage == "pretrain" and "parent" in record,
+    )
     within = {child.name for child in path.iterdir() if _is_ours(child)}
     for member in (member for member in record.get("members", []) if member in within):
         for run in _runs_at(path / member, f"{name}/{member}"):

@@ -19,6 +19,7 @@ from multicourse.soup.cooking import cook
 from multicourse.soup.members import Member
 from multicourse.workflows.settings import SoupSettings
 
+FOR_A_TASK = {*ReadingSettings.model_fields, "task", "data", "seed", "precision"}
 NOT_FOR_FINETUNE = {"model", "task", "data", "train", "dev", "out", "seeds", "max_minutes", "dry_run"}
 
 
@@ -59,15 +60,19 @@ def _corpus_judge(settings: SoupSettings, uniform: Path, members: Sequence[Membe
 def _task_judge(settings: SoupSettings, uniform: Path, members: Sequence[Member]) -> Judge:
     from multicourse.finetune.judge import FinetuningJudge, TaskJudge, has_task_head
 
-    shared = settings.model_dump(include={*ReadingSettings.model_fields, "task", "data", "seed", "precision"})
-    shared["model"] = uniform
     if has_task_head(uniform) and not (settings.train or settings.finetune):
-        return TaskJudge(EvaluateSettings(**shared, sample=settings.sample), settings.metric, 1 - settings.report_share)
+        exam = EvaluateSettings(**settings.model_dump(include=FOR_A_TASK), model=uniform, sample=settings.sample)
+        return TaskJudge(exam, settings.metric, 1 - settings.report_share)
+    return FinetuningJudge(finetuning_for(settings, uniform), settings.sample, 1 - settings.report_share)
 
+
+def finetuning_for(settings: SoupSettings, model: Path) -> FinetuneSettings:
+    """How a member without a head is trained before it is scored."""
     options = {name.replace("-", "_"): value for name, value in settings.finetune.items()}
     if fixed := sorted(options.keys() & NOT_FOR_FINETUNE):
         raise InputError(f"--finetune cannot set {fixed[0]}.")
+    shared = settings.model_dump(include=FOR_A_TASK) | {"model": model}
     shared |= {"task": [settings.task] if settings.task else [], "train": settings.train, "metric": settings.metric}
     if settings.data and Path(settings.data).expanduser().is_file():
         shared |= {"data": None, "dev" if settings.train else "train": settings.data}
-    return FinetuningJudge(FinetuneSettings.load(**shared | options), settings.sample, 1 - settings.report_share)
+    return FinetuneSettings.load(**shared | options)

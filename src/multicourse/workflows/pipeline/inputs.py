@@ -16,7 +16,7 @@ from multicourse.core.layout import Layout
 from multicourse.core.tokenization import load_tokenizer, tokenizer_fingerprint
 from multicourse.core.training_settings import RunSettings, TrainingSettings
 from multicourse.courses.curriculum import Curriculum
-from multicourse.finetune.augment.augmenter import require_editable
+from multicourse.finetune.augment.augmenter import Augmenter, require_editable
 from multicourse.finetune.data.training_data import read_training_data
 from multicourse.finetune.export import Origin
 from multicourse.finetune.meta.classes import Classes, split_classes
@@ -32,9 +32,15 @@ from multicourse.pretrain.corpus.store import MANIFEST
 from multicourse.pretrain.recipes import chosen, recipe
 from multicourse.workflows.pipeline.plan import TRAINING, Step, in_stage
 from multicourse.workflows.pipeline.settings import PipelineSettings
+from multicourse.workflows.soup import finetuning_for
 
 # These count by their content, so they may move.
-SOURCES = {"corpus", "tokenizer", "init_from", "generator", "from_", "model", "models", "tasks", "data", "train", "dev"}
+SOURCES = {"corpus", "tokenizer", "init_from", "generator", "from_", "model", "models"}
+SOURCES |= {"task", "tasks", "data", "train", "dev", "resemble"}
+ALSO_IGNORED = {
+    "pretrain": {"eval_every", "eval_sequences", "courses", "skip_losses"},  # the last two count as sets
+    "ingredients": {"eval_every", "only"},
+}
 INCIDENTAL = RunSettings.model_fields.keys() - {"precision", "eval_every"}
 
 
@@ -55,8 +61,7 @@ class Inputs:
             if step.name in TRAINING:
                 self._check_devices(step)
             contents = getattr(self, f"_{step.name}")(step.settings, bool(step.reads))
-        sources = SOURCES - {"tasks"} if step.name == "probe" else SOURCES
-        ignored = sources | INCIDENTAL | ({"eval_every"} if step.name in ("pretrain", "ingredients") else set())
+        ignored = SOURCES | INCIDENTAL | ALSO_IGNORED.get(step.name, set())
         decisive = step.settings.model_dump(exclude=ignored, exclude_defaults=True)
         return xxhash.xxh3_128_hexdigest(json.dumps([decisive, contents], sort_keys=True).encode())
 
@@ -69,7 +74,12 @@ class Inputs:
         Curriculum.of(settings, frozen_generator=settings.freeze_generator)
         start.Origin.of(settings)
         models = [own and Origin.of(own).fingerprint for own in (settings.init_from, settings.generator)]
-        return [models, None if is_fed else self._text(settings)]
+        return [
+            models,
+            sorted(set(settings.courses)),
+            sorted(set(settings.skip_losses)),
+            None if is_fed else self._text(settings),
+        ]
 
     def _ingredients(self, settings: Any, _: bool) -> Any:
         for name in chosen(settings.only):
@@ -79,11 +89,11 @@ class Inputs:
         return self._own_text("ingredients", settings)
 
     def _soup(self, settings: Any, _: bool) -> Any:
-        members = len(chosen(next(step.settings.only for step in self.steps if step.name == "ingredients")))
-        if len(settings.weights) not in (0, members):
+        if len(settings.weights) not in (0, members := len(settings.models)):
             raise InputError(f"--weights needs one number for each of the {members} ingredients.")
-        files = [Path(own).expanduser() for own in (*settings.train, *filter(None, [settings.data]))]
-        return [self._own_text("soup", settings), [self._content(own) for own in files if own.exists() or own.suffix]]
+        if settings.names_a_task:
+            return self._finetune(finetuning_for(settings, Path("soup")), is_fed=True)
+        return self._own_text("soup", settings)
 
     def _multitask(self, settings: Any, is_fed: bool) -> Any:
         return [self._encoder(settings, is_fed), [[name, own.fingerprint] for name, own in read_mix(settings).items()]]
@@ -104,14 +114,21 @@ class Inputs:
             data = read_training_data(settings, name)
             if settings.augment:
                 require_editable(data.task.kind)
-            fingerprints.append(data.fingerprint)
+            fingerprints.append([name and data.task.name, data.task.seq_len, data.task.epochs, data.fingerprint])
+        if settings.augment:
+            Augmenter.of(settings)
         return [self._encoder(settings, is_fed), fingerprints]
 
     def _probe(self, settings: Any, _: bool) -> Any:
         files, built = chosen_tasks(settings)
         tasks = [read_task(name, path, settings).fingerprint for name, path in files.items()]
         text = CorpusSettings(corpus=settings.corpus)
-        return [self._encoder(settings, is_fed=False), tasks, self._prepare(text, False) if built else None]
+        return [
+            self._encoder(settings, is_fed=False),
+            list(files),
+            tasks,
+            built and [built, self._prepare(text, False)],
+        ]
 
     def _check_devices(self, step: Step) -> None:
         options = step.settings.model_dump(include={"deepspeed", "precision", "batch_size", "micro_batch_size"})
@@ -154,11 +171,7 @@ class Inputs:
             return [origin.config, origin.split, list(map(self._input, origin.files)) or origin.name]
         return repr(origin)
 
-    def _content(self, path: Path) -> Any:
-        if path.is_dir():
-            return [self._content(own) for own in sorted(path.glob("[!.]*"))]
-        if not path.exists():
-            raise InputError(f"{path}: no such file.")
+    def _content(self, path: Path) -> str:
         status = path.stat()
         stamp = xxhash.xxh3_64_hexdigest(repr((path.resolve(), status.st_size, status.st_mtime_ns)).encode())
         self.used[stamp] = self.used.get(stamp) or self.known.get(stamp) or checksum(path)

@@ -10,8 +10,8 @@ from pathlib import Path
 from tempfile import NamedTemporaryFile
 
 from multicourse.core.errors import InputError, MulticourseError
-from multicourse.core.run_folder import RunFolder
-from multicourse.core.settings import Settings
+from multicourse.workflows.pipeline.plan import Step
+from multicourse.workflows.pipeline.shelf import is_finished
 
 
 def launcher_words(launcher: str) -> list[str]:
@@ -25,19 +25,17 @@ def launcher_words(launcher: str) -> list[str]:
     return [program, *options, "--module" if Path(name).name == "deepspeed" else "-m", "multicourse"]
 
 
-def launched(launcher: str, stage: str, settings: Settings, out: Path) -> bool:
-    """Whether the stage is finished. Its settings lie beside `out`, which every machine can see."""
-    with NamedTemporaryFile("w", encoding="utf-8", dir=out.parent, prefix=f".{stage}-", suffix=".yaml") as file:
-        file.write(settings.to_yaml())
+def launch(launcher: str, step: Step) -> None:
+    """Its settings lie beside its folder, which every machine can see."""
+    with NamedTemporaryFile("w", encoding="utf-8", dir=step.path.parent, prefix=".", suffix=".yaml") as file:
+        file.write(step.settings.to_yaml())
         file.flush()
-        process = subprocess.Popen([*launcher_words(launcher), stage, "--config", file.name], stdout=2)
+        process = subprocess.Popen([*launcher_words(launcher), step.name, "--config", file.name], stdout=2)
         was_stopped = _waited_for(process)
-    is_finished = bool(RunFolder(out).summary)
-    if process.returncode and not (was_stopped or is_finished):
-        raise MulticourseError(f"{stage} failed with status {process.returncode}. The same command resumes there.")
-    if was_stopped and is_finished:
+    if process.returncode and not (was_stopped or is_finished(step)):
+        raise MulticourseError(f"{step.name} failed with status {process.returncode}. The same command resumes there.")
+    if was_stopped and is_finished(step):
         raise KeyboardInterrupt
-    return is_finished
 
 
 def _waited_for(process: subprocess.Popen[bytes]) -> bool:

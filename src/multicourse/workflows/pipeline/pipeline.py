@@ -4,12 +4,11 @@ import gc
 import math
 import time
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
-
-import xxhash
 
 from multicourse.core.cluster import world_size
 from multicourse.core.command import imported
@@ -20,10 +19,10 @@ from multicourse.core.run_folder import SUMMARY, RunFolder, claim_run_folder, pr
 from multicourse.report.page import write_report
 from multicourse.report.settings import ReportSettings
 from multicourse.workflows.pipeline.inputs import Inputs
-from multicourse.workflows.pipeline.launching import launched, launcher_words
+from multicourse.workflows.pipeline.launching import launch, launcher_words
 from multicourse.workflows.pipeline.plan import COMMANDS, TRAINING, Step, in_stage, own_options, planned
 from multicourse.workflows.pipeline.settings import REPORT, PipelineSettings
-from multicourse.workflows.pipeline.shelf import COMMAND, Shelf
+from multicourse.workflows.pipeline.shelf import COMMAND, Shelf, is_finished, whole_key
 
 PAGE, DEMO_DATA = "report.html", "demo-data"
 
@@ -34,7 +33,7 @@ def run_pipeline(settings: PipelineSettings) -> dict[str, Any]:
         raise InputError("The pipeline starts the launcher itself. Run it without one, and give that as --launcher.")
     deadline = time.monotonic() + 60 * (settings.max_minutes or math.inf)
     protect_inputs(settings, settings.model, settings.data, *settings.corpus)
-    with claim_run_folder(settings, COMMAND) as folder:
+    with ExitStack() as afterwards, claim_run_folder(settings, COMMAND) as folder:
         out, shelf = folder.path, Shelf(folder.path)
         with TemporaryDirectory() as scratch:
             inputs = Inputs(settings, planned(settings, out, Path(scratch)), shelf.checksums)
@@ -44,7 +43,7 @@ def run_pipeline(settings: PipelineSettings) -> dict[str, Any]:
 
         if settings.overwrite:
             shelf.clear()
-        shelf.members, shelf.checksums = list(keys), inputs.used
+        shelf.checksums = inputs.used
         shelf.save()
         (out / SUMMARY).unlink(missing_ok=True)
         folder.write_config(settings)
@@ -53,8 +52,7 @@ def run_pipeline(settings: PipelineSettings) -> dict[str, Any]:
             stages = _run(planned(settings, out, out / DEMO_DATA), keys, shelf, settings, deadline)
         except MulticourseError:
             if report:  # it shows how the run went wrong
-                with suppress(MulticourseError, OSError):
-                    write_report(report)
+                afterwards.callback(_try_to_report, report)
             raise
         summary = {"finished": all(own["state"] in ("done", "kept") for own in stages.values()), "out": str(out)}
         summary |= {"stages": stages} | ({"report": str(out / PAGE)} if report else {})
@@ -89,20 +87,22 @@ def _checked(settings: PipelineSettings, inputs: Inputs, out: Path) -> tuple[dic
         return keys, ReportSettings(**own_options(settings, REPORT), runs=[out], out=out / PAGE, overwrite=True)
 
 
-def _whole_key(step: Step, own: str, shelf: Shelf) -> str:
-    return xxhash.xxh3_128_hexdigest(" ".join([own, *map(shelf.result_of, step.reads)]).encode())
+def _try_to_report(settings: ReportSettings) -> None:
+    with suppress(MulticourseError, OSError):
+        write_report(settings)
 
 
 def _forecast(steps: Sequence[Step], keys: Mapping[str, str], shelf: Shelf, settings: PipelineSettings) -> Any:
     states: dict[str, str] = {}
     for step in steps:
-        is_fed = all(states[name] == "kept" for name in step.reads) and not settings.overwrite
-        if not step.path.exists():
-            states[step.name] = "to do"
-        elif is_fed and shelf.keys.get(step.name) == _whole_key(step, keys[step.name], shelf):
-            states[step.name] = "kept" if shelf.is_finished(step.name) else "to resume"
+        is_fed = all(states[own.name] == "kept" for own in step.reads) and not settings.overwrite
+        key = whole_key(step, keys[step.name]) if is_fed else ""
+        if step.path.exists() and shelf.keys.get(step.name) == key:
+            states[step.name] = "kept" if is_finished(step) else "to resume"
+        elif shelf.has_aside(step.name, key):
+            states[step.name] = "to bring back"
         else:
-            states[step.name] = "to redo"
+            states[step.name] = "to redo" if step.path.exists() else "to do"
     return {step.name: {"state": states[step.name], "out": str(step.path)} for step in steps}
 
 
@@ -111,25 +111,25 @@ def _run(
 ) -> dict[str, dict[str, str]]:
     states = dict.fromkeys(keys, "to do")
     for step in steps:
-        shelf.make_room(step.name, _whole_key(step, keys[step.name], shelf))
-        if shelf.is_finished(step.name):
+        shelf.make_room(step.name, whole_key(step, keys[step.name]))
+        if is_finished(step):
             states[step.name] = "kept"
             continue
         say(f"\n== {step.name} ==")
         with in_stage(step.name):
-            states[step.name] = "done" if _take(step, settings.launcher, deadline) else "stopped"
+            _take(step, settings.launcher, deadline)
+        states[step.name] = "done" if is_finished(step) else "stopped"
         if states[step.name] == "stopped" or time.monotonic() > deadline:
             break
     return {step.name: {"state": states[step.name], "out": str(step.path)} for step in steps}
 
 
-def _take(step: Step, launcher: str | None, deadline: float) -> bool:
-    """Whether it is finished."""
-    settings = step.settings
+def _take(step: Step, launcher: str | None, deadline: float) -> None:
     if step.name in TRAINING and math.isfinite(deadline):
-        settings = settings.replace(max_minutes=max((deadline - time.monotonic()) / 60, 1e-9))
+        left = max((deadline - time.monotonic()) / 60, 1e-9)
+        step = replace(step, settings=step.settings.replace(max_minutes=left))
     if step.name in TRAINING and launcher:
-        return launched(launcher, step.name, settings, step.path)
-    result = imported(step.command.work)(settings)
-    gc.collect()  # the device needs room for the next
-    return result.get("finished", True)
+        launch(launcher, step)
+    else:
+        imported(step.command.work)(step.settings)
+        gc.collect()  # the device needs room for the next

@@ -13,6 +13,7 @@ from multicourse.finetune.commands import FINETUNE, META, MULTITASK
 from multicourse.finetune.task import is_built_in, task_names
 from multicourse.pretrain.commands import INGREDIENTS, PREPARE, PRETRAIN
 from multicourse.pretrain.corpus.settings import CorpusSettings
+from multicourse.pretrain.recipes import chosen
 from multicourse.workflows.commands import SOUP
 from multicourse.workflows.pipeline.demo_data import placed
 from multicourse.workflows.pipeline.settings import STAGES, PipelineSettings
@@ -27,7 +28,7 @@ SET_BY_THE_PIPELINE = {"out", "overwrite", "dry_run", "max_minutes", "model", "m
 class Step:
     command: Command
     settings: Any
-    reads: list[str]  # the stages whose results it takes
+    reads: list["Step"]  # those whose results it takes
 
     @property
     def name(self) -> str:
@@ -36,6 +37,11 @@ class Step:
     @property
     def path(self) -> Path:
         return Path(self.settings.out)
+
+    @property
+    def results(self) -> list[Path]:
+        """The folders that it must finish."""
+        return [self.path / own for own in chosen(self.settings.only)] if self.name == "ingredients" else [self.path]
 
 
 @contextmanager
@@ -58,7 +64,7 @@ def planned(pipeline: PipelineSettings, out: Path, demo_data: Path) -> list[Step
     for name in (name for name in STAGES if name in pipeline.sections):
         with in_stage(name):
             settings, reads = _settings(name, pipeline, steps, demo_data)
-            steps[name] = Step(COMMANDS[name], settings.replace(out=out / name), reads)
+            steps[name] = Step(COMMANDS[name], settings.replace(out=out / name), [steps[own] for own in reads])
     return list(steps.values())
 
 
@@ -89,14 +95,19 @@ def _settings(name: str, pipeline: PipelineSettings, before: dict[str, Step], de
     if name == "ingredients":
         return load(name, from_=before["pretrain"].path, corpus=prepared), ["pretrain"]
     if name == "soup":
-        settings = load(name, models=[before["ingredients"].path])
+        settings = load(name, models=before["ingredients"].results)
         needs_text = settings.is_scored and not (settings.names_a_task or settings.corpus)
-        return settings.replace(corpus=prepared) if needs_text else _with_data(settings, [settings.task], pipeline), [
-            "ingredients"
-        ]
+        settings = settings.replace(corpus=prepared) if needs_text else _with_data(settings, [settings.task], pipeline)
+        return settings, ["ingredients"]
     if name == "probe":
         models = [*filter(None, [pipeline.model]), *(before[stage].path for stage in encoders)]
-        return load(name, model=models, corpus=[] if "data" in pipeline.sections[name] else pipeline.corpus), encoders
+        reader = before.get("prepare") or before.get("pretrain")
+        text = (
+            reader.settings.model_dump(include={"corpus", "text_field", "encoding"})
+            if reader
+            else {"corpus": pipeline.corpus}
+        )
+        return load(name, model=models, **{} if {"data", "corpus"} & pipeline.sections[name].keys() else text), encoders
     settings = load(name, model=before[encoders[-1]].path if encoders else pipeline.model)
     return _with_data(settings, settings.task if name == "finetune" else settings.tasks, pipeline), encoders[-1:]
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Self
 from pydantic import BeforeValidator, PositiveFloat, model_validator
 
 from multicourse.core.settings import Location, Settings, Several, spelled_as_field
-from multicourse.core.training_settings import Precision, Seed
+from multicourse.core.training_settings import OptimiserSettings, Precision, Seed
 
 STAGES = ("prepare", "pretrain", "ingredients", "soup", "multitask", "meta", "finetune", "probe")
 REPORT = "report"
@@ -19,8 +19,8 @@ def _as_options(value: Any) -> Any:
         value = value.lower() == "true"
     if value is None or value is True:
         return {}
-    if isinstance(value, str) and "=" in value:
-        value = dict(pair.split("=", 1) for pair in re.split(r",(?=[\w-]+=)", value) if "=" in pair)
+    if isinstance(value, str) and re.match(r"[\w-]+=", value):
+        value = dict(pair.split("=", 1) for pair in re.split(r",(?=[\w-]+=)", value))
     if isinstance(value, Mapping):
         return {spelled_as_field(name): own for name, own in value.items()}
     if value is not False:
@@ -93,7 +93,7 @@ class PipelineSettings(StageSections):
         for name in {*STAGES, REPORT} & below.keys() & above.keys():
             first, second = (StageSections(**{name: own[name]}).model_dump()[name] for own in (below, above))
             if isinstance(first, dict) and isinstance(second, dict):
-                layered[name] = first | second
+                layered[name] = OptimiserSettings._layered(first, second)
         return layered
 
     @model_validator(mode="after")

@@ -9,15 +9,18 @@ from multicourse.core.files import checksum, remove_folder, write_json
 from multicourse.core.run_folder import FORMAT, RECORD, RunFolder, is_run
 from multicourse.pretrain.corpus.store import MANIFEST
 from multicourse.soup.sources import RECIPE
+from multicourse.workflows.pipeline.plan import Step
 from multicourse.workflows.pipeline.settings import STAGES
 
 COMMAND, OUTDATED = "pipeline", "outdated"
+GIVEN = (MANIFEST, "*.safetensors", "encoder/*.safetensors", "model/*.safetensors")
 
 
 class Shelf:
     def __init__(self, path: Path) -> None:
         record = RunFolder(path).record() if is_run(path) else {}
-        self.path, self.members = path, record.get("members", [])
+        self.path = path
+        self.members: list[str] = []  # the stages reached. The folders of later ones may be out of date
         self.keys: dict[str, str] = record.get("keys", {})
         self.checksums: dict[str, str] = record.get("checksums", {})
 
@@ -31,16 +34,8 @@ class Shelf:
                 remove_folder(self.path / name)
         self.keys = {}
 
-    def is_finished(self, stage: str) -> bool:
-        path = self.path / stage
-        return (path / MANIFEST).is_file() or (path / RECIPE).is_file() or bool(RunFolder(path).summary)
-
-    def result_of(self, stage: str) -> str:
-        """A digest of what a finished stage gives to the next."""
-        path = self.path / stage
-        patterns = {"prepare": MANIFEST, "pretrain": "encoder/*.safetensors", "ingredients": "*/encoder/*.safetensors"}
-        files = sorted(path.glob(patterns.get(stage, "*.safetensors" if stage == "soup" else "model/*.safetensors")))
-        return xxhash.xxh3_128_hexdigest(" ".join(map(checksum, files)).encode())
+    def has_aside(self, stage: str, key: str) -> bool:
+        return self._aside(stage, key).exists()
 
     def make_room(self, stage: str, key: str) -> None:
         """A run that was made from something else is kept aside, and comes back if the inputs do."""
@@ -52,9 +47,21 @@ class Shelf:
                 aside = aside.with_name(f"{aside.name}+")
             say(f"The inputs of {stage} have changed. Its run is kept as {path.rename(aside)}")
         self.keys[stage] = key
+        self.members.append(stage)
         self.save()
-        if not path.exists() and self._aside(stage, key).exists():
+        if not path.exists() and self.has_aside(stage, key):
             self._aside(stage, key).rename(path)
 
     def _aside(self, stage: str, key: str) -> Path:
         return self.path / OUTDATED / f"{stage}-{key[:12]}"
+
+
+def is_finished(step: Step) -> bool:
+    return all((own / MANIFEST).is_file() or (own / RECIPE).is_file() or RunFolder(own).summary for own in step.results)
+
+
+def whole_key(step: Step, own: str) -> str:
+    """With the content of what the finished stages before it give."""
+    folders = [folder for earlier in step.reads for folder in earlier.results]
+    files = [file for folder in folders for pattern in GIVEN for file in sorted(folder.glob(pattern))]
+    return xxhash.xxh3_128_hexdigest(" ".join([own, *map(checksum, files)]).encode())

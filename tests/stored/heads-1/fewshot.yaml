@@ -1,0 +1,26 @@
+format: 1
+text_field: []
+label_field: null
+kind: null
+encoding: null
+decimal: auto
+sheet: null
+skip_bad_lines: false
+ways: 3
+shots: 1
+queries: 15
+inner_steps: null
+inner_lr: null
+freeze: []
+model: meta
+method: maml
+data:
+- intents.csv
+train: []
+episodes: 4
+unseen_by: null
+seed: 0
+seq_len: null
+precision: fp32
+out: null
+overwrite: false
