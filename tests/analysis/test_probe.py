@@ -85,6 +85,10 @@ def test_models_are_compared_with_baselines_and_a_stopped_run_goes_on(encoder, t
     [
         ('tr\tA\t" Café , one\ntr\tB\ttwo\nva\tA\tthree\nte\tB\tfour\n', "utf-8"),
         ('te\tB\tx\tfour\r\n\r\nTR\tA\tx\t" Café , one\r\ntr\tB\tx\ttwo\r\nva\tA\tx\tthree', "utf-16"),
+        (
+            '"tr"\t"A"\t""" Café , one"\t"x"\n"tr"\t"B"\t"two"\t""\n"va"\t"A"\t"three"\t""\n"te"\t"B"\t"four"\t""',
+            "utf-8",
+        ),
         ('split;label;text\ntrain;A;""" Café , one"\ntrain;B;two\ndev;A;three\ntest;B;four\n', "cp1252"),
     ],
 )

@@ -1,10 +1,12 @@
 """Probing tasks in SentEval's format: lines of tr, va or te, a label and a sentence, with tabs between."""
 
 import random
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import xxhash
 
@@ -17,6 +19,7 @@ from multicourse.core.table_records import TITLE_LINES, Hints
 from multicourse.core.tables import read_table
 from multicourse.finetune.data.cells import CellError, as_label, is_blank
 from multicourse.finetune.data.labelled import name_of_file
+from multicourse.finetune.data.table import SAMPLE_ROWS
 from multicourse.pretrain.corpus.sources import ABOUT_THE_DATA
 
 PARTS = TRAIN, VALIDATION, TEST = "tr", "va", "te"
@@ -88,26 +91,36 @@ def read_task(name: str, path: Path, settings: ProbeSettings) -> ProbingTask:
 
 
 def _rows(path: Path, encoding: str | None) -> list[Row]:
-    rows, above = list[Row](), 0
-    for line, values in read_table(path, encoding=encoding, hints=Hints(has_header=False, plain_tabs=True)):
-        cells = list(values.values())
-        while len(cells) > 3 and is_blank(cells[-1]):
-            cells.pop()
-        part = SPELLINGS.get(str(cells[0]).strip(' "').lower())
-        if not (part or rows) and above <= TITLE_LINES:
+    def read(*, plain_tabs: bool) -> Iterator[tuple[int, list[Any]]]:
+        records = read_table(path, encoding=encoding, hints=Hints(has_header=False, plain_tabs=plain_tabs))
+        return ((line, list(values.values())) for line, values in records)
+
+    # SentEval's sentences open quotations that they never close. A file that quotes its first cells quotes all.
+    sample = [cells for _, cells in islice(read(plain_tabs=True), SAMPLE_ROWS)]
+    is_quoted = any(str(cells[0]).startswith('"') and _part(cells[0]) for cells in sample)
+    lengths = Counter[int]()
+    for cells in sample:
+        lengths.update({column: len(str(cell or "")) for column, cell in enumerate(cells) if column > 1})
+    column, rows, above = max(lengths, key=lengths.__getitem__, default=2), list[Row](), 0
+    for line, cells in read(plain_tabs=not is_quoted):
+        if not ((part := _part(cells[0])) or rows) and above <= TITLE_LINES:
             above += 1
             say(f"{path}, line {line}: taken for a header.")
             continue
         try:
-            label = as_label(cells[1]) if len(cells) > 2 else None
+            label = as_label(cells[1]) if len(cells) > column else None
         except CellError:
             label = None
-        if not (part and label) or is_blank(cells[-1]):
-            raise InputError(f"{path}, line {line}: a row should be tr, va or te, then a label, and a sentence last.")
+        if not (part and label) or is_blank(cells[column]):
+            raise InputError(f"{path}, line {line}: a row should be tr, va or te, then a label, and a sentence.")
         if len(rows) == MOST_ROWS:
             raise InputError(f"{path} has more than the {MOST_ROWS:,} rows that a probing task may have.")
-        rows.append(Row(part, label, " ".join(str(cells[-1]).split())))
+        rows.append(Row(part, label, " ".join(str(cells[column]).split())))
     return rows
+
+
+def _part(cell: Any) -> str | None:
+    return SPELLINGS.get(str(cell).strip(' "').lower())
 
 
 def _is_about_the_data(path: Path) -> bool:
