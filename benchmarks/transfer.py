@@ -88,7 +88,7 @@ def main() -> None:
     }
     for trial, seed in product(trials, options.seeds):
         after = None if trial[0] == PLAIN else name_of(trial[0], seed)
-        jobs[name_of(*trial, seed)] = Job(partial(fine_tune, *trial, seed, options), after)
+        jobs[name_of(*trial, seed)] = Job(partial(fine_tune, *trial, seed=seed, options=options), after)
     results = results_of(jobs, options)
 
     def scores(*trial: Any) -> list[float]:

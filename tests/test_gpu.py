@@ -65,3 +65,11 @@ def test_meta_learning_lowers_the_loss_and_its_encoder_is_scored(on_gpus, tmp_pa
     assert sum(losses[-10:]) < 0.8 * sum(losses[:10])
     method = "anil" if algorithm == "anil" else "maml"
     assert on_gpus("fewshot", *shape, *flags(model=tmp_path / "run", method=method))["accuracy"] > 0.4
+
+
+@pytest.mark.usefixtures("on_gpus")
+def test_a_model_is_like_itself(tmp_path):
+    model, text = write_encoder(tmp_path / "encoder"), write_rows(tmp_path / "text.csv", intents(360))
+    command = [BIN / "python", "-m", "multicourse", "similarity", model, model, "--text", text, "--json"]
+    layers = json.loads(output_of(start(command, env=GPU_ENVIRONMENT)))["layers"]
+    assert [layer["cka"] for layer in layers] == pytest.approx([1, 1], abs=1e-3)

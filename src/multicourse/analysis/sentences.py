@@ -19,7 +19,7 @@ def drawn_sentences(
     locations: Sequence[str], settings: LayerSettings, characters: int, is_wanted: Callable[[str], bool] = bool
 ) -> list[str]:
     """In a shuffle that does not depend on the files' order. No `locations` means the demo corpus."""
-    options = CorpusSettings(corpus=locations, text_field=settings.text_field, encoding=settings.encoding)
+    options = CorpusSettings(corpus=list(locations), text_field=settings.text_field, encoding=settings.encoding)
     inputs: list[Input] = []
     for source in find_sources(options):
         if not isinstance(source, RawSource):

@@ -39,7 +39,7 @@ def compare_layers(settings: SimilaritySettings) -> dict[str, Any]:
     choose_precision(settings.precision, local_device())
     subjects = [Subject.at(location, settings) for location in settings.models]
     with explaining_memory_errors("Lower --sample."):
-        result = _across_inner_loops(*subjects, settings=settings) if settings.data else _between(subjects, settings)
+        result = _across_inner_loops(subjects[0], settings) if settings.data else _between(subjects, settings)
     return {"models": settings.models, "pooling": settings.pooling} | result
 
 

@@ -61,7 +61,7 @@ def _task_judge(settings: SoupSettings, uniform: Path, members: Sequence[Member]
     from multicourse.finetune.judge import FinetuningJudge, TaskJudge, has_task_head
 
     if has_task_head(uniform) and not (settings.train or settings.finetune):
-        exam = EvaluateSettings(**settings.model_dump(include=FOR_A_TASK), model=uniform, sample=settings.sample)
+        exam = EvaluateSettings(**settings.model_dump(include=FOR_A_TASK), model=str(uniform), sample=settings.sample)
         return TaskJudge(exam, settings.metric, 1 - settings.report_share)
     return FinetuningJudge(finetuning_for(settings, uniform), settings.sample, 1 - settings.report_share)
 

@@ -53,7 +53,7 @@ class Inputs:
 
     def __post_init__(self) -> None:
         self._start = Origin.of(self.pipeline.model) if self.pipeline.model else None
-        self._pretraining = next((step.settings for step in self.steps if step.name == "pretrain"), None)
+        self._pretraining: Any = next((step.settings for step in self.steps if step.name == "pretrain"), None)
 
     def key(self, step: Step) -> str:
         """Raises what the stage would, as far as that can be known now."""

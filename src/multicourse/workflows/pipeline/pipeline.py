@@ -84,7 +84,7 @@ def _checked(settings: PipelineSettings, inputs: Inputs, out: Path) -> tuple[dic
     if REPORT not in settings.sections:
         return keys, None
     with in_stage(REPORT):
-        return keys, ReportSettings(**own_options(settings, REPORT), runs=[out], out=out / PAGE, overwrite=True)
+        return keys, ReportSettings.load(**own_options(settings, REPORT), runs=[out], out=out / PAGE, overwrite=True)
 
 
 def _try_to_report(settings: ReportSettings) -> None:
