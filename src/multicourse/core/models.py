@@ -95,6 +95,7 @@ def load_model(
             dtype=dtype,
             use_safetensors=True,
             trust_remote_code=False,
+            use_kernels=False,  # by default, transformers swaps layers for code that it fetches from the hub
             ignore_mismatched_sizes=resized,
             output_loading_info=True,
         )
