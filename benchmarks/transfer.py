@@ -80,7 +80,7 @@ def main() -> None:
 
     arms = [(stage, "new") for stage in (PLAIN, *STAGES)]
     arms_to_adapt = [*arms, ("mt-dnn", "mnli")] if options.scitail else []
-    trials: list[Any] = [(*arm, task, None) for arm, task in product(arms, TARGETS)]
+    trials: list[tuple[str, str, str, int | None]] = [(*arm, task, None) for arm, task in product(arms, TARGETS)]
     trials += [(*arm, task, rows) for arm, task, rows in product(arms_to_adapt, ADAPTED, ROWS)]
     jobs = {
         name_of(stage, seed): Job(partial(train_stage, stage, seed, options))
@@ -88,7 +88,7 @@ def main() -> None:
     }
     for trial, seed in product(trials, options.seeds):
         after = None if trial[0] == PLAIN else name_of(trial[0], seed)
-        jobs[name_of(*trial, seed)] = Job(partial(fine_tune, *trial, seed=seed, options=options), after)
+        jobs[name_of(*trial, seed)] = Job(partial(fine_tune, *trial, seed, options), after)
     results = results_of(jobs, options)
 
     def scores(*trial: Any) -> list[float]:
