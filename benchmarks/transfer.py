@@ -86,9 +86,9 @@ def main() -> None:
         name_of(stage, seed): Job(partial(train_stage, stage, seed, options))
         for stage, seed in product(STAGES, options.seeds)
     }
-    for trial, seed in product(trials, options.seeds):
-        after = None if trial[0] == PLAIN else name_of(trial[0], seed)
-        jobs[name_of(*trial, seed)] = Job(partial(fine_tune, *trial, seed, options), after)
+    for (stage, head, task, size), seed in product(trials, options.seeds):
+        work = partial(fine_tune, stage, head, task, size, seed, options)
+        jobs[name_of(stage, head, task, size, seed)] = Job(work, None if stage == PLAIN else name_of(stage, seed))
     results = results_of(jobs, options)
 
     def scores(*trial: Any) -> list[float]:

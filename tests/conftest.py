@@ -1,3 +1,4 @@
+import gc
 import itertools
 import os
 import time
@@ -12,6 +13,10 @@ from tests.support import ROOT, small, write_stories
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each collection of garbage walks through all that has been imported
 
 
 @pytest.fixture(scope="session", autouse=True)

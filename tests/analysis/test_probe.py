@@ -27,7 +27,6 @@ def write_task(path, rows):
 @pytest.mark.parametrize(("kind", "most_logits"), [("linear", 10**6), ("linear", 0), ("mlp", 10**6)])
 def test_a_linear_probe_finds_a_plane_and_only_an_mlp_a_parity(monkeypatch, kind, most_logits):
     monkeypatch.setattr(classifiers, "MOST_EXACT_LOGITS", most_logits)
-    monkeypatch.setattr(classifiers, "MOST_EPOCHS", 8)
     points = np.random.default_rng(0).normal(size=(900, 2))
     vectors = np.c_[points * [1e-3, 1e3] + [0, 5e3], np.ones(900)].astype(np.float32)
     plane, parity = (

@@ -1,5 +1,6 @@
 """Runs each line's command in a new process that has its imports done. Prints its id, and then its exit status."""
 
+import gc
 import json
 import os
 import sys
@@ -9,6 +10,7 @@ from transformers import AutoModel, AutoTokenizer, ModernBertForMaskedLM  # noqa
 import multicourse.pretrain.pretraining  # noqa: F401
 from multicourse.cli import main
 
+gc.freeze()
 for line in sys.stdin:
     if (process := os.fork()) == 0:
         os._exit(main(json.loads(line)))

@@ -1,5 +1,6 @@
 """One rank of several: it runs commands in turn, in one process group. Importing this does the slow imports."""
 
+import gc
 import os
 
 import torch.distributed as dist
@@ -17,6 +18,7 @@ for target in (
     *(own.work for own in COMMANDS.values()),
 ):
     imported(target)
+gc.freeze()  # DeepSpeed collects garbage often, which would walk through every imported object
 
 
 def run_in_turn(rank, jobs, environment, output, errors):
