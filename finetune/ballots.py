@@ -37,7 +37,7 @@ class Ballot(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Member:
+class Voter:
     name: str
     ballots: dict[str, Ballot]  # by id, or else by the row's number
     has_ids: bool
@@ -65,7 +65,7 @@ def member_files(locations: Sequence[str]) -> list[Path]:
     return files
 
 
-def read_member(path: Path, settings: VoteSettings) -> Member:
+def read_member(path: Path, settings: VoteSettings) -> Voter:
     options = ReadingSettings(encoding=settings.encoding, label_field=settings.prediction_field)
     table = open_file(path, options, labelled=False)
     records = list(table.read(refuse))
@@ -77,12 +77,12 @@ def read_member(path: Path, settings: VoteSettings) -> Member:
         raise InputError(f"{path}: a prediction or a confidence {error}.") from None
 
 
-def _of_object(path: Path, values: dict[str, Any], options: ReadingSettings) -> Member:
+def _of_object(path: Path, values: dict[str, Any], options: ReadingSettings) -> Voter:
     beside = path.with_suffix(".confidences.json")
     confidences = open_file(beside, options, labelled=False).sample[0] if beside.is_file() else {}
     ballots = {key: Ballot(_value(own), as_number(confidences.get(key), "."), {}) for key, own in values.items()}
     has_texts = all(isinstance(own, str) for own in values.values())
-    return Member(str(path), ballots, True, beside.is_file() or (has_texts and _are_answers(list(values.values()))))
+    return Voter(str(path), ballots, True, beside.is_file() or (has_texts and _are_answers(list(values.values()))))
 
 
 def _are_answers(texts: Sequence[str]) -> bool:
@@ -93,7 +93,7 @@ def _are_answers(texts: Sequence[str]) -> bool:
     return not given or (2 * len(different) > len(given) and not are_words)
 
 
-def _of_table(name: str, table: Table, records: Sequence[Any], asked: str | None) -> Member:
+def _of_table(name: str, table: Table, records: Sequence[Any], asked: str | None) -> Voter:
     identity, confidence = names.named(table.columns, *names.IDS), names.named(table.columns, "confidence")
     column = prediction_column(table, [own for own in table.columns if own not in (identity, confidence)], (), asked)
     mark = decimal_mark((cell(values, confidence) for _, values in records), "auto") or "."
@@ -109,10 +109,10 @@ def _of_table(name: str, table: Table, records: Sequence[Any], asked: str | None
     holds_answers = names.named(table.columns, "no_answer_score", "prediction_text", "answers") is not None
     if names.named(table.columns, *names.QUESTIONS) and names.named(table.columns, *names.CONTEXTS):
         holds_answers |= _are_answers([ballot.value for ballot in ballots.values()])
-    return Member(name, ballots, identity is not None, holds_answers)
+    return Voter(name, ballots, identity is not None, holds_answers)
 
 
-def require_labels(member: Member) -> None:
+def require_labels(member: Voter) -> None:
     """A CSV holds quantities and tags as text, which would pass for labels."""
     values = {ballot.value for ballot in member.ballots.values() if ballot.value}
     if are_quantities(values) or any(as_list(value) or TAGS.fullmatch(value) for value in values):

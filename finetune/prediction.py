@@ -6,7 +6,7 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-from multicourse.core.console import progress_bar, say
+from multicourse.core.console import counted, progress_bar, say
 from multicourse.core.errors import InputError
 from multicourse.core.textfiles import refuse
 from multicourse.finetune.data.columns import find_columns
@@ -41,7 +41,8 @@ def predict_file(settings: PredictSettings) -> dict[str, Any]:
     columns = find_columns(table, settings, task, task.kind, labelled=False)
     reader, findings = ExampleReader(table, columns, task.kind), Findings()
     _look_through(table, reader, out, findings)
-    say(f"{table.name}: {out.rows:,} rows{' and no header' * (not table.has_header)}. Text: {', '.join(columns.text)}.")
+    size_and_header = counted(out.rows, "row") + " and no header" * (not table.has_header)
+    say(f"{table.name}: {size_and_header}. Text: {', '.join(columns.text)}.")
 
     with (
         running(settings, model, task, labels) as ready,

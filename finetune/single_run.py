@@ -9,7 +9,7 @@ import torch
 
 from multicourse.core.checkpoints import load_weights
 from multicourse.core.cluster import Cluster, join_cluster
-from multicourse.core.console import say
+from multicourse.core.console import counted, say
 from multicourse.core.dry_run import dry_run
 from multicourse.core.layout import Layout
 from multicourse.core.models import TASK_MODEL
@@ -95,7 +95,7 @@ class SingleRun:
         feed = Feed(kind, task, self.train, self.data.dev["dev"], self.findings, **order)
         stage, training = Finetuning(network, feed, settings), loop_settings(settings, feed.epochs.steps, feed.widest)
         layout = Layout.of(training, room=ROOM)
-        length = f"{training.train_minutes:g} min" if training.train_minutes else f"{training.steps:,} steps"
+        length = f"{training.train_minutes:g} min" if training.train_minutes else counted(training.steps, "step")
         trained = f"the head for {self.head.task.name}" if self.head else "its own head"
         say(
             f"{task.title or task.name}: {len(self.train):,} examples"

@@ -11,7 +11,7 @@ from multicourse.core.console import hushed, say, warn
 from multicourse.core.errors import InputError
 from multicourse.core.files import require_free, write_json
 from multicourse.core.table_writing import require_writable, table_writer
-from multicourse.finetune.ballots import Ballot, Member, member_files, read_member, require_labels
+from multicourse.finetune.ballots import Ballot, Voter, member_files, read_member, require_labels
 from multicourse.finetune.data import names
 from multicourse.finetune.data.cells import as_label, label_key
 from multicourse.finetune.data.labelled import LabelledReader, given_task
@@ -90,7 +90,7 @@ def vote_predictions(settings: VoteSettings) -> dict[str, Any]:
     return result | ({"metrics": _scored(out, settings, None), "others": scores} if is_scored else {})
 
 
-def _is_qa(settings: VoteSettings, members: Sequence[Member]) -> bool:
+def _is_qa(settings: VoteSettings, members: Sequence[Voter]) -> bool:
     """By --kind, or else by the labelled data, or else by the looks of the predictions."""
     kind = settings.kind
     if not kind and (settings.data or settings.task):
@@ -119,7 +119,7 @@ def _label_key(label: str) -> str:
     return label_key(as_label(label) or label)
 
 
-def _require_matching(members: Sequence[Member]) -> None:
+def _require_matching(members: Sequence[Voter]) -> None:
     first = members[0]
     for member in members[1:]:
         if member.ballots.keys().isdisjoint(first.ballots):
@@ -135,7 +135,7 @@ def _require_matching(members: Sequence[Member]) -> None:
                     raise InputError(f'{member.name} has another "{name}" than {first.name} for {key}.')
 
 
-def _missing(members: Sequence[Member], ids: Sequence[str], is_qa: bool) -> dict[str, list[str]]:
+def _missing(members: Sequence[Voter], ids: Sequence[str], is_qa: bool) -> dict[str, list[str]]:
     missing = {}
     for member in members:
         given = {key for key, ballot in member.ballots.items() if is_qa or ballot.value.strip()}

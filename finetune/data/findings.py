@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-from multicourse.core.console import warn
+from multicourse.core.console import counted, warn
 from multicourse.finetune.data.labels import labels_of, shown
 from multicourse.finetune.examples import Example
 
@@ -32,7 +32,7 @@ class Findings(dict[str, int]):
     def about(self, key: str, examples: Sequence[Example], fault: str) -> None:
         """`fault` completes "3 rows ..."."""
         if examples:
-            rows = "1 row" if len(examples) == 1 else f"{len(examples):,} rows"
+            rows = counted(len(examples), "row")
             self.add(
                 key, len(examples), f"{rows} {fault} ({'the first is ' * (len(examples) > 1)}{examples[0].place})."
             )

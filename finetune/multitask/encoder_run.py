@@ -14,7 +14,7 @@ from transformers import AutoModel
 
 from multicourse.core.checkpoints import load_weights
 from multicourse.core.cluster import Cluster, join_cluster
-from multicourse.core.console import say
+from multicourse.core.console import counted, say
 from multicourse.core.dry_run import dry_run
 from multicourse.core.errors import InputError
 from multicourse.core.hardware import explaining_memory_errors
@@ -128,7 +128,7 @@ def train_encoder(command: str, settings: MixSettings, create: Callable[[], Enco
         run = create()
         prepared: list[Any] = list(run.prepared())
         training, layout = prepared[1:]
-        length = f"{training.train_minutes:g} min" if training.train_minutes else f"{training.steps:,} steps"
+        length = f"{training.train_minutes:g} min" if training.train_minutes else counted(training.steps, "step")
         say(f"{length} at rate {training.lr:g}, seed {training.seed}. Running on {layout.describe(run.unit)}.")
         cluster = stack.enter_context(join_cluster(even_alone=layout.deepspeed is not None))
         if folder is None:

@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from multicourse.core.cluster import Cluster
-from multicourse.core.console import say
+from multicourse.core.console import counted, say
 from multicourse.core.errors import InputError, did_you_mean
 from multicourse.core.layout import Layout
 from multicourse.core.stage import Metrics
@@ -57,7 +57,7 @@ class MultitaskRun(TasksRun):
         steps = sum(feed.epochs.steps for feed in self.feeds)
         training = self.loop_settings(steps, batch_size=self.feeds[0].batch_size, seq_len=max(stage.widest, 8))
         shares = (f"{name} {share:.1%}" for name, share in zip(self.tasks, stage.order.shares, strict=True))
-        say(f"An epoch is {steps:,} steps: {', '.join(shares)}.")
+        say(f"An epoch is {counted(steps, 'step')}: {', '.join(shares)}.")
         return stage, training, Layout.of(training, room=ROOM)
 
     def results(self, saved: Path, evaluation: Metrics, precision: str, cluster: Cluster) -> Summary:

@@ -28,8 +28,8 @@ from multicourse.pretrain.corpus.store import (
     SIDES,
     TOKEN_COUNTS,
     Manifest,
+    ReadingTally,
     SourceEntry,
-    Tally,
     token_type,
 )
 from multicourse.pretrain.corpus.tokenising import LOG_TOKENS, PROGRESS, Progress, Tokeniser
@@ -122,7 +122,7 @@ def _write_corpus(
                         (held_out if held[start] else train).add_tokens(block)
                         if not held[start]:
                             np.add.at(counts, np.frombuffer(block, dtype), 1)
-            left_out = Tally(other_files=len(source.left_out), first_other_files=list(map(str, source.left_out)))
+            left_out = ReadingTally(other_files=len(source.left_out), first_other_files=list(map(str, source.left_out)))
             entries.append(
                 SourceEntry(
                     name=source.name,

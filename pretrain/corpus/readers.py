@@ -13,14 +13,14 @@ from multicourse.pretrain.corpus.hub import open_data_set
 from multicourse.pretrain.corpus.plaintext import END, Parts, is_wikitext, text_parts, wikitext_parts
 from multicourse.pretrain.corpus.settings import CorpusSettings
 from multicourse.pretrain.corpus.sources import DataSet, Demo, File, Input
-from multicourse.pretrain.corpus.store import Tally
+from multicourse.pretrain.corpus.store import ReadingTally
 
 
 class Reader:
     """One pass over one input."""
 
     def __init__(self, origin: Input, settings: CorpusSettings) -> None:
-        self.tally = Tally()
+        self.tally = ReadingTally()
         self.share_read = 0.0
         self._origin, self._settings = origin, settings
         self._fields = settings.text_field or ["text"]
@@ -52,7 +52,7 @@ class Reader:
         except NotTextError:
             if origin.named:
                 raise
-            self.tally += Tally(other_files=1, first_other_files=[str(origin.path)])
+            self.tally += ReadingTally(other_files=1, first_other_files=[str(origin.path)])
 
     def _recognise(self, file: InputFile) -> tuple[str, Parts]:
         kind = table_kind(file, self._fields)
@@ -96,7 +96,7 @@ class Reader:
     def _on_bad_line(self, error: BadLineError) -> None:
         if not self._settings.skip_bad_lines:
             raise error
-        self.tally += Tally(bad_lines=1, first_bad_lines=[str(error)])
+        self.tally += ReadingTally(bad_lines=1, first_bad_lines=[str(error)])
 
 
 def _as_text(name: str, value: Any) -> str:

@@ -4,7 +4,7 @@ from typing import Any
 
 from multicourse.core.console import say, warn
 from multicourse.core.errors import InputError
-from multicourse.pretrain.corpus.store import SIDES, Manifest, SourceEntry, Tally
+from multicourse.pretrain.corpus.store import SIDES, Manifest, ReadingTally, SourceEntry
 
 MOST_UNKNOWN = 0.01
 MOST_TOKENS_PER_WORD = 3.0
@@ -28,7 +28,7 @@ def figures(manifest: Manifest, only: SourceEntry | None = None) -> dict[str, An
 
 def report(manifest: Manifest) -> None:
     total = figures(manifest)
-    tally = sum((source.tally for source in manifest.sources), Tally())
+    tally = sum((source.tally for source in manifest.sources), ReadingTally())
     if tally.layouts:
         layouts = (f"{layout} ({files:,} files)" if files > 1 else layout for layout, files in tally.layouts.items())
         say(f"Read as {', '.join(layouts)}.")
@@ -51,7 +51,7 @@ def report(manifest: Manifest) -> None:
         warn(f"It suits {_count(len(misfits) - SOURCES_NAMED, 'other source')} badly too.")
 
 
-def no_text_error(source: str, tally: Tally) -> InputError:
+def no_text_error(source: str, tally: ReadingTally) -> InputError:
     return InputError(" ".join([f"--corpus {source} holds no text.", *_omissions(tally)]))
 
 
@@ -65,7 +65,7 @@ def _misfit(manifest: Manifest, source: SourceEntry) -> str | None:
     )
 
 
-def _omissions(tally: Tally) -> list[str]:
+def _omissions(tally: ReadingTally) -> list[str]:
     omissions = []
     if tally.bad_lines:
         omissions.append(f"Skipped {_count(tally.bad_lines, 'bad line')}: {' '.join(tally.first_bad_lines)}")

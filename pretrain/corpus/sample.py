@@ -11,7 +11,7 @@ from multicourse.pretrain.corpus.readers import Reader
 from multicourse.pretrain.corpus.report import no_text_error
 from multicourse.pretrain.corpus.settings import CorpusSettings
 from multicourse.pretrain.corpus.sources import DataSet, RawSource, size_of
-from multicourse.pretrain.corpus.store import Tally
+from multicourse.pretrain.corpus.store import ReadingTally
 
 CHARACTERS = {"wordpiece": 24_000_000, "bpe": 24_000_000, "unigram": 8_000_000}  # Unigram's trainer is the hungriest
 PIECE_LENGTH = 1024
@@ -44,7 +44,7 @@ def _all_text(sources: Sequence[RawSource], settings: CorpusSettings, budget: in
     total, done = sum(size_of(origin) for source in sources for origin in source.inputs), 0
     with progress_bar("Sampling text") as show:
         for source in sources:
-            tally, characters = Tally(), 0
+            tally, characters = ReadingTally(), 0
             for origin in source.inputs:
                 reader = Reader(origin, settings)
                 for count, piece in enumerate(pieces(reader.parts(), PIECE_LENGTH)):

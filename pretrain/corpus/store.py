@@ -54,7 +54,7 @@ class Corpus:
 
 
 @dataclass
-class Tally:
+class ReadingTally:
     """What a user should hear about the reading."""
 
     layouts: dict[str, int] = field(default_factory=dict)  # how many files were read in each way
@@ -64,8 +64,8 @@ class Tally:
     other_files: int = 0  # hidden, about the data, or not text
     first_other_files: list[str] = field(default_factory=list)
 
-    def __add__(self, other: Tally) -> Tally:
-        return Tally(
+    def __add__(self, other: ReadingTally) -> ReadingTally:
+        return ReadingTally(
             dict(Counter(self.layouts) + Counter(other.layouts)),
             self.empty_rows + other.empty_rows,
             self.bad_lines + other.bad_lines,
@@ -86,7 +86,7 @@ class SourceEntry:
     tokens: dict[str, int]
     words: int
     unknown: int
-    tally: Tally
+    tally: ReadingTally
 
 
 @dataclass

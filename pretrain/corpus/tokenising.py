@@ -22,7 +22,7 @@ from multicourse.pretrain.corpus.readers import Reader
 from multicourse.pretrain.corpus.report import no_text_error
 from multicourse.pretrain.corpus.settings import CorpusSettings
 from multicourse.pretrain.corpus.sources import RawSource, size_of
-from multicourse.pretrain.corpus.store import FORMAT, INT64, Tally, token_type
+from multicourse.pretrain.corpus.store import FORMAT, INT64, ReadingTally, token_type
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -48,7 +48,7 @@ class Progress:
 
     inputs: int = 0  # that are finished; `tally` covers just those
     pieces: int = 0  # of the next input
-    tally: Tally = field(default_factory=Tally)
+    tally: ReadingTally = field(default_factory=ReadingTally)
     documents: int = 0
     tokens: int = 0
     last_end: int = 0
@@ -59,7 +59,7 @@ class Progress:
 class Batch(NamedTuple):
     source: int
     pieces: list[Piece]
-    position: tuple[int, int, Tally]  # the inputs, pieces and tally of Progress once this batch is written
+    position: tuple[int, int, ReadingTally]  # the inputs, pieces and tally of Progress once this batch is written
     share_done: float
 
 
@@ -171,7 +171,7 @@ class Tokeniser:
     def _saved_progress(self) -> list[Progress] | None:
         try:
             entries = read_versioned_json(self._work / PROGRESS, FORMAT)["sources"]
-            progress = [Progress(**entry | {"tally": Tally(**entry["tally"])}) for entry in entries]
+            progress = [Progress(**entry | {"tally": ReadingTally(**entry["tally"])}) for entry in entries]
             sizes = [(self._work / name).stat().st_size for name in (LOG_TOKENS, LOG_ENDS)]
         except (DamagedFileError, FileNotFoundError):
             return None

@@ -66,6 +66,10 @@ def table(rows: Sequence[Sequence[str]]) -> str:
     return "\n".join("  ".join([title.ljust(first), *map(str.rjust, cells, widths)]).rstrip() for title, *cells in rows)
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
 def duration(seconds: float) -> str:
     if seconds < 120:
         return f"{seconds:.0f} s"

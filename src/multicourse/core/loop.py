@@ -14,6 +14,7 @@ from multicourse.core.console import duration, progress_bar, warn
 from multicourse.core.errors import MulticourseError
 from multicourse.core.metrics_log import MetricsLog, finite_or_none
 from multicourse.core.run_folder import RunFolder
+from multicourse.core.signals import handling_stop_signals
 from multicourse.core.stage import Metrics
 from multicourse.core.stepper import Stepper
 
@@ -215,11 +216,5 @@ def _stop_signals() -> Iterator[threading.Event]:
             raise KeyboardInterrupt
         requested.set()
 
-    names = ("SIGTERM", "SIGINT", "SIGUSR1") if threading.current_thread() is threading.main_thread() else ()
-    numbers = [getattr(signal, name) for name in names if hasattr(signal, name)]
-    before = {number: signal.signal(number, request) for number in numbers}
-    try:
+    with handling_stop_signals(request):
         yield requested
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)

@@ -31,7 +31,7 @@ Row = tuple[int, list[str] | str]  # its first line, and its cells or what is wr
 
 
 @dataclass(frozen=True)
-class Layout:
+class CsvLayout:
     header_line: int  # 0 if there is none
     header: list[str]
     separator: str
@@ -134,11 +134,11 @@ def looks_like_csv(file: InputFile, columns: Sequence[str]) -> bool:
     return _is_regular(_with_quoting(layout, file), file)
 
 
-def _is_plainly_a_header(layout: Layout) -> bool:
+def _is_plainly_a_header(layout: CsvLayout) -> bool:
     return len(layout.header) > 1 and not layout.padded and all(map(COLUMN_NAME.fullmatch, layout.header))
 
 
-def _find_layout(file: InputFile, columns: Sequence[str]) -> Layout | None:
+def _find_layout(file: InputFile, columns: Sequence[str]) -> CsvLayout | None:
     """The first line that names the wanted columns, or with none wanted the one that most rows agree with."""
     candidates = list(_candidates(file.head_lines))
     if columns:
@@ -152,7 +152,7 @@ def _find_layout(file: InputFile, columns: Sequence[str]) -> Layout | None:
     return chosen and _with_quoting(chosen, file)
 
 
-def _could_be_header(layout: Layout, candidates: Sequence[Layout]) -> bool:
+def _could_be_header(layout: CsvLayout, candidates: Sequence[CsvLayout]) -> bool:
     above = {other.header_line for other in candidates if other.header_line < layout.header_line}
     below = [other for other in candidates if other.header_line > layout.header_line]
     if any(other.header_line == below[0].header_line and is_title(layout.header, other.header) for other in below):
@@ -160,7 +160,7 @@ def _could_be_header(layout: Layout, candidates: Sequence[Layout]) -> bool:
     return len(above) <= TITLE_LINES or layout.header_line - 1 not in above
 
 
-def _familiar_layout(file: InputFile, hints: Hints) -> Layout | None:
+def _familiar_layout(file: InputFile, hints: Hints) -> CsvLayout | None:
     """The line with the most of the usual names, unless it stands below what may be rows: they may be labels."""
     candidates = list(_candidates(file.head_lines))
     best = max(candidates, key=lambda layout: hints.known(layout.header), default=None)
@@ -175,20 +175,20 @@ def _familiar_layout(file: InputFile, hints: Hints) -> Layout | None:
     return _with_quoting(best, file)
 
 
-def _headless_layout(file: InputFile) -> Layout | None:
+def _headless_layout(file: InputFile) -> CsvLayout | None:
     """From the first line alone, since nothing would tell a title from a row that is passed over."""
     found = list(_candidates(file.head_lines))
     first = [layout for layout in found if layout.header_line == found[0].header_line]
-    layouts = [_with_quoting(Layout(0, numbered(len(at.header)), at.separator, False), file) for at in first]
+    layouts = [_with_quoting(CsvLayout(0, numbered(len(at.header)), at.separator, False), file) for at in first]
     if not layouts:
         return None
     # In a single column of prose, the commas come and go.
     whole = next((layout for layout in layouts if not _trial(layout, file)[1]), None)
     mostly = next((layout for layout in layouts if layout.separator == "\t" and _is_regular(layout, file)), None)
-    return whole or mostly or _with_quoting(Layout(0, numbered(1), NO_SEPARATOR, False), file)
+    return whole or mostly or _with_quoting(CsvLayout(0, numbered(1), NO_SEPARATOR, False), file)
 
 
-def _candidates(lines: Sequence[str]) -> Iterator[Layout]:
+def _candidates(lines: Sequence[str]) -> Iterator[CsvLayout]:
     number = 0
     while number < min(len(lines), LINES_ABOVE_HEADER + 1):
         row = _whole_row(lines[number : number + LINES_ABOVE_HEADER])
@@ -196,7 +196,7 @@ def _candidates(lines: Sequence[str]) -> Iterator[Layout]:
         if (text := "".join(row)).strip() and len(text) < 1 << 16:
             for separator in [separator for separator in SEPARATORS if separator in text] or [NO_SEPARATOR]:
                 cells = csv.reader([*row[:-1], row[-1].rstrip("\n")], delimiter=separator, skipinitialspace=True)
-                yield Layout(number, next(cells), separator, padded=f"{separator} " in text)
+                yield CsvLayout(number, next(cells), separator, padded=f"{separator} " in text)
 
 
 def _whole_row(lines: Sequence[str]) -> Sequence[str]:
@@ -208,12 +208,12 @@ def _whole_row(lines: Sequence[str]) -> Sequence[str]:
     return lines[:1]
 
 
-def _is_regular(layout: Layout, file: InputFile) -> bool:
+def _is_regular(layout: CsvLayout, file: InputFile) -> bool:
     good, bad = _trial(layout, file)
     return good > bad or not (bad or file.fits_in_head)
 
 
-def _with_quoting(layout: Layout, file: InputFile) -> Layout:
+def _with_quoting(layout: CsvLayout, file: InputFile) -> CsvLayout:
     """Spreadsheets quote the cells of a TSV file. Most scripts do not, and then a quotation mark is text."""
     if layout.separator != "\t" and not (layout.separator == NO_SEPARATOR and file.suffix == ".tsv"):
         return layout
@@ -225,7 +225,7 @@ def _with_quoting(layout: Layout, file: InputFile) -> Layout:
     return literal if any('"' in cell and not cell.startswith('"') for cell in cells) else layout
 
 
-def _trial(layout: Layout, file: InputFile) -> tuple[int, int]:
+def _trial(layout: CsvLayout, file: InputFile) -> tuple[int, int]:
     """How many rows at the start of the file the layout reads, and how many it cannot."""
     faults = []
     for _, cells in layout.rows(enumerate(file.head_lines, 1)):

@@ -8,7 +8,7 @@ from typing import Any
 
 from jinja2 import Environment, StrictUndefined
 
-from multicourse.core.console import duration, printable, say, table, warn
+from multicourse.core.console import counted, duration, printable, say, table, warn
 from multicourse.core.errors import InputError, first_line
 from multicourse.core.files import DamagedFileError, require_free, unused_run_path, write_text
 from multicourse.report import tables
@@ -62,7 +62,7 @@ def show_report(result: dict[str, Any]) -> None:
 def _overview(run: Run) -> dict[str, Any]:
     with _reading([run]):
         found, last = verdict(run), run.lines[-1] if run.lines else None
-        length = last and f"{last['step']:,} steps, {last['tokens']:,} tokens, {duration(last['seconds'])}"
+        length = last and f"{counted(last['step'], 'step')}, {last['tokens']:,} tokens, {duration(last['seconds'])}"
     health = {"health": found and found.level, "verdict": found and found.text}
     return {"name": run.name, "stage": run.stage, "state": run.state, "length": length} | health
 

@@ -17,7 +17,7 @@ from multicourse.pretrain.corpus.pieces import pieces
 from multicourse.pretrain.corpus.readers import Reader
 from multicourse.pretrain.corpus.settings import CorpusSettings
 from multicourse.pretrain.corpus.sources import DataSet, find_sources
-from multicourse.pretrain.corpus.store import Tally
+from multicourse.pretrain.corpus.store import ReadingTally
 from tests.pretrain.corpus.prose import sentences, write_lines
 
 TEXTS = sentences(6)
@@ -28,7 +28,7 @@ ARTICLES = ["One\nA well-known 1.5 .\nPart\nx\ny", "Two\nMore ."]
 
 def read(corpus, **options):
     settings = CorpusSettings(corpus=corpus, **options)
-    documents, tally = [], Tally()
+    documents, tally = [], ReadingTally()
     for origin in find_sources(settings)[0].inputs:
         reader = Reader(origin, settings)
         documents += [piece.text for piece in pieces(reader.parts(), 1 << 24)]

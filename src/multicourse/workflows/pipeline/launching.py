@@ -10,6 +10,7 @@ from pathlib import Path
 from tempfile import NamedTemporaryFile
 
 from multicourse.core.errors import InputError, MulticourseError
+from multicourse.core.signals import handling_stop_signals
 from multicourse.workflows.pipeline.plan import Step
 from multicourse.workflows.pipeline.shelf import is_finished
 
@@ -47,12 +48,6 @@ def _waited_for(process: subprocess.Popen[bytes]) -> bool:
         if number != signal.SIGINT:  # a terminal sends that one to both
             process.terminate()
 
-    names = ("SIGTERM", "SIGINT", "SIGUSR1") if threading.current_thread() is threading.main_thread() else ()
-    numbers = [getattr(signal, name) for name in names if hasattr(signal, name)]
-    before = {number: signal.signal(number, pass_on) for number in numbers}
-    try:
+    with handling_stop_signals(pass_on):
         process.wait()
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
     return stopped.is_set()
