@@ -2,7 +2,7 @@
 
     python benchmarks/transfer.py GLUE --scitail SCITAIL --out runs/transfer
 
-Every stage draws SST-2, QQP, MNLI and QNLI evenly, and gets the same number of batches to learn from. The first table
+Every stage draws its source tasks evenly, and gets the same number of batches to learn from. The first table
 then fine-tunes on CoLA, MRPC, STS-B and RTE. The second, with --scitail, adapts to SciTail and SNLI from few rows.
 Each score is that of the last step, so the dev sets that are reported choose nothing.
 """
@@ -19,7 +19,6 @@ from experiments import Job, finished, parser_for, print_table, results_of, spre
 
 import multicourse
 
-SOURCES = ["sst2", "qqp", "mnli", "qnli"]
 TARGETS = {"cola": "CoLA", "mrpc": "MRPC", "stsb": "STS-B", "rte": "RTE"}
 ADAPTED = {"scitail": "SciTail", "snli": "SNLI"}
 ROWS = (23, 235, None)
@@ -30,8 +29,8 @@ TASKS_PER_STEP, INNER_STEPS, NEVER = 4, 3, 10**9
 
 def train_stage(stage: str, seed: int, options: argparse.Namespace) -> float:
     """Returns the mean score on samples of the source tasks' dev sets."""
-    shared = {"model": options.model, "tasks": SOURCES, "data": options.glue, "sampling": "uniform", "seed": seed}
-    shared |= {"seq_len": 80, "precision": "fp32", "dev_rows": 500, "eval_every": NEVER}
+    shared = {"model": options.model, "tasks": options.sources, "data": options.glue, "sampling": "uniform"}
+    shared |= {"seq_len": 80, "precision": options.precision, "dev_rows": 500, "eval_every": NEVER, "seed": seed}
     shared["out"] = options.out / f"{stage}-{seed}"
     if stage == "mt-dnn":
         settings = multicourse.MultitaskSettings.load("mt-dnn", **shared, steps=options.batches, lr=options.lr)
@@ -53,7 +52,7 @@ def fine_tune(stage: str, head: str, task: str, rows: int | None, seed: int, opt
         head=head,
         epochs=[options.epochs] * (task in TARGETS),
         eval_every=NEVER,
-        precision="fp32",
+        precision=options.precision,
         seed=seed,
         out=out,
     )
@@ -76,15 +75,23 @@ def main() -> None:
     parser.add_argument("--lr", type=float, default=1e-3, help="the stages' outer rate")
     parser.add_argument("--inner-lr", type=float, default=1e-2)
     parser.add_argument("--epochs", type=float, default=4, help="of fine-tuning in the first table")
+    parser.add_argument("--sources", nargs="+", default=["sst2", "qqp", "mnli", "qnli"], help="the stages' tasks")
+    parser.add_argument("--stages", nargs="+", choices=STAGES, default=list(STAGES))
+    parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32")
+    parser.add_argument("--fewest-only", action="store_true", help="fine-tune only on SciTail's 23 rows")
     options = parser.parse_args()
+    if options.fewest_only and not options.scitail:
+        parser.error("--fewest-only needs --scitail")
 
-    arms = [(stage, "new") for stage in (PLAIN, *STAGES)]
-    arms_to_adapt = [*arms, ("mt-dnn", "mnli")] if options.scitail else []
-    trials: list[tuple[str, str, str, int | None]] = [(*arm, task, None) for arm, task in product(arms, TARGETS)]
-    trials += [(*arm, task, rows) for arm, task, rows in product(arms_to_adapt, ADAPTED, ROWS)]
+    arms = [(stage, "new") for stage in (PLAIN, *options.stages)]
+    arms_to_adapt = arms + [("mt-dnn", "mnli")] * ("mt-dnn" in options.stages and "mnli" in options.sources)
+    targets = {} if options.fewest_only else TARGETS
+    cases = list(product(ADAPTED, ROWS))[: 1 if options.fewest_only else None] if options.scitail else []
+    trials: list[tuple[str, str, str, int | None]] = [(*arm, task, None) for arm, task in product(arms, targets)]
+    trials += [(*arm, *case) for arm, case in product(arms_to_adapt, cases)]
     jobs = {
         name_of(stage, seed): Job(partial(train_stage, stage, seed, options))
-        for stage, seed in product(STAGES, options.seeds)
+        for stage, seed in product(options.stages, options.seeds)
     }
     for (stage, head, task, size), seed in product(trials, options.seeds):
         work = partial(fine_tune, stage, head, task, size, seed, options)
@@ -97,13 +104,13 @@ def main() -> None:
     def title(stage: str, head: str) -> str:
         return STAGES.get(stage, "Plain fine-tuning") + ", from its MNLI head" * (head == "mnli")
 
-    rows = []
-    for arm in arms:
-        columns = [scores(*arm, task, None) for task in TARGETS]
-        rows.append([title(*arm), *map(spread, columns), spread(map(fmean, zip(*columns, strict=True)))])
-    print_table(["", *TARGETS.values(), "Mean"], rows)
-    if arms_to_adapt:
-        cases = list(product(ADAPTED, ROWS))
+    if targets:
+        rows = []
+        for arm in arms:
+            columns = [scores(*arm, task, None) for task in targets]
+            rows.append([title(*arm), *map(spread, columns), spread(map(fmean, zip(*columns, strict=True)))])
+        print_table(["", *targets.values(), "Mean"], rows)
+    if cases:
         header = [f"{ADAPTED[task]}, {rows or 'all'}" for task, rows in cases]
         print_table(
             ["Rows", *header],
