@@ -89,6 +89,12 @@ def test_the_whole_recipe_resumes_and_reports_what_its_models_score(recipe, tmp_
     assert mixed_in["train_examples"] + mixed_in["examples"] == 2 * len(fitting)
 
 
+def test_steps_are_the_same_for_domains_of_any_size(recipe):
+    with stop_after(None) as steps:
+        train_robust(RobustSettings.load(**recipe, lr=1e-3, seeds=1, augment=0, steps=2))
+    assert steps == [1, 2, 1, 2]
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [

@@ -148,7 +148,7 @@ class Recipe:
 
     def _adapt(self, domain: Domain, start: str | Path) -> Summary:
         settings, folder = self.settings, self.out / DOMAINS / domain.name
-        shared = self._shared() | settings.model_dump(include={"epochs", "batch_size"})
+        shared = self._shared() | settings.model_dump(include={"epochs", "steps", "batch_size"})
         shared |= {"model": start, "dev": self._questions(domain, "choosing"), "eval_every": AT_THE_END}
         shared |= {"head_seed": settings.seed}  # or seeds with new heads would make no soup
         facts: Summary = {"lr": settings.lr[0], "shared_passages": domain.shared_passages}

@@ -96,6 +96,8 @@ class RobustSettings(FirstStageSettings, EditSettings, WindowSettings, ReadingSe
     """The share of a domain's training questions that chooses its rate. A passage stays on one side."""
     epochs: Annotated[float, Field(gt=0, le=10_000)] = 3
     """Passes over a domain's questions."""
+    steps: PositiveInt | None = None
+    """Replaces --epochs: the optimiser steps of each run, so that long passages take no more of them."""
     batch_size: BatchSize = 16
     """Windows in a step."""
     seeds: Annotated[int, Field(ge=1, le=MOST_SEEDS)] = 5
