@@ -24,7 +24,7 @@ ADAPTED = {"scitail": "SciTail", "snli": "SNLI"}
 ROWS = (23, 235, None)
 PLAIN = "plain"
 STAGES = {"mt-dnn": "MT-DNN", "maml": "MAML", "fomaml": "FOMAML", "reptile": "Reptile"}
-TASKS_PER_STEP, INNER_STEPS, NEVER = 4, 3, 10**9
+TASKS_PER_STEP, INNER_STEPS, MOST_EPOCHS, NEVER = 4, 3, 20, 10**9
 
 
 def train_stage(stage: str, seed: int, options: argparse.Namespace) -> float:
@@ -50,14 +50,17 @@ def fine_tune(stage: str, head: str, task: str, rows: int | None, seed: int, opt
         task=task,
         data=options.scitail if task == "scitail" else options.glue,
         head=head,
-        epochs=[options.epochs] * (task in TARGETS),
+        epochs=options.epochs,
         eval_every=NEVER,
         precision=options.precision,
         seed=seed,
         out=out,
     )
-    if rows:
-        settings = settings.replace(fraction=min(rows / len(read_training_data(settings, task).train), 1))
+    if task in ADAPTED:
+        available = len(read_training_data(settings, task).train)
+        used = min(rows or available, available)
+        epochs = min(max(options.examples / used, 1), MOST_EPOCHS)
+        settings = settings.replace(fraction=used / available if rows else None, epochs=epochs)
     summary = finished(multicourse.finetune_model(settings))
     shutil.rmtree(out)
     return summary["metrics"][summary["metric"]]
@@ -75,6 +78,7 @@ def main() -> None:
     parser.add_argument("--lr", type=float, default=1e-3, help="the stages' outer rate")
     parser.add_argument("--inner-lr", type=float, default=1e-2)
     parser.add_argument("--epochs", type=float, default=4, help="of fine-tuning in the first table")
+    parser.add_argument("--examples", type=int, default=9600, help="to see in the second table, in 1 to 20 epochs")
     parser.add_argument("--sources", nargs="+", default=["sst2", "qqp", "mnli", "qnli"], help="the stages' tasks")
     parser.add_argument("--stages", nargs="+", choices=STAGES, default=list(STAGES))
     parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32")
