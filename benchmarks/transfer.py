@@ -87,12 +87,12 @@ def main() -> None:
     if options.fewest_only and not options.scitail:
         parser.error("--fewest-only needs --scitail")
 
-    arms = [(stage, "new") for stage in (PLAIN, *options.stages)]
+    arms: list[tuple[str, str]] = [(stage, "new") for stage in (PLAIN, *options.stages)]
     arms_to_adapt = arms + [("mt-dnn", "mnli")] * ("mt-dnn" in options.stages and "mnli" in options.sources)
     targets = {} if options.fewest_only else TARGETS
     cases = list(product(ADAPTED, ROWS))[: 1 if options.fewest_only else None] if options.scitail else []
-    trials: list[tuple[str, str, str, int | None]] = [(*arm, task, None) for arm, task in product(arms, targets)]
-    trials += [(*arm, *case) for arm, case in product(arms_to_adapt, cases)]
+    trials: list[tuple[str, str, str, int | None]] = [(*arm, task, None) for arm in arms for task in targets]
+    trials += [(stage, head, task, size) for stage, head in arms_to_adapt for task, size in cases]
     jobs = {
         name_of(stage, seed): Job(partial(train_stage, stage, seed, options))
         for stage, seed in product(options.stages, options.seeds)
