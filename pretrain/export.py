@@ -14,7 +14,6 @@ from multicourse.core.console import say
 from multicourse.core.errors import InputError, MulticourseError, first_line
 from multicourse.core.files import new_folder
 from multicourse.core.hardware import local_device
-from multicourse.core.kernels import use_fast_kernels
 from multicourse.core.models import load_model, quiet_transformers
 from multicourse.core.packed import longest_input
 from multicourse.core.run_folder import RunFolder, checkpoint_at, is_run, stage_of
@@ -92,8 +91,7 @@ def _compare_with_reloaded(networks: Networks, encoder_folder: Path, generator_f
     ids = torch.randint(len(tokenizer), (2, length), generator=torch.Generator().manual_seed(0))
     ids[(ids == tokenizer.pad_token_id) | (ids == 1)] = tokenizer.mask_token_id  # MPNet takes 1 for padding
     text = Sequences(ids, torch.ones_like(ids))
-    use_fast_kernels(networks.generator)
-    use_fast_kernels(networks.discriminator)
+    everywhere = torch.arange(ids.numel())
 
     encoder, encoder_gaps = load_model(AutoModel, str(encoder_folder))
     generator, generator_gaps = load_model(AutoModelForMaskedLM, str(generator_folder))
@@ -103,7 +101,7 @@ def _compare_with_reloaded(networks: Networks, encoder_folder: Path, generator_f
         "list of weights": not (encoder_gaps or generator_gaps),
         "tokenizer": tokenizer_fingerprint(load_tokenizer(str(encoder_folder))) == tokenizer_fingerprint(tokenizer),
         "encoder": _agree(states, reloaded_states),
-        "generator": _agree(networks.predict(text, text.real), generator(input_ids=ids).logits.flatten(0, 1)),
+        "generator": _agree(networks.predict(text, everywhere), generator(input_ids=ids).logits.flatten(0, 1)),
         **{
             f"{course} head": _agree(networks.heads.of(course)(states), heads.of(course)(reloaded_states))
             for course in blueprint.findings

@@ -31,7 +31,7 @@ from multicourse.pretrain.recipes import INGREDIENTS, chosen, recipe
 from multicourse.pretrain.report import conclude_ingredients
 from multicourse.pretrain.settings import IngredientsSettings, PretrainSettings
 from multicourse.pretrain.single_run import LESS_MEMORY, SingleRun, decisive
-from multicourse.pretrain.stage import Pretraining
+from multicourse.pretrain.stage import Pretraining, compiles
 
 
 def train_ingredients(settings: IngredientsSettings) -> dict[str, Any]:
@@ -42,6 +42,8 @@ def train_ingredients(settings: IngredientsSettings) -> dict[str, Any]:
     parent = PretrainSettings.load(run.path / CONFIG)
     trials = [recipe(name, settings, parent, 1) for name in names]  # each is checked before any starts
     layout, blueprint = Layout.of(trials[0]), _blueprint(run, settings)
+    if settings.compile:
+        compiles(trials[0], layout)  # a refusal must come before any folder is made
 
     def open_corpus() -> Corpus:
         return corpus_of_run(trials[0], blueprint.tokenizer, None if settings.corpus else run)
@@ -128,7 +130,8 @@ def _rehearse(
     networks, layout = Networks(blueprint), Layout.of(own)
     load_weights(networks, branch.run.checkpoints.weights(branch.step))  # they decide how much there is to correct
     with join_cluster(even_alone=layout.deepspeed is not None) as cluster:
-        timed = dry_run(Pretraining(networks, corpus.sources, own), own, cluster, layout)
+        stage = Pretraining(networks, corpus.sources, own, compile=compiles(own, layout))
+        timed = dry_run(stage, own, cluster, layout)
     seconds = count * timed["expected_seconds"]
     say(f"That is for one of the costlier ingredients. Expect up to {duration(seconds)} for the {count}.")
     return timed | {"runs": count, "expected_seconds": seconds}

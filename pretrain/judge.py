@@ -22,7 +22,7 @@ from multicourse.core.hardware import autocast, choose_precision, keep_freed_mem
 from multicourse.core.judge import Gradients, Judge, Split, gradients_of
 from multicourse.core.layout import MICRO_BATCH_TOKENS
 from multicourse.core.models import HEADS_RECORD, load_config, load_model
-from multicourse.core.packed import longest_input, run_packed
+from multicourse.core.packed import encode_packed, longest_input, vocabulary_logits
 from multicourse.core.run_folder import CONFIG, RunFolder
 from multicourse.core.stage import moved
 from multicourse.courses.curriculum import BUILT_IN
@@ -199,7 +199,7 @@ class DetectionJudge(CorpusJudge):
         return {"model": load_model(AutoModel, str(model))[0], "heads": DetectionHeads.load(model)}
 
     def _logits(self, parts: Any, question: Question) -> Tensor:
-        states = run_packed(parts["model"], question.text.ids, question.text.documents).last_hidden_state
+        states = encode_packed(parts["model"], question.text.ids, question.text.documents)
         return parts["heads"].of(question.course)(states)
 
     def _loss(self, logits: Tensor, answers: Tensor) -> Tensor:
@@ -227,7 +227,8 @@ class MaskJudge(CorpusJudge):
         return {"model": load_model(AutoModelForMaskedLM, str(model))[0]}
 
     def _logits(self, parts: Any, question: Question) -> Tensor:
-        return run_packed(parts["model"], question.text.ids, question.text.documents).logits
+        states = encode_packed(parts["model"].base_model, question.text.ids, question.text.documents)
+        return vocabulary_logits(parts["model"], states)
 
     def _loss(self, logits: Tensor, answers: Tensor) -> Tensor:
         return nn.functional.cross_entropy(logits, answers, reduction="sum")

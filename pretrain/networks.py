@@ -8,7 +8,9 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModel, AutoModelForMaskedLM
 
-from multicourse.core.packed import run_packed
+from multicourse.core.kernels import align_outputs, recompute_activations, use_fast_kernels
+from multicourse.core.models import has_dropout
+from multicourse.core.packed import PLAINLY, Execution, encode_packed, vocabulary_logits
 from multicourse.courses.sequences import Sequences
 from multicourse.pretrain.blueprint import Blueprint
 from multicourse.pretrain.heads import DetectionHeads
@@ -43,6 +45,7 @@ class Networks(nn.Module):
         self.discriminator: Any = AutoModel.from_config(copy.deepcopy(blueprint.encoder), dtype=torch.float32)
         self.heads = DetectionHeads(blueprint.findings, blueprint.encoder.hidden_size, blueprint.shared_head)
         self.generator_is_frozen = False
+        self._execution = PLAINLY
         if getattr(self.discriminator, "pooler", None) is not None:  # no loss reads it; it is exported as it came
             self.discriminator.pooler.requires_grad_(False)
 
@@ -54,18 +57,27 @@ class Networks(nn.Module):
                 if isinstance(table, nn.Embedding):
                     setattr(self.discriminator.embeddings, name, DisentangledEmbedding(table))
 
-    def predict(self, text: Sequences, chosen: Tensor) -> Tensor:
-        """The generator's logits [chosen positions, vocabulary]. Its head runs nowhere else."""
+    def speed_up(self, execution: Execution, steady: bool) -> None:
+        """No weight changes. `steady` is for a GPU."""
+        self._execution = execution
+        for model in (self.generator, self.discriminator):
+            use_fast_kernels(model)
+            if execution.recompute and model.config.model_type == "deberta-v2":  # it runs its own layers
+                recompute_activations(model)
+        if steady:
+            align_outputs(self.generator.get_output_embeddings())
 
-        def keep_chosen(_module: nn.Module, _inputs: Any, output: Any) -> None:
-            output["last_hidden_state"] = output["last_hidden_state"][chosen]
+    def predict(self, text: Sequences, wanted: Tensor) -> Tensor:
+        """The generator's logits [wanted, vocabulary], for indices into the flattened rows."""
+        return vocabulary_logits(self.generator, self._states(self.generator.base_model, text, wanted))
 
-        with self.generator.base_model.register_forward_hook(keep_chosen):
-            return run_packed(self.generator, text.ids, text.documents).logits
+    def encode(self, text: Sequences, wanted: Tensor | None = None) -> Tensor:
+        """The discriminator's states [rows, length, width], or [wanted, width]."""
+        return self._states(self.discriminator, text, wanted)
 
-    def encode(self, text: Sequences) -> Tensor:
-        """The discriminator's states [rows, length, width]."""
-        return run_packed(self.discriminator, text.ids, text.documents).last_hidden_state
+    @property
+    def encodes_alike_twice(self) -> bool:
+        return not (self.training and has_dropout(self.blueprint.encoder))
 
     def freeze_generator(self) -> None:
         """Tied embeddings go on learning, as the discriminator's."""
@@ -95,6 +107,10 @@ class Networks(nn.Module):
             state[f"{name}.shared.weight"] = table.shared.weight.detach()
             state[f"{name}.delta.weight"] = state.pop(f"{name}.weight") - table.shared.weight.detach()
         self.discriminator.load_state_dict(state)
+
+    def _states(self, body: Any, text: Sequences, wanted: Tensor | None) -> Tensor:
+        # Evaluation is short, and its last batch has a shape of its own, so it is not worth compiling.
+        return encode_packed(body, text.ids, text.documents, wanted, self._execution if self.training else PLAINLY)
 
     def _disentangled_tables(self) -> dict[str, DisentangledEmbedding]:
         modules = self.discriminator.named_modules()

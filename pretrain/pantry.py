@@ -17,7 +17,7 @@ from multicourse.pretrain.settings import IngredientsSettings
 from multicourse.pretrain.single_run import data_record
 
 STAGE, PARENT = "ingredients", "parent"
-FREE_TO_CHANGE = {*RunSettings.model_fields, "from_", "step", "only", "corpus"} - {"precision"}
+FREE_TO_CHANGE = {*RunSettings.model_fields, "from_", "step", "only", "corpus", "compile"} - {"precision"}
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from multicourse.core.cluster import join_cluster
 from multicourse.core.console import say, warn
 from multicourse.core.dry_run import dry_run
 from multicourse.core.errors import InputError
-from multicourse.core.hardware import explaining_memory_errors
+from multicourse.core.hardware import explaining_memory_errors, local_device
 from multicourse.core.layout import Layout
 from multicourse.core.run_folder import RunFolder, claim_run_folder, protect_inputs
 from multicourse.courses.curriculum import Curriculum
@@ -16,11 +16,12 @@ from multicourse.pretrain import blueprint
 from multicourse.pretrain.corpus.prepare import open_corpus
 from multicourse.pretrain.corpus.settings import CorpusSettings
 from multicourse.pretrain.corpus.store import Corpus
+from multicourse.pretrain.estimates import Devices, estimate_for_gpus, report_memory
 from multicourse.pretrain.networks import Networks
 from multicourse.pretrain.report import announce, conclude
 from multicourse.pretrain.settings import PretrainSettings
 from multicourse.pretrain.single_run import LESS_MEMORY, SingleRun, decisive
-from multicourse.pretrain.stage import Pretraining
+from multicourse.pretrain.stage import Pretraining, compiles
 from multicourse.pretrain.start import Origin, first_networks
 
 
@@ -28,7 +29,11 @@ def pretrain_encoder(settings: PretrainSettings) -> dict[str, Any]:
     """Pretrain an encoder, or resume doing so, and return the run's summary. Under a launcher, every rank calls it."""
     deadline = time.monotonic() + 60 * (settings.max_minutes or math.inf)
     curriculum = Curriculum.of(settings, frozen_generator=settings.freeze_generator)
+    if settings.gpu:
+        return estimate_for_gpus(settings)
     layout = Layout.of(settings)
+    if settings.compile:
+        compiles(settings, layout)  # a refusal must come before the corpus is prepared
     protect_inputs(settings, settings.init_from, settings.generator, settings.tokenizer)
     if not (curriculum.trains_generator or settings.generator or settings.init_from):
         warn("None of these losses trains the generator, so its tokens will be easy to detect. Add rtd or std.")
@@ -59,9 +64,12 @@ def pretrain_encoder(settings: PretrainSettings) -> dict[str, Any]:
 
 def _rehearse(settings: PretrainSettings, layout: Layout) -> dict[str, Any]:
     corpus, networks = _fresh(settings)
+    # First, in case the steps run out of it.
+    memory = report_memory(networks.blueprint, settings, Devices(local_device().type, layout.ranks, layout.precision))
     with join_cluster(even_alone=layout.deepspeed is not None) as cluster:
-        stage = Pretraining(networks, corpus.sources, settings)
-        return announce(stage, corpus, layout) | dry_run(stage, settings, cluster, layout)
+        stage = Pretraining(networks, corpus.sources, settings, compile=compiles(settings, layout))
+        sizes = announce(stage, corpus, layout)
+        return sizes | memory | dry_run(stage, settings, cluster, layout)
 
 
 def _fresh(settings: PretrainSettings) -> tuple[Corpus, Networks]:

@@ -20,7 +20,7 @@ from multicourse.core.stepper import Stepper
 from multicourse.courses.sequences import Sequences
 from multicourse.pretrain.corpus.vocabulary import SPECIAL_TOKENS, numbered_tokenizer
 from multicourse.pretrain.settings import PretrainSettings, SelfcheckSettings
-from multicourse.pretrain.stage import Pretraining
+from multicourse.pretrain.stage import Pretraining, compiles
 from multicourse.pretrain.start import Origin, first_networks
 from multicourse.pretrain.step import CourseBatch, CourseStep, Decisions
 
@@ -56,12 +56,12 @@ def check_gradients(settings: SelfcheckSettings) -> dict[str, Any]:
     if layout.deepspeed:
         zero = layout.deepspeed["zero_optimization"] | SMALL_BUCKETS
         layout = replace(layout, deepspeed=layout.deepspeed | {"zero_optimization": zero})
-    clean = _uneven_rows(run.batch_size)
+    clean, compiled = _uneven_rows(run.batch_size), compiles(run, layout)
 
     with join_cluster(even_alone=layout.deepspeed is not None) as cluster:
-        say(f"Checking {layout.describe()}.")
+        say(f"Checking {layout.describe()}{', compiled' * compiled}.")
         expected, decisions = cluster.on_main(lambda: _one_process(run, clean, layout))
-        stage = _stage(run)
+        stage = _stage(run, compile=compiled)
         stepper = Stepper(stage, run, cluster, layout)
         batches = [_batch(stage, clean, rows, decisions) for rows in layout.positions(1, cluster.rank)]
         if layout.precision == "fp16":  # training skips steps until the scale fits, but this is the only step
@@ -116,9 +116,9 @@ def _relative_errors(found: dict[str, Tensor], norm: float, expected: dict[str, 
     return errors | {"the norm that is clipped": abs(norm - whole) / whole}
 
 
-def _stage(run: PretrainSettings) -> Pretraining:
+def _stage(run: PretrainSettings, *, compile: bool = False) -> Pretraining:
     networks = first_networks(run, Origin(), numbered_tokenizer(VOCABULARY), np.ones(VOCABULARY))
-    return Pretraining(networks, [], run)
+    return Pretraining(networks, [], run, compile=compile)
 
 
 def _uneven_rows(rows: int) -> Sequences:

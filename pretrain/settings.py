@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from multicourse.core.gpus import known_gpu
 from multicourse.core.settings import CommaList, Location, Settings, Several
 from multicourse.core.training_settings import (
     BatchSize,
@@ -64,7 +65,26 @@ class ShapeSettings(Settings):
         return self
 
 
-class PretrainSettings(CourseSettings, CorpusSettings, ShapeSettings, TrainingSettings):
+class CompileSettings(Settings):
+    """Compiling."""
+
+    compile: bool | None = None
+    """Run the layers through torch.compile, which takes minutes to start. Without it, only in a long run on a GPU."""
+
+
+class EstimateSettings(Settings):
+    """Estimates for other hardware."""
+
+    gpu: Annotated[str, AfterValidator(known_gpu)] | None = None
+    """With --dry-run: time nothing, and estimate memory and hours on this GPU: h200, h100, h100-pcie, a100,
+    a100-40gb, l40s, a10 or v100."""
+    gpu_count: Annotated[int, Field(gt=0, le=1 << 20)] = 1
+    """How many of --gpu."""
+
+
+class PretrainSettings(
+    CourseSettings, CorpusSettings, ShapeSettings, TrainingSettings, CompileSettings, EstimateSettings
+):
     """Starting weights and the generator."""
 
     preset_package: ClassVar[str | None] = "multicourse.configs.pretrain"
@@ -103,8 +123,18 @@ class PretrainSettings(CourseSettings, CorpusSettings, ShapeSettings, TrainingSe
             raise ValueError("A trained model needs its own tokenizer. Leave out --tokenizer train.")
         return self
 
+    @model_validator(mode="after")
+    def _check_estimate(self) -> Self:
+        if self.gpu and not self.dry_run:
+            raise ValueError(
+                "--gpu names hardware for an estimate, and needs --dry-run. A run takes the GPUs it finds."
+            )
+        if self.gpu_count > 1 and not self.gpu:
+            raise ValueError("--gpu-count needs --gpu and --dry-run. For a run, give the launcher that number.")
+        return self
 
-class IngredientsSettings(RunSettings):
+
+class IngredientsSettings(RunSettings, CompileSettings):
     """The branches. What is not given here is as in the parent run."""
 
     supersedes: ClassVar[dict[str, str]] = {"steps": "train_minutes"}
@@ -170,7 +200,7 @@ class ExportSettings(Settings):
     """Replace an export that is already in --out."""
 
 
-class SelfcheckSettings(DeviceSettings):
+class SelfcheckSettings(DeviceSettings, CompileSettings):
     """The model to check with."""
 
     architecture: Literal["modernbert", "electra", "mpnet"] = "modernbert"

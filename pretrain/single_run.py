@@ -19,13 +19,14 @@ from multicourse.pretrain.corpus.store import Corpus
 from multicourse.pretrain.export import PARTS, export_models
 from multicourse.pretrain.networks import Networks
 from multicourse.pretrain.report import announce
-from multicourse.pretrain.settings import PretrainSettings
-from multicourse.pretrain.stage import Pretraining
+from multicourse.pretrain.settings import EstimateSettings, PretrainSettings
+from multicourse.pretrain.stage import Pretraining, compiles
 from multicourse.pretrain.start import Origin, first_networks
 
 LESS_MEMORY = "Lower --micro-batch-size, or add --recompute-activations or --deepspeed zero3. The run can then resume."
 # The corpus is compared by its tokens, so it may move. The rest leave the weights as they are.
-FREE_TO_CHANGE = {*RunSettings.model_fields, *CorpusSettings.model_fields, "eval_sequences"} - {"precision"}
+FREE_TO_CHANGE = {*RunSettings.model_fields, *CorpusSettings.model_fields, *EstimateSettings.model_fields}
+FREE_TO_CHANGE = (FREE_TO_CHANGE | {"eval_sequences", "compile"}) - {"precision"}
 
 
 @dataclass
@@ -56,7 +57,8 @@ class SingleRun:
             elif folder.has_work:
                 networks = first_networks(settings, Origin.of(settings), corpus.tokenizer, corpus.token_counts)
 
-            stage = Pretraining(networks, corpus.sources, settings, branch.sequences_read if branch else 0)
+            first_position = branch.sequences_read if branch else 0
+            stage = Pretraining(networks, corpus.sources, settings, first_position, compile=compiles(settings, layout))
             facts = announce(stage, corpus, layout) | {"unigram_entropy": _entropy(corpus.token_counts)}
             lineage = {"parent": branch.record(), "losses": list(stage.loss_weights)} if branch else {}
             loop = Loop(Stepper(stage, settings, cluster, layout), folder, resumed)

@@ -2,20 +2,27 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from multicourse.core.kernels import recompute_activations, use_fast_kernels
+from multicourse.core.compiling import choose_compiling
+from multicourse.core.hardware import local_device
+from multicourse.core.layout import Layout
 from multicourse.core.optimizer import Pace
 from multicourse.core.order import DataOrder, Example
+from multicourse.core.packed import Execution
+from multicourse.core.prefetch import Prefetcher
 from multicourse.core.randomness import hashed
 from multicourse.core.stage import Metrics, Outcome, Stage
 from multicourse.courses.choosing import Draws
-from multicourse.courses.curriculum import Curriculum, second
+from multicourse.courses.course import Corruption, Course
+from multicourse.courses.curriculum import BUILT_IN, Curriculum, second
 from multicourse.courses.scores import detection_scores, ratio
 from multicourse.courses.sequences import Sequences
+from multicourse.courses.spots import bucket_for
 from multicourse.pretrain.collapse import CollapseWatch
 from multicourse.pretrain.corpus.packing import PackedRows
 from multicourse.pretrain.corpus.store import Source
@@ -28,13 +35,28 @@ EVALUATION_SEED = 0  # not the run's, so that runs with different seeds face the
 USUAL_EVALUATION, SMALLEST_EVALUATION = 512, 32  # sequences
 COOLING = 0.1  # the share of the run in which the temperature's excess over 1 falls by a factor of e
 NEW_PART_SPEED_UP = 10  # new weights among trained ones need more than the gentle rate of continued pretraining
+LONG_RUN_TOKENS, LONG_RUN_MINUTES = 10**8, 20
+
+
+def compiles(settings: PretrainSettings, layout: Layout) -> bool:
+    if settings.train_minutes:
+        is_long = settings.train_minutes >= LONG_RUN_MINUTES
+    else:
+        is_long = settings.steps * settings.batch_size * settings.seq_len >= LONG_RUN_TOKENS
+    return choose_compiling(settings.compile, layout, is_long_run=is_long)
 
 
 class Pretraining(Stage[CourseBatch]):
     model: Networks
 
     def __init__(
-        self, networks: Networks, sources: Sequence[Source], settings: PretrainSettings, first_position: int = 0
+        self,
+        networks: Networks,
+        sources: Sequence[Source],
+        settings: PretrainSettings,
+        first_position: int = 0,
+        *,
+        compile: bool = False,
     ) -> None:
         """A branch goes on in the data order from `first_position`."""
         curriculum = Curriculum.of(settings, frozen_generator=settings.freeze_generator)
@@ -52,18 +74,19 @@ class Pretraining(Stage[CourseBatch]):
 
         if not curriculum.trains_generator:
             networks.freeze_generator()
-        for body in (networks.generator, networks.discriminator):
-            use_fast_kernels(body)
-            if settings.recompute_activations:
-                recompute_activations(body)
+        device = local_device()
+        # A CPU gains by skipping what it finds it need not do. A GPU, and compiled code, lose more by asking.
+        self._is_steady = compile or device.type != "cpu"
+        self._prefetcher = Prefetcher(self._training_batch, device)
+        networks.speed_up(Execution(settings.recompute_activations, compile), self._is_steady)
 
     def batch(self, positions: range, progress: float) -> CourseBatch:
         first = self.settings.temperature or (2.0 if self.settings.freeze_generator else 1.0)
-        temperature = 1 + (first - 1) * math.exp(-progress / COOLING)
-        start = self._first_position + positions.start
-        examples = self._order.examples(range(start, start + len(positions)))
-        clean = self._read(self.train_rows, examples, len(examples))
-        return self.corrupted(clean, examples, self.settings.seed, temperature)
+        return replace(self._prefetcher.take(positions), temperature=1 + (first - 1) * math.exp(-progress / COOLING))
+
+    def expect(self, parts: Sequence[range]) -> None:
+        if self._is_steady:
+            self._prefetcher.expect(parts)
 
     def held_out_batches(self, size: int, rank: int, ranks: int) -> Iterator[CourseBatch]:
         sizes = [len(rows) for rows in self._held_out_rows]
@@ -77,7 +100,7 @@ class Pretraining(Stage[CourseBatch]):
             clean = self._read(self._held_out_rows, mine, max(len(mine), 1))
             yield self.corrupted(clean, mine or examples[:1], EVALUATION_SEED)
 
-    def corrupted(self, clean: Sequences, examples: list[Example], seed: int, temperature: float = 1) -> CourseBatch:
+    def corrupted(self, clean: Sequences, examples: list[Example], seed: int) -> CourseBatch:
         lessons: dict[str, Lesson] = {}
         counts: dict[str | None, int] = {}
         example_keys = hashed(seed, *np.array(examples).T)
@@ -86,12 +109,13 @@ class Pretraining(Stage[CourseBatch]):
             corruption = course.corrupt(clean, draws)
             # Untouched special tokens are left out of the scores, which they would flatter.
             scored = course.ordinary(corruption.text) | corruption.chosen
-            lessons[course.name] = Lesson(course, corruption, draws.uniform("the generator's sample"), scored)
+            uniforms = draws.uniform("the generator's sample")
+            lessons[course.name] = Lesson(course, corruption, uniforms, scored, self._room(course, corruption))
             # A second loss shares its first's denominator, which is known before the networks run.
             for loss, positions in ((course.generator_loss, corruption.chosen), (course.name, corruption.text.real)):
                 counts |= dict.fromkeys([loss, second(loss)], int(positions.sum()))
         counts_in_use = {loss: counts[loss] for loss in self.loss_weights}
-        return CourseBatch(lessons, counts_in_use, int(clean.real.sum()), temperature)
+        return CourseBatch(lessons, counts_in_use, int(clean.real.sum()))
 
     def forward(self, batch: CourseBatch, measure: bool) -> Outcome:
         return CourseStep(self.model, self.loss_weights, batch, measure).outcome
@@ -119,6 +143,20 @@ class Pretraining(Stage[CourseBatch]):
 
     def alarm(self, metrics: Metrics, progress: float) -> str | None:
         return self._watch.look(metrics, progress)
+
+    def _training_batch(self, positions: range) -> CourseBatch:
+        start = self._first_position + positions.start
+        examples = self._order.examples(range(start, start + len(positions)))
+        return self.corrupted(self._read(self.train_rows, examples, len(examples)), examples, self.settings.seed)
+
+    def _room(self, course: Course, corruption: Corruption) -> int | None:
+        """For all positions that the generator may write at, in its first try or its second."""
+        if not self._is_steady:
+            return None
+        has_own_labels = type(course) not in BUILT_IN and type(course).tampered is not Course.tampered
+        if has_own_labels and second(course.generator_loss) in self.loss_weights:
+            return corruption.chosen.numel()
+        return bucket_for(corruption.chosen | (corruption.text.ids != corruption.original))
 
     def _read(self, sources: list[PackedRows], examples: list[Example], rows: int) -> Sequences:
         ids = np.full((rows, self.settings.seq_len), self.vocabulary.pad_id, np.int64)

@@ -71,7 +71,7 @@ class Origin:
 
 def first_networks(settings: PretrainSettings, origin: Origin, tokenizer: Any, token_counts: np.ndarray) -> Networks:
     torch.manual_seed(settings.seed)
-    networks = Networks(_blueprint(settings, origin, tokenizer))
+    networks = Networks(blueprint_of(settings, origin, tokenizer))
     if origin.generator:
         networks.generator.load_state_dict(origin.generator.state_dict())
     if origin.encoder:
@@ -87,7 +87,7 @@ def first_networks(settings: PretrainSettings, origin: Origin, tokenizer: Any, t
     return networks
 
 
-def _blueprint(settings: PretrainSettings, origin: Origin, tokenizer: Any) -> Blueprint:
+def blueprint_of(settings: PretrainSettings, origin: Origin, tokenizer: Any) -> Blueprint:
     if origin.encoder:
         encoder = copy.deepcopy(origin.encoder.config)
     else:

@@ -91,6 +91,14 @@ def open_corpus(settings: CorpusSettings, *, tokenizer: PreTrainedTokenizerBase 
     )
 
 
+def known_tokenizer(
+    settings: CorpusSettings, of_model: PreTrainedTokenizerBase | None
+) -> PreTrainedTokenizerBase | None:
+    """What `open_corpus` would use, without reading any text. None if one is to be trained."""
+    folders = [open_prepared(item) for item in find_sources(settings) if isinstance(item, Path)]
+    return _common_tokenizer(settings, of_model, folders)
+
+
 def _named_tokenizer(settings: CorpusSettings) -> PreTrainedTokenizerBase | None:
     return load_tokenizer(settings.tokenizer) if settings.tokenizer and settings.tokenizer != TRAIN else None
 

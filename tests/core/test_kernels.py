@@ -2,8 +2,9 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModel
 
+from multicourse.core.dropout import QuickDropout
 from multicourse.core.hardware import _WidenedProducts
-from multicourse.core.kernels import QuickDropout, attention, use_fast_kernels
+from multicourse.core.kernels import attention, use_fast_kernels
 
 
 def test_dropout_keeps_the_rate_the_mean_and_its_mask_for_the_gradient():

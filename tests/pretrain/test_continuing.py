@@ -87,7 +87,7 @@ def test_packed_rows_give_what_the_stock_model_gives_each_document(corpus, saved
         for piece in (documents == number for number in range(1, documents.max() + 1)):
             alone = text.ids[row, piece][None]
             torch.testing.assert_close(states[row, piece], stock.base_model(alone)[0][0], rtol=1e-4, atol=1e-4)
-            logits = networks.predict(text[row : row + 1], piece[None])
+            logits = networks.predict(text[row : row + 1], piece.nonzero()[:, 0])
             torch.testing.assert_close(logits, stock(alone).logits[0], rtol=1e-4, atol=1e-4)
 
 
@@ -182,7 +182,8 @@ def test_a_frozen_generator_cools(corpus, saved):
     def surprise(batch):
         first = batch.lessons["rtd"].corruption
         samples = CourseStep(stage.model, stage.loss_weights, batch, False).decisions.filled["rtd"][first.chosen]
-        return torch.nn.functional.cross_entropy(stage.model.predict(first.text, first.chosen), samples)
+        logits = stage.model.predict(first.text, first.chosen.flatten().nonzero()[:, 0])
+        return torch.nn.functional.cross_entropy(logits, samples)
 
     stage.model.train()
     assert surprise(batches[0]) > surprise(batches[2]) + 0.2

@@ -40,12 +40,17 @@ class Cluster:
 
     def total(self, values: Mapping[str, Tensor | int]) -> dict[str, Tensor]:
         """Each value summed over the ranks, in float64 on the CPU. All ranks give the same names and shapes."""
-        tensors = {name: torch.as_tensor(value).to(self.device, torch.float64) for name, value in values.items()}
-        flat = torch.cat([tensor.flatten() for tensor in tensors.values()])
-        if self.size > 1:
-            dist.all_reduce(flat)
+        tensors = {name: self._placed(torch.as_tensor(value)) for name, value in values.items()}
+        flat = self.summed(torch.cat([tensor.flatten() for tensor in tensors.values()]))
         parts = flat.cpu().split([tensor.numel() for tensor in tensors.values()])
         return {name: part.view(tensor.shape) for (name, tensor), part in zip(tensors.items(), parts, strict=True)}
+
+    def summed(self, values: Tensor) -> Tensor:
+        """In float64, and left on the device, so that the host need not wait for it."""
+        values = self._placed(values)
+        if self.size > 1:
+            dist.all_reduce(values)
+        return values
 
     def largest(self, values: Sequence[float]) -> list[float]:
         if self.size == 1:
@@ -81,6 +86,9 @@ class Cluster:
     def require_same(self, value: str, complaint: str) -> None:
         if self.largest([self.on_main(lambda: value) != value])[0]:
             raise InputError(complaint)
+
+    def _placed(self, values: Tensor) -> Tensor:
+        return values.double().to(self.device, non_blocking=True)
 
 
 @contextmanager

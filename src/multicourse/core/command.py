@@ -116,7 +116,7 @@ def _argument(field: FieldInfo, positional: bool) -> dict[str, Any]:
     takes_several = get_origin(field.annotation) in (list, dict)
     if positional:
         return argument | {"nargs": "*" if takes_several else "?"}
-    if field.annotation is bool:
+    if field.annotation in (bool, bool | None):
         return argument | {"action": argparse.BooleanOptionalAction}
     if takes_several:
         return argument | {"nargs": "+", "action": "extend", "metavar": "ITEM"}

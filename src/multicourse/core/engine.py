@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
@@ -39,17 +39,16 @@ class Engine(ABC):
         self.updates = 0  # steps that were not skipped
         self._rests: Counter[str | None] = Counter()  # how many of them each part of the model sat out
         self._step_counts: list[tuple[Tensor, Pace]] = []  # the optimiser's own
+        self._loss_weights = torch.tensor(list(stage.loss_weights.values()), dtype=torch.float64).to(cluster.device)
         self._objective = _Objective(stage)
         self._wrapped: nn.Module = self._objective
 
     def accumulate(self, batches: Sequence[Batch], *, measure: bool = False) -> Tally:
         """Leave the gradient of the whole batch's loss in place, ready for `update`."""
-        counts = self.cluster.total({loss: sum(batch.counts[loss] for batch in batches) for loss in batches[0].counts})
+        own_counts = [sum(batch.counts[loss] for batch in batches) for loss in self.stage.loss_weights]
+        counts = self.cluster.summed(torch.tensor(own_counts)).clamp(min=1)
         # Ranks average their gradients, which the factor of their number turns back into a sum.
-        factors = {
-            loss: weight * self.cluster.size / max(float(counts[loss]), 1)
-            for loss, weight in self.stage.loss_weights.items()
-        }
+        factors = (self._loss_weights * self.cluster.size / counts).float()
         tally = Tally(self.stage, self.cluster)
         self._wrapped.train()
         with quick_products(self.precision, self.cluster.device):
@@ -74,7 +73,7 @@ class Engine(ABC):
         self._wrapped.eval()
         with quick_products(self.precision, self.cluster.device):
             for batch in batches:
-                self._forward(batch, self.stage.loss_weights, True, tally)
+                self._forward(batch, self._loss_weights, True, tally)
         return tally.evaluation()
 
     def gradients(self) -> dict[str, Tensor]:
@@ -106,7 +105,7 @@ class Engine(ABC):
         if self.precision == "fp16" and snapshot.notes["loss_scale"]:
             self.set_loss_scale(**snapshot.notes["loss_scale"])
 
-    def _forward(self, batch: Batch, factors: Mapping[str, float], measure: bool, tally: Tally) -> Tensor:
+    def _forward(self, batch: Batch, factors: Tensor, measure: bool, tally: Tally) -> Tensor:
         with self._autocast():
             loss = self._wrapped(moved(batch, self.cluster.device), factors, measure)
         tally.add(batch, self._objective.outcome)
@@ -161,7 +160,7 @@ class _Objective(nn.Module):
         self.model, self._stage = stage.model, stage
         self.outcome = Outcome()
 
-    def forward(self, batch: Batch, factors: Mapping[str, float], measure: bool) -> Tensor:
+    def forward(self, batch: Batch, factors: Tensor, measure: bool) -> Tensor:
         outcome = self._stage.forward(batch, measure)
         self.outcome = replace(outcome, losses={name: loss.detach() for name, loss in outcome.losses.items()})
-        return torch.stack([outcome.losses[name] * factor for name, factor in factors.items()]).sum()
+        return (torch.stack([outcome.losses[name] for name in self._stage.loss_weights]) * factors).sum()

@@ -47,10 +47,27 @@ def autocast(precision: str, device: torch.device) -> AbstractContextManager[Any
     return nullcontext() if precision == "fp32" else torch.autocast(device.type, DTYPES[precision])
 
 
+@contextmanager
+def tensor_float_32(device: torch.device) -> Iterator[None]:
+    """Let a GPU round the inputs of fp32 products to 10 bits, which is several times as fast."""
+    products = torch.backends.cuda.matmul
+    if device.type != "cuda" or products.fp32_precision == "tf32":
+        yield
+        return
+    products.allow_tf32 = True  # the compiler reads this switch, and refuses to if its successor was set
+    try:
+        yield
+    finally:
+        products.allow_tf32 = False
+
+
 def quick_products(precision: str, device: torch.device) -> AbstractContextManager[Any]:
     """Wrap forward and backward passes in this, in case the CPU has no instructions for their precision."""
-    emulated = device.type == "cpu" and precision != "fp32" and not has_fast_bf16(device)
-    return _WidenedProducts() if emulated else nullcontext()
+    return _WidenedProducts() if is_emulated(precision, device) else nullcontext()
+
+
+def is_emulated(precision: str, device: torch.device) -> bool:
+    return device.type == "cpu" and precision != "fp32" and not has_fast_bf16(device)
 
 
 class _WidenedProducts(TorchDispatchMode):

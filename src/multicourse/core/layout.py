@@ -57,18 +57,24 @@ class Layout:
     def of(settings: TrainingSettings, room: int = 1) -> "Layout":
         """`room` multiplies the usual size of a micro-batch, for a stage that is lighter than pretraining."""
         ranks, device = world_size(), local_device()
-        share, left_over = divmod(settings.batch_size, ranks)
-        if left_over:
-            raise InputError(f"--batch-size {settings.batch_size} should be a multiple of the {ranks} processes.")
-        fitting = min(share, max(room * MICRO_BATCH_TOKENS[device.type] // settings.seq_len, 1))
-        micro = settings.micro_batch_size or next(size for size in range(fitting, 0, -1) if share % size == 0)
-        if share % micro:
-            raise InputError(
-                f"--micro-batch-size {micro} should divide the {share} sequences that each process takes "
-                f"of --batch-size {settings.batch_size}."
-            )
+        size, count = split_batch(settings, ranks, device.type, room)
         precision = choose_precision(settings.precision, device)
-        return Layout(ranks, micro, share // micro, precision, _deepspeed_config(settings.deepspeed))
+        return Layout(ranks, size, count, precision, _deepspeed_config(settings.deepspeed))
+
+
+def split_batch(settings: TrainingSettings, ranks: int, device: str, room: int = 1) -> tuple[int, int]:
+    """The size of a micro-batch, and how many of them a rank takes in a step."""
+    share, left_over = divmod(settings.batch_size, ranks)
+    if left_over:
+        raise InputError(f"--batch-size {settings.batch_size} should be a multiple of the {ranks} processes.")
+    fitting = min(share, max(room * MICRO_BATCH_TOKENS[device] // settings.seq_len, 1))
+    micro = settings.micro_batch_size or next(size for size in range(fitting, 0, -1) if share % size == 0)
+    if share % micro:
+        raise InputError(
+            f"--micro-batch-size {micro} should divide the {share} sequences that each process takes "
+            f"of --batch-size {settings.batch_size}."
+        )
+    return micro, share // micro
 
 
 def _deepspeed_config(name: str | None) -> dict[str, Any] | None:

@@ -114,6 +114,10 @@ def set_dropout(config: Any, rate: float) -> None:
             setattr(config, key, rate)
 
 
+def has_dropout(config: Any) -> bool:
+    return any(getattr(config, key, 0) for key in DROPOUT_KEYS)
+
+
 @contextmanager
 def quiet_transformers() -> Iterator[None]:
     """Hide its progress bars and loading reports. We check what they would tell."""

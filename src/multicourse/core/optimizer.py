@@ -55,6 +55,15 @@ def create_optimizer(
     return optimizer, [group_pace for group_pace, _ in members]
 
 
+def step_if(is_sound: Tensor, optimizer: Any) -> None:
+    """A fused optimiser decides on the device, as it does for PyTorch's loss scaler."""
+    if optimizer.defaults.get("fused"):
+        optimizer.found_inf = (~is_sound).float()
+        optimizer.step()
+    elif is_sound:
+        optimizer.step()
+
+
 def first_state(parameter: Tensor, name: str) -> dict[str, Tensor]:
     moments = {moment: torch.zeros_like(parameter) for moment in MOMENTS[name]}
     return moments | {"step": torch.zeros((), device=parameter.device if name == "adamw" else "cpu")}

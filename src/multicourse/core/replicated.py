@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from multicourse.core.cluster import Cluster
 from multicourse.core.engine import FIRST_LOSS_SCALE_POWER, Engine
 from multicourse.core.hardware import autocast
+from multicourse.core.optimizer import step_if
 from multicourse.core.stage import Stage
 from multicourse.core.training_settings import TrainingSettings
 
@@ -46,12 +47,11 @@ class ReplicatedEngine(Engine):
             if parameter.grad is None:  # as under ZeRO, so that one count of Adam's steps holds for all
                 parameter.grad = torch.zeros_like(parameter)
         self._scaler.unscale_(self.optimizer)
-        norm = float(nn.utils.clip_grad_norm_(self.trained.values(), self.settings.clip or math.inf, foreach=True))
-        if math.isfinite(norm):
-            self.optimizer.step()
+        norm = nn.utils.clip_grad_norm_(self.trained.values(), self.settings.clip or math.inf, foreach=True)
+        step_if(norm.isfinite(), self.optimizer)
         self._scaler.update()
         self.optimizer.zero_grad()
-        return norm
+        return float(norm)  # the step's first wait for the device, when all its work is queued
 
     def _gradient(self, parameter: nn.Parameter) -> Tensor:
         return torch.zeros_like(parameter) if parameter.grad is None else parameter.grad / self._scaler.get_scale()

@@ -1,7 +1,7 @@
 """What a stage (pretraining, fine-tuning, ...) hands to the one training loop."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -53,6 +53,10 @@ class Stage(ABC, Generic[StageBatch]):
         """A rank's micro-batches in one step. A stage may join neighbours, if it does so alike on every rank."""
         return [self.batch(positions, progress) for positions in parts]
 
+    def expect(self, parts: Sequence[range]) -> None:
+        """The next step will probably ask for these, so a stage may make them in the meantime."""
+        return
+
     @abstractmethod
     def held_out_batches(self, size: int, rank: int, ranks: int) -> Iterator[StageBatch]:
         """This rank's share of the fixed evaluation. Every rank gets equally many batches, as ZeRO-3 needs."""
@@ -89,12 +93,16 @@ class Stage(ABC, Generic[StageBatch]):
         return None
 
 
-def moved(value: Any, device: torch.device) -> Any:
-    """A batch, or a part of one, with its tensors on `device`."""
+def moved(batch: Any, device: torch.device) -> Any:
+    return with_tensors(batch, lambda tensor: tensor.to(device, non_blocking=True))
+
+
+def with_tensors(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
+    """A batch, or a part of one, with each of its tensors changed."""
     if isinstance(value, Tensor):
-        return value.to(device, non_blocking=True)
+        return change(value)
     if isinstance(value, dict):
-        return {name: moved(item, device) for name, item in value.items()}
+        return {name: with_tensors(item, change) for name, item in value.items()}
     if is_dataclass(value) and not isinstance(value, type):
-        return replace(value, **{item.name: moved(getattr(value, item.name), device) for item in fields(value)})
+        return replace(value, **{item.name: with_tensors(getattr(value, item.name), change) for item in fields(value)})
     return value

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 
 from multicourse.core.cluster import Cluster
+from multicourse.core.compiling import explaining_compiler_errors
 from multicourse.core.engine import Engine
-from multicourse.core.hardware import keep_freed_memory, use_idle_cores
+from multicourse.core.hardware import keep_freed_memory, tensor_float_32, use_idle_cores
 from multicourse.core.layout import Layout
 from multicourse.core.optimizer import scheduled_rate
 from multicourse.core.randomness import hashed
@@ -47,7 +48,9 @@ class Stepper:
         # Seeding dropout by the step leaves no random state to save.
         torch.manual_seed(int(hashed(self.settings.seed, "dropout", step, self.cluster.rank)[0]))
         batches = self.stage.batches(self.layout.positions(step, self.cluster.rank), progress)
-        tally = self.engine.accumulate(batches, measure=measure)
+        self.stage.expect(self.layout.positions(step + 1, self.cluster.rank))
+        with tensor_float_32(self.cluster.device), explaining_compiler_errors():
+            tally = self.engine.accumulate(batches, measure=measure)
         rate = scheduled_rate(self.settings, progress, self.stage.decay)
         grad_norm = self.engine.update(rate, step, progress)
         tokens = int(self.cluster.total({"tokens": sum(batch.tokens for batch in batches)})["tokens"])

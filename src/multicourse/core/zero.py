@@ -28,7 +28,7 @@ class ZeroEngine(Engine):
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
         warnings.filterwarnings("ignore", "`torch.distributed.*` is deprecated", FutureWarning)  # in DeepSpeed's calls
         try:
-            plugin = DeepSpeedPlugin(hf_ds_config=_completed(layout, settings), zero3_init_flag=False)
+            plugin = DeepSpeedPlugin(hf_ds_config=_completed(layout, settings, cluster), zero3_init_flag=False)
             accelerator = Accelerator(
                 deepspeed_plugin=plugin,
                 gradient_accumulation_steps=layout.micro_batches,
@@ -107,10 +107,14 @@ class ZeroEngine(Engine):
         return {"scale": scaler.cur_scale, "good_steps": good_steps}
 
 
-def _completed(layout: Layout, settings: TrainingSettings) -> dict[str, Any]:
+def _completed(layout: Layout, settings: TrainingSettings, cluster: Cluster) -> dict[str, Any]:
     """The user's DeepSpeed settings, with those that our own options decide."""
     given = layout.deepspeed or {}
+    overlap = (
+        {"overlap_comm": True} if cluster.device.type == "cuda" else {}
+    )  # gradients travel during the backward pass
     return given | {
+        "zero_optimization": overlap | given["zero_optimization"],
         "train_batch_size": layout.ranks * layout.micro_batches * layout.micro_batch_size,
         "train_micro_batch_size_per_gpu": layout.micro_batch_size,
         "gradient_accumulation_steps": layout.micro_batches,

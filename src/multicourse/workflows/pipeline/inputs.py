@@ -41,7 +41,7 @@ ALSO_IGNORED = {
     "pretrain": {"eval_every", "eval_sequences", "courses", "skip_losses"},  # the last two count as sets
     "ingredients": {"eval_every", "only"},
 }
-INCIDENTAL = RunSettings.model_fields.keys() - {"precision", "eval_every"}
+INCIDENTAL = {*RunSettings.model_fields, "compile"} - {"precision", "eval_every"}
 
 
 @dataclass

@@ -1,0 +1,86 @@
+"""What a step costs, counted from the networks' shapes: its arithmetic, and the activations that it keeps."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from multicourse.courses.curriculum import Curriculum, second
+from multicourse.pretrain.blueprint import Blueprint
+from multicourse.pretrain.settings import PretrainSettings
+
+# A full notebook: the shares of tampered and of original tokens that the discriminator flags.
+CAUGHT, ACCUSED = 0.5, 0.02
+
+
+@dataclass(frozen=True)
+class Pass:
+    """One course's rows through one network."""
+
+    config: Any
+    is_generator: bool
+    learns: bool  # it has a backward pass
+    read: float  # the share of positions whose last states are needed
+    is_second: bool = False  # of self-correction
+
+    @property
+    def is_gated(self) -> bool:
+        return self.config.model_type == "modernbert"
+
+    @property
+    def feed_forward(self) -> int:
+        return getattr(self.config, "intermediate_size", None) or self.config.hidden_dim
+
+    def operations(self, length: int) -> float:
+        """For each token: two for a multiply-add of a matrix product, and twice as many again for its gradients."""
+        width, table = self.config.hidden_size, getattr(self.config, "embedding_size", self.config.hidden_size)
+        attention = 3 * width**2 + 2 * length * width
+        after_attention = width**2 + (3 if self.is_gated else 2) * width * self.feed_forward
+        head = table * (width + self.config.vocab_size) if self.is_generator else width * (width + 1)
+        layers = self.config.num_hidden_layers * (attention + after_attention) - (1 - self.read) * after_attention
+        return 2 * (table * width * (table != width) + layers + self.read * head) * (3 if self.learns else 1)
+
+    def kept_by_layer(self, length: int, *, on_gpu: bool) -> int:
+        """The numbers that a layer keeps of each token for the backward pass."""
+        width = self.config.hidden_size
+        usual = 10 * width + 4 * self.feed_forward if self.is_gated else 8 * width + 2 * self.feed_forward
+        # A GPU keeps no attention weights, but its dropout masks, and its norms' inputs in fp32.
+        return usual + (3 * width if on_gpu else self.config.num_attention_heads * length)
+
+
+def passes(blueprint: Blueprint, settings: PretrainSettings) -> list[Pass]:
+    """Of a step in which every row has something to correct."""
+    curriculum = Curriculum.of(settings, frozen_generator=settings.freeze_generator)
+    found, weights = [], curriculum.weights
+    for course in curriculum.courses:
+        rate = {"std": settings.swap_rate, "itd": settings.insert_rate / (1 + settings.insert_rate)}.get(
+            course.name, settings.mask_rate
+        )
+        found.append(Pass(blueprint.generator, True, bool(weights.get(course.generator_loss or "")), rate))
+        found.append(Pass(blueprint.encoder, False, True, 1))
+        if second(course.generator_loss) in weights:
+            found.append(Pass(blueprint.generator, True, True, rate * CAUGHT, is_second=True))
+        if second(course.name) in weights:
+            misjudged = rate * (1 - CAUGHT) + (1 - rate) * ACCUSED
+            found.append(Pass(blueprint.encoder, False, True, misjudged, is_second=True))
+    return found
+
+
+def operations_per_token(blueprint: Blueprint, settings: PretrainSettings) -> float:
+    """Useful work alone: neither recomputation, nor logits or last states that no loss reads."""
+    return sum(own.operations(settings.seq_len) for own in passes(blueprint, settings))
+
+
+def activations_per_token(blueprint: Blueprint, settings: PretrainSettings, *, on_gpu: bool) -> float:
+    """The numbers that are held between the forward and the backward pass."""
+    length, total = settings.seq_len, 0.0
+    for own in (own for own in passes(blueprint, settings) if own.learns):
+        config, layer = own.config, own.kept_by_layer(length, on_gpu=on_gpu)
+        if settings.recompute_activations:
+            total += config.num_hidden_layers * config.hidden_size + layer
+        else:
+            total += config.num_hidden_layers * layer
+        total += 6 * config.hidden_size  # in the embeddings and the head
+        if on_gpu or settings.recompute_activations:  # the mask, which for MPNet has a bias for each head
+            total += length * (config.num_attention_heads if config.model_type == "mpnet" else 1)
+        if own.is_generator:
+            total += 2 * own.read * config.vocab_size  # the logits, and their gradient
+    return total

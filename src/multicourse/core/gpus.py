@@ -1,0 +1,27 @@
+"""The GPUs that a run can be estimated for. Imports nothing heavy, so `--help` is quick."""
+
+from typing import NamedTuple
+
+
+class Gpu(NamedTuple):
+    teraflops: int  # NVIDIA's peak for dense products in `precision`
+    gigabytes: int
+    precision: str = "bf16"
+
+
+GPUS = {
+    "h200": Gpu(989, 141),
+    "h100": Gpu(989, 80),
+    "h100-pcie": Gpu(756, 80),
+    "a100": Gpu(312, 80),
+    "a100-40gb": Gpu(312, 40),
+    "l40s": Gpu(362, 48),
+    "a10": Gpu(125, 24),
+    "v100": Gpu(125, 32, "fp16"),
+}
+
+
+def known_gpu(name: str) -> str:
+    if (key := "-".join(name.lower().replace("_", " ").split())) not in GPUS:
+        raise ValueError(f"choose from {', '.join(GPUS)}")
+    return key
