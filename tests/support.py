@@ -21,6 +21,7 @@ from safetensors.torch import load_file
 from transformers import AutoConfig
 
 from multicourse import PretrainSettings, Sequences
+from multicourse.core import compiling
 from multicourse.core.cluster import Cluster
 from multicourse.core.layout import Layout
 from multicourse.core.settings import flag
@@ -105,11 +106,28 @@ def stage_of(settings):
     origin = Origin.of(settings)
     corpus = open_corpus(settings, tokenizer=origin.tokenizer)
     networks = first_networks(settings, origin, corpus.tokenizer, corpus.token_counts)
-    return Pretraining(networks, corpus.sources, settings)
+    return Pretraining(networks, corpus.sources, settings, compile=bool(settings.compile))
 
 
 def stepper_of(settings):
     return Stepper(stage_of(settings), settings, Cluster(torch.device("cpu")), Layout.of(settings))
+
+
+@contextmanager
+def compiling_with(backend):
+    """In place of the real compiler, which takes minutes."""
+
+    def forget():
+        torch.compiler.reset()
+        compiling.compiled.cache_clear()
+        compiling._obstacle_to_compiling.cache_clear()
+
+    forget()
+    try:
+        with mock.patch.object(compiling, "BACKEND", backend):
+            yield
+    finally:
+        forget()
 
 
 def logged(run):

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.finetune.toys import DATA, QUICK, flags, intents, pairs, write_encoder, write_rows, write_tasks
-from tests.support import BIN, GPU_ENVIRONMENT, logged, output_of, small_flags, start, torchrun
+from tests.support import BIN, GPU_ENVIRONMENT, ROOT, logged, output_of, small_flags, start, torchrun
 
 pytestmark = pytest.mark.gpu
 ENGINES = [[], ["--deepspeed", "zero2"], ["--deepspeed", "zero3"], ["--deepspeed", "zero3-offload"]]
@@ -28,6 +28,16 @@ def on_gpus():
 @pytest.mark.parametrize("precision", ["fp32", "auto", "fp16"])
 def test_gradients_equal_those_on_the_cpu(on_gpus, engine, precision):
     assert on_gpus("selfcheck", "--precision", precision, *engine)["relative_error"] < 0.06
+
+
+@pytest.mark.parametrize(("architecture", "engine"), [("electra", []), ("modernbert", ENGINES[1]), ("mpnet", [])])
+def test_compiled_gradients_equal_those_on_the_cpu(on_gpus, architecture, engine):
+    assert on_gpus("selfcheck", "--compile", "--architecture", architecture, *engine)["relative_error"] < 0.06
+
+
+@pytest.mark.usefixtures("on_gpus")
+def test_the_host_never_waits_while_gradients_are_computed(corpus):
+    output_of(start([BIN / "python", ROOT / "tests/workers/without_waiting.py", corpus], env=GPU_ENVIRONMENT))
 
 
 @pytest.mark.parametrize("engine", ENGINES, ids=str)

@@ -17,13 +17,13 @@ class PackedRows:
     """
 
     def __init__(self, documents: Documents, length: int, cls_id: int, sep_id: int) -> None:
-        # Plain views of the memory maps index much faster.
-        self._tokens, self._ends = np.asarray(documents.tokens), np.asarray(documents.ends)
+        self._documents = documents
+        self._ends = np.asarray(documents.ends)  # a plain view of a memory map indexes much faster
         self._stride = length - FRAME
         self._cls, self._sep = cls_id, sep_id
 
     def __len__(self) -> int:
-        framed_tokens = len(self._tokens) + FRAME * len(self._ends)
+        framed_tokens = len(self._documents.tokens) + FRAME * len(self._ends)
         return max(0, -(-(framed_tokens - 1) // self._stride))  # the last closing token needs no row of its own
 
     def fill(self, row: int, ids: np.ndarray, documents: np.ndarray) -> None:
@@ -40,7 +40,7 @@ class PackedRows:
                 end = written + last - first + FRAME
                 pieces += 1
                 ids[written], ids[end - 1] = self._cls, self._sep
-                ids[written + 1 : end - 1] = self._tokens[first:last]
+                ids[written + 1 : end - 1] = self._documents.stretch(first, last)
                 documents[written:end] = pieces
                 written = end
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import weakref
 from collections import Counter
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -23,10 +25,18 @@ INT64 = np.dtype("<i8")
 EXAMPLES_KEPT = 3
 
 
+class OpenFile:
+    def __init__(self, path: Path) -> None:
+        self.descriptor = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self.descriptor)
+
+
 @dataclass(frozen=True)
 class Documents:
     tokens: np.ndarray  # [tokens] every document's ids, end to end, with no special tokens
     ends: np.ndarray  # [documents] the offset just past each document
+    file: OpenFile | None = None  # that `tokens` are mapped from
+    first_in_file: int = 0
 
     def __len__(self) -> int:
         return len(self.ends)
@@ -34,6 +44,16 @@ class Documents:
     def __getitem__(self, index: int) -> np.ndarray:
         index = range(len(self))[index]
         return self.tokens[self.ends[index - 1] if index else 0 : self.ends[index]]
+
+    def stretch(self, first: int, last: int) -> np.ndarray:
+        """`tokens[first:last]`. Read through the map, its pages would stay in the process, which would keep growing."""
+        if not (self.file and hasattr(os, "pread")):
+            return self.tokens[first:last]
+        size = self.tokens.itemsize
+        content = os.pread(self.file.descriptor, (last - first) * size, (self.first_in_file + first) * size)
+        if len(content) < (last - first) * size:
+            raise DamagedFileError("The prepared corpus was cut short while in use. Copy or prepare it again.")
+        return np.frombuffer(content, self.tokens.dtype)
 
 
 @dataclass(frozen=True)
@@ -140,7 +160,9 @@ def _open_side(folder: Path, manifest: Manifest, side: str) -> list[Documents]:
     document_bounds = np.cumsum([0, *(entry.documents[side] for entry in manifest.sources)])
     tokens = _mapped(folder / f"{side}.tokens", token_type(manifest.vocab_size), token_bounds[-1])
     ends = _mapped(folder / f"{side}.ends", INT64, document_bounds[-1])
-    return list(map(Documents, np.split(tokens, token_bounds[1:-1]), np.split(ends, document_bounds[1:-1])))
+    file = OpenFile(folder / f"{side}.tokens")
+    parts = zip(np.split(tokens, token_bounds[1:-1]), np.split(ends, document_bounds[1:-1]), token_bounds, strict=False)
+    return [Documents(own_tokens, own_ends, file, int(first)) for own_tokens, own_ends, first in parts]
 
 
 def _mapped(path: Path, dtype: np.dtype, length: int) -> np.ndarray:

@@ -2,7 +2,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModel
 
-from multicourse.core.dropout import QuickDropout
+from multicourse.core.dropout import QuickDropout, add_dropped
 from multicourse.core.hardware import _WidenedProducts
 from multicourse.core.kernels import attention, use_fast_kernels
 
@@ -16,6 +16,25 @@ def test_dropout_keeps_the_rate_the_mean_and_its_mask_for_the_gradient():
     assert torch.equal(torch.autograd.grad(dropped.sum(), ones)[0], dropped)
     assert not torch.equal(QuickDropout(0.1)(ones), dropped)
     assert torch.equal(QuickDropout(0.1).eval()(ones), ones)
+
+
+def test_masks_are_independent_and_follow_the_seed_whatever_was_drawn_before():
+    ones = torch.ones(50_000)
+    torch.manual_seed(5)
+    masks = torch.stack([QuickDropout(0.5)(ones) for _ in range(40)])
+    assert (masks.corrcoef() - torch.eye(40)).abs().max() < 0.025  # chance gives 0.0045, and 780 pairs 3.5 times that
+    QuickDropout(0.5)(torch.ones(10**6))
+    torch.manual_seed(5)
+    assert torch.equal(QuickDropout(0.5)(ones), masks[0])
+
+
+def test_a_dropped_sum_has_the_gradients_of_its_parts():
+    parts = residual, values = torch.randn(2, 30, 7, requires_grad=True).unbind()
+    torch.manual_seed(0)
+    ours = add_dropped(residual, values, 0.3)
+    torch.manual_seed(0)
+    plain = residual + QuickDropout(0.3)(values)
+    torch.testing.assert_close(*((own, torch.autograd.grad(own.square().sum(), parts)) for own in (ours, plain)))
 
 
 @pytest.mark.parametrize("rate", [0, 0.3])

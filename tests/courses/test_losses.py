@@ -1,5 +1,9 @@
+from unittest import mock
+
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from sklearn.metrics import precision_score, recall_score, roc_auc_score
 from torch.nn.functional import cross_entropy
 
@@ -20,6 +24,16 @@ def test_samples_follow_the_probabilities_and_never_take_an_impossible_token():
     uniforms = torch.cat([torch.arange(1000) / 1000 + 1e-4, torch.tensor([0, 1 - 2**-24])])
     drawn = sample(torch.tensor([0, 0.5, 0, 0.125, 0.375, 0]).expand(1002, 6), uniforms)
     assert drawn.bincount(minlength=6).tolist() == [0, 501, 0, 125, 376, 0]
+
+
+@given(st.integers(1, 700), st.integers(1, 3000), st.floats(0.5, 3), st.integers(0, 99))
+def test_chunks_and_blocks_change_neither_loss_nor_sample(vocabulary, chunk, temperature, seed):
+    torch.manual_seed(seed)
+    logits, targets, uniforms = 3 * torch.randn(7, vocabulary), torch.randint(vocabulary, (7,)), torch.rand(7)
+    with mock.patch("multicourse.courses.losses.CPU_CHUNK", chunk):
+        losses, samples = vocabulary_loss(logits, targets, uniforms, temperature)
+    torch.testing.assert_close(losses, cross_entropy(logits, targets, reduction="none"))
+    assert torch.equal(samples, ((logits.double() / temperature).softmax(1).cumsum(1) <= uniforms[:, None]).sum(1))
 
 
 def test_nan_probabilities_still_give_a_token():

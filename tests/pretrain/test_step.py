@@ -9,7 +9,7 @@ from multicourse import PretrainSettings
 from multicourse.pretrain.blueprint import new_config
 from multicourse.pretrain.step import Decisions
 from tests.reference import Reference
-from tests.support import small, stage_of, stepper_of
+from tests.support import compiling_with, small, stage_of, stepper_of
 
 LOSSES = ["mlm", "slm", "rtd", "std", "itd", "re-mlm", "re-slm", "re-rtd", "re-std"]
 
@@ -34,6 +34,10 @@ def roughen(networks, batch):
         {"architecture": "electra", "sharing": "disentangled", "shared_head": True},
         {"architecture": "mpnet", "recompute_activations": True},
         {"architecture": "mpnet", "sharing": "none"},
+        # As on a GPU: fixed shapes, PyTorch's attention, and traced layers.
+        {"architecture": "modernbert", "compile": True},
+        {"architecture": "electra", "embedding_width": 12, "compile": True, "recompute_activations": True},
+        {"architecture": "mpnet", "compile": True},
     ],
     ids=str,
 )
@@ -49,12 +53,27 @@ def test_the_fast_path_has_the_plain_references_losses_and_gradients(corpus, cha
     weights = {name: 50 if "td" in name else 1 for name in LOSSES} | {"slm": 2, "re-std": 7}
     sum(weights[name] * expected[name] for name in LOSSES).backward()
 
-    found = engine.accumulate([stage.batch(range(4), 0), stage.batch(range(4, 6), 0)], measure=True).metrics()
+    with compiling_with("eager"):
+        found = engine.accumulate([stage.batch(range(3), 0), stage.batch(range(3, 6), 0)], measure=True).metrics()
     for name in LOSSES:
         assert expected[name] > 0
         assert found[f"loss/{name}"] == pytest.approx(expected[name].item(), rel=1e-4)
     for name, gradient in engine.gradients().items():
         torch.testing.assert_close(gradient, reference.weights[name].grad, rtol=1e-3, atol=2e-4, msg=name)
+
+
+def test_with_dropout_every_misjudged_token_is_read_again(corpus):
+    """Without dropout, a row in which nothing was put right keeps its first verdicts. Both ways must agree."""
+    stages = [stage_of(small(corpus, dropout=rate)) for rate in (0, 1e-9)]
+    losses, rows_read = [], []
+    for stage in stages:
+        batch = stage.batch(range(8), 0)
+        roughen(stage.model, batch)
+        stage.model.train().discriminator.embeddings.register_forward_hook(lambda *call: rows_read.append(len(call[2])))
+        flagged = {name: torch.arange(24).expand(8, -1) == torch.arange(8)[:, None] for name in ("rtd", "std")}
+        losses.append(stage.forward(replace(batch, replay=Decisions(flagged=flagged)), measure=False).losses)
+    torch.testing.assert_close(*losses)
+    assert rows_read[len(rows_read) // 2 - 1] < rows_read[-1] == 16
 
 
 @pytest.mark.parametrize("sharing", ["tied", "disentangled"])

@@ -49,7 +49,7 @@ def explaining_compiler_errors() -> Iterator[None]:
     try:
         yield
     except TorchDynamoException as error:
-        raise MulticourseError(f"Compiling failed: {first_line(error)}. Add --no-compile, and run it again.") from error
+        raise MulticourseError(f"Compiling failed: {_cause(error)}. Add --no-compile, and run it again.") from error
 
 
 @cache
@@ -58,5 +58,9 @@ def _obstacle_to_compiling(device: torch.device) -> str | None:
     try:
         torch.compile(torch.sin, backend=BACKEND)(torch.zeros(8, device=device))
     except Exception as error:  # each missing tool fails in its own way
-        return first_line(error)
+        return _cause(error)
     return None
+
+
+def _cause(error: Exception) -> str:
+    return first_line(getattr(error, "inner_exception", error))

@@ -47,7 +47,8 @@ def layer_stack(model: Any) -> nn.ModuleList:
 
 def compute_dtype(weights: torch.dtype, device: torch.device) -> torch.dtype:
     """The type that products come out in: autocast's, or under DeepSpeed the weights' own."""
-    return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else weights
+    is_cast = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    return torch.get_autocast_dtype(device.type) if is_cast else weights
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scaling: float, rate: float) -> Tensor:

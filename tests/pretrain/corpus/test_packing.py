@@ -1,10 +1,15 @@
+import os
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from multicourse.core.files import DamagedFileError
 from multicourse.pretrain.corpus.packing import PackedRows
-from multicourse.pretrain.corpus.store import Documents
+from multicourse.pretrain.corpus.store import Documents, open_prepared
+from tests.pretrain.corpus.prose import prepare, sentences, write_lines
 from tests.support import CLS, PAD, SEP
 
 
@@ -38,3 +43,16 @@ def test_under_two_percent_is_padding(shortest, longest):
 
 def test_no_documents_make_no_rows():
     assert len(packed([], 16)[0]) == 0
+
+
+def test_rows_are_read_from_each_sources_part_of_the_file_and_not_through_the_map(tmp_path):
+    texts = [write_lines(tmp_path / f"{seed}.txt", sentences(100, seed)) for seed in (0, 1)]
+    prepare(texts, tmp_path / "out", vocab_size=300)
+    sources = open_prepared(tmp_path / "out").sources
+    for documents in (side for source in sources for side in (source.train, source.held_out)):
+        blank = replace(documents, tokens=np.zeros_like(documents.tokens))
+        assert blank.stretch(2, len(documents.tokens)).tolist() == documents.tokens[2:].tolist()
+    assert len(sources) == 2
+    os.truncate(tmp_path / "out" / "train.tokens", 4)
+    with pytest.raises(DamagedFileError, match="cut short"):
+        sources[1].train.stretch(0, 5)

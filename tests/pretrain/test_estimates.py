@@ -1,0 +1,108 @@
+import json
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from multicourse import InputError, PretrainSettings, pretrain_encoder
+from multicourse.cli import main
+from multicourse.pretrain.corpus.store import Documents, Source
+from multicourse.pretrain.corpus.vocabulary import numbered_tokenizer
+from multicourse.pretrain.cost import ACCUSED, CAUGHT, activations_per_token, operations_per_token
+from multicourse.pretrain.stage import Pretraining
+from multicourse.pretrain.start import Origin, first_networks
+
+ROWS, LENGTH = 4, 128
+SHAPES = [
+    {"architecture": "modernbert"},
+    {"architecture": "electra", "embedding_width": 16, "generator_width": 32, "generator_layers": 4},
+    {"architecture": "mpnet", "courses": "rtd"},
+]
+
+
+def full_step(changes):
+    """Rows without padding, and the verdicts that the counts assume."""
+    settings = PretrainSettings(layers=4, seq_len=LENGTH, dropout=0.1, **changes)
+    tokens = np.random.default_rng(0).integers(5, 2000, 10 * ROWS * LENGTH)
+    text = Documents(tokens, np.array([tokens.size]))
+    networks = first_networks(settings, Origin(), numbered_tokenizer(2000), np.ones(2000))
+    stage = Pretraining(networks.train(), [Source("random", None, text, text)], settings)
+    batch = stage.batch(range(ROWS), 0)
+    for name, lesson in batch.lessons.items():
+        batch.replay.flagged[name] = torch.rand(ROWS, LENGTH) < torch.where(lesson.corruption.chosen, CAUGHT, ACCUSED)
+    return settings, networks, lambda: sum(stage.forward(batch, measure=False).losses.values())
+
+
+@pytest.mark.parametrize("changes", SHAPES, ids=str)
+def test_operations_are_those_that_pytorch_counts(changes):
+    settings, networks, loss = full_step(changes)
+    with FlopCounterMode(display=False) as counter:
+        loss().backward()
+    counted = operations_per_token(networks.blueprint, settings) * ROWS * LENGTH
+    assert counted == pytest.approx(counter.get_total_flops(), rel=0.02)
+
+
+@pytest.mark.parametrize("changes", SHAPES, ids=str)
+def test_activations_are_a_little_more_than_autograd_keeps(changes):
+    settings, networks, loss = full_step(changes)
+    loss()  # grows dropout's strip of noise to its full size
+    weights, kept = {own.untyped_storage().data_ptr() for own in networks.parameters()}, {}
+
+    def keep(tensor):
+        kept[tensor.untyped_storage().data_ptr()] = tensor
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        loss()
+    found = sum(own.untyped_storage().nbytes() for address, own in kept.items() if address not in weights)
+    assert 0.95 < 4 * activations_per_token(networks.blueprint, settings, on_gpu=False) * ROWS * LENGTH / found < 1.3
+
+
+def estimate(preset="electra-base", **changes):
+    return pretrain_encoder(PretrainSettings.load(preset, **{"dry_run": True, "gpu": "a100"} | changes))
+
+
+def test_electra_base_has_about_its_published_cost():
+    """Clark et al. (2020) count 6.4e19, with a backward pass as dear as a forward one, and lookups as products."""
+    found, tokens = estimate(), 766_000 * 256 * 512
+    lookups = 2 * 2 * (2 * 768 * 30522) * tokens  # in both networks, both ways
+    assert 766_000 * found["operations_per_step"] * 2 / 3 + lookups == pytest.approx(6.4e19, rel=0.03)
+    at_peak = 766_000 * found["operations_per_step"] / 312e12 / 3600
+    assert found["estimated_hours"] == pytest.approx([at_peak / 0.4, at_peak / 0.2])
+
+
+def test_more_gpus_share_the_time_and_zero_shares_the_memory():
+    one, eight = estimate(), estimate(gpu_count=8)
+    assert eight["estimated_hours"] == pytest.approx([hours / 8 for hours in one["estimated_hours"]])
+    memory = eight["estimated_memory_bytes"]
+    assert list(memory) == ["ddp", "zero1", "zero2", "zero3"]
+    assert list(memory.values()) == sorted(memory.values(), reverse=True)
+    assert estimate(gpu_count=8, recompute_activations=True)["estimated_memory_bytes"]["ddp"] < 0.8 * memory["ddp"]
+    slow, fast = estimate(train_minutes=60)["estimated_steps"]
+    assert fast == pytest.approx(766_000 / one["estimated_hours"][0], abs=1) == pytest.approx(2 * slow, abs=2)
+
+
+def test_an_estimate_prepares_nothing_and_takes_a_prepared_corpuss_vocabulary(corpus, tmp_path, monkeypatch, capfd):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MULTICOURSE_CACHE", str(tmp_path / "cache"))
+    command = ["pretrain", "--config", "mcl-base", "--dry-run", "--gpu", "A100 40GB", "--micro-batch-size", "256"]
+    assert main([*command, "--json"]) == 0
+    output, messages = capfd.readouterr()
+    assert all(words in messages for words in ("Nothing was run", "too much", "None would fit", "Estimated time"))
+    assert estimate("mcl-base", corpus=corpus)["operations_per_step"] < json.loads(output)["operations_per_step"]
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("changes", "complaint"),
+    [
+        ({"gpu": "h900"}, "choose from h200, h100"),
+        ({"dry_run": False}, "needs --dry-run"),
+        ({"gpu": None, "gpu_count": 8}, "needs --gpu"),
+        ({"gpu_count": 7}, "multiple of the 7"),
+    ],
+)
+def test_what_cannot_be_estimated_is_refused(changes, complaint):
+    with pytest.raises(InputError, match=complaint):
+        estimate(**changes)

@@ -1,0 +1,23 @@
+"""A few steps on the given corpus, in whose forward and backward passes CUDA treats any wait as an error."""
+
+import sys
+
+import torch
+
+from multicourse import PretrainSettings, pretrain_encoder
+from multicourse.core.engine import Engine
+
+accumulate = Engine.accumulate
+
+
+def watched(engine, batches, **options):
+    assert all(batch.lessons["rtd"].uniforms.is_pinned() for batch in batches)
+    torch.cuda.set_sync_debug_mode("error" if engine.updates else "default")  # the first step sets up libraries
+    try:
+        return accumulate(engine, batches, **options)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+Engine.accumulate = watched
+pretrain_encoder(PretrainSettings(corpus=sys.argv[1], dropout=0.1, dry_run=True))
