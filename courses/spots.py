@@ -19,7 +19,7 @@ class Spots:
     def of(where: Tensor, room: int | None = None) -> "Spots":
         """`where` [rows, length] has at most `room` positions. Without that, they are counted, which stalls a GPU."""
         where = where.flatten()
-        index = (~where).to(torch.uint8).argsort(stable=True)[: room or max(int(where.sum()), 1)]
+        index = (~where).to(torch.uint8).argsort(stable=True)[: room or (int(where.sum()) // 16 + 1) * 16]
         return Spots(index, where.index_select(0, index))
 
     def __len__(self) -> int:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from multicourse.core.kernels import LONG_ROW
 from multicourse.courses.curriculum import Curriculum, second
 from multicourse.pretrain.blueprint import Blueprint
 from multicourse.pretrain.settings import PretrainSettings
@@ -42,8 +43,9 @@ class Pass:
         """The numbers that a layer keeps of each token for the backward pass."""
         width = self.config.hidden_size
         usual = 10 * width + 4 * self.feed_forward if self.is_gated else 8 * width + 2 * self.feed_forward
-        # A GPU keeps no attention weights, but its dropout masks, and its norms' inputs in fp32.
-        return usual + (3 * width if on_gpu else self.config.num_attention_heads * length)
+        if on_gpu:  # no attention weights, but its dropout masks, and its norms' inputs in fp32
+            return usual + 3 * width
+        return usual + self.config.num_attention_heads * length * (length <= LONG_ROW)
 
 
 def passes(blueprint: Blueprint, settings: PretrainSettings) -> list[Pass]:
@@ -79,7 +81,7 @@ def activations_per_token(blueprint: Blueprint, settings: PretrainSettings, *, o
         else:
             total += config.num_hidden_layers * layer
         total += 6 * config.hidden_size  # in the embeddings and the head
-        if on_gpu or settings.recompute_activations:  # the mask, which for MPNet has a bias for each head
+        if on_gpu or settings.recompute_activations or length > LONG_ROW:  # the mask; MPNet has one for each head
             total += length * (config.num_attention_heads if config.model_type == "mpnet" else 1)
         if own.is_generator:
             total += 2 * own.read * config.vocab_size  # the logits, and their gradient

@@ -4,7 +4,7 @@ from transformers import AutoConfig, AutoModel
 
 from multicourse.core.dropout import QuickDropout, add_dropped
 from multicourse.core.hardware import _WidenedProducts
-from multicourse.core.kernels import attention, use_fast_kernels
+from multicourse.core.kernels import attend, attention, use_fast_kernels
 
 
 def test_dropout_keeps_the_rate_the_mean_and_its_mask_for_the_gradient():
@@ -49,6 +49,22 @@ def test_attention_matches_autograd_on_the_plain_formula(rate):
     plain = (((query @ key.mT * 0.5 + mask).softmax(-1) * kept) @ value).transpose(1, 2)
     torch.testing.assert_close(ours, plain)
     torch.testing.assert_close(*(torch.autograd.grad(result, inputs, direction) for result in (ours, plain)))
+
+
+@pytest.mark.parametrize("mask_shape", [None, (5, 1, 6, 6), (1, 3, 6, 6), (5, 1, 1, 6)], ids=str)
+@pytest.mark.parametrize("rate", [0, 0.3])
+def test_long_rows_attend_in_groups_to_the_same_result(monkeypatch, mask_shape, rate):
+    monkeypatch.setattr("multicourse.core.kernels.LONG_ROW", 5)
+    monkeypatch.setattr("multicourse.core.kernels.SCORES_AT_ONCE", 2 * 3 * 6 * 6)
+    torch.manual_seed(0)
+    shapes = [(5, 3, 6, 4)] * 3 + [mask_shape] * bool(mask_shape)
+    inputs = query, key, value, *mask = [torch.randn(own, dtype=torch.float64, requires_grad=True) for own in shapes]
+    torch.manual_seed(1)
+    ours = attend(query, key, value, *mask or [None], 0.5, rate)
+    torch.manual_seed(1)
+    kept = torch.cat([QuickDropout(rate)(torch.ones(rows, 3, 6, 6, dtype=torch.float64)) for rows in (2, 2, 1)])
+    plain = ((query @ key.mT * 0.5 + sum(mask)).softmax(-1) * kept) @ value
+    torch.testing.assert_close(*((own, torch.autograd.grad(own.square().sum(), inputs)) for own in (ours, plain)))
 
 
 def test_widened_products_round_like_bf16_ones():

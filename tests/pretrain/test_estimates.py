@@ -43,8 +43,12 @@ def test_operations_are_those_that_pytorch_counts(changes):
     assert counted == pytest.approx(counter.get_total_flops(), rel=0.02)
 
 
+@pytest.mark.parametrize("long_row", [LENGTH, LENGTH - 1])
 @pytest.mark.parametrize("changes", SHAPES, ids=str)
-def test_activations_are_a_little_more_than_autograd_keeps(changes):
+def test_activations_are_a_little_more_than_autograd_keeps(changes, long_row, monkeypatch):
+    for module in ("core.kernels", "pretrain.cost"):
+        monkeypatch.setattr(f"multicourse.{module}.LONG_ROW", long_row)
+    monkeypatch.setattr("multicourse.core.dropout._strips", {})  # another test may have left a long one
     settings, networks, loss = full_step(changes)
     loss()  # grows dropout's strip of noise to its full size
     weights, kept = {own.untyped_storage().data_ptr() for own in networks.parameters()}, {}

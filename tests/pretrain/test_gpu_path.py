@@ -54,7 +54,7 @@ def test_a_step_reads_nothing_back_keeps_its_shapes_and_follows_its_device(corpu
         with OnOneDevice() as watch:
             engine.accumulate([batch], measure=True)
         steps.append(watch.calls)
-    assert all(weight.grad.device == META for weight in stage.model.parameters() if weight.requires_grad)
+    assert {weight.grad.device for weight in stage.model.parameters() if weight.grad is not None} == {META}
     assert steps[0] == steps[1]
     assert len(steps[0]) > 1000
 

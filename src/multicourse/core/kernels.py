@@ -1,6 +1,7 @@
 """Faster equals of parts of transformers models, and activation checkpointing for all of them."""
 
 from functools import partial
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -15,6 +16,8 @@ from multicourse.core.dropout import QuickDropout, is_eager_cpu, noise_like
 
 ATTENTION = "multicourse"
 ALIGNMENT = 64
+LONG_ROW = 256  # tokens. Past it, attention's weights would be a large part of a CPU's activations
+SCORES_AT_ONCE = 1 << 21  # of long rows
 
 
 def use_fast_kernels(model: Any, *, twice_differentiable: bool = False) -> None:
@@ -53,9 +56,15 @@ def compute_dtype(weights: torch.dtype, device: torch.device) -> torch.dtype:
 
 def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scaling: float, rate: float) -> Tensor:
     """All are [rows, heads, length, width], but for the mask, which is added to the scores."""
-    if is_eager_cpu(query):  # the fused CPU kernel has no dropout, and a slow backward pass in bf16
+    if not is_eager_cpu(query):  # the fused CPU kernel has no dropout, and a slow backward pass in bf16
+        return nn.functional.scaled_dot_product_attention(query, key, value, mask, rate, scale=scaling)
+    rows, heads, length, _ = key.shape
+    if length <= LONG_ROW:
         return _Attention.apply(query, key, value, mask, scaling, rate)
-    return nn.functional.scaled_dot_product_attention(query, key, value, mask, rate, scale=scaling)
+    size = max(SCORES_AT_ONCE // (heads * length**2), 1)
+    masks = repeat(None) if mask is None else mask.expand(rows, -1, -1, -1).split(size)
+    groups = zip(query.split(size), key.split(size), value.split(size), masks, strict=False)
+    return torch.cat([_Attention.apply(*group, scaling, rate).transpose(1, 2) for group in groups]).transpose(1, 2)
 
 
 def attention(
@@ -87,27 +96,32 @@ def _padded_product(layer: nn.Linear, spare: int, inputs: Tensor) -> Tensor:
     return nn.functional.linear(inputs, weight, bias)[..., :-spare]
 
 
+def _scores(query: Tensor, key: Tensor, mask: Tensor | None, scaling: float) -> Tensor:
+    scores = query @ key.mT
+    return scores.mul_(scaling) if mask is None else torch.add(mask, scores, alpha=scaling, out=scores)
+
+
 class _Attention(torch.autograd.Function):
-    """Attention as plain matrix products. Keeps the weights once, not both before and after dropout."""
+    """Plain matrix products. The weights are kept once or, for long rows, formed again as in a fused kernel."""
 
     @staticmethod
     def forward(
         ctx: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scaling: float, rate: float
     ) -> Tensor:
         query, key, value = query.contiguous(), key.contiguous(), value.contiguous()
-        scores = query @ key.mT
-        weights = (
-            scores.mul_(scaling) if mask is None else torch.add(mask, scores, alpha=scaling, out=scores)
-        ).softmax(-1)
+        scores = _scores(query, key, mask, scaling)
+        weights = scores.softmax(-1)
         noise = noise_like(weights, rate) if rate else None
-        ctx.save_for_backward(query, key, value, weights, noise)
+        ctx.save_for_backward(query, key, value, noise, *((None, mask) if key.shape[2] > LONG_ROW else (weights, None)))
         ctx.scaling = scaling
         return (weights if noise is None else torch.mul(weights, noise, out=scores)) @ value
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value, weights, noise = ctx.saved_tensors
+        query, key, value, noise, weights, mask = ctx.saved_tensors
+        if weights is None:
+            weights = _scores(query, key, mask, ctx.scaling).softmax(-1)
         grad = grad.contiguous()
         grad_value = (weights if noise is None else weights * noise).mT @ grad
         grad_weights = grad @ value.mT
