@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 BUCKETS, SMALLEST_BUCKET = 16, 3  # sixteenths of a batch's positions; the usual 15% fit in three
+ROUNDING = 16  # of counted positions, since a CPU builds its kernels anew for each shape
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,8 @@ class Spots:
     def of(where: Tensor, room: int | None = None) -> "Spots":
         """`where` [rows, length] has at most `room` positions. Without that, they are counted, which stalls a GPU."""
         where = where.flatten()
-        index = (~where).to(torch.uint8).argsort(stable=True)[: room or (int(where.sum()) // 16 + 1) * 16]
+        room = room or (int(where.sum()) // ROUNDING + 1) * ROUNDING
+        index = (~where).to(torch.uint8).argsort(stable=True)[:room]
         return Spots(index, where.index_select(0, index))
 
     def __len__(self) -> int:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from multicourse.core.compiling import choose_compiling
-from multicourse.core.hardware import local_device
+from multicourse.core.hardware import limit_kept_kernels, local_device
 from multicourse.core.layout import Layout
 from multicourse.core.optimizer import Pace
 from multicourse.core.order import DataOrder, Example
@@ -74,6 +74,7 @@ class Pretraining(Stage[CourseBatch]):
 
         if not curriculum.trains_generator:
             networks.freeze_generator()
+        limit_kept_kernels()
         device = local_device()
         # A CPU gains by skipping what it finds it need not do. A GPU, and compiled code, lose more by asking.
         self._is_steady = compile or device.type != "cpu"

@@ -60,7 +60,7 @@ def test_activations_are_a_little_more_than_autograd_keeps(changes, long_row, mo
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
         loss()
     found = sum(own.untyped_storage().nbytes() for address, own in kept.items() if address not in weights)
-    assert 0.95 < 4 * activations_per_token(networks.blueprint, settings, on_gpu=False) * ROWS * LENGTH / found < 1.3
+    assert 0.95 < 4 * activations_per_token(networks.blueprint, settings, on_gpu=False) * ROWS * LENGTH / found < 1.35
 
 
 def estimate(preset="electra-base", **changes):

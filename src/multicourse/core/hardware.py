@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from multicourse.core.errors import InputError, MulticourseError
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+KEPT_KERNELS = 192  # a step of five courses needs about half as many
 
 
 def local_device() -> torch.device:
@@ -91,6 +92,15 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(mmap_max, 0)
         libc.mallopt(trim_threshold, -1)
+
+
+def limit_kept_kernels() -> None:
+    """oneDNN keeps half a megabyte for each shape of product, so memory would climb while a step's shapes vary.
+
+    It reads these at a process's first product.
+    """
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, str(KEPT_KERNELS))
 
 
 def use_idle_cores() -> None:
