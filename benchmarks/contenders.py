@@ -17,13 +17,14 @@ from multicourse.core.hardware import DTYPES, local_device, peak_memory, quick_p
 from multicourse.core.layout import Layout
 from multicourse.core.models import set_dropout
 from multicourse.core.stepper import Stepper
+from multicourse.pretrain.batch import CourseBatch, Decisions
 from multicourse.pretrain.blueprint import new_config
+from multicourse.pretrain.corpus.prepare import open_corpus
 from multicourse.pretrain.corpus.store import Documents, Source
 from multicourse.pretrain.corpus.vocabulary import numbered_tokenizer
 from multicourse.pretrain.cost import operations_per_token
 from multicourse.pretrain.stage import Pretraining, compiles
 from multicourse.pretrain.start import Origin, first_networks
-from multicourse.pretrain.step import CourseBatch, Decisions
 
 WARM_UP_STEPS = 2
 SQUARE = {"cpu": 2048, "cuda": 8192}  # the side of matrices that are multiplied at the device's full rate
@@ -40,6 +41,14 @@ class WithFullNotebook(Pretraining):
         self.data_seconds += time.perf_counter() - started
         flagged = {name: baselines.trained_verdicts(own.corruption.chosen) for name, own in batch.lessons.items()}
         return replace(batch, replay=Decisions(flagged=flagged))
+
+
+def stepper_with_full_notebook(settings: PretrainSettings) -> Stepper:
+    origin = Origin.of(settings)
+    corpus = open_corpus(settings, tokenizer=origin.tokenizer)
+    networks = first_networks(settings, origin, corpus.tokenizer, corpus.token_counts)
+    stage = WithFullNotebook(networks, corpus.sources, settings)
+    return Stepper(stage, settings, Cluster(local_device()), Layout.of(settings))
 
 
 def our_turn(options: argparse.Namespace) -> dict[str, float]:

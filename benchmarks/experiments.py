@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import multiprocessing
 import os
 import statistics
@@ -26,6 +27,7 @@ def parser_for(description: str | None) -> argparse.ArgumentParser:
     parser.add_argument("--out", type=Path, required=True, help="keeps finished work, so the command resumes")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--jobs", type=int, default=1, help="runs at a time, each then on one thread")
+    parser.add_argument("--max-minutes", type=float, default=math.inf, help="start no job after this long")
     return parser
 
 
@@ -37,10 +39,13 @@ def results_of(jobs: Mapping[str, Job], options: argparse.Namespace) -> dict[str
         os.environ |= {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
     done = {name: json.loads(path.read_text()) for name in jobs if (path := folder / f"{name}.json").exists()}
     running: dict[Future[Any], str] = {}
+    deadline = time.monotonic() + 60 * options.max_minutes
     with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
         while len(done) < len(jobs):
             waiting = (name for name in jobs if name not in done and name not in running.values())
-            ready = [name for name in waiting if jobs[name].after in (None, *done)]
+            ready = [name for name in waiting if jobs[name].after in (None, *done) and time.monotonic() < deadline]
+            if not (ready or running):
+                sys.exit(f"Stopped after {len(done)} of {len(jobs)} jobs. The same command goes on.")
             running |= {pool.submit(_timed, jobs[name].work): name for name in ready[: options.jobs - len(running)]}
             for future in wait(running, return_when=FIRST_COMPLETED).done:
                 name = running.pop(future)

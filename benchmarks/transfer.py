@@ -24,7 +24,7 @@ ADAPTED = {"scitail": "SciTail", "snli": "SNLI"}
 ROWS = (23, 235, None)
 PLAIN = "plain"
 STAGES = {"mt-dnn": "MT-DNN", "maml": "MAML", "fomaml": "FOMAML", "reptile": "Reptile"}
-TASKS_PER_STEP, INNER_STEPS, MOST_EPOCHS, NEVER = 4, 3, 20, 10**9
+TASKS_PER_STEP, INNER_STEPS, NEVER = 4, 3, 10**9
 
 
 def train_stage(stage: str, seed: int, options: argparse.Namespace) -> float:
@@ -43,6 +43,7 @@ def train_stage(stage: str, seed: int, options: argparse.Namespace) -> float:
 
 def fine_tune(stage: str, head: str, task: str, rows: int | None, seed: int, options: argparse.Namespace) -> float:
     from multicourse.finetune.data.training_data import read_training_data
+    from multicourse.finetune.recipe import MOST_EPOCHS
 
     out = options.out / name_of(stage, head, task, rows, seed)
     settings = multicourse.FinetuneSettings.load(

@@ -10,17 +10,26 @@ from pathlib import Path
 from multicourse.core.errors import InputError, did_you_mean, first_line
 from multicourse.courses.course import Course
 from multicourse.courses.itd import InsertedTokenDetection
+from multicourse.courses.mlm import MaskedLanguageModelling
 from multicourse.courses.rtd import ReplacedTokenDetection
 from multicourse.courses.settings import CourseSettings
 from multicourse.courses.std import SwappedTokenDetection
 
 BUILT_IN: tuple[type[Course], ...] = (ReplacedTokenDetection, SwappedTokenDetection, InsertedTokenDetection)
-ALLOWED = "Choose from rtd, std, itd, re-rtd (with rtd), re-std (with std), and your own as module:Class."
+CORRECTIVE = "clm"
+ALLOWED = (
+    "Choose from rtd, std, itd, re-rtd (with rtd), re-std (with std), clm (with either), mlm (alone), "
+    "and your own as module:Class."
+)
 
 
 def second(loss: str | None) -> str:
     """The name of a loss's self-correction."""
     return f"re-{loss}"
+
+
+def is_second(loss: str) -> bool:
+    return loss.startswith(second(""))
 
 
 @dataclass(frozen=True)
@@ -29,19 +38,31 @@ class Curriculum:
     weights: dict[str, float]  # of the losses that are switched on
 
     @property
+    def is_masked_only(self) -> bool:
+        return self.courses == (MaskedLanguageModelling,)
+
+    @property
     def trains_generator(self) -> bool:
         return any(self.weights.get(loss) for course in self.courses for loss in _generator_losses(course))
 
     @staticmethod
     def of(settings: CourseSettings, *, frozen_generator: bool = False) -> "Curriculum":
-        courses, corrected = _resolve(settings.courses)
+        entries = [entry for entry in settings.courses if entry.lower() != CORRECTIVE]
+        courses, corrected = _resolve(entries) if entries or not settings.courses else ((), set())
+        if settings.schedule == "mixed" and set(courses) - {*BUILT_IN, MaskedLanguageModelling}:
+            raise InputError("--schedule mixed cannot blend in a course of your own. Use split or full.")
         weights: dict[str, float] = {}
         for course in courses:
             first = {course.generator_loss: 1.0} if course.generator_loss else {}
-            first[course.name] = settings.discriminator_weight
+            if course.detects:
+                first[course.name] = settings.discriminator_weight
             weights |= first
             if course in corrected:
                 weights |= {second(loss): weight for loss, weight in first.items()}
+        if entries != settings.courses:
+            if not any(course.detects and course.generator_loss for course in courses):
+                raise InputError(f"--courses: {CORRECTIVE} needs rtd or std as well. {ALLOWED}")
+            weights[CORRECTIVE] = 1.0
         for option, losses in (("--loss-weights", settings.loss_weights), ("--skip-losses", settings.skip_losses)):
             if unknown := [loss for loss in losses if loss not in weights]:
                 raise InputError(f"{option}: these courses have no loss {unknown[0]}, only {', '.join(weights)}.")
@@ -63,6 +84,10 @@ def _generator_losses(course: type[Course]) -> list[str]:
 def _resolve(entries: list[str]) -> tuple[tuple[type[Course], ...], set[type[Course]]]:
     """The courses, in an order that does not depend on how they were listed, and those to self-correct."""
     names = {entry.lower() for entry in entries if ":" not in entry}
+    if MaskedLanguageModelling.name in names:
+        if len({entry.lower() for entry in entries}) > 1:
+            raise InputError(f"--courses: mlm is a baseline, and goes with no other course. {ALLOWED}")
+        return (MaskedLanguageModelling,), set()
     own = [_imported_course(entry) for entry in sorted(set(entries)) if ":" in entry]
     courses = (*(course for course in BUILT_IN if course.name in names), *own)
     corrections = {second(course.name): course for course in (*BUILT_IN, *courses) if course.generator_loss}

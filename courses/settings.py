@@ -14,14 +14,22 @@ class CourseSettings(Settings):
 
     courses: CommaList[str] = ["rtd", "std", "itd", "re-rtd", "re-std"]
     """What to teach: rtd, std and itd (replaced, swapped and inserted token detection), re-rtd and re-std
-    (self-correction), or your own course as module:Class."""
+    (self-correction), clm (corrective language modelling), or your own course as module:Class. mlm, alone, is BERT's
+    masked language modelling."""
+    schedule: Literal["full", "split", "mixed"] = "full"
+    """full gives every sequence every course, as in the paper. split gives each sequence one course, and mixed puts all
+    corruptions into it at a share of their rates. Both cost one pass."""
+    correction_share: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """The share of sequences that self-correction applies to."""
+    correction_start: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    """The share of the run after which self-correction starts."""
     loss_weights: NamedValues[NonNegativeFloat] = {}
     """Weights of single losses, as in rtd=20,re-mlm=0.5. The losses are mlm, slm, re-mlm and re-slm for the
-    generator (weight 1), and rtd, std, itd, re-rtd and re-std for the discriminator."""
+    generator (weight 1), and rtd, std, itd, re-rtd, re-std and clm (weight 1) for the discriminator."""
     skip_losses: CommaList[str] = []
     """Losses to switch off, as in re-mlm,re-std."""
     discriminator_weight: NonNegativeFloat = 50.0
-    """The weight of each discriminator loss that --loss-weights does not name."""
+    """The weight of each detection loss that --loss-weights does not name."""
     mask_rate: Rate = 0.15
     """The share of tokens that rtd chooses."""
     swap_rate: Rate = 0.15

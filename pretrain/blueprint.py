@@ -11,8 +11,9 @@ from multicourse.core.models import load_config
 from multicourse.core.tokenization import load_tokenizer
 from multicourse.pretrain.settings import ShapeSettings
 
-FORMAT = 1
+FORMAT = 2
 FOLDER, DESCRIPTION = "blueprint", "blueprint.json"
+PLAIN = "sharing", "findings", "shared_head", "inherited", "word_head"
 
 
 @dataclass(frozen=True)
@@ -20,17 +21,18 @@ class Blueprint:
     encoder: Any  # transformers configs
     generator: Any
     tokenizer: Any
-    sharing: str  # tied, disentangled or none
+    sharing: str  # tied, disentangled, none, or whole: the encoder is the generator's body
     findings: dict[str, str]  # for each course, the word for a token that it flags
     shared_head: bool
     inherited: list[str]  # the parts that came trained: discriminator, generator, heads.<name>
+    word_head: bool = False  # for corrective language modelling
 
     def save(self, run: Path) -> None:
         with new_folder(run / FOLDER) as folder:
             self.encoder.save_pretrained(folder / "discriminator")
             self.generator.save_pretrained(folder / "generator")
             self.tokenizer.save_pretrained(folder)
-            plain = {name: getattr(self, name) for name in ("sharing", "findings", "shared_head", "inherited")}
+            plain = {name: getattr(self, name) for name in PLAIN}
             write_json(folder / DESCRIPTION, {"format": FORMAT, **plain})
 
     @staticmethod

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from multicourse.core.kernels import LONG_ROW
-from multicourse.courses.curriculum import Curriculum, second
+from multicourse.courses.curriculum import CORRECTIVE, Curriculum, second
 from multicourse.pretrain.blueprint import Blueprint
 from multicourse.pretrain.settings import PretrainSettings
 
@@ -20,7 +20,9 @@ class Pass:
     is_generator: bool
     learns: bool  # it has a backward pass
     read: float  # the share of positions whose last states are needed
+    rows: float  # for each sequence of the batch
     is_second: bool = False  # of self-correction
+    names_tokens: float = 0  # the share of positions at which an encoder has vocabulary logits
 
     @property
     def is_gated(self) -> bool:
@@ -35,9 +37,10 @@ class Pass:
         width, table = self.config.hidden_size, getattr(self.config, "embedding_size", self.config.hidden_size)
         attention = 3 * width**2 + 2 * length * width
         after_attention = width**2 + (3 if self.is_gated else 2) * width * self.feed_forward
-        head = table * (width + self.config.vocab_size) if self.is_generator else width * (width + 1)
+        words = table * (width + self.config.vocab_size)
+        heads = self.read * (words if self.is_generator else width * (width + 1)) + self.names_tokens * words
         layers = self.config.num_hidden_layers * (attention + after_attention) - (1 - self.read) * after_attention
-        return 2 * (table * width * (table != width) + layers + self.read * head) * (3 if self.learns else 1)
+        return 2 * (table * width * (table != width) + layers + heads) * (3 if self.learns else 1)
 
     def kept_by_layer(self, length: int, *, on_gpu: bool) -> int:
         """The numbers that a layer keeps of each token for the backward pass."""
@@ -47,42 +50,51 @@ class Pass:
             return usual + 3 * width
         return usual + self.config.num_attention_heads * length * (length <= LONG_ROW)
 
+    def activations(self, settings: PretrainSettings, *, on_gpu: bool) -> float:
+        config, length, layer = self.config, settings.seq_len, self.kept_by_layer(settings.seq_len, on_gpu=on_gpu)
+        total = 6 * config.hidden_size  # in the embeddings and the head
+        if settings.recompute_activations:
+            total += config.num_hidden_layers * config.hidden_size + layer
+        else:
+            total += config.num_hidden_layers * layer
+        if on_gpu or settings.recompute_activations or length > LONG_ROW:  # the mask; MPNet has one for each head
+            total += length * (config.num_attention_heads if config.model_type == "mpnet" else 1)
+        with_logits = self.read if self.is_generator else self.names_tokens
+        return total + 2 * with_logits * config.vocab_size  # and their gradient
+
 
 def passes(blueprint: Blueprint, settings: PretrainSettings) -> list[Pass]:
     """Of a step in which every row has something to correct."""
     curriculum = Curriculum.of(settings, frozen_generator=settings.freeze_generator)
-    found, weights = [], curriculum.weights
+    found, weights, is_mixed = [], curriculum.weights, settings.schedule == "mixed"
+    rows = 1 if settings.schedule == "full" else 1 / len(curriculum.courses)
     for course in curriculum.courses:
         rate = {"std": settings.swap_rate, "itd": settings.insert_rate / (1 + settings.insert_rate)}.get(
             course.name, settings.mask_rate
         )
-        found.append(Pass(blueprint.generator, True, bool(weights.get(course.generator_loss or "")), rate))
-        found.append(Pass(blueprint.encoder, False, True, 1))
-        if second(course.generator_loss) in weights:
-            found.append(Pass(blueprint.generator, True, True, rate * CAUGHT, is_second=True))
-        if second(course.name) in weights:
-            misjudged = rate * (1 - CAUGHT) + (1 - rate) * ACCUSED
-            found.append(Pass(blueprint.encoder, False, True, misjudged, is_second=True))
+        learns = bool(weights.get(course.generator_loss or "")) or (rows < 1 and curriculum.trains_generator)
+        found.append(Pass(blueprint.generator, True, learns, rate, rows))
+        if course.detects:
+            named = rate * bool(CORRECTIVE in weights and course.generator_loss)
+            found.append(Pass(blueprint.encoder, False, True, 1, rows, names_tokens=named))
+        for loss, is_generator in ((course.generator_loss, True), (course.name, False)):
+            if second(loss) in weights:
+                # Mixed courses that are corrected share a second pass of every row.
+                peers = sum(
+                    second(own.generator_loss if is_generator else own.name) in weights for own in curriculum.courses
+                )
+                retried, own_rate = (1 / peers, rate * rows * peers) if is_mixed else (rows, rate)
+                read = own_rate * CAUGHT if is_generator else own_rate * (1 - CAUGHT) + (1 - own_rate) * ACCUSED
+                config = blueprint.generator if is_generator else blueprint.encoder
+                found.append(Pass(config, is_generator, True, read, retried * settings.correction_share, True))
     return found
 
 
 def operations_per_token(blueprint: Blueprint, settings: PretrainSettings) -> float:
     """Useful work alone: neither recomputation, nor logits or last states that no loss reads."""
-    return sum(own.operations(settings.seq_len) for own in passes(blueprint, settings))
+    return sum(own.rows * own.operations(settings.seq_len) for own in passes(blueprint, settings))
 
 
 def activations_per_token(blueprint: Blueprint, settings: PretrainSettings, *, on_gpu: bool) -> float:
     """The numbers that are held between the forward and the backward pass."""
-    length, total = settings.seq_len, 0.0
-    for own in (own for own in passes(blueprint, settings) if own.learns):
-        config, layer = own.config, own.kept_by_layer(length, on_gpu=on_gpu)
-        if settings.recompute_activations:
-            total += config.num_hidden_layers * config.hidden_size + layer
-        else:
-            total += config.num_hidden_layers * layer
-        total += 6 * config.hidden_size  # in the embeddings and the head
-        if on_gpu or settings.recompute_activations or length > LONG_ROW:  # the mask; MPNet has one for each head
-            total += length * (config.num_attention_heads if config.model_type == "mpnet" else 1)
-        if own.is_generator:
-            total += 2 * own.read * config.vocab_size  # the logits, and their gradient
-    return total
+    return sum(own.rows * own.activations(settings, on_gpu=on_gpu) for own in passes(blueprint, settings) if own.learns)

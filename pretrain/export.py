@@ -78,7 +78,8 @@ def export_models(run: Path, step: int, out: Path) -> None:
                 tokenizer.save_pretrained(folder)
                 card = model_card(part, blueprint, record, checkpoints.position(step))
                 (folder / "README.md").write_text(card, encoding="utf-8")
-            networks.heads.save(first)
+            if blueprint.findings:
+                networks.heads.save(first)
             _compare_with_reloaded(networks, first, second)
     except (OSError, SafetensorError) as error:
         raise MulticourseError(f"Cannot write the export: {first_line(error)}. The checkpoint is safe.") from error
@@ -95,7 +96,7 @@ def _compare_with_reloaded(networks: Networks, encoder_folder: Path, generator_f
 
     encoder, encoder_gaps = load_model(AutoModel, str(encoder_folder))
     generator, generator_gaps = load_model(AutoModelForMaskedLM, str(generator_folder))
-    heads = DetectionHeads.load(encoder_folder)
+    heads = DetectionHeads.load(encoder_folder) if blueprint.findings else networks.heads
     states, reloaded_states = networks.encode(text), encoder(input_ids=ids).last_hidden_state
     checks = {
         "list of weights": not (encoder_gaps or generator_gaps),

@@ -1,8 +1,10 @@
-"""The detection heads, and the two files in an exported encoder's folder that hold them."""
+"""The encoder's heads, and the two files in an exported encoder's folder that hold those for detection."""
 
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
+import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
@@ -28,6 +30,22 @@ class DetectionHead(nn.Module):
     def forward(self, hidden: Tensor) -> Tensor:
         """[rows, length, width] -> logits [rows, length]"""
         return self.dense_prediction(nn.functional.gelu(self.dense(hidden))).squeeze(-1)
+
+
+class WordHead(nn.Module):
+    """For corrective language modelling: which token belongs here? It reads them off the encoder's own table."""
+
+    def __init__(self, width: int, table: Tensor) -> None:
+        super().__init__()
+        words, table_width = table.shape
+        self.dense, self.norm = nn.Linear(width, table_width), nn.LayerNorm(table_width)
+        self.bias = nn.Parameter(torch.zeros(words))
+        nn.init.normal_(self.dense.weight, std=INITIAL_SPREAD)
+        nn.init.zeros_(self.dense.bias)
+
+    def forward(self, states: Tensor, embedding: Any) -> Tensor:
+        """The table is read inside this call, where ZeRO-3 knows to gather it."""
+        return nn.functional.linear(self.norm(nn.functional.gelu(self.dense(states))), embedding.weight, self.bias)
 
 
 class DetectionHeads(nn.Module):

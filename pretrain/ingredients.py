@@ -30,7 +30,7 @@ from multicourse.pretrain.networks import Networks
 from multicourse.pretrain.recipes import INGREDIENTS, chosen, recipe
 from multicourse.pretrain.report import conclude_ingredients
 from multicourse.pretrain.settings import IngredientsSettings, PretrainSettings
-from multicourse.pretrain.single_run import LESS_MEMORY, SingleRun, decisive
+from multicourse.pretrain.single_run import LESS_MEMORY, SingleRun, require_same_settings
 from multicourse.pretrain.stage import Pretraining, compiles
 
 
@@ -88,7 +88,7 @@ class Job:
             def claim() -> RunFolder:
                 folder = stack.enter_context(claim_run_folder(own, "pretrain"))
                 self.shared.require_unchanged()
-                folder.require_same(decisive(own))
+                require_same_settings(folder, own)
                 return folder
 
             try:

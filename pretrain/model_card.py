@@ -37,6 +37,8 @@ PARTS = {
 
 def model_card(part: str, blueprint: Blueprint, record: Mapping[str, Any], position: Mapping[str, Any]) -> str:
     auto_class, purpose = PARTS[part]
+    if not blueprint.findings:
+        purpose = "It learned masked language modelling. generator/ is encoder/ with the head for that."
     is_encoder, settings = part == "encoder", record["settings"]
     origin = "from trained weights" if blueprint.inherited else "from scratch"
     if parent := record.get("parent"):

@@ -13,7 +13,7 @@ from multicourse.core.models import has_dropout
 from multicourse.core.packed import PLAINLY, Execution, encode_packed, vocabulary_logits
 from multicourse.courses.sequences import Sequences
 from multicourse.pretrain.blueprint import Blueprint
-from multicourse.pretrain.heads import DetectionHeads
+from multicourse.pretrain.heads import DetectionHeads, WordHead
 
 
 class DisentangledEmbedding(nn.Module):
@@ -44,13 +44,18 @@ class Networks(nn.Module):
         self.generator: Any = AutoModelForMaskedLM.from_config(copy.deepcopy(blueprint.generator), dtype=torch.float32)
         self.discriminator: Any = AutoModel.from_config(copy.deepcopy(blueprint.encoder), dtype=torch.float32)
         self.heads = DetectionHeads(blueprint.findings, blueprint.encoder.hidden_size, blueprint.shared_head)
+        words = self.discriminator.get_input_embeddings().weight
+        self.word_head = WordHead(blueprint.encoder.hidden_size, words) if blueprint.word_head else None
         self.generator_is_frozen = False
         self._execution = PLAINLY
         if getattr(self.discriminator, "pooler", None) is not None:  # no loss reads it; it is exported as it came
             self.discriminator.pooler.requires_grad_(False)
 
         embeddings = self.generator.base_model.embeddings
-        if blueprint.sharing == "tied":
+        if blueprint.sharing == "whole":
+            for name, part in self.generator.base_model.named_children():
+                setattr(self.discriminator, name, part)
+        elif blueprint.sharing == "tied":
             self.discriminator.embeddings = embeddings
         elif blueprint.sharing == "disentangled":
             for name, table in embeddings.named_children():
@@ -74,6 +79,11 @@ class Networks(nn.Module):
     def encode(self, text: Sequences, wanted: Tensor | None = None) -> Tensor:
         """The discriminator's states [rows, length, width], or [wanted, width]."""
         return self._states(self.discriminator, text, wanted)
+
+    def name_tokens(self, states: Tensor) -> Tensor:
+        """From the discriminator's states [tokens, width], logits [tokens, vocabulary]."""
+        assert self.word_head
+        return self.word_head(states, self.discriminator.get_input_embeddings())
 
     @property
     def encodes_alike_twice(self) -> bool:

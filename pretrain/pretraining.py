@@ -20,7 +20,7 @@ from multicourse.pretrain.estimates import Devices, estimate_for_gpus, report_me
 from multicourse.pretrain.networks import Networks
 from multicourse.pretrain.report import announce, conclude
 from multicourse.pretrain.settings import PretrainSettings
-from multicourse.pretrain.single_run import LESS_MEMORY, SingleRun, decisive
+from multicourse.pretrain.single_run import LESS_MEMORY, SingleRun, require_same_settings
 from multicourse.pretrain.stage import Pretraining, compiles
 from multicourse.pretrain.start import Origin, first_networks
 
@@ -42,7 +42,7 @@ def pretrain_encoder(settings: PretrainSettings) -> dict[str, Any]:
         if settings.dry_run:
             return _rehearse(settings, layout)
         with claim_run_folder(settings, "pretrain") as folder:
-            folder.require_same(decisive(settings))
+            require_same_settings(folder, settings)
             if folder.summary:
                 # By name, since comparing tokens could mean preparing a whole corpus just to refuse it.
                 folder.require_same(settings.model_dump(include=set(CorpusSettings.model_fields)), part="config")

@@ -51,7 +51,8 @@ def recipe(name: str, settings: IngredientsSettings, parent: PretrainSettings, s
         "steps": settings.steps or max(round(SHARE_OF_STEPS * step), 1),
         "train_minutes": settings.train_minutes,
         "lr": settings.lr or SHARE_OF_RATE * parent.lr,
-        # Both serve only the first steps of a run.
+        # These serve only the first steps of a run.
+        "correction_start": 0,
         "settle_steps": 0,
         "temperature": 1,
     }

@@ -12,6 +12,7 @@ from multicourse.core.console import say, table, warn
 from multicourse.core.layout import Layout
 from multicourse.courses.curriculum import Curriculum
 from multicourse.pretrain.corpus.store import Corpus
+from multicourse.pretrain.matching import BASELINE, SCORE, forgetting
 from multicourse.pretrain.stage import Pretraining
 
 EXAMPLE = "The function returns a of list all the the names in the banana."
@@ -26,9 +27,10 @@ def announce(stage: Pretraining, corpus: Corpus, layout: Layout) -> dict[str, An
         "corpus_tokens": sum(len(source.train.tokens) for source in corpus.sources),
     }
     encoder, generator = networks.blueprint.encoder, networks.blueprint.generator
+    others = f"the {_shape(generator)} generator and the heads" if networks.blueprint.findings else "its head"
     say(
         f"Encoder: {encoder.model_type}, {_shape(encoder)}, {sizes['encoder_parameters']:,} parameters "
-        f"({sizes['parameters']:,} with the {_shape(generator)} generator and the heads).\n"
+        f"({sizes['parameters']:,} with {others}).\n"
         f"Losses: {', '.join(stage.loss_weights)}.\n"
         f"Running on {layout.describe()}."
     )
@@ -43,19 +45,27 @@ def conclude(summary: dict[str, Any], curriculum: Curriculum, corpus: Corpus) ->
     say(f"\n{'held-out':<10}{'AUC':>7}{'precision':>11}{'recall':>8}{'tampered':>10}{'generator loss':>16}")
     for course in curriculum.courses:
         auc, precision, recall, rate = (
-            _figure(figures[f"{course.name}/{score}"]) for score in ("auc", "precision", "recall", "positive_rate")
+            _figure(figures.get(f"{course.name}/{score}")) for score in ("auc", "precision", "recall", "positive_rate")
         )
         loss = _figure(figures.get(f"loss/{course.generator_loss}"))
         say(f"{course.name:<10}{auc:>7}{precision:>11}{recall:>8}{rate:>10}{loss:>16}")
-    say(f"Token frequencies alone would give the generator a loss of {summary['unigram_entropy']:.3f}.\n")
+    say(f"Token frequencies alone would give the generator a loss of {summary['unigram_entropy']:.3f}.")
+    if figures.get(SCORE) is not None:
+        say(
+            f"At matching halves of a text, it scores {figures[SCORE]:.3f}, and random vectors {figures[BASELINE]:.3f}."
+        )
+    if complaint := forgetting(figures):
+        warn(complaint)
 
     run = Path(summary["out"])
-    say(f"The encoder is in {run / 'encoder'}, for transformers' AutoModel.from_pretrained.")
+    say(f"\nThe encoder is in {run / 'encoder'}, for transformers' AutoModel.from_pretrained.")
     if corpus.is_demo:
         say("It learned from the demo corpus, Python's own documentation: enough to show the method, and no more.")
     say(
-        f"Next:\n  {_program('multicourse')} detect --model {shlex.quote(str(run))} {shlex.quote(EXAMPLE)}\n"
-        f"  {_program('multicourse')} finetune --model {shlex.quote(str(run))} --train YOUR_LABELLED_FILE\n"
+        "Next:\n"
+        + f"  {_program('multicourse')} detect --model {shlex.quote(str(run))} {shlex.quote(EXAMPLE)}\n"
+        * (not curriculum.is_masked_only)
+        + f"  {_program('multicourse')} finetune --model {shlex.quote(str(run))} --train YOUR_LABELLED_FILE\n"
         f"  {_program('tensorboard')} --logdir {shlex.quote(str(run))}"
         + f"\n  {_program('multicourse')} pretrain --config tiny --corpus YOUR_TEXT_FOLDER"
         * corpus.is_demo

@@ -18,11 +18,12 @@ from multicourse.core.layout import Layout
 from multicourse.core.order import Example
 from multicourse.core.stepper import Stepper
 from multicourse.courses.sequences import Sequences
+from multicourse.pretrain.batch import CourseBatch, Decisions
 from multicourse.pretrain.corpus.vocabulary import SPECIAL_TOKENS, numbered_tokenizer
 from multicourse.pretrain.settings import PretrainSettings, SelfcheckSettings
 from multicourse.pretrain.stage import Pretraining, compiles
 from multicourse.pretrain.start import Origin, first_networks
-from multicourse.pretrain.step import CourseBatch, CourseStep, Decisions
+from multicourse.pretrain.step import CourseStep
 
 VOCABULARY, LENGTH, MICRO_BATCH, MICRO_BATCHES = 101, 32, 3, 2
 TOLERANCE = {"fp32": 1e-4, "fp16": 0.02, "bf16": 0.06}  # the relative error of the worst tensor
@@ -136,7 +137,7 @@ def _uneven_rows(rows: int) -> Sequences:
 
 def _batch(stage: Pretraining, clean: Sequences, rows: range, decisions: Decisions) -> CourseBatch:
     part = slice(rows.start, rows.stop)
-    batch = stage.corrupted(clean[part], [Example(0, row, 0) for row in rows], seed=0)
+    batch = stage.corrupted(clean[part], [Example(0, row, 0) for row in rows], 0, rows.start)
     filled, flagged = (
         {name: whole[part] for name, whole in kind.items()} for kind in (decisions.filled, decisions.flagged)
     )

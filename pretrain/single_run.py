@@ -27,6 +27,8 @@ LESS_MEMORY = "Lower --micro-batch-size, or add --recompute-activations or --dee
 # The corpus is compared by its tokens, so it may move. The rest leave the weights as they are.
 FREE_TO_CHANGE = {*RunSettings.model_fields, *CorpusSettings.model_fields, *EstimateSettings.model_fields}
 FREE_TO_CHANGE = (FREE_TO_CHANGE | {"eval_sequences", "compile"}) - {"precision"}
+# What a run did whose record is older than these options.
+UNRECORDED = {"schedule": "full", "correction_share": 1.0, "correction_start": 0.0}
 
 
 @dataclass
@@ -76,7 +78,7 @@ class SingleRun:
 
     def _open(self, networks: Networks, lineage: dict[str, Any]) -> None:
         if not self.folder.has_work:
-            record = {"stage": "pretrain", "settings": decisive(self.settings), "data": data_record(self.corpus)}
+            record = {"stage": "pretrain", "settings": _decisive(self.settings), "data": data_record(self.corpus)}
             self.folder.start_afresh(record | lineage, products=PARTS)
             networks.blueprint.save(self.folder.path)
         self.folder.write_config(self.settings)
@@ -87,7 +89,11 @@ class SingleRun:
         self.folder.write_summary(summary)
 
 
-def decisive(settings: PretrainSettings) -> dict[str, Any]:
+def require_same_settings(folder: RunFolder, settings: PretrainSettings) -> None:
+    folder.require_same(_decisive(settings), unrecorded=UNRECORDED)
+
+
+def _decisive(settings: PretrainSettings) -> dict[str, Any]:
     """The settings that decide the result."""
     chosen = settings.model_dump(exclude=FREE_TO_CHANGE - TOKENIZER_RECIPE)  # a resumed run reuses its tokenizer
     return chosen | {"courses": sorted(set(settings.courses)), "skip_losses": sorted(set(settings.skip_losses))}

@@ -15,20 +15,19 @@ from multicourse.core.optimizer import Pace
 from multicourse.core.order import DataOrder, Example
 from multicourse.core.packed import Execution
 from multicourse.core.prefetch import Prefetcher
-from multicourse.core.randomness import hashed
 from multicourse.core.stage import Metrics, Outcome, Stage
-from multicourse.courses.choosing import Draws
-from multicourse.courses.course import Corruption, Course
-from multicourse.courses.curriculum import BUILT_IN, Curriculum, second
+from multicourse.courses.curriculum import Curriculum, is_second
 from multicourse.courses.scores import detection_scores, ratio
 from multicourse.courses.sequences import Sequences
-from multicourse.courses.spots import bucket_for
+from multicourse.pretrain.batch import CourseBatch
 from multicourse.pretrain.collapse import CollapseWatch
 from multicourse.pretrain.corpus.packing import PackedRows
 from multicourse.pretrain.corpus.store import Source
+from multicourse.pretrain.corrupting import Corrupter
+from multicourse.pretrain.matching import MOST_SEQUENCES, Halves, Pair, matching_scores
 from multicourse.pretrain.networks import Networks
 from multicourse.pretrain.settings import PretrainSettings
-from multicourse.pretrain.step import CourseBatch, CourseStep, Lesson
+from multicourse.pretrain.step import CourseStep
 from multicourse.pretrain.words import vocabulary_of
 
 EVALUATION_SEED = 0  # not the run's, so that runs with different seeds face the same corruptions
@@ -78,12 +77,18 @@ class Pretraining(Stage[CourseBatch]):
         device = local_device()
         # A CPU gains by skipping what it finds it need not do. A GPU, and compiled code, lose more by asking.
         self._is_steady = compile or device.type != "cpu"
+        # Every run is tested under the full schedule, so that their figures compare.
+        self._tested = Corrupter(self.courses, self.loss_weights, self._is_steady)
+        self.corrupted = replace(self._tested, schedule=settings.schedule, correction_share=settings.correction_share)
         self._prefetcher = Prefetcher(self._training_batch, device)
         networks.speed_up(Execution(settings.recompute_activations, compile), self._is_steady)
 
     def batch(self, positions: range, progress: float) -> CourseBatch:
         first = self.settings.temperature or (2.0 if self.settings.freeze_generator else 1.0)
-        return replace(self._prefetcher.take(positions), temperature=1 + (first - 1) * math.exp(-progress / COOLING))
+        batch = replace(self._prefetcher.take(positions), temperature=1 + (first - 1) * math.exp(-progress / COOLING))
+        if progress >= self.settings.correction_start or not any(map(is_second, self.loss_weights)):
+            return batch
+        return replace(batch, retried=None)
 
     def expect(self, parts: Sequence[range]) -> None:
         if self._is_steady:
@@ -96,38 +101,32 @@ class Pretraining(Stage[CourseBatch]):
         total = min(sum(sizes), self.settings.eval_sequences or usual)
         examples = DataOrder(sizes, None, EVALUATION_SEED).examples(range(total))
         for start in range(0, total, size * ranks):
-            mine = examples[start + rank * size :][:size]
+            numbers = range(total)[start + rank * size :][:size]
+            mine = [examples[number] for number in numbers]
             # A rank that has run out gets one row of padding, which counts for nothing.
             clean = self._read(self._held_out_rows, mine, max(len(mine), 1))
-            yield self.corrupted(clean, mine or examples[:1], EVALUATION_SEED)
-
-    def corrupted(self, clean: Sequences, examples: list[Example], seed: int) -> CourseBatch:
-        lessons: dict[str, Lesson] = {}
-        counts: dict[str | None, int] = {}
-        example_keys = hashed(seed, *np.array(examples).T)
-        for course in self.courses:
-            draws = Draws(hashed(example_keys, course.name), clean.ids.shape[1])
-            corruption = course.corrupt(clean, draws)
-            # Untouched special tokens are left out of the scores, which they would flatter.
-            scored = course.ordinary(corruption.text) | corruption.chosen
-            uniforms = draws.uniform("the generator's sample")
-            lessons[course.name] = Lesson(course, corruption, uniforms, scored, self._room(course, corruption))
-            # A second loss shares its first's denominator, which is known before the networks run.
-            for loss, positions in ((course.generator_loss, corruption.chosen), (course.name, corruption.text.real)):
-                counts |= dict.fromkeys([loss, second(loss)], int(positions.sum()))
-        counts_in_use = {loss: counts[loss] for loss in self.loss_weights}
-        return CourseBatch(lessons, counts_in_use, int(clean.real.sum()))
+            halves = Halves.of(clean, self.vocabulary, numbers) if start < MOST_SEQUENCES else None
+            yield replace(self._tested(clean, mine or examples[:1], EVALUATION_SEED), halves=halves)
 
     def forward(self, batch: CourseBatch, measure: bool) -> Outcome:
-        return CourseStep(self.model, self.loss_weights, batch, measure).outcome
+        outcome = CourseStep(self.model, self.loss_weights, batch, measure).outcome
+        if batch.halves:
+            outcome.outputs = batch.halves.pairs(self.model.encode(batch.halves.text))
+        return outcome
+
+    def judge(self, outputs: Mapping[int, Pair]) -> Metrics:
+        return matching_scores([outputs[number] for number in sorted(outputs) if number < MOST_SEQUENCES])
 
     def metrics(self, tallies: Mapping[str, Tensor]) -> Metrics:
         figures: Metrics = {}
         for course in self.courses:
-            name, cells = course.name, tallies[f"{course.name}/cells"]
-            figures |= {f"{name}/{key}": value for key, value in detection_scores(tallies[f"{name}/scores"]).items()}
+            name = course.name
+            if course.detects:
+                figures |= {f"{name}/{key}": own for key, own in detection_scores(tallies[f"{name}/scores"]).items()}
             if course.generator_loss:
                 figures[f"{course.generator_loss}/accuracy"] = ratio(*tallies[f"{name}/guesses"])
+            if course.detects and course.generator_loss:
+                cells = tallies[f"{name}/cells"]
                 figures |= {f"{name}/pos{number}": ratio(cell, cells.sum()) for number, cell in enumerate(cells, 1)}
         return figures
 
@@ -136,6 +135,11 @@ class Pretraining(Stage[CourseBatch]):
         blueprint = self.model.blueprint
         if "discriminator" not in blueprint.inherited:
             return Pace()
+        if blueprint.sharing == "whole":
+            if "generator" in blueprint.inherited:  # nothing is new
+                return Pace()
+            is_body = parameter.startswith(f"generator.{self.model.generator.base_model_prefix}.")
+            return Pace(wait=self.settings.settle_steps) if is_body else Pace(scale=NEW_PART_SPEED_UP)
         is_shared = blueprint.sharing != "none" and ".embeddings." in parameter
         if is_shared or parameter.startswith("discriminator."):
             return Pace(wait=self.settings.settle_steps)
@@ -148,16 +152,7 @@ class Pretraining(Stage[CourseBatch]):
     def _training_batch(self, positions: range) -> CourseBatch:
         start = self._first_position + positions.start
         examples = self._order.examples(range(start, start + len(positions)))
-        return self.corrupted(self._read(self.train_rows, examples, len(examples)), examples, self.settings.seed)
-
-    def _room(self, course: Course, corruption: Corruption) -> int | None:
-        """For all positions that the generator may write at, in its first try or its second."""
-        if not self._is_steady:
-            return None
-        has_own_labels = type(course) not in BUILT_IN and type(course).tampered is not Course.tampered
-        if has_own_labels and second(course.generator_loss) in self.loss_weights:
-            return corruption.chosen.numel()
-        return bucket_for(corruption.chosen | (corruption.text.ids != corruption.original))
+        return self.corrupted(self._read(self.train_rows, examples, len(examples)), examples, self.settings.seed, start)
 
     def _read(self, sources: list[PackedRows], examples: list[Example], rows: int) -> Sequences:
         ids = np.full((rows, self.settings.seq_len), self.vocabulary.pad_id, np.int64)

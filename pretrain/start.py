@@ -13,10 +13,10 @@ from transformers import AutoModel, AutoModelForMaskedLM
 
 from multicourse.core.errors import InputError
 from multicourse.core.kernels import layer_stack
-from multicourse.core.models import load_config, load_model, locate, set_dropout
+from multicourse.core.models import HEADS_RECORD, load_config, load_model, locate, set_dropout
 from multicourse.core.packed import longest_input
 from multicourse.core.tokenization import load_tokenizer, tokenizer_fingerprint
-from multicourse.courses.curriculum import Curriculum
+from multicourse.courses.curriculum import CORRECTIVE, Curriculum
 from multicourse.pretrain.blueprint import Blueprint, new_config
 from multicourse.pretrain.heads import DetectionHead, DetectionHeads
 from multicourse.pretrain.networks import Networks
@@ -40,7 +40,10 @@ class Origin:
     @staticmethod
     def of(settings: PretrainSettings) -> "Origin":
         source, given = settings.init_from, settings.generator
-        if source and not given and (Path(source).expanduser() / "generator").is_dir():
+        is_masked_only, was_masked_only = Curriculum.of(settings).is_masked_only, bool(source and _is_mlm_run(source))
+        if is_masked_only and (given or settings.freeze_generator):
+            raise InputError("With --courses mlm, the encoder is its own generator. Give only --init-from.")
+        if source and not (given or is_masked_only or was_masked_only) and _has_generator(source):
             given = source  # one of our runs
         _require_room(settings, [(source, "encoder"), (given, "generator")])
         tokenizers = [
@@ -54,12 +57,12 @@ class Origin:
         torch.manual_seed(settings.seed)  # for the weights that the files lack
         encoder = load_model(AutoModel, source)[0] if source else None
         generator, missing = load_model(
-            AutoModelForMaskedLM, given or source or "", "generator" if given else "encoder"
+            AutoModelForMaskedLM, given or source or "", "generator" if given or was_masked_only else "encoder"
         )
         is_whole = bool(given or settings.freeze_generator)
         if missing and is_whole:
             raise InputError(f"{given or source} has no masked-language-model head. Give a --generator that has one.")
-        if not is_whole:
+        if not (is_whole or is_masked_only):
             _keep_first_layers(generator, settings.generator_layers)
         for model in filter(None, (encoder, generator)):
             if len(tokenizers[0]) > model.config.vocab_size:
@@ -84,6 +87,8 @@ def first_networks(settings: PretrainSettings, origin: Origin, tokenizer: Any, t
             torch.nn.init.constant_(head.dense_prediction.bias, -math.log(1 / USUAL_TAMPERED_SHARE - 1))
     if settings.start_at_priors and not origin.generator_has_head:
         _start_at_unigram(networks.generator.get_output_embeddings().bias, token_counts)
+    if settings.start_at_priors and networks.word_head:
+        _start_at_unigram(networks.word_head.bias, token_counts)
     return networks
 
 
@@ -92,8 +97,11 @@ def blueprint_of(settings: PretrainSettings, origin: Origin, tokenizer: Any) -> 
         encoder = copy.deepcopy(origin.encoder.config)
     else:
         encoder = new_config(settings, tokenizer, settings.layers, settings.width)
+    curriculum = Curriculum.of(settings)
     if origin.generator:
         generator = copy.deepcopy(origin.generator.config)
+    elif curriculum.is_masked_only:
+        generator = copy.deepcopy(encoder)
     else:
         layers = settings.generator_layers or _a_third(settings.layers)
         generator = new_config(settings, tokenizer, layers, settings.generator_width or settings.width)
@@ -105,13 +113,13 @@ def blueprint_of(settings: PretrainSettings, origin: Origin, tokenizer: Any) -> 
         set_dropout(encoder, settings.dropout)
         set_dropout(generator, settings.dropout)
 
-    findings = {course.name: course.finding for course in Curriculum.of(settings).courses}
+    findings = {course.name: course.finding for course in curriculum.courses if course.detects}
     inherited = ["discriminator"] * bool(origin.encoder) + ["generator"] * origin.generator_has_head
     if origin.heads and origin.heads.shared == settings.shared_head:
         inherited += [f"heads.{name}" for name, _ in origin.heads.named_children()]
-    return Blueprint(
-        encoder, generator, tokenizer, _sharing(settings, origin), findings, settings.shared_head, inherited
-    )
+    sharing = "whole" if curriculum.is_masked_only else _sharing(settings, origin)
+    shared_head, word_head = settings.shared_head and bool(findings), CORRECTIVE in map(str.lower, settings.courses)
+    return Blueprint(encoder, generator, tokenizer, sharing, findings, shared_head, inherited, word_head)
 
 
 def _sharing(settings: PretrainSettings, origin: Origin) -> str:
@@ -128,6 +136,18 @@ def _sharing(settings: PretrainSettings, origin: Origin) -> str:
     if (asked == "tied" and not can_tie) or (asked == "disentangled" and not alike):
         raise InputError(f"--sharing {asked} cannot work with this generator's own embeddings. Use --sharing auto.")
     return asked
+
+
+def _has_generator(source: str) -> bool:
+    return (Path(source).expanduser() / "generator").is_dir()
+
+
+def _is_mlm_run(source: str) -> bool:
+    """Its generator is its encoder, with a head."""
+    if not _has_generator(source) or (Path(locate(source)) / HEADS_RECORD).is_file():
+        return False
+    encoder, generator = (load_config(source, part) for part in ("encoder", "generator"))
+    return (encoder.num_hidden_layers, encoder.hidden_size) == (generator.num_hidden_layers, generator.hidden_size)
 
 
 def _require_room(settings: PretrainSettings, models: list[tuple[str | None, str]]) -> None:

@@ -4,7 +4,7 @@ It shares nothing with the product but the corrupted inputs and the random numbe
 """
 
 import copy
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 import torch
 from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
@@ -31,9 +31,11 @@ class Reference:
         weights = {name: self.weights[f"generator.{name}"] for name, _ in self.generator.named_parameters()}
         return torch.func.functional_call(self.generator, weights, torch.tensor([ids])).logits[0]
 
-    def discriminate(self, ids, course):
+    def encode(self, ids):
         weights = {name: self.encoder_weight(name) for name, _ in self.discriminator.named_parameters()}
-        states = torch.func.functional_call(self.discriminator, weights, torch.tensor([ids])).last_hidden_state[0]
+        return torch.func.functional_call(self.discriminator, weights, torch.tensor([ids])).last_hidden_state[0]
+
+    def detect(self, states, course):
         head = f"heads.{'shared' if self.shared_head else course}_head"
         hidden = states @ self.weights[f"{head}.dense.weight"].T + self.weights[f"{head}.dense.bias"]
         output = self.weights[f"{head}.dense_prediction.weight"][0]
@@ -47,42 +49,65 @@ class Reference:
             return self.weights[generators].detach() + self.weights[f"discriminator.{name[:-7]}.delta.weight"]
         return self.weights[f"discriminator.{name}"]
 
-    def losses(self, batch):
-        """The nine losses of a batch, by name."""
-        self.terms = defaultdict(list)
-        for course, lesson in batch.lessons.items():
-            first = lesson.corruption
-            for row, documents in enumerate(first.text.documents):
+    def name_tokens(self, states):
+        part = {name.removeprefix("word_head."): value for name, value in self.weights.items()}
+        hidden = torch.nn.functional.gelu(states @ part["dense.weight"].T + part["dense.bias"])
+        hidden = torch.nn.functional.layer_norm(hidden, hidden.shape[1:], part["norm.weight"], part["norm.bias"])
+        words = self.discriminator.get_input_embeddings().weight
+        table = next(name for name, value in self.discriminator.named_parameters() if value is words)
+        return hidden @ self.encoder_weight(table).T + part["bias"]
+
+    def losses(self, batch, retried=None):
+        """The losses of a batch, by name. Only the rows in `retried`, or else all, get a second try."""
+        self.terms, self.counts = defaultdict(list), Counter()
+        lessons = batch.lessons
+        for sheet in [list(lessons)] if batch.shares_text else [[course] for course in lessons]:
+            first = lessons[sheet[0]]
+            for row, documents in enumerate(first.corruption.text.documents):
                 for number in range(1, int(documents.max()) + 1):
-                    parts = (first.text.ids, first.chosen, first.original, lesson.uniforms)
-                    self.teach(course, *(part[row, documents == number].tolist() for part in parts))
-        return {name: sum(terms) / len(self.terms[name.removeprefix("re-")]) for name, terms in self.terms.items()}
+                    here = row, documents == number
+                    taken = [course for course in sheet if lessons[course].judged[here].any()]
+                    chosen = {course: lessons[course].corruption.chosen[here].tolist() for course in taken}
+                    parts = (first.corruption.text.ids, first.corruption.original, first.uniforms)
+                    self.teach(chosen, *(part[here].tolist() for part in parts), retried is None or row in retried)
+        return {name: sum(terms) / (self.counts[name] or len(terms)) for name, terms in self.terms.items()}
 
-    def teach(self, course, corrupted, chosen, original, uniforms):
+    def teach(self, chosen, corrupted, original, uniforms, is_retried):
+        """One document, with the choices of each course that it takes."""
         places = range(len(corrupted))
+        owner = {place: course for course in chosen for place in places if chosen[course][place]}
         logits, filled = self.generate(corrupted), list(corrupted)
-        for place in (place for place in places if chosen[place]):
+        for place in owner:
             filled[place] = int((logits[place].double().softmax(0).cumsum(0) <= uniforms[place]).sum())
+        states = self.encode(filled)
+        for place, course in owner.items():
             if course != "itd":
-                self.terms[GENERATOR_LOSS[course]].append(cross_entropy(logits[place], torch.tensor(original[place])))
+                target = torch.tensor(original[place])
+                self.terms[GENERATOR_LOSS[course]].append(cross_entropy(logits[place], target))
+                self.counts[f"re-{GENERATOR_LOSS[course]}"] += is_retried
+                if "word_head.bias" in self.weights:
+                    self.terms["clm"].append(cross_entropy(self.name_tokens(states)[place], target))
 
-        labels = chosen if course == "itd" else [filled[place] != original[place] for place in places]
-        verdicts = self.discriminate(filled, course)
-        self.terms[course] += [binary_loss(verdicts[place], labels[place]) for place in places]
-        if course == "itd":
-            return
+        labels = [owner.get(place) == "itd" or filled[place] != original[place] for place in places]
+        pos4, pos2_and_pos3 = [], []
+        for course in chosen:
+            verdicts, judged = self.detect(states, course), [p for p in places if owner.get(p, course) == course]
+            self.terms[course] += [binary_loss(verdicts[place], labels[place]) for place in judged]
+            if course != "itd" and is_retried:
+                self.counts[f"re-{course}"] += len(judged)
+                pos4 += [place for place in judged if labels[place] and verdicts[place] > 0]
+                pos2_and_pos3 += [(course, place) for place in judged if labels[place] != (verdicts[place] > 0)]
 
-        pos4 = [place for place in places if labels[place] and verdicts[place] > 0]
-        pos2_and_pos3 = [place for place in places if labels[place] != (verdicts[place] > 0)]
-        retry = list(original)
+        retry = [self.mask_id if owner.get(place) == "itd" else original[place] for place in places]
         for place in pos4:
-            retry[place] = self.mask_id if course == "rtd" else corrupted[place]
+            retry[place] = self.mask_id if owner[place] == "rtd" else corrupted[place]
             filled[place] = original[place]
-        logits, verdicts = self.generate(retry), self.discriminate(filled, course)
-        self.terms[f"re-{GENERATOR_LOSS[course]}"] += [
-            cross_entropy(logits[p], torch.tensor(original[p])) for p in pos4
-        ]
-        self.terms[f"re-{course}"] += [binary_loss(verdicts[place], labels[place]) for place in pos2_and_pos3]
+        logits, states = self.generate(retry), self.encode(filled)
+        for place in pos4:
+            loss = cross_entropy(logits[place], torch.tensor(original[place]))
+            self.terms[f"re-{GENERATOR_LOSS[owner[place]]}"].append(loss)
+        for course, place in pos2_and_pos3:
+            self.terms[f"re-{course}"].append(binary_loss(self.detect(states, course)[place], labels[place]))
 
 
 def binary_loss(logit, label):

@@ -19,6 +19,7 @@ from multicourse import (
     FewshotSettings,
     FinetuneSettings,
     IngredientsSettings,
+    InputError,
     PipelineSettings,
     PretrainSettings,
     detect_tokens,
@@ -49,6 +50,12 @@ def stored(opened):
 def test_a_stopped_run_ends_as_it_did_then(stored):
     pretrain_encoder(PretrainSettings.load("stopped/config.yaml", out="stopped"))
     assert_same_training(stored / "stopped", stored / "finished")
+
+
+def test_a_run_from_before_there_were_schedules_refuses_another(stored):
+    run = stored / "stopped"
+    with pytest.raises(InputError, match=r"--schedule full \(now split\)"):
+        pretrain_encoder(PretrainSettings.load(run / "config.yaml", out=run, schedule="split"))
 
 
 def test_an_export_and_a_checkpoint_detect_what_they_did_then(stored):

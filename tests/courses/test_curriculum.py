@@ -40,6 +40,10 @@ def test_the_order_of_the_list_does_not_matter():
         ({"courses": "rtd", "loss_weights": "slm=1"}, "no loss slm, only mlm, rtd"),
         ({"loss_weights": "rtd"}, "name=value"),
         ({"loss_weights": "rtd=-1"}, "greater than or equal to 0"),
+        ({"courses": "clm"}, "clm needs rtd or std"),
+        ({"courses": "itd,clm"}, "clm needs rtd or std"),
+        ({"courses": "mlm,clm"}, "clm needs rtd or std"),
+        ({"courses": "mlm,rtd"}, "goes with no other course"),
         ({"courses": "itd", "skip_losses": "itd"}, "no loss to train on"),
     ],
 )

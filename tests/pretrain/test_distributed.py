@@ -49,6 +49,27 @@ def test_two_ranks_have_one_processs_gradients_and_resume_exactly(engine, corpus
     assert_identical(tmp_path / "whole", tmp_path / "parts")
 
 
+def test_the_cheaper_schedules_and_the_baseline_train_alike_on_two_ranks(corpus, tmp_path):
+    """With one row at a time, most courses have none in a micro-batch."""
+    sharded = tmp_path / "sharded.json"
+    sharded.write_text(json.dumps({"zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0}}))
+    late = {"courses": "rtd,std,itd,re-rtd,re-std,clm", "correction_share": 0.4, "correction_start": 0.3}
+    cases = [
+        ({"schedule": "split", "sharing": "disentangled", **late}, {"deepspeed": sharded}),
+        ({"schedule": "mixed", **late}, {"deepspeed": "zero2"}),
+        ({"schedule": "split", **late}, {}),
+        ({"courses": "mlm"}, {"deepspeed": sharded}),
+    ]
+    jobs = []
+    for number, (changes, engine) in enumerate(cases):
+        flags = small_flags(corpus, **changes, **engine, micro_batch_size=1, out=tmp_path / f"ranks-{number}")
+        jobs += [(["pretrain", *flags], 3), ["pretrain", *flags]]
+    on_two_ranks(*jobs)
+    for number, (changes, _) in enumerate(cases):
+        pretrain_encoder(small(corpus, **changes, out=tmp_path / f"alone-{number}"))
+        assert_same_training(tmp_path / f"ranks-{number}", tmp_path / f"alone-{number}")
+
+
 def test_a_run_goes_from_zero3_to_one_process_to_zero2(corpus, finished_run, tmp_path):
     run = tmp_path / "run"
     sharded = tmp_path / "sharded.json"

@@ -34,13 +34,20 @@ def full_step(changes):
     return settings, networks, lambda: sum(stage.forward(batch, measure=False).losses.values())
 
 
-@pytest.mark.parametrize("changes", SHAPES, ids=str)
+CHEAPER = [
+    {"courses": "mlm"},
+    {"courses": "rtd,std,itd,clm", "schedule": "split"},
+    {"schedule": "mixed", "correction_share": 0.5},
+]
+
+
+@pytest.mark.parametrize("changes", SHAPES + CHEAPER, ids=str)
 def test_operations_are_those_that_pytorch_counts(changes):
     settings, networks, loss = full_step(changes)
     with FlopCounterMode(display=False) as counter:
         loss().backward()
     counted = operations_per_token(networks.blueprint, settings) * ROWS * LENGTH
-    assert counted == pytest.approx(counter.get_total_flops(), rel=0.02)
+    assert counted == pytest.approx(counter.get_total_flops(), rel=0.02 if changes in SHAPES else 0.05)  # idle heads
 
 
 @pytest.mark.parametrize("long_row", [LENGTH, LENGTH - 1])

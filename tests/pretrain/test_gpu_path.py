@@ -41,11 +41,19 @@ class OnOneDevice(TorchDispatchMode):
         return result
 
 
-@pytest.mark.parametrize("architecture", ["modernbert", "electra", "mpnet"])
-def test_a_step_reads_nothing_back_keeps_its_shapes_and_follows_its_device(corpus, monkeypatch, architecture):
+@pytest.mark.parametrize(
+    "changes",
+    [
+        *({"architecture": architecture} for architecture in ("modernbert", "electra", "mpnet")),
+        {"schedule": "split", "correction_share": 0.3, "courses": "rtd,std,itd,re-rtd,re-std,clm"},
+        {"schedule": "mixed"},
+    ],
+    ids=str,
+)
+def test_a_step_reads_nothing_back_keeps_its_shapes_and_follows_its_device(corpus, monkeypatch, changes):
     """Meta tensors have no values, so asking for one fails, as does a shape that depends on one."""
     monkeypatch.setattr("multicourse.pretrain.stage.local_device", lambda: META)
-    settings = small(corpus, architecture=architecture, dropout=0.1, sharing="disentangled", seq_len=64)
+    settings = small(corpus, **changes, dropout=0.1, sharing="disentangled", seq_len=64)
     stage = stage_of(settings)
     engine, steps = Stepper(stage, settings, Cluster(META), Layout.of(settings)).engine, []
     for first in (0, 8):

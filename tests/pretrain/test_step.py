@@ -6,12 +6,13 @@ import torch
 from transformers import AutoModel
 
 from multicourse import PretrainSettings
+from multicourse.pretrain.batch import Decisions
 from multicourse.pretrain.blueprint import new_config
-from multicourse.pretrain.step import Decisions
 from tests.reference import Reference
 from tests.support import compiling_with, small, stage_of, stepper_of
 
 LOSSES = ["mlm", "slm", "rtd", "std", "itd", "re-mlm", "re-slm", "re-rtd", "re-std"]
+WITH_CLM = "rtd,std,itd,re-rtd,re-std,clm"
 
 
 def roughen(networks, batch):
@@ -38,24 +39,31 @@ def roughen(networks, batch):
         {"architecture": "modernbert", "compile": True},
         {"architecture": "electra", "embedding_width": 12, "compile": True, "recompute_activations": True},
         {"architecture": "mpnet", "compile": True},
+        {"correction_share": 0.5, "courses": WITH_CLM, "architecture": "electra", "embedding_width": 12},
+        {"schedule": "split", "courses": WITH_CLM, "sharing": "disentangled"},
+        {"schedule": "mixed", "courses": WITH_CLM, "sharing": "none"},
+        {"schedule": "split", "correction_share": 0.5, "compile": True},
+        {"schedule": "mixed", "correction_share": 0.5, "courses": WITH_CLM, "compile": True},
     ],
     ids=str,
 )
 def test_the_fast_path_has_the_plain_references_losses_and_gradients(corpus, changes):
     stepper = stepper_of(small(corpus, dropout=0, loss_weights="slm=2,re-std=7", **changes))
     stage, engine = stepper.stage, stepper.engine
-    whole = stage.batch(range(6), 0)
+    rows = 24 if "schedule" in changes else 6  # enough for every cell of each course's notebook
+    whole = stage.batch(range(rows), 0)
     assert whole.lessons["rtd"].corruption.text.documents.max() > 1
     roughen(stage.model, whole)
 
     reference = Reference(stage.model)
-    expected = reference.losses(whole)
-    weights = {name: 50 if "td" in name else 1 for name in LOSSES} | {"slm": 2, "re-std": 7}
-    sum(weights[name] * expected[name] for name in LOSSES).backward()
+    expected = reference.losses(whole, range(1, rows, 2) if "correction_share" in changes else None)
+    losses = LOSSES + ["clm"] * ("courses" in changes)
+    weights = {name: 50 if "td" in name else 1 for name in losses} | {"slm": 2, "re-std": 7}
+    sum(weights[name] * expected[name] for name in losses).backward()
 
     with compiling_with("eager"):
-        found = engine.accumulate([stage.batch(range(3), 0), stage.batch(range(3, 6), 0)], measure=True).metrics()
-    for name in LOSSES:
+        found = engine.accumulate([stage.batch(range(3), 0), stage.batch(range(3, rows), 0)], measure=True).metrics()
+    for name in losses:
         assert expected[name] > 0
         assert found[f"loss/{name}"] == pytest.approx(expected[name].item(), rel=1e-4)
     for name, gradient in engine.gradients().items():
@@ -116,6 +124,19 @@ def test_an_empty_notebook_gives_zero_losses_after_the_same_calls(corpus):
     losses = stage.forward(replace(batch, replay=quiet), measure=False).losses
     assert [losses[name].item() for name in LOSSES if name.startswith("re-")] == [0, 0, 0, 0]
     assert calls == usual_calls
+
+
+@pytest.mark.parametrize("schedule", ["full", "mixed"])
+def test_until_self_correction_starts_a_step_is_that_of_three_courses(corpus, schedule):
+    def step(progress, **changes):
+        stepper = stepper_of(small(corpus, schedule=schedule, **changes))
+        tally = stepper.engine.accumulate([stepper.stage.batch(range(8), progress)], measure=True)
+        return tally.metrics()["loss"], stepper.engine.gradients()
+
+    torch.testing.assert_close(step(0.49, correction_start=0.5), step(0, courses="rtd,std,itd"))
+    torch.testing.assert_close(step(0.5, correction_start=0.5), step(0))
+    loss, gradients = step(0, correction_start=0.5, skip_losses="mlm,slm,rtd,std,itd")
+    assert loss == sum(gradient.abs().sum() for gradient in gradients.values()) == 0
 
 
 def test_corruption_follows_the_seed_the_example_the_epoch_and_the_course(corpus):

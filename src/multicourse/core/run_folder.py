@@ -110,11 +110,14 @@ class RunFolder:
         wanted = f"checkpoint at --step {asked}" if asked else "sound checkpoint"
         raise InputError(f"{self.path} has no {wanted}. Saved: {', '.join(map(str, saved)) or 'none'}.")
 
-    def require_same(self, decisive: Mapping[str, Any], *, part: str = "settings") -> None:
+    def require_same(
+        self, decisive: Mapping[str, Any], *, part: str = "settings", unrecorded: Mapping[str, Any] | None = None
+    ) -> None:
         """Refuse to go on with saved work that was made with other `settings`, `data` or, most recently, `config`."""
         if not self.has_work:
             return
         before = read_mapping(self.path / CONFIG) if part == "config" else self.record()[part]
+        before = {**(unrecorded or {}), **before}
         changes = [
             f"another {name}" if part == "data" else f"{flag(name)} {_shown(before[name])} (now {_shown(value)})"
             for name, value in decisive.items()

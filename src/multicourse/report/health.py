@@ -1,11 +1,13 @@
 """A plain verdict on a run, from its log and its summary."""
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
 from multicourse.core.loop import MOST_SKIPS_IN_A_ROW
 from multicourse.finetune.summaries import upwards
 from multicourse.pretrain.collapse import LEARNED, CollapseWatch
+from multicourse.pretrain.matching import forgetting
 from multicourse.report.runs import Run
 
 Level = Literal["failed", "doubtful", "too early", "healthy"]
@@ -45,6 +47,9 @@ def _pretraining(run: Run) -> Iterator[Finding]:
     watch, done = CollapseWatch([name for name in aucs if run.series(f"loss/{name}")]), _progress(run)
     alarms = [watch.look(line, done * line["step"] / run.lines[-1]["step"]) for line in run.lines]
     if not aucs:
+        if losses := run.series("eval/loss/mlm"):  # --courses mlm
+            is_above = losses[-1] > run.summary.get("unigram_entropy", math.inf)
+            yield Finding("doubtful" if is_above else "healthy", f"The held-out loss at masks is {losses[-1]:.2f}.")
         return
     scores = ", ".join(f"{name} {auc:.2f}" for name, auc in aucs.items())
     if alarms[-1]:
@@ -61,6 +66,8 @@ def _pretraining(run: Run) -> Iterator[Finding]:
         yield Finding(
             "doubtful", "The generator does no better than token frequencies, so its tokens are easy to spot."
         )
+    if done > 0.5 and (complaint := forgetting(run.evaluation)):
+        yield Finding("doubtful", complaint)
     yield Finding("healthy", f"Held-out AUC: {scores}. Only fine-tuning or probes can show that the encoder is useful.")
 
 

@@ -38,6 +38,8 @@ def samples_of(run: Run, count: int) -> Samples:
     """Of the built-in courses. A run folder never decides what code is imported."""
     folder, settings = RunFolder(run.path), PretrainSettings.load(run.path / CONFIG)
     step, blueprint = folder.sound_step(None), Blueprint.load(run.path)
+    if not blueprint.findings:
+        raise InputError("It was taught to detect nothing.")
     if not (courses := [course.name for course in BUILT_IN if course.name in blueprint.findings]):
         raise InputError("It has only courses of your own, whose code a report does not import.")
     settings = settings.replace(

@@ -1,0 +1,123 @@
+"""Which pretraining gives the best encoder for its time? Arms of the `tiny` preset, scored on the tasks of suite.py.
+
+    python benchmarks/downstream.py DATA --out runs/downstream --jobs 2 --max-minutes 30
+
+DATA holds corpus/, glue/, clinc150/ and probing/. An arm is one of those below, with any changes: rtd+lr=7e-4+clm adds
+a setting and a course. Its steps are set from its cost beside RTD's, timed in turns and with a full notebook, so that a
+noisy machine gives every arm the same time. Screen with `--part tune`, and keep `report` for the final table.
+"""
+
+import argparse
+import statistics
+import time
+from functools import partial
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import suite
+from experiments import Job, finished, parser_for, print_table, results_of, spread
+
+import multicourse
+
+THREE, FIVE = "rtd,std,itd", "rtd,std,itd,re-rtd,re-std"
+RANDOM, FAR_MARK, YARDSTICK = "random", "far-mark", "rtd"  # the far mark is --model
+ARMS: dict[str, dict[str, Any]] = {
+    RANDOM: {"courses": "rtd", "lr": 1e-12},
+    "mlm": {"courses": "mlm"},
+    "rtd": {"courses": "rtd"},
+    "rtd-std": {"courses": "rtd,std"},
+    "rtd-itd": {"courses": "rtd,itd"},
+    "three": {"courses": THREE},
+    "five": {"courses": FIVE},
+    "split": {"courses": THREE, "schedule": "split"},
+    "mixed": {"courses": THREE, "schedule": "mixed"},
+    "split-five": {"courses": FIVE, "schedule": "split", "correction_share": 0.25},
+    "mixed-five": {"courses": FIVE, "schedule": "mixed", "correction_share": 0.25},
+}
+TURNS, STEPS_IN_A_TURN = 12, 4
+
+
+def settings_of(arm: str, options: argparse.Namespace, **more: Any) -> multicourse.PretrainSettings:
+    name, *changes = arm.split("+")
+    values = ARMS[name] | dict(change.split("=", 1) for change in changes if "=" in change)
+    values["courses"] = ",".join([values["courses"], *(change for change in changes if "=" not in change)])
+    return multicourse.PretrainSettings.load("tiny", **values, corpus=options.out / "corpus", **more)
+
+
+def prepare(options: argparse.Namespace) -> dict[str, list[int]]:
+    text = {"corpus": options.data / "corpus", "out": options.out / "corpus", "overwrite": True}
+    multicourse.prepare_corpus(multicourse.PrepareSettings(**text))
+    return suite.write_suite(options.data, options.out / "suite")
+
+
+def cost(arm: str, options: argparse.Namespace) -> dict[str, float]:
+    """A step's time as a multiple of RTD's, and RTD's in seconds."""
+    from contenders import stepper_with_full_notebook
+
+    steppers = [stepper_with_full_notebook(settings_of(own, options)) for own in (YARDSTICK, arm)]
+    turns = []
+    for turn in range(TURNS):
+        turns.append([])
+        for stepper in steppers:
+            started = time.perf_counter()
+            for step in range(turn * STEPS_IN_A_TURN, (turn + 1) * STEPS_IN_A_TURN):
+                stepper.step(step + 1, progress=(turn + 0.5) / TURNS)
+            turns[-1].append((time.perf_counter() - started) / STEPS_IN_A_TURN)
+    ratio = statistics.median(own / yardstick for yardstick, own in turns)
+    return {"ratio": 1 if arm == YARDSTICK else ratio, "seconds": statistics.median(turn[0] for turn in turns)}
+
+
+def pretrain(arm: str, steps: int, seed: int, out: Path, options: argparse.Namespace) -> dict[str, Any]:
+    settings = settings_of(arm, options, steps=steps, seed=seed, eval_every=suite.NEVER, out=out)
+    summary = finished(multicourse.pretrain_encoder(settings))
+    return {name: summary[name] for name in ("steps", "seconds")} | {
+        name: summary["eval"].get(name) for name in ("rtd/auc", "matching/encoder", "matching/random_vectors")
+    }
+
+
+def main() -> None:
+    parser = parser_for(__doc__ + f"\nArms: {', '.join([*ARMS, FAR_MARK])}.")
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--arms", nargs="+", default=[*ARMS, FAR_MARK])
+    parser.add_argument("--minutes", type=float, nargs="+", default=[30], help="of pretraining, on one job's threads")
+    parser.add_argument("--pretraining-seeds", type=int, nargs="+", default=[0])
+    parser.add_argument("--rates", type=float, nargs="+", default=[3e-4, 1e-3, 3e-3], help="to tune fine-tuning over")
+    parser.add_argument("--part", choices=["tune", "report"], default="report", help="of each dev set, to print")
+    options = parser.parse_args()
+    timed = [arm for arm in options.arms if arm not in (RANDOM, FAR_MARK)]
+    for arm in timed:
+        if arm.split("+")[0] not in ARMS:
+            parser.error(f"there is no arm {arm}")
+        settings_of(arm, options)
+
+    jobs = {f"cost-{arm}": Job(partial(cost, arm, options), "data") for arm in (YARDSTICK, *timed)}
+    costs = results_of({"data": Job(partial(prepare, options))} | jobs, options)
+
+    runs = [(arm, 0.0, 0) for arm in options.arms if arm not in timed]
+    runs += product(timed, options.minutes, options.pretraining_seeds)
+    names = [f"{arm}_{minutes:g}_{seed}" for arm, minutes, seed in runs]
+    tuning, jobs = "_".join(",".join(map(str, own)) for own in (options.rates, options.seeds)), {}
+    for (arm, minutes, seed), name in zip(runs, names, strict=True):
+        model, after = options.model, None
+        if arm != FAR_MARK:
+            seconds = costs[f"cost-{YARDSTICK}"]["seconds"] * (costs[f"cost-{arm}"]["ratio"] if minutes else 1)
+            model, after = options.out / name, name
+            jobs[name] = Job(partial(pretrain, arm, max(round(60 * minutes / seconds), 1), seed, model, options))
+        for task in suite.TASKS:
+            work = partial(suite.tuned_scores, str(model), options.out / "suite" / task, options.rates, options.seeds)
+            jobs[f"{name}_{task}_{tuning}"] = Job(work, after)
+    results = results_of(jobs, options)
+
+    rows = []
+    for (arm, minutes, seed), name in zip(runs, names, strict=True):
+        columns, run = [results[f"{name}_{task}_{tuning}"][options.part] for task in suite.TASKS], results.get(name)
+        timing = [f"{minutes:g}", str(seed), f"{costs[f'cost-{arm}']['ratio']:.2f}"] if minutes else [""] * 3
+        means = map(statistics.fmean, zip(*columns, strict=True))
+        rows.append([arm, *timing, *map(spread, [*columns, means]), spread([run["matching/encoder"]]) if run else ""])
+    titles = [title for title, _ in suite.TASKS.values()]
+    print_table(["Arm", "Minutes", "Seed", "Step's cost", *titles, "Mean", "Matching"], rows)
+
+
+if __name__ == "__main__":
+    main()

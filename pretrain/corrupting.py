@@ -1,0 +1,69 @@
+"""From clean rows to a batch: the lessons, each loss's denominator, and the sizes that keep a GPU's shapes steady."""
+
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from multicourse.core.order import Example
+from multicourse.core.randomness import hashed
+from multicourse.courses.choosing import Draws
+from multicourse.courses.course import Course
+from multicourse.courses.curriculum import BUILT_IN, CORRECTIVE, second
+from multicourse.courses.schedules import SCHEDULES, Assignment, rows_to_correct
+from multicourse.courses.sequences import Sequences
+from multicourse.courses.spots import Spots, bucket_for
+from multicourse.pretrain.batch import CourseBatch, Lesson
+
+
+@dataclass(frozen=True)
+class Corrupter:
+    courses: Sequence[Course]
+    losses: Collection[str]
+    steady: bool
+    schedule: str = "full"
+    correction_share: float = 1
+
+    def __call__(self, clean: Sequences, examples: list[Example], seed: int, position: int = 0) -> CourseBatch:
+        """`position` is the first row's, in the data order."""
+        keys, shares_text = hashed(seed, *np.array(examples).T), self.schedule != "full"
+
+        def draws(name: str) -> Draws:
+            return Draws(hashed(keys, name), clean.ids.shape[1])
+
+        assignments = SCHEDULES[self.schedule](self.courses, clean, draws)
+        retried = rows_to_correct(range(position, position + len(clean)), self.correction_share)[:, None]
+        most_rows = max(math.ceil(self.correction_share * len(clean)), int(retried.sum()))
+        second_rows = Spots.of(retried, most_rows).index if self.steady else None
+
+        lessons, assigned = {}, list(zip(self.courses, assignments, strict=True))
+        for course, own in assigned:
+            sheet = assigned if shares_text else [(course, own)]
+            # Untouched special tokens are left out of the scores, which they would flatter.
+            scored = own.judged & (course.ordinary(own.corruption.text) | own.corruption.chosen)
+            uniforms = draws(sheet[0][0].name).uniform("the generator's sample")
+            rooms = () if second_rows is None else self._rooms(sheet, second_rows)
+            lessons[course.name] = Lesson(course, own.corruption, own.judged, scored, uniforms, *rooms)
+        counts = self._counts(lessons.values(), retried)
+        return CourseBatch(lessons, counts, int(clean.real.sum()), shares_text, retried, second_rows)
+
+    def _counts(self, lessons: Collection[Lesson], retried: Tensor) -> dict[str, int]:
+        counts: dict[str | None, int] = {}
+        for own in lessons:
+            for loss, positions in ((own.course.name, own.judged), (own.course.generator_loss, own.corruption.chosen)):
+                # A second loss has its first's denominator, which is known before the networks run.
+                counts |= {loss: int(positions.sum()), second(loss): int((positions & retried).sum())}
+        counts[CORRECTIVE] = sum(counts[loss] for own in lessons if (loss := own.course.generator_loss))
+        return {loss: counts[loss] for loss in self.losses}
+
+    def _rooms(self, sheet: list[tuple[Course, Assignment]], second_rows: Tensor) -> tuple[int, int]:
+        """For all positions that the generator may write at, in its first try and in its second."""
+        whole = sheet[0][1].corruption
+        where = torch.stack([whole.text.ids != whole.original, *(own.corruption.chosen for _, own in sheet)]).any(dim=0)
+        for course, _ in sheet:
+            has_own_labels = type(course) not in BUILT_IN and type(course).tampered is not Course.tampered
+            where |= has_own_labels and second(course.generator_loss) in self.losses
+        return bucket_for(where), bucket_for(where[second_rows])
