@@ -56,7 +56,7 @@ def cost(arm: str, options: argparse.Namespace) -> dict[str, float]:
     from contenders import stepper_with_full_notebook
 
     steppers = [stepper_with_full_notebook(settings_of(own, options)) for own in (YARDSTICK, arm)]
-    turns = []
+    turns: list[list[float]] = []
     for turn in range(TURNS):
         turns.append([])
         for stepper in steppers:

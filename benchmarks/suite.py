@@ -59,7 +59,7 @@ def _fine_tune(model: str, folder: Path, rate: float, seed: int) -> dict[str, fl
     recipe = {"steps": STEPS, "batch_size": BATCH, "seq_len": LENGTH, "eval_every": NEVER, "lr": [rate], "seed": seed}
     with tempfile.TemporaryDirectory() as run:
         tuned = multicourse.finetune_model(multicourse.FinetuneSettings.load(model=model, **files, **recipe, out=run))
-        reported = multicourse.evaluate_model(multicourse.EvaluateSettings(model=run, data=folder / "report.jsonl"))
+        reported = multicourse.evaluate_model(multicourse.EvaluateSettings(model=run, data=f"{folder}/report.jsonl"))
     return {"tune": finished(tuned)["metrics"][metric], "report": reported["metrics"][metric]}
 
 
@@ -70,19 +70,19 @@ def _rows(task: str, data: Path) -> tuple[list[Row], list[Row]]:
 
     if task == "clinc":
         splits, counts = json.loads((data / "clinc150" / "data_full.json").read_text()), dict[str, int]()
-        few = []
+        few: list[Row] = []
         for text, intent in random.Random(0).sample(splits["train"], len(splits["train"])):
             counts[intent] = counts.get(intent, 0) + 1
             few += [([text], intent)] * (counts[intent] <= SHOTS)
         return few, [([text], intent) for text, intent in splits["val"]]
     if task in ("tense", "shift"):
         # Sentences that the encoders may have read, unshifted, in pretraining: few of them, in so short a run.
-        options = multicourse.ProbeSettings(model="unused", corpus=data / "corpus" / "books", rows=12_000)
+        options = multicourse.ProbeSettings.load(model="unused", corpus=data / "corpus" / "books", rows=12_000)
         if task == "tense":
             rows = read_task(task, data / "probing" / "past_present.txt", options).rows
         else:
             rows = built_tasks(options, ["bigram_shift"])[0].rows
         train, held_out = ([row for row in rows if (row.part == TRAIN) == wanted] for wanted in (True, False))
         return [([row.sentence], row.label) for row in train], [([row.sentence], row.label) for row in held_out]
-    read = read_training_data(multicourse.FinetuneSettings(model="unused", task=task, data=data / "glue"), task)
-    return [(row.texts, row.target) for row in read.train], [(row.texts, row.target) for row in read.dev]
+    read = read_training_data(multicourse.FinetuneSettings.load(model="unused", task=task, data=data / "glue"), task)
+    return [(row.texts, row.target) for row in read.train], [(row.texts, row.target) for row in read.dev["dev"]]

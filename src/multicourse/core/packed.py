@@ -111,7 +111,8 @@ def _through_pre_norm_layers(
     for kind in dict.fromkeys(body.config.layer_types):
         masks[kind] = _additive(allowed & near if kind == "sliding_attention" else allowed, dtype)
         # Rotary positions are relative, and need no restart.
-        turns[kind] = rotation(*body.rotary_emb(hidden, places[None], kind), body.config.num_attention_heads, dtype)
+        cos, sin = body.rotary_emb(hidden, places[None], kind)
+        turns[kind] = rotation(cos, sin, body.config.num_attention_heads, dtype)
     for layer in body.layers:
         kind, is_last = layer.attention_type, layer is body.layers[-1]
         hidden = run(pre_norm_layer, layer, hidden, masks[kind], turns[kind], wanted if is_last else None)
