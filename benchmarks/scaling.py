@@ -76,16 +76,26 @@ def two_ranks(corpus: Path, scratch: Path, rounds: int) -> None:
     print_table(["Tokens a second, one rank", "Two ranks", "Of twice one"], [[*speeds, share]])
 
 
-def growth(corpus: Path, scratch: Path, _: int) -> None:
+def more_steps(corpus: Path, scratch: Path, _: int) -> None:
+    """Heads that start at random fill the notebook at once, so that the short run has the long one's work."""
+    folder = prepared(corpus, scratch, 8192)
+    print_peaks([(folder, STEPS), (folder, TIMES * STEPS)], scratch, "--no-start-at-priors")
+
+
+def more_text(corpus: Path, scratch: Path, _: int) -> None:
     once, larger = prepared(corpus, scratch, 8192), scratch / "larger"
     copies = [scratch / f"copy-{number}" for number in range(TIMES)]
     for copy in copies:
         shutil.copytree(corpus, copy)
     run("prepare", "--corpus", *copies, "--tokenizer", once, "--out", larger)
+    print_peaks([(once, STEPS), (larger, STEPS)], scratch)
+
+
+def print_peaks(runs: list[tuple[Path, int]], scratch: Path, *more: str) -> None:
     rows = []
-    for number, (folder, steps) in enumerate([(once, STEPS), (once, TIMES * STEPS), (larger, STEPS)]):
-        given = "--corpus", folder, "--steps", steps, "--eval-sequences", 512, "--out", scratch / f"run-{number}"
-        summary = run("pretrain", "--config", "tiny", *given)
+    for folder, steps in runs:
+        given = "--corpus", folder, "--steps", steps, "--eval-sequences", 512, "--out", tempfile.mkdtemp(dir=scratch)
+        summary = run("pretrain", "--config", "tiny", *given, *more)
         rows.append([f"{summary['corpus_tokens']:,}", f"{steps:,}", f"{summary['resident_bytes'] / 1e6:,.0f}"])
     print_table(["Tokens in the corpus", "Steps", "Peak memory, MB"], rows)
 
@@ -99,7 +109,7 @@ def estimates(corpus: Path, scratch: Path, _: int) -> None:
     print_table(["GB, estimated / measured", *ENGINES], rows)
 
 
-PARTS = {"start": start_up, "ranks": two_ranks, "growth": growth, "estimates": estimates}
+PARTS = {"start": start_up, "ranks": two_ranks, "steps": more_steps, "text": more_text, "estimates": estimates}
 
 
 def main() -> None:
