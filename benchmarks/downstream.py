@@ -83,6 +83,7 @@ def main() -> None:
     parser.add_argument("--minutes", type=float, nargs="+", default=[30], help="of pretraining, on one job's threads")
     parser.add_argument("--pretraining-seeds", type=int, nargs="+", default=[0])
     parser.add_argument("--rates", type=float, nargs="+", default=[3e-4, 1e-3, 3e-3], help="to tune fine-tuning over")
+    parser.add_argument("--tasks", nargs="+", choices=suite.TASKS, default=list(suite.TASKS))
     parser.add_argument("--part", choices=["tune", "report"], default="report", help="of each dev set, to print")
     options = parser.parse_args()
     timed = [arm for arm in options.arms if arm not in (RANDOM, FAR_MARK)]
@@ -104,18 +105,18 @@ def main() -> None:
             seconds = costs[f"cost-{YARDSTICK}"]["seconds"] * (costs[f"cost-{arm}"]["ratio"] if minutes else 1)
             model, after = options.out / name, name
             jobs[name] = Job(partial(pretrain, arm, max(round(60 * minutes / seconds), 1), seed, model, options))
-        for task in suite.TASKS:
+        for task in options.tasks:
             work = partial(suite.tuned_scores, str(model), options.out / "suite" / task, options.rates, options.seeds)
             jobs[f"{name}_{task}_{tuning}"] = Job(work, after)
     results = results_of(jobs, options)
 
     rows = []
     for (arm, minutes, seed), name in zip(runs, names, strict=True):
-        columns, run = [results[f"{name}_{task}_{tuning}"][options.part] for task in suite.TASKS], results.get(name)
+        columns, run = [results[f"{name}_{task}_{tuning}"][options.part] for task in options.tasks], results.get(name)
         timing = [f"{minutes:g}", str(seed), f"{costs[f'cost-{arm}']['ratio']:.2f}"] if minutes else [""] * 3
         means = map(statistics.fmean, zip(*columns, strict=True))
         rows.append([arm, *timing, *map(spread, [*columns, means]), spread([run["matching/encoder"]]) if run else ""])
-    titles = [title for title, _ in suite.TASKS.values()]
+    titles = [suite.TASKS[task][0] for task in options.tasks]
     print_table(["Arm", "Minutes", "Seed", "Step's cost", *titles, "Mean", "Matching"], rows)
 
 

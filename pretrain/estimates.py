@@ -22,6 +22,8 @@ from multicourse.pretrain.start import Origin, blueprint_of
 ENGINES = {"ddp": 0, "zero1": 1, "zero2": 2, "zero3": 3}
 BUCKET = 50_000_000  # gradients that the ZeRO presets send at once
 PROCESS_BYTES = {"cpu": 0.5e9, "cuda": 2e9}  # the libraries; on a GPU also the vocabulary loss's chunks
+DEEPSPEED_BYTES = 0.3e9  # fitted to CPU ranks
+MOST_GATHERED = 10**9  # weights that ZeRO-3 keeps whole between their uses in a step
 SLACK = 1.2  # for the activations' gradients, and the gaps that an allocator leaves
 
 # Assumed, not measured. The slow and the fast end of the range:
@@ -98,10 +100,12 @@ def memory_per_device(blueprint: Blueprint, settings: PretrainSettings, devices:
     def state(stage: int) -> float:
         if stage == 0:  # in fp32: the weight, its gradient, two moments, and DDP's copy of the gradient
             return (16 + narrow + 4 * (ranks > 1)) * trained + (4 + narrow) * frozen
-        weights = number * (trained + frozen) / (ranks if stage == 3 else 1)
+        total = trained + frozen
+        weights = number * (total / ranks + min(total, MOST_GATHERED) if stage == 3 else total)
         gradients = number * trained / (ranks if stage >= 2 else 1)
         buckets = number * (2 * BUCKET + (stage == 3) * BUCKET) if trained > BUCKET else 2 * number * trained
-        return weights + gradients + buckets + 16 * trained / ranks  # in fp32: a master, its gradient, two moments
+        masters = 16 * trained / ranks  # in fp32: the weight, its gradient and two moments
+        return DEEPSPEED_BYTES + weights + gradients + buckets + masters
 
     return {name: round(PROCESS_BYTES[devices.kind] + activations + state(stage)) for name, stage in ENGINES.items()}
 

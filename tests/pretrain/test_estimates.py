@@ -88,7 +88,10 @@ def test_more_gpus_share_the_time_and_zero_shares_the_memory():
     assert eight["estimated_hours"] == pytest.approx([hours / 8 for hours in one["estimated_hours"]])
     memory = eight["estimated_memory_bytes"]
     assert list(memory) == ["ddp", "zero1", "zero2", "zero3"]
-    assert list(memory.values()) == sorted(memory.values(), reverse=True)
+    assert memory["ddp"] > memory["zero1"] > memory["zero2"]
+    huge = estimate(gpu_count=8, layers=96, width=3072, heads=48)["estimated_memory_bytes"]
+    assert memory["zero3"] > memory["zero2"]  # it keeps a model of this size gathered
+    assert huge["zero3"] < huge["zero2"]
     assert estimate(gpu_count=8, recompute_activations=True)["estimated_memory_bytes"]["ddp"] < 0.8 * memory["ddp"]
     slow, fast = estimate(train_minutes=60)["estimated_steps"]
     assert fast == pytest.approx(766_000 / one["estimated_hours"][0], abs=1) == pytest.approx(2 * slow, abs=2)
