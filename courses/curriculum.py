@@ -17,6 +17,7 @@ from multicourse.courses.std import SwappedTokenDetection
 
 BUILT_IN: tuple[type[Course], ...] = (ReplacedTokenDetection, SwappedTokenDetection, InsertedTokenDetection)
 CORRECTIVE = "clm"
+NAMED_UNTOUCHED = 0.1  # the share that it also reads. At tampered tokens alone, it would pay to ignore one's own word
 ALLOWED = (
     "Choose from rtd, std, itd, re-rtd (with rtd), re-std (with std), clm (with either), mlm (alone), "
     "and your own as module:Class."

@@ -36,7 +36,7 @@ class Spots:
         return ids.flatten().scatter(0, self.index, torch.where(self.live, tokens, self.read(ids))).view_as(ids)
 
 
-def bucket_for(where: Tensor) -> int:
+def bucket_for(where: Tensor, smallest: int = SMALLEST_BUCKET) -> int:
     """Room for these positions, from so few sizes that the batches of a run almost always get the same."""
     size = -(-where.numel() // BUCKETS)
-    return min(size * max(-(-int(where.sum()) // size), SMALLEST_BUCKET), where.numel())
+    return min(size * max(-(-int(where.sum()) // size), smallest), where.numel())

@@ -12,11 +12,13 @@ from multicourse.core.order import Example
 from multicourse.core.randomness import hashed
 from multicourse.courses.choosing import Draws
 from multicourse.courses.course import Course
-from multicourse.courses.curriculum import BUILT_IN, CORRECTIVE, second
+from multicourse.courses.curriculum import BUILT_IN, CORRECTIVE, NAMED_UNTOUCHED, second
 from multicourse.courses.schedules import SCHEDULES, Assignment, rows_to_correct
 from multicourse.courses.sequences import Sequences
 from multicourse.courses.spots import Spots, bucket_for
 from multicourse.pretrain.batch import CourseBatch, Lesson
+
+NAMED_BUCKET = 5  # sixteenths, which hold the usual share
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ class Corrupter:
         most_rows = max(math.ceil(self.correction_share * len(clean)), int(retried.sum()))
         second_rows = Spots.of(retried, most_rows).index if self.steady else None
 
-        lessons, assigned = {}, list(zip(self.courses, assignments, strict=True))
+        lessons, named, assigned = {}, {}, list(zip(self.courses, assignments, strict=True))
         for course, own in assigned:
             sheet = assigned if shares_text else [(course, own)]
             # Untouched special tokens are left out of the scores, which they would flatter.
@@ -47,16 +49,26 @@ class Corrupter:
             uniforms = draws(sheet[0][0].name).uniform("the generator's sample")
             rooms = () if second_rows is None else self._rooms(sheet, second_rows)
             lessons[course.name] = Lesson(course, own.corruption, own.judged, scored, uniforms, *rooms)
-        counts = self._counts(lessons.values(), retried)
-        return CourseBatch(lessons, counts, int(clean.real.sum()), shares_text, retried, second_rows)
+            if CORRECTIVE in self.losses and course is sheet[0][0] and any(peer.generator_loss for peer, _ in sheet):
+                named[course.name] = self._named(sheet, draws(course.name))
+        counts = self._counts(lessons.values(), retried, named.values())
+        return CourseBatch(lessons, counts, int(clean.real.sum()), shares_text, retried, second_rows, named)
 
-    def _counts(self, lessons: Collection[Lesson], retried: Tensor) -> dict[str, int]:
-        counts: dict[str | None, int] = {}
+    def _named(self, sheet: list[tuple[Course, Assignment]], draws: Draws) -> Spots:
+        """Where the encoder names the original: wherever the generator had to, and at some untouched tokens."""
+        drawn = draws.uniform(CORRECTIVE) < NAMED_UNTOUCHED
+        where = torch.zeros_like(drawn)
+        for course, own in sheet:
+            if course.generator_loss:
+                where |= own.corruption.chosen | (drawn & own.judged & course.ordinary(own.corruption.text))
+        return Spots.of(where, bucket_for(where, NAMED_BUCKET) if self.steady else None)
+
+    def _counts(self, lessons: Collection[Lesson], retried: Tensor, named: Collection[Spots]) -> dict[str, int]:
+        counts: dict[str | None, int] = {CORRECTIVE: sum(int(spots.live.sum()) for spots in named)}
         for own in lessons:
             for loss, positions in ((own.course.name, own.judged), (own.course.generator_loss, own.corruption.chosen)):
                 # A second loss has its first's denominator, which is known before the networks run.
                 counts |= {loss: int(positions.sum()), second(loss): int((positions & retried).sum())}
-        counts[CORRECTIVE] = sum(counts[loss] for own in lessons if (loss := own.course.generator_loss))
         return {loss: counts[loss] for loss in self.losses}
 
     def _rooms(self, sheet: list[tuple[Course, Assignment]], second_rows: Tensor) -> tuple[int, int]:

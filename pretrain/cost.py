@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from multicourse.core.kernels import LONG_ROW
-from multicourse.courses.curriculum import CORRECTIVE, Curriculum, second
+from multicourse.courses.curriculum import CORRECTIVE, NAMED_UNTOUCHED, Curriculum, second
 from multicourse.pretrain.blueprint import Blueprint
 from multicourse.pretrain.settings import PretrainSettings
 
@@ -75,7 +75,9 @@ def passes(blueprint: Blueprint, settings: PretrainSettings) -> list[Pass]:
         learns = bool(weights.get(course.generator_loss or "")) or (rows < 1 and curriculum.trains_generator)
         found.append(Pass(blueprint.generator, True, learns, rate, rows))
         if course.detects:
-            named = rate * bool(CORRECTIVE in weights and course.generator_loss)
+            is_named = CORRECTIVE in weights and bool(course.generator_loss)
+            untouched = NAMED_UNTOUCHED * (1 - rate) * (is_named or (is_mixed and CORRECTIVE in weights))
+            named = rate * is_named + untouched
             found.append(Pass(blueprint.encoder, False, True, 1, rows, names_tokens=named))
         for loss, is_generator in ((course.generator_loss, True), (course.name, False)):
             if second(loss) in weights:

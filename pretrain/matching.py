@@ -18,7 +18,7 @@ from multicourse.courses.sequences import Sequences, Vocabulary
 
 SCORE, BASELINE = "matching/encoder", "matching/random_vectors"
 MOST_SEQUENCES, FEWEST_SEQUENCES = 512, 32
-FORGETFUL = 0.5  # of the baseline
+FORGETFUL = 2 / 3  # of the baseline. See the screening in docs/performance.md
 
 
 class Pair(NamedTuple):

@@ -89,11 +89,10 @@ class CourseStep:
             self.outcome.tallies[f"{name}/cells"] = self.notebooks[name].cells()
 
     def _name_originals(self, sheets: list[Sheet], texts: list[Sequences], states: Tensor) -> None:
-        """Corrective language modelling: wherever the generator had a token to find, so has the encoder."""
+        """Corrective language modelling."""
         wanted, targets, live = [], [], []
         for sheet, start in zip(sheets, _starts(texts), strict=False):
-            if chosen := [own.corruption.chosen for own in sheet if own.course.generator_loss]:
-                spots = Spots.of(_any(chosen), sheet[0].room)
+            if spots := self.batch.named.get(sheet[0].course.name):
                 wanted.append(spots.index + start)
                 targets.append(spots.read(sheet[0].corruption.original).clamp(min=0))
                 live.append(spots.live)

@@ -1,6 +1,7 @@
 """The method written plainly: stock models, one document at a time, full logits, and Python lists.
 
-It shares nothing with the product but the corrupted inputs and the random numbers to sample with.
+It shares nothing with the product but the corrupted inputs, the random numbers to sample with, and the untouched
+tokens that were drawn for `clm`.
 """
 
 import copy
@@ -63,16 +64,19 @@ class Reference:
         lessons = batch.lessons
         for sheet in [list(lessons)] if batch.shares_text else [[course] for course in lessons]:
             first = lessons[sheet[0]]
+            drawn = torch.zeros_like(first.judged)
+            if spots := batch.named.get(sheet[0]):
+                drawn.view(-1)[spots.index[spots.live]] = True
             for row, documents in enumerate(first.corruption.text.documents):
                 for number in range(1, int(documents.max()) + 1):
                     here = row, documents == number
                     taken = [course for course in sheet if lessons[course].judged[here].any()]
                     chosen = {course: lessons[course].corruption.chosen[here].tolist() for course in taken}
-                    parts = (first.corruption.text.ids, first.corruption.original, first.uniforms)
+                    parts = (first.corruption.text.ids, first.corruption.original, first.uniforms, drawn)
                     self.teach(chosen, *(part[here].tolist() for part in parts), retried is None or row in retried)
         return {name: sum(terms) / (self.counts[name] or len(terms)) for name, terms in self.terms.items()}
 
-    def teach(self, chosen, corrupted, original, uniforms, is_retried):
+    def teach(self, chosen, corrupted, original, uniforms, drawn, is_retried):
         """One document, with the choices of each course that it takes."""
         places = range(len(corrupted))
         owner = {place: course for course in chosen for place in places if chosen[course][place]}
@@ -85,8 +89,9 @@ class Reference:
                 target = torch.tensor(original[place])
                 self.terms[GENERATOR_LOSS[course]].append(cross_entropy(logits[place], target))
                 self.counts[f"re-{GENERATOR_LOSS[course]}"] += is_retried
-                if "word_head.bias" in self.weights:
-                    self.terms["clm"].append(cross_entropy(self.name_tokens(states)[place], target))
+        for place in places if "word_head.bias" in self.weights else ():
+            if owner[place] != "itd" if place in owner else drawn[place]:
+                self.terms["clm"].append(cross_entropy(self.name_tokens(states)[place], torch.tensor(original[place])))
 
         labels = [owner.get(place) == "itd" or filled[place] != original[place] for place in places]
         pos4, pos2_and_pos3 = [], []

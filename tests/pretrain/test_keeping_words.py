@@ -77,6 +77,18 @@ def test_a_run_with_clm_exports_branches_and_reports(corpus, tmp_path):
     assert "loss/clm" in (tmp_path / "page.html").read_text()
 
 
+@pytest.mark.parametrize("schedule", ["full", "split", "mixed"])
+def test_clm_also_reads_a_tenth_of_the_untouched_words(corpus, schedule):
+    stage = stage_of(small(corpus, courses="rtd,std,itd,clm", schedule=schedule))
+    batch = stage.batch(range(400), 0)
+    lesson, spots = batch.lessons["rtd"], batch.named["rtd"]
+    named = spots.written(torch.zeros_like(lesson.judged), spots.live)
+    is_word = lesson.course.ordinary(lesson.corruption.text)
+    assert named[lesson.judged & is_word & ~lesson.corruption.chosen].float().mean() == pytest.approx(0.1, abs=0.025)
+    assert not named[lesson.judged & ~is_word & ~lesson.corruption.chosen].any()
+    assert "itd" not in batch.named
+
+
 def test_halves_are_documents_of_their_own():
     halves = Halves.of(rows_of([[list(range(10, 16))], [[20]], []], 10), TOY_VOCABULARY, range(5, 7))
     assert halves.text.ids[0].tolist() == [CLS, 10, 11, SEP, CLS, 14, 15, SEP, PAD, PAD]
