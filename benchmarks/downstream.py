@@ -22,7 +22,10 @@ import multicourse
 
 THREE, FIVE = "rtd,std,itd", "rtd,std,itd,re-rtd,re-std"
 RANDOM, FAR_MARK, YARDSTICK = "random", "far-mark", "rtd"  # the far mark is --model
+PRESET = "tiny"  # as an arm, the preset as it stands. The others start from PLAIN
+PLAIN = {"schedule": "full", "discriminator_weight": 50, "sharing": "disentangled", "lr": 1.5e-3, "global_every": 4}
 ARMS: dict[str, dict[str, Any]] = {
+    PRESET: {},
     RANDOM: {"courses": "rtd", "lr": 1e-12},
     "mlm": {"courses": "mlm"},
     "rtd": {"courses": "rtd"},
@@ -40,9 +43,10 @@ TURNS, STEPS_IN_A_TURN = 12, 4
 
 def settings_of(arm: str, options: argparse.Namespace, **more: Any) -> multicourse.PretrainSettings:
     name, *changes = arm.split("+")
-    values = ARMS[name] | dict(change.split("=", 1) for change in changes if "=" in change)
-    values["courses"] = ",".join([values["courses"], *(change for change in changes if "=" not in change)])
-    return multicourse.PretrainSettings.load("tiny", **values, corpus=options.out / "corpus", **more)
+    base = multicourse.PretrainSettings.load(PRESET, **({} if name == PRESET else PLAIN | ARMS[name]))
+    values: dict[str, Any] = dict(change.split("=", 1) for change in changes if "=" in change)
+    values.setdefault("courses", [*base.courses, *(change for change in changes if "=" not in change)])
+    return base.replace(**values, corpus=options.out / "corpus", **more)
 
 
 def prepare(options: argparse.Namespace) -> dict[str, list[int]]:
@@ -86,7 +90,7 @@ def main() -> None:
     parser.add_argument("--tasks", nargs="+", choices=suite.TASKS, default=list(suite.TASKS))
     parser.add_argument("--part", choices=["tune", "report"], default="report", help="of each dev set, to print")
     options = parser.parse_args()
-    timed = [arm for arm in options.arms if arm not in (RANDOM, FAR_MARK)]
+    timed = [arm for arm in options.arms if arm.split("+")[0] not in (RANDOM, FAR_MARK)]
     for arm in timed:
         if arm.split("+")[0] not in ARMS:
             parser.error(f"there is no arm {arm}")

@@ -16,11 +16,11 @@ from multicourse.courses.settings import CourseSettings
 from multicourse.courses.std import SwappedTokenDetection
 
 BUILT_IN: tuple[type[Course], ...] = (ReplacedTokenDetection, SwappedTokenDetection, InsertedTokenDetection)
-CORRECTIVE = "clm"
+CORRECTIVE, REPEATS = "clm", "rep"  # further losses of the encoder, on the texts of the courses
 NAMED_UNTOUCHED = 0.1  # the share that it also reads. At tampered tokens alone, it would pay to ignore one's own word
 ALLOWED = (
-    "Choose from rtd, std, itd, re-rtd (with rtd), re-std (with std), clm (with either), mlm (alone), "
-    "and your own as module:Class."
+    "Choose from rtd, std, itd, re-rtd (with rtd), re-std (with std), clm (with either), rep (with any of them), "
+    "mlm (alone), and your own as module:Class."
 )
 
 
@@ -48,7 +48,7 @@ class Curriculum:
 
     @staticmethod
     def of(settings: CourseSettings, *, frozen_generator: bool = False) -> "Curriculum":
-        entries = [entry for entry in settings.courses if entry.lower() != CORRECTIVE]
+        entries = [entry for entry in settings.courses if entry.lower() not in (CORRECTIVE, REPEATS)]
         courses, corrected = _resolve(entries) if entries or not settings.courses else ((), set())
         if settings.schedule == "mixed" and set(courses) - {*BUILT_IN, MaskedLanguageModelling}:
             raise InputError("--schedule mixed cannot blend in a course of your own. Use split or full.")
@@ -60,10 +60,16 @@ class Curriculum:
             weights |= first
             if course in corrected:
                 weights |= {second(loss): weight for loss, weight in first.items()}
-        if entries != settings.courses:
+        if taken := [loss for loss in (CORRECTIVE, REPEATS) if loss in weights and settings.teaches(loss)]:
+            raise InputError(f"--courses: two losses are called {taken[0]}. Rename the one in your course.")
+        if settings.teaches(CORRECTIVE):
             if not any(course.detects and course.generator_loss for course in courses):
                 raise InputError(f"--courses: {CORRECTIVE} needs rtd or std as well. {ALLOWED}")
             weights[CORRECTIVE] = 1.0
+        if settings.teaches(REPEATS):
+            if not any(course.detects for course in courses):
+                raise InputError(f"--courses: {REPEATS} needs rtd, std or itd as well. {ALLOWED}")
+            weights[REPEATS] = 1.0
         for option, losses in (("--loss-weights", settings.loss_weights), ("--skip-losses", settings.skip_losses)):
             if unknown := [loss for loss in losses if loss not in weights]:
                 raise InputError(f"{option}: these courses have no loss {unknown[0]}, only {', '.join(weights)}.")

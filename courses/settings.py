@@ -14,8 +14,8 @@ class CourseSettings(Settings):
 
     courses: CommaList[str] = ["rtd", "std", "itd", "re-rtd", "re-std"]
     """What to teach: rtd, std and itd (replaced, swapped and inserted token detection), re-rtd and re-std
-    (self-correction), clm (corrective language modelling), or your own course as module:Class. mlm, alone, is BERT's
-    masked language modelling."""
+    (self-correction), clm (corrective language modelling), rep (repeat detection), or your own course as module:Class.
+    mlm, alone, is BERT's masked language modelling."""
     schedule: Literal["full", "split", "mixed"] = "full"
     """full gives every sequence every course, as in the paper. split gives each sequence one course, and mixed puts all
     corruptions into it at a share of their rates. Both cost one pass."""
@@ -25,7 +25,7 @@ class CourseSettings(Settings):
     """The share of the run after which self-correction starts."""
     loss_weights: NamedValues[NonNegativeFloat] = {}
     """Weights of single losses, as in rtd=20,re-mlm=0.5. The losses are mlm, slm, re-mlm and re-slm for the
-    generator (weight 1), and rtd, std, itd, re-rtd, re-std and clm (weight 1) for the discriminator."""
+    generator (weight 1), and rtd, std, itd, re-rtd, re-std, and clm and rep (weight 1), for the discriminator."""
     skip_losses: CommaList[str] = []
     """Losses to switch off, as in re-mlm,re-std."""
     discriminator_weight: NonNegativeFloat = 50.0
@@ -42,3 +42,6 @@ class CourseSettings(Settings):
     """What std should flag: a token that differs from the original, or every position that took part in a swap."""
     mask_swaps_again: bool = False
     """In re-slm, show the generator a mask in place of the swapped-in token."""
+
+    def teaches(self, entry: str) -> bool:
+        return entry in map(str.lower, self.courses)

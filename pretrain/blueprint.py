@@ -13,7 +13,7 @@ from multicourse.pretrain.settings import ShapeSettings
 
 FORMAT = 2
 FOLDER, DESCRIPTION = "blueprint", "blueprint.json"
-PLAIN = "sharing", "findings", "shared_head", "inherited", "word_head"
+PLAIN = "sharing", "findings", "shared_head", "inherited", "word_head", "repeat_head"
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,7 @@ class Blueprint:
     shared_head: bool
     inherited: list[str]  # the parts that came trained: discriminator, generator, heads.<name>
     word_head: bool = False  # for corrective language modelling
+    repeat_head: bool = False
 
     def save(self, run: Path) -> None:
         with new_folder(run / FOLDER) as folder:

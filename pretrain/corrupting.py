@@ -12,7 +12,7 @@ from multicourse.core.order import Example
 from multicourse.core.randomness import hashed
 from multicourse.courses.choosing import Draws
 from multicourse.courses.course import Course
-from multicourse.courses.curriculum import BUILT_IN, CORRECTIVE, NAMED_UNTOUCHED, second
+from multicourse.courses.curriculum import BUILT_IN, CORRECTIVE, NAMED_UNTOUCHED, REPEATS, second
 from multicourse.courses.schedules import SCHEDULES, Assignment, rows_to_correct
 from multicourse.courses.sequences import Sequences
 from multicourse.courses.spots import Spots, bucket_for
@@ -65,6 +65,8 @@ class Corrupter:
 
     def _counts(self, lessons: Collection[Lesson], retried: Tensor, named: Collection[Spots]) -> dict[str, int]:
         counts: dict[str | None, int] = {CORRECTIVE: sum(int(spots.live.sum()) for spots in named)}
+        texts = [own.corruption.text for own in lessons if own.course.detects]
+        counts[REPEATS] = sum(int(text.real.sum()) for text in (texts if self.schedule == "full" else texts[:1]))
         for own in lessons:
             for loss, positions in ((own.course.name, own.judged), (own.course.generator_loss, own.corruption.chosen)):
                 # A second loss has its first's denominator, which is known before the networks run.

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from multicourse.core.kernels import LONG_ROW
-from multicourse.courses.curriculum import CORRECTIVE, NAMED_UNTOUCHED, Curriculum, second
+from multicourse.courses.curriculum import CORRECTIVE, NAMED_UNTOUCHED, REPEATS, Curriculum, second
 from multicourse.pretrain.blueprint import Blueprint
 from multicourse.pretrain.settings import PretrainSettings
 
@@ -23,6 +23,7 @@ class Pass:
     rows: float  # for each sequence of the batch
     is_second: bool = False  # of self-correction
     names_tokens: float = 0  # the share of positions at which an encoder has vocabulary logits
+    detection_heads: int = 1
 
     @property
     def is_gated(self) -> bool:
@@ -38,7 +39,8 @@ class Pass:
         attention = 3 * width**2 + 2 * length * width
         after_attention = width**2 + (3 if self.is_gated else 2) * width * self.feed_forward
         words = table * (width + self.config.vocab_size)
-        heads = self.read * (words if self.is_generator else width * (width + 1)) + self.names_tokens * words
+        verdicts = self.detection_heads * width * (width + 1)
+        heads = self.read * (words if self.is_generator else verdicts) + self.names_tokens * words
         layers = self.config.num_hidden_layers * (attention + after_attention) - (1 - self.read) * after_attention
         return 2 * (table * width * (table != width) + layers + heads) * (3 if self.learns else 1)
 
@@ -78,7 +80,8 @@ def passes(blueprint: Blueprint, settings: PretrainSettings) -> list[Pass]:
             is_named = CORRECTIVE in weights and bool(course.generator_loss)
             untouched = NAMED_UNTOUCHED * (1 - rate) * (is_named or (is_mixed and CORRECTIVE in weights))
             named = rate * is_named + untouched
-            found.append(Pass(blueprint.encoder, False, True, 1, rows, names_tokens=named))
+            heads = 1 + (REPEATS in weights)
+            found.append(Pass(blueprint.encoder, False, True, 1, rows, names_tokens=named, detection_heads=heads))
         for loss, is_generator in ((course.generator_loss, True), (course.name, False)):
             if second(loss) in weights:
                 # Mixed courses that are corrected share a second pass of every row.

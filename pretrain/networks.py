@@ -13,7 +13,7 @@ from multicourse.core.models import has_dropout
 from multicourse.core.packed import PLAINLY, Execution, encode_packed, vocabulary_logits
 from multicourse.courses.sequences import Sequences
 from multicourse.pretrain.blueprint import Blueprint
-from multicourse.pretrain.heads import DetectionHeads, WordHead
+from multicourse.pretrain.heads import DetectionHead, DetectionHeads, WordHead
 
 
 class DisentangledEmbedding(nn.Module):
@@ -46,6 +46,7 @@ class Networks(nn.Module):
         self.heads = DetectionHeads(blueprint.findings, blueprint.encoder.hidden_size, blueprint.shared_head)
         words = self.discriminator.get_input_embeddings().weight
         self.word_head = WordHead(blueprint.encoder.hidden_size, words) if blueprint.word_head else None
+        self.repeat_head = DetectionHead(blueprint.encoder.hidden_size) if blueprint.repeat_head else None
         self.generator_is_frozen = False
         self._execution = PLAINLY
         if getattr(self.discriminator, "pooler", None) is not None:  # no loss reads it; it is exported as it came

@@ -16,7 +16,8 @@ from multicourse.core.kernels import layer_stack
 from multicourse.core.models import HEADS_RECORD, load_config, load_model, locate, set_dropout
 from multicourse.core.packed import longest_input
 from multicourse.core.tokenization import load_tokenizer, tokenizer_fingerprint
-from multicourse.courses.curriculum import CORRECTIVE, Curriculum
+from multicourse.courses.curriculum import CORRECTIVE, REPEATS, Curriculum
+from multicourse.courses.repeats import start_looking_for_repeats
 from multicourse.pretrain.blueprint import Blueprint, new_config
 from multicourse.pretrain.heads import DetectionHead, DetectionHeads
 from multicourse.pretrain.networks import Networks
@@ -79,6 +80,8 @@ def first_networks(settings: PretrainSettings, origin: Origin, tokenizer: Any, t
         networks.generator.load_state_dict(origin.generator.state_dict())
     if origin.encoder:
         networks.load_encoder_state(origin.encoder.state_dict())
+    elif networks.repeat_head and settings.architecture == "modernbert":
+        start_looking_for_repeats(networks.discriminator)
     for name, head in networks.heads.named_children():
         assert isinstance(head, DetectionHead)
         if origin.heads and f"heads.{name}" in networks.blueprint.inherited:
@@ -118,8 +121,8 @@ def blueprint_of(settings: PretrainSettings, origin: Origin, tokenizer: Any) -> 
     if origin.heads and origin.heads.shared == settings.shared_head:
         inherited += [f"heads.{name}" for name, _ in origin.heads.named_children()]
     sharing = "whole" if curriculum.is_masked_only else _sharing(settings, origin)
-    shared_head, word_head = settings.shared_head and bool(findings), CORRECTIVE in map(str.lower, settings.courses)
-    return Blueprint(encoder, generator, tokenizer, sharing, findings, shared_head, inherited, word_head)
+    shared_head, further_heads = settings.shared_head and bool(findings), map(settings.teaches, (CORRECTIVE, REPEATS))
+    return Blueprint(encoder, generator, tokenizer, sharing, findings, shared_head, inherited, *further_heads)
 
 
 def _sharing(settings: PretrainSettings, origin: Origin) -> str:

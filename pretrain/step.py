@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from multicourse.core.stage import Outcome
-from multicourse.courses.curriculum import CORRECTIVE, second
+from multicourse.courses.curriculum import CORRECTIVE, REPEATS, second
 from multicourse.courses.losses import detection_loss, vocabulary_loss
 from multicourse.courses.notebook import Notebook
+from multicourse.courses.repeats import repeated
 from multicourse.courses.schedules import restored
 from multicourse.courses.scores import score_histogram
 from multicourse.courses.sequences import Sequences
@@ -69,12 +70,14 @@ class CourseStep:
         if not sheets:
             return
         texts = [sheet[0].corruption.text.with_ids(self._filled(sheet)) for sheet in sheets]
-        states = self.networks.encode(Sequences.join(texts))
+        states = self.networks.encode(joined := Sequences.join(texts))
         for sheet, text, own in zip(sheets, texts, states.split([len(text) for text in texts]), strict=True):
             for lesson in sheet:
                 self._judge(lesson, text.ids, own)
-        if CORRECTIVE in self.weights:
+        if CORRECTIVE in self.weights and self.networks.word_head:
             self._name_originals(sheets, texts, states)
+        if REPEATS in self.weights and (head := self.networks.repeat_head):
+            self.outcome.losses[REPEATS] = detection_loss(head(states), repeated(joined), joined.real)
 
     def _judge(self, lesson: Lesson, filled: Tensor, states: Tensor) -> None:
         name = lesson.course.name

@@ -37,7 +37,7 @@ class Reference:
         return torch.func.functional_call(self.discriminator, weights, torch.tensor([ids])).last_hidden_state[0]
 
     def detect(self, states, course):
-        head = f"heads.{'shared' if self.shared_head else course}_head"
+        head = "repeat_head" if course == "rep" else f"heads.{'shared' if self.shared_head else course}_head"
         hidden = states @ self.weights[f"{head}.dense.weight"].T + self.weights[f"{head}.dense.bias"]
         output = self.weights[f"{head}.dense_prediction.weight"][0]
         return torch.nn.functional.gelu(hidden) @ output + self.weights[f"{head}.dense_prediction.bias"]
@@ -92,6 +92,8 @@ class Reference:
         for place in places if "word_head.bias" in self.weights else ():
             if owner[place] != "itd" if place in owner else drawn[place]:
                 self.terms["clm"].append(cross_entropy(self.name_tokens(states)[place], torch.tensor(original[place])))
+        for place in places if "repeat_head.dense.bias" in self.weights else ():
+            self.terms["rep"].append(binary_loss(self.detect(states, "rep")[place], filled.count(filled[place]) > 1))
 
         labels = [owner.get(place) == "itd" or filled[place] != original[place] for place in places]
         pos4, pos2_and_pos3 = [], []

@@ -43,6 +43,8 @@ def test_the_order_of_the_list_does_not_matter():
         ({"courses": "clm"}, "clm needs rtd or std"),
         ({"courses": "itd,clm"}, "clm needs rtd or std"),
         ({"courses": "mlm,clm"}, "clm needs rtd or std"),
+        ({"courses": "rep"}, "rep needs rtd, std or itd"),
+        ({"courses": "mlm,rep"}, "rep needs rtd, std or itd"),
         ({"courses": "mlm,rtd"}, "goes with no other course"),
         ({"courses": "itd", "skip_losses": "itd"}, "no loss to train on"),
     ],

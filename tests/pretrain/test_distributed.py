@@ -53,7 +53,7 @@ def test_the_cheaper_schedules_and_the_baseline_train_alike_on_two_ranks(corpus,
     """With one row at a time, most courses have none in a micro-batch."""
     sharded = tmp_path / "sharded.json"
     sharded.write_text(json.dumps({"zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0}}))
-    late = {"courses": "rtd,std,itd,re-rtd,re-std,clm", "correction_share": 0.4, "correction_start": 0.3}
+    late = {"courses": "rtd,std,itd,re-rtd,re-std,clm,rep", "correction_share": 0.4, "correction_start": 0.3}
     cases = [
         ({"schedule": "split", "sharing": "disentangled", **late}, {"deepspeed": sharded}),
         ({"schedule": "mixed", **late}, {"deepspeed": "zero2"}),

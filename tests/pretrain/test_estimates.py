@@ -36,7 +36,7 @@ def full_step(changes):
 
 CHEAPER = [
     {"courses": "mlm"},
-    {"courses": "rtd,std,itd,clm", "schedule": "split"},
+    {"courses": "rtd,std,itd,clm,rep", "schedule": "split"},
     {"schedule": "mixed", "correction_share": 0.5},
 ]
 

@@ -45,7 +45,7 @@ class OnOneDevice(TorchDispatchMode):
     "changes",
     [
         *({"architecture": architecture} for architecture in ("modernbert", "electra", "mpnet")),
-        {"schedule": "split", "correction_share": 0.3, "courses": "rtd,std,itd,re-rtd,re-std,clm"},
+        {"schedule": "split", "correction_share": 0.3, "courses": "rtd,std,itd,re-rtd,re-std,clm,rep"},
         {"schedule": "mixed"},
     ],
     ids=str,

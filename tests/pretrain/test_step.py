@@ -12,7 +12,7 @@ from tests.reference import Reference
 from tests.support import compiling_with, small, stage_of, stepper_of
 
 LOSSES = ["mlm", "slm", "rtd", "std", "itd", "re-mlm", "re-slm", "re-rtd", "re-std"]
-WITH_CLM = "rtd,std,itd,re-rtd,re-std,clm"
+ALL_SEVEN = "rtd,std,itd,re-rtd,re-std,clm,rep"
 
 
 def roughen(networks, batch):
@@ -39,11 +39,11 @@ def roughen(networks, batch):
         {"architecture": "modernbert", "compile": True},
         {"architecture": "electra", "embedding_width": 12, "compile": True, "recompute_activations": True},
         {"architecture": "mpnet", "compile": True},
-        {"correction_share": 0.5, "courses": WITH_CLM, "architecture": "electra", "embedding_width": 12},
-        {"schedule": "split", "courses": WITH_CLM, "sharing": "disentangled"},
-        {"schedule": "mixed", "courses": WITH_CLM, "sharing": "none"},
+        {"correction_share": 0.5, "courses": ALL_SEVEN, "architecture": "electra", "embedding_width": 12},
+        {"schedule": "split", "courses": ALL_SEVEN, "sharing": "disentangled"},
+        {"schedule": "mixed", "courses": ALL_SEVEN, "sharing": "none"},
         {"schedule": "split", "correction_share": 0.5, "compile": True},
-        {"schedule": "mixed", "correction_share": 0.5, "courses": WITH_CLM, "compile": True},
+        {"schedule": "mixed", "correction_share": 0.5, "courses": ALL_SEVEN, "compile": True},
     ],
     ids=str,
 )
@@ -57,7 +57,7 @@ def test_the_fast_path_has_the_plain_references_losses_and_gradients(corpus, cha
 
     reference = Reference(stage.model)
     expected = reference.losses(whole, range(1, rows, 2) if "correction_share" in changes else None)
-    losses = LOSSES + ["clm"] * ("courses" in changes)
+    losses = LOSSES + ["clm", "rep"] * ("courses" in changes)
     weights = {name: 50 if "td" in name else 1 for name in losses} | {"slm": 2, "re-std": 7}
     sum(weights[name] * expected[name] for name in losses).backward()
 

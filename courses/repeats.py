@@ -1,0 +1,39 @@
+"""Repeat detection: does a token stand elsewhere in its document too?
+
+Comparing two texts starts from the words that they share. Detecting corruptions does not teach a small encoder to look
+for those, and a few thousand labelled pairs do not either.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from multicourse.courses.sequences import Sequences
+
+FAST_SHARE = 5 / 16  # of a head's rotary pairs, which turn far enough within a few tokens to tell near from here
+SHARPNESS = 10.4  # a token's attention logit for itself, if all pairs agreed
+
+
+def repeated(text: Sequences) -> Tensor:
+    """[rows, length] bool. It means nothing on padding."""
+    words, places = (text.documents.long() << 32 | text.ids).sort(dim=1)
+    as_next = words[:, :-1] == words[:, 1:]
+    found = torch.nn.functional.pad(as_next, (0, 1)) | torch.nn.functional.pad(as_next, (1, 0))
+    return torch.zeros_like(found).scatter(1, places, found)
+
+
+@torch.no_grad()
+def start_looking_for_repeats(encoder: Any) -> None:
+    """Make a new ModernBERT's first global layer attend from each token to its repeats, and less to itself.
+
+    Keys that equal the queries find like tokens. In the fast rotary pairs they are negated, which counts against a
+    token's own place, and averages out further away.
+    """
+    config = encoder.config
+    heads, width = config.num_attention_heads, config.hidden_size
+    weight = encoder.layers[config.layer_types.index("full_attention")].attn.Wqkv.weight
+    queries, keys, _ = weight.view(3, heads, 2, -1, width)  # a pair has a member in each half of its head
+    queries *= (SHARPNESS / (width // heads) ** 0.5 / width) ** 0.5 / queries.std()
+    keys.copy_(queries)
+    keys[:, :, : round(FAST_SHARE * keys.shape[2])] *= -1
