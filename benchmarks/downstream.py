@@ -3,8 +3,9 @@
     python benchmarks/downstream.py DATA --out runs/downstream --jobs 2 --max-minutes 30
 
 DATA holds corpus/, glue/, clinc150/ and probing/. An arm is one of those below, with any changes: rtd+lr=7e-4+clm adds
-a setting and a course. Its steps are set from its cost beside RTD's, timed in turns and with a full notebook, so that a
-noisy machine gives every arm the same time. Screen with `--part tune`, and keep `report` for the final table.
+a setting and a course, and tiny@8 is one more run of 8 minutes. Its steps are set from its cost beside RTD's, timed in
+turns and with a full notebook, so that a noisy machine gives every arm the same time. Screen with `--part tune`, and
+keep `report` for the final table.
 """
 
 import argparse
@@ -13,8 +14,9 @@ import time
 from functools import partial
 from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import suite
 from experiments import Job, finished, parser_for, print_table, results_of, spread
 
@@ -22,8 +24,7 @@ import multicourse
 
 THREE, FIVE = "rtd,std,itd", "rtd,std,itd,re-rtd,re-std"
 RANDOM, FAR_MARK, YARDSTICK = "random", "far-mark", "rtd"  # the far mark is --model
-PRESET = "tiny"  # as an arm, the preset as it stands. The others start from PLAIN
-PLAIN = {"schedule": "full", "discriminator_weight": 50, "sharing": "disentangled", "lr": 1.5e-3, "global_every": 4}
+PRESET = "tiny"  # as an arm, with the default recipe
 ARMS: dict[str, dict[str, Any]] = {
     PRESET: {},
     RANDOM: {"courses": "rtd", "lr": 1e-12},
@@ -43,7 +44,7 @@ TURNS, STEPS_IN_A_TURN = 12, 4
 
 def settings_of(arm: str, options: argparse.Namespace, **more: Any) -> multicourse.PretrainSettings:
     name, *changes = arm.split("+")
-    base = multicourse.PretrainSettings.load(PRESET, **({} if name == PRESET else PLAIN | ARMS[name]))
+    base = multicourse.PretrainSettings.load(PRESET, **ARMS[name])
     values: dict[str, Any] = dict(change.split("=", 1) for change in changes if "=" in change)
     values.setdefault("courses", [*base.courses, *(change for change in changes if "=" not in change)])
     return base.replace(**values, corpus=options.out / "corpus", **more)
@@ -80,6 +81,46 @@ def pretrain(arm: str, steps: int, seed: int, out: Path, options: argparse.Names
     }
 
 
+class Run(NamedTuple):
+    arm: str
+    minutes: float  # 0 for an arm that is not trained
+    seed: int
+
+    @property
+    def name(self) -> str:
+        return f"{self.arm}_{self.minutes:g}_{self.seed}"
+
+
+def runs_of(entry: str, options: argparse.Namespace) -> list[Run]:
+    arm, _, minutes = entry.partition("@")
+    if arm.split("+")[0] in (RANDOM, FAR_MARK):
+        return [Run(arm, 0, 0)]
+    if minutes:
+        return [Run(arm, float(minutes), options.pretraining_seeds[0])]
+    return [Run(arm, *own) for own in product(options.minutes, options.pretraining_seeds)]
+
+
+def plot(means: dict[Run, list[float]], path: Path) -> None:
+    """Each point is one pretraining run, with the range of its fine-tuning seeds."""
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(7, 3.6), layout="constrained")
+    axes = figure.subplots()
+    for number, arm in enumerate(dict.fromkeys(run.arm for run in means)):
+        colour, own = f"C{number}", {run: 100 * np.array(means[run]) for run in means if run.arm == arm}
+        for order, (run, scores) in enumerate(own.items()):
+            label, mean = None if order else arm, scores.mean()
+            if run.minutes:
+                reach = [[mean - scores.min()], [scores.max() - mean]]
+                axes.errorbar(run.minutes, mean, reach, fmt="o", capsize=4, color=colour, label=label)
+            else:
+                axes.axhline(mean, color=colour, linestyle="--", label=label)
+                axes.axhspan(scores.min(), scores.max(), color=colour, alpha=0.15, linewidth=0)
+    axes.set(xlabel="Minutes of pretraining", ylabel="Mean of the tasks", xlim=(0, None))
+    figure.legend(loc="outside right upper", frameon=False)
+    figure.savefig(path, dpi=110)
+
+
 def main() -> None:
     parser = parser_for(__doc__ + f"\nArms: {', '.join([*ARMS, FAR_MARK])}.")
     parser.add_argument("data", type=Path)
@@ -90,38 +131,41 @@ def main() -> None:
     parser.add_argument("--tasks", nargs="+", choices=suite.TASKS, default=list(suite.TASKS))
     parser.add_argument("--part", choices=["tune", "report"], default="report", help="of each dev set, to print")
     options = parser.parse_args()
-    timed = [arm for arm in options.arms if arm.split("+")[0] not in (RANDOM, FAR_MARK)]
-    for arm in timed:
+    runs = [run for entry in options.arms for run in runs_of(entry, options)]
+    for arm in {run.arm for run in runs} - {FAR_MARK}:
         if arm.split("+")[0] not in ARMS:
             parser.error(f"there is no arm {arm}")
         settings_of(arm, options)
 
-    jobs = {f"cost-{arm}": Job(partial(cost, arm, options), "data") for arm in (YARDSTICK, *timed)}
+    timed = [YARDSTICK, *(run.arm for run in runs if run.minutes)]
+    jobs = {f"cost-{arm}": Job(partial(cost, arm, options), "data") for arm in timed}
     costs = results_of({"data": Job(partial(prepare, options))} | jobs, options)
 
-    runs = [(arm, 0.0, 0) for arm in options.arms if arm not in timed]
-    runs += product(timed, options.minutes, options.pretraining_seeds)
-    names = [f"{arm}_{minutes:g}_{seed}" for arm, minutes, seed in runs]
     tuning, jobs = "_".join(",".join(map(str, own)) for own in (options.rates, options.seeds)), {}
-    for (arm, minutes, seed), name in zip(runs, names, strict=True):
+    for run in runs:
         model, after = options.model, None
-        if arm != FAR_MARK:
-            seconds = costs[f"cost-{YARDSTICK}"]["seconds"] * (costs[f"cost-{arm}"]["ratio"] if minutes else 1)
-            model, after = options.out / name, name
-            jobs[name] = Job(partial(pretrain, arm, max(round(60 * minutes / seconds), 1), seed, model, options))
+        if run.arm != FAR_MARK:
+            ratio = costs[f"cost-{run.arm}"]["ratio"] if run.minutes else 1
+            steps = max(round(60 * run.minutes / (ratio * costs[f"cost-{YARDSTICK}"]["seconds"])), 1)
+            model, after = options.out / run.name, run.name
+            jobs[run.name] = Job(partial(pretrain, run.arm, steps, run.seed, model, options))
         for task in options.tasks:
             work = partial(suite.tuned_scores, str(model), options.out / "suite" / task, options.rates, options.seeds)
-            jobs[f"{name}_{task}_{tuning}"] = Job(work, after)
+            jobs[f"{run.name}_{task}_{tuning}"] = Job(work, after)
     results = results_of(jobs, options)
 
-    rows = []
-    for (arm, minutes, seed), name in zip(runs, names, strict=True):
-        columns, run = [results[f"{name}_{task}_{tuning}"][options.part] for task in options.tasks], results.get(name)
-        timing = [f"{minutes:g}", str(seed), f"{costs[f'cost-{arm}']['ratio']:.2f}"] if minutes else [""] * 3
-        means = map(statistics.fmean, zip(*columns, strict=True))
-        rows.append([arm, *timing, *map(spread, [*columns, means]), spread([run["matching/encoder"]]) if run else ""])
+    rows, means = [], {}
+    for run in runs:
+        columns = [results[f"{run.name}_{task}_{tuning}"][options.part] for task in options.tasks]
+        means[run], trained = list(map(statistics.fmean, zip(*columns, strict=True))), [""] * 5
+        if run.minutes:
+            ratio, summary = costs[f"cost-{run.arm}"]["ratio"], results[run.name]
+            matching = spread([summary["matching/encoder"]])
+            trained = [f"{run.minutes:g}", str(run.seed), f"{ratio:.2f}", f"{summary['steps']:,}", matching]
+        rows.append([run.arm, *trained, *map(spread, [*columns, means[run]])])
     titles = [suite.TASKS[task][0] for task in options.tasks]
-    print_table(["Arm", "Minutes", "Seed", "Step's cost", *titles, "Mean", "Matching"], rows)
+    print_table(["Arm", "Minutes", "Seed", "Step's cost", "Steps", "Matching", *titles, "Mean"], rows)
+    plot(means, options.out / "score-against-time.png")
 
 
 if __name__ == "__main__":
