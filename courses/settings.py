@@ -8,17 +8,19 @@ from multicourse.core.settings import CommaList, NamedValues, Settings
 
 Rate = Annotated[float, Field(gt=0, le=0.5)]
 
+PAPERS_COURSES = ["rtd", "std", "itd", "re-rtd", "re-std"]
+
 
 class CourseSettings(Settings):
     """Courses."""
 
-    courses: CommaList[str] = ["rtd", "std", "itd", "re-rtd", "re-std"]
+    courses: CommaList[str] = PAPERS_COURSES
     """What to teach: rtd, std and itd (replaced, swapped and inserted token detection), re-rtd and re-std
     (self-correction), clm (corrective language modelling), rep (repeat detection), or your own course as module:Class.
-    mlm, alone, is BERT's masked language modelling."""
+    mlm, alone, is BERT's masked language modelling. An option of self-correction makes the default the paper's five."""
     schedule: Literal["full", "split", "mixed"] = "full"
     """full gives every sequence every course, as in the paper. split gives each sequence one course, and mixed puts all
-    corruptions into it at a share of their rates. Both cost one pass."""
+    corruptions into it at a share of their rates. Both cost one pass. With --courses, the default is full."""
     correction_share: Annotated[float, Field(gt=0, le=1)] = 1.0
     """The share of sequences that self-correction applies to."""
     correction_start: Annotated[float, Field(ge=0, lt=1)] = 0.0
@@ -29,7 +31,7 @@ class CourseSettings(Settings):
     skip_losses: CommaList[str] = []
     """Losses to switch off, as in re-mlm,re-std."""
     discriminator_weight: NonNegativeFloat = 50.0
-    """The weight of each detection loss that --loss-weights does not name."""
+    """The weight of each detection loss that --loss-weights does not name. With --courses, the default is 50."""
     mask_rate: Rate = 0.15
     """The share of tokens that rtd chooses."""
     swap_rate: Rate = 0.15

@@ -18,6 +18,7 @@ from multicourse.core.layout import Layout
 from multicourse.core.order import Example
 from multicourse.core.stepper import Stepper
 from multicourse.courses.sequences import Sequences
+from multicourse.courses.settings import PAPERS_COURSES
 from multicourse.pretrain.batch import CourseBatch, Decisions
 from multicourse.pretrain.corpus.vocabulary import SPECIAL_TOKENS, numbered_tokenizer
 from multicourse.pretrain.settings import PretrainSettings, SelfcheckSettings
@@ -43,6 +44,7 @@ def check_gradients(settings: SelfcheckSettings) -> dict[str, Any]:
     """
     run = PretrainSettings(
         **settings.model_dump(),
+        courses=PAPERS_COURSES,
         layers=2,
         width=32,
         heads=2,

@@ -1,12 +1,14 @@
 """The options of the pretraining commands. Imports nothing heavy, so `--help` is quick."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from multicourse.core.errors import InputError
 from multicourse.core.gpus import known_gpu
-from multicourse.core.settings import CommaList, Location, Settings, Several
+from multicourse.core.settings import CommaList, Location, Settings, Several, read_mapping
 from multicourse.core.training_settings import (
     BatchSize,
     DeviceSettings,
@@ -17,14 +19,35 @@ from multicourse.core.training_settings import (
     Share,
     TrainingSettings,
 )
-from multicourse.courses.settings import CourseSettings
+from multicourse.courses.settings import PAPERS_COURSES, CourseSettings
 from multicourse.pretrain.corpus.settings import TRAIN, CorpusSettings
 
 Width = Annotated[int, Field(gt=0, le=65536)]
 Depth = Annotated[int, Field(gt=0, le=512)]
 
+# What a run gets that leaves the courses to us. It gave the best encoder for its time: see docs/performance.md.
+RECIPE = {
+    "courses": ["rtd", "std", "itd", "clm", "rep"],
+    "schedule": "mixed",
+    "discriminator_weight": 10.0,
+    "global_every": 3,
+}
+SELF_CORRECTION_OPTIONS = {"correction_share", "correction_start", "mask_swaps_again"}
 # What --init-from changes in the defaults and presets, which are made for random weights.
 CONTINUING = {"lr": 1e-4, "sharing": "auto", "generator_layers": None}
+
+
+def _takes_the_recipe(values: Mapping[str, Any]) -> bool:
+    named_losses = f"{values.get('loss_weights')} {values.get('skip_losses')}"
+    if "re-" in named_losses or not values.keys().isdisjoint({"courses", *SELF_CORRECTION_OPTIONS}):
+        return False
+    if not values.get("out") or values.get("overwrite"):
+        return True
+    # The paper's courses were once the default, and the command that began such a run must still resume it.
+    try:
+        return read_mapping(Path(str(values["out"])).expanduser() / "config.yaml").get("courses") != PAPERS_COURSES
+    except InputError:
+        return True
 
 
 class ShapeSettings(Settings):
@@ -113,7 +136,7 @@ class PretrainSettings(
 
     @classmethod
     def implied_by(cls, values: Mapping[str, Any]) -> dict[str, Any]:
-        return dict(CONTINUING) if values.get("init_from") else {}
+        return (RECIPE if _takes_the_recipe(values) else {}) | (CONTINUING if values.get("init_from") else {})
 
     @model_validator(mode="after")
     def _check_generator(self) -> Self:

@@ -46,6 +46,7 @@ CLS, PAD, SEP, UNK, MASK = range(5)
 TOY_VOCABULARY = Vocabulary(CLS, SEP, PAD, MASK, torch.arange(1000) < 5, starts_word=torch.arange(1000) % 3 != 0)
 
 SMALL = {
+    "courses": "rtd,std,itd,re-rtd,re-std",
     "layers": 2,
     "width": 16,
     "heads": 2,

@@ -4,6 +4,7 @@ format-1 holds a prepared corpus, a run stopped after step 2, the same run finis
 finetune-1 holds a sweep that was stopped in its second run. soup-1 holds an ingredient of format-1's finished run,
 stopped after step 1, with its evaluation and its soup once it was finished. heads-1 holds a multi-task run with the
 answer network, an encoder from `meta` with learned rates, and their scores. pipeline-1 holds a finished pipeline.
+blueprint-2 holds a run of the default courses on format-1's corpus, stopped after step 2, and its loss once finished.
 """
 
 import json
@@ -52,10 +53,26 @@ def test_a_stopped_run_ends_as_it_did_then(stored):
     assert_same_training(stored / "stopped", stored / "finished")
 
 
+def test_a_run_of_the_former_default_courses_resumes_without_naming_them(stored):
+    command = {"corpus": "prepared", "layers": 2, "width": 8, "global_every": 2, "sharing": "disentangled", "steps": 4}
+    command |= {"batch_size": 8, "seq_len": 24, "precision": "fp32", "start_at_priors": False, "out": "stopped"}
+    assert PretrainSettings(**command, overwrite=True).schedule == "mixed"
+    with stop_after(None) as steps:
+        pretrain_encoder(PretrainSettings(**command))
+    assert steps == [3, 4]
+
+
 def test_a_run_from_before_there_were_schedules_refuses_another(stored):
     run = stored / "stopped"
     with pytest.raises(InputError, match=r"--schedule full \(now split\)"):
         pretrain_encoder(PretrainSettings.load(run / "config.yaml", out=run, schedule="split"))
+
+
+def test_a_run_with_further_heads_ends_as_it_did_then(stored, opened):
+    then = json.loads((opened("blueprint-2") / "evaluation.json").read_text())
+    with stop_after(None) as steps:
+        now = pretrain_encoder(PretrainSettings.load("run/config.yaml", out="run"))["eval"]
+    assert (steps, {name: now[name] for name in then}) == ([3, 4], pytest.approx(then, rel=1e-4))
 
 
 def test_an_export_and_a_checkpoint_detect_what_they_did_then(stored):

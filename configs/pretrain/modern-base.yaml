@@ -1,4 +1,4 @@
-# All five courses on a body of ModernBERT-base's shape. The recipe is ours, and has not been run to its end.
+# The default courses on a body of ModernBERT-base's shape. The recipe is ours, and has not been run to its end.
 layers: 22
 width: 768
 heads: 12

@@ -1,8 +1,8 @@
-# About ten minutes on two CPU cores. Tuned for held-out AUC on Wikipedia and books.
+# About ten minutes on two CPU cores. Tuned on Wikipedia and books, for the tasks of benchmarks/downstream.py.
 layers: 4
 width: 128
 heads: 4
-global_every: 4
+global_every: 4  # under the default recipe, 3
 sharing: disentangled
 steps: 3500
 lr: 1.5e-3

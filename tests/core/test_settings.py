@@ -101,6 +101,26 @@ def test_continuing_lowers_a_presets_rate_but_not_the_users(tmp_path):
     assert PretrainSettings.load("mcl-base", tmp_path / "mine.yaml", init_from="a/b").lr == 0.5
 
 
+@pytest.mark.parametrize("configs", [(), ("demo",), ("tiny",), ("modern-base",)], ids=str)
+def test_the_recipe_is_for_runs_that_leave_the_courses_to_us(configs):
+    def method(**given):
+        settings = PretrainSettings.load(*configs, **given)
+        return ",".join(settings.courses), settings.schedule, settings.discriminator_weight
+
+    assert method() == method(loss_weights="rep=2") == ("rtd,std,itd,clm,rep", "mixed", 10)
+    assert method(schedule="split") == ("rtd,std,itd,clm,rep", "split", 10)
+    assert method(courses="rtd,mine:Course") == ("rtd,mine:Course", "full", 50)
+    for given in ({"skip_losses": "re-mlm"}, {"loss_weights": {"re-std": 2}}, {"correction_share": 0.5}):
+        assert method(**given) == ("rtd,std,itd,re-rtd,re-std", "full", 50)
+
+
+@pytest.mark.parametrize(("preset", "losses"), [("electra-small", 2), ("electra-base", 2), ("mcl-base", 9)])
+def test_the_papers_presets_keep_their_method(preset, losses):
+    settings = PretrainSettings.load(preset)
+    weights = Curriculum.of(settings).weights
+    assert (settings.schedule, weights["rtd"], len(weights)) == ("full", 50, losses)
+
+
 def test_steps_replace_an_earlier_layers_minutes(tmp_path):
     (tmp_path / "mine.yaml").write_text("train_minutes: 5")
     assert PretrainSettings.load(tmp_path / "mine.yaml", steps=3).train_minutes is None

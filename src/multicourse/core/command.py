@@ -84,11 +84,13 @@ class Command:
         parser.add_argument("--json", action="store_true", help="Print the result as one JSON object.")
         # A settings class's own fields form one group of the help, under the first line of its docstring.
         placed: set[str] = set()
+        implied = self.settings.implied_by({})
         for owner in self.settings.__mro__:
             names = [name for name in inspect.get_annotations(owner) if name in self.settings.model_fields]
             group = parser.add_argument_group((owner.__doc__ or "").partition("\n")[0].rstrip("."))
             for name in (name for name in names if name not in placed):
-                argument = _argument(self.settings.model_fields[name], name == positional)
+                field = self.settings.model_fields[name]
+                argument = _argument(field, implied.get(name, field.default), name == positional)
                 if name == positional:
                     group.add_argument(name, **argument)
                 else:
@@ -107,9 +109,9 @@ class _Parser(argparse.ArgumentParser):
         raise InputError(f"{message}. See --help.")
 
 
-def _argument(field: FieldInfo, positional: bool) -> dict[str, Any]:
+def _argument(field: FieldInfo, default: Any, positional: bool) -> dict[str, Any]:
     """argparse only collects the words. The settings class converts and checks them."""
-    default = ",".join(map(str, field.default)) if isinstance(field.default, list) else field.default
+    default = ",".join(map(str, default)) if isinstance(default, list) else default
     has_default = not field.is_required() and default not in (None, "", {}) and default is not False
     text = f"{field.description}{f' Default: {default}.' if has_default else ''}"
     argument: dict[str, Any] = {"default": argparse.SUPPRESS, "help": text.replace("%", "%%")}
