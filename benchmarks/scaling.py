@@ -95,7 +95,7 @@ def print_peaks(runs: list[tuple[Path, int]], scratch: Path, *more: str) -> None
     rows = []
     for folder, steps in runs:
         given = "--corpus", folder, "--steps", steps, "--eval-sequences", 512, "--out", tempfile.mkdtemp(dir=scratch)
-        summary = run("pretrain", "--config", "tiny", *given, *more)
+        summary = run("pretrain", "--config", "tiny", "--courses", "rtd,std,itd,re-rtd,re-std", *given, *more)
         rows.append([f"{summary['corpus_tokens']:,}", f"{steps:,}", f"{summary['resident_bytes'] / 1e6:,.0f}"])
     print_table(["Tokens in the corpus", "Steps", "Peak memory, MB"], rows)
 
