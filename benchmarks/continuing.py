@@ -35,26 +35,22 @@ def pretrain(arm: str, task: str, out: Path, options: argparse.Namespace) -> int
 
 def main() -> None:
     parser = parser_for(__doc__)
-    parser.add_argument("data", type=Path)
     parser.add_argument("--arms", nargs="+", default=[UNTOUCHED, "mlm", DEFAULT])
     parser.add_argument("--minutes", type=float, default=10, help="of pretraining, on one job's threads")
-    parser.add_argument("--rates", type=float, nargs="+", default=[3e-4, 1e-3, 3e-3], help="to tune fine-tuning over")
-    parser.add_argument("--tasks", nargs="+", choices=suite.TASKS, default=["clinc", "sst2"])
-    parser.add_argument("--part", choices=["tune", "report"], default="report", help="of each dev set, to print")
+    suite.add_options(parser, ["clinc", "sst2"])
     options = parser.parse_args()
     for arm in set(options.arms) - {UNTOUCHED}:
         settings_of(arm, options)
 
     jobs, scored = {"suite": Job(partial(suite.write_suite, options.data, options.out / "suite"))}, {}
-    tuning = "_".join(",".join(map(str, own)) for own in (options.rates, options.seeds))
+    tuning = suite.tuning_name(options)
     for task, arm in product(options.tasks, options.arms):
         name, model, after = f"{arm}_{options.minutes:g}_{task}", options.model, "suite"
         if arm != UNTOUCHED:
             model, after = options.out / name, name
             jobs[name] = Job(partial(pretrain, arm, task, model, options), "suite")
-        work = partial(suite.tuned_scores, str(model), options.out / "suite" / task, options.rates, options.seeds)
         scored[arm, task] = f"{name}_{tuning}"
-        jobs[scored[arm, task]] = Job(work, after)
+        jobs[scored[arm, task]] = suite.scoring_job(model, task, after, options)
     results = results_of(jobs, options)
 
     rows = [

@@ -123,13 +123,10 @@ def plot(means: dict[Run, list[float]], path: Path) -> None:
 
 def main() -> None:
     parser = parser_for(__doc__ + f"\nArms: {', '.join([*ARMS, FAR_MARK])}.")
-    parser.add_argument("data", type=Path)
     parser.add_argument("--arms", nargs="+", default=[*ARMS, FAR_MARK])
     parser.add_argument("--minutes", type=float, nargs="+", default=[30], help="of pretraining, on one job's threads")
     parser.add_argument("--pretraining-seeds", type=int, nargs="+", default=[0])
-    parser.add_argument("--rates", type=float, nargs="+", default=[3e-4, 1e-3, 3e-3], help="to tune fine-tuning over")
-    parser.add_argument("--tasks", nargs="+", choices=suite.TASKS, default=list(suite.TASKS))
-    parser.add_argument("--part", choices=["tune", "report"], default="report", help="of each dev set, to print")
+    suite.add_options(parser, list(suite.TASKS))
     options = parser.parse_args()
     runs = [run for entry in options.arms for run in runs_of(entry, options)]
     for arm in {run.arm for run in runs} - {FAR_MARK}:
@@ -141,7 +138,7 @@ def main() -> None:
     jobs = {f"cost-{arm}": Job(partial(cost, arm, options), "data") for arm in timed}
     costs = results_of({"data": Job(partial(prepare, options))} | jobs, options)
 
-    tuning, jobs = "_".join(",".join(map(str, own)) for own in (options.rates, options.seeds)), {}
+    tuning, jobs = suite.tuning_name(options), {}
     for run in runs:
         model, after = options.model, None
         if run.arm != FAR_MARK:
@@ -150,8 +147,7 @@ def main() -> None:
             model, after = options.out / run.name, run.name
             jobs[run.name] = Job(partial(pretrain, run.arm, steps, run.seed, model, options))
         for task in options.tasks:
-            work = partial(suite.tuned_scores, str(model), options.out / "suite" / task, options.rates, options.seeds)
-            jobs[f"{run.name}_{task}_{tuning}"] = Job(work, after)
+            jobs[f"{run.name}_{task}_{tuning}"] = suite.scoring_job(model, task, after, options)
     results = results_of(jobs, options)
 
     rows, means = [], {}

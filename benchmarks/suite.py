@@ -1,13 +1,15 @@
 """Eight tasks that are quick to fine-tune. Each has rows to train on, rows to tune the rate on, and rows to report."""
 
+import argparse
 import json
 import random
 import tempfile
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from experiments import finished
+from experiments import Job, finished
 
 import multicourse
 
@@ -26,6 +28,22 @@ MOST_TO_TRAIN, MOST_HELD_OUT, SHOTS = 4000, 2000, 10
 STEPS, BATCH, LENGTH, NEVER = 250, 32, 96, 10**9
 
 Row = tuple[Sequence[str], Any]  # the texts, and the label
+
+
+def add_options(parser: argparse.ArgumentParser, tasks: Sequence[str]) -> None:
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--rates", type=float, nargs="+", default=[3e-4, 1e-3, 3e-3], help="to tune fine-tuning over")
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=tasks)
+    parser.add_argument("--part", choices=["tune", "report"], default="report", help="of each dev set, to print")
+
+
+def tuning_name(options: argparse.Namespace) -> str:
+    """Part of a scoring job's name, so that a kept result serves only the same rates and seeds."""
+    return "_".join(",".join(map(str, own)) for own in (options.rates, options.seeds))
+
+
+def scoring_job(model: str | Path, task: str, after: str | None, options: argparse.Namespace) -> Job:
+    return Job(partial(tuned_scores, str(model), options.out / "suite" / task, options.rates, options.seeds), after)
 
 
 def write_suite(data: Path, folder: Path) -> dict[str, list[int]]:

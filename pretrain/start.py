@@ -121,8 +121,9 @@ def blueprint_of(settings: PretrainSettings, origin: Origin, tokenizer: Any) -> 
     if origin.heads and origin.heads.shared == settings.shared_head:
         inherited += [f"heads.{name}" for name, _ in origin.heads.named_children()]
     sharing = "whole" if curriculum.is_masked_only else _sharing(settings, origin)
-    shared_head, further_heads = settings.shared_head and bool(findings), map(settings.teaches, (CORRECTIVE, REPEATS))
-    return Blueprint(encoder, generator, tokenizer, sharing, findings, shared_head, inherited, *further_heads)
+    shared_head = settings.shared_head and bool(findings)
+    word_head, repeat_head = settings.teaches(CORRECTIVE), settings.teaches(REPEATS)
+    return Blueprint(encoder, generator, tokenizer, sharing, findings, shared_head, inherited, word_head, repeat_head)
 
 
 def _sharing(settings: PretrainSettings, origin: Origin) -> str:
