@@ -24,7 +24,7 @@ from multicourse.pretrain.corpus.store import Documents, Source
 from multicourse.pretrain.corpus.vocabulary import numbered_tokenizer
 from multicourse.pretrain.cost import operations_per_token
 from multicourse.pretrain.stage import Pretraining, compiles
-from multicourse.pretrain.start import Origin, first_networks
+from multicourse.pretrain.start import Origin, first_networks, networks_for
 
 WARM_UP_STEPS = 2
 SQUARE = {"cpu": 2048, "cuda": 8192}  # the side of matrices that are multiplied at the device's full rate
@@ -46,7 +46,7 @@ class WithFullNotebook(Pretraining):
 def stepper_with_full_notebook(settings: PretrainSettings) -> Stepper:
     origin = Origin.of(settings)
     corpus = open_corpus(settings, tokenizer=origin.tokenizer)
-    networks = first_networks(settings, origin, corpus.tokenizer, corpus.token_counts)
+    networks = networks_for(corpus, settings, origin)
     stage = WithFullNotebook(networks, corpus.sources, settings)
     return Stepper(stage, settings, Cluster(local_device()), Layout.of(settings))
 

@@ -32,7 +32,7 @@ from multicourse.pretrain.branch import corpus_of_run
 from multicourse.pretrain.heads import DetectionHeads
 from multicourse.pretrain.settings import PretrainSettings
 from multicourse.pretrain.stage import Pretraining
-from multicourse.pretrain.start import Origin, first_networks
+from multicourse.pretrain.start import Origin, networks_for
 from multicourse.pretrain.step import CourseStep
 
 USUAL_SAMPLE, USUAL_LENGTH = 1024, 128
@@ -86,7 +86,7 @@ def corpus_judge(
     origin = Origin.of(settings)
     corpus = corpus_of_run(settings, origin.tokenizer, None if "corpus" in text else run)
     sources = [replace(source, held_out=source.train) if unseen else source for source in corpus.sources]
-    networks = first_networks(settings, origin, corpus.tokenizer, corpus.token_counts)
+    networks = networks_for(corpus, settings, origin)
     return judge(Pretraining(networks, sources, settings), metric == "loss", choosing_share)
 
 

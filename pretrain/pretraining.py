@@ -22,7 +22,7 @@ from multicourse.pretrain.report import announce, conclude
 from multicourse.pretrain.settings import PretrainSettings
 from multicourse.pretrain.single_run import LESS_MEMORY, SingleRun, require_same_settings
 from multicourse.pretrain.stage import Pretraining, compiles
-from multicourse.pretrain.start import Origin, first_networks
+from multicourse.pretrain.start import Origin, networks_for
 
 
 def pretrain_encoder(settings: PretrainSettings) -> dict[str, Any]:
@@ -75,7 +75,7 @@ def _rehearse(settings: PretrainSettings, layout: Layout) -> dict[str, Any]:
 def _fresh(settings: PretrainSettings) -> tuple[Corpus, Networks]:
     origin = Origin.of(settings)
     corpus = open_corpus(settings, tokenizer=origin.tokenizer)
-    return corpus, first_networks(settings, origin, corpus.tokenizer, corpus.token_counts)
+    return corpus, networks_for(corpus, settings, origin)
 
 
 def _resumable(settings: PretrainSettings, folder: RunFolder) -> tuple[Corpus, Networks]:

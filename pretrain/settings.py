@@ -31,6 +31,7 @@ RECIPE = {
     "schedule": "mixed",
     "discriminator_weight": 10.0,
     "global_every": 3,
+    "start_at_word_vectors": True,
 }
 SELF_CORRECTION_OPTIONS = {"correction_share", "correction_start", "mask_swaps_again"}
 # What --init-from changes in the defaults and presets, which are made for random weights.
@@ -129,6 +130,9 @@ class PretrainSettings(
     """One detection head for all courses, in place of one each."""
     start_at_priors: bool = True
     """Start new output layers at the corpus's token frequencies and the usual share of tampered tokens."""
+    start_at_word_vectors: bool = False
+    """Start a new encoder's embeddings from which tokens stand near which in the corpus. With --courses, the default
+    is not to."""
     settle_steps: NonNegativeInt = 200
     """With --init-from, the steps in which only new heads and the generator learn; at most a tenth of the run."""
     eval_sequences: PositiveInt | None = None

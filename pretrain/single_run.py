@@ -21,7 +21,7 @@ from multicourse.pretrain.networks import Networks
 from multicourse.pretrain.report import announce
 from multicourse.pretrain.settings import EstimateSettings, PretrainSettings
 from multicourse.pretrain.stage import Pretraining, compiles
-from multicourse.pretrain.start import Origin, first_networks
+from multicourse.pretrain.start import Origin, networks_for
 
 LESS_MEMORY = "Lower --micro-batch-size, or add --recompute-activations or --deepspeed zero3. The run can then resume."
 # The corpus is compared by its tokens, so it may move. The rest leave the weights as they are.
@@ -57,7 +57,7 @@ class SingleRun:
             if snapshot := resumed or inherited:
                 load_weights(networks, snapshot.weights)
             elif folder.has_work:
-                networks = first_networks(settings, Origin.of(settings), corpus.tokenizer, corpus.token_counts)
+                networks = networks_for(corpus, settings, Origin.of(settings))
 
             first_position = branch.sequences_read if branch else 0
             stage = Pretraining(networks, corpus.sources, settings, first_position, compile=compiles(settings, layout))

@@ -19,10 +19,12 @@ from multicourse.core.tokenization import load_tokenizer, tokenizer_fingerprint
 from multicourse.courses.curriculum import CORRECTIVE, REPEATS, Curriculum
 from multicourse.courses.repeats import start_looking_for_repeats
 from multicourse.pretrain.blueprint import Blueprint, new_config
+from multicourse.pretrain.corpus.store import Corpus
 from multicourse.pretrain.heads import DetectionHead, DetectionHeads
 from multicourse.pretrain.networks import Networks
 from multicourse.pretrain.settings import PretrainSettings
 from multicourse.pretrain.trained_heads import trained_heads
+from multicourse.pretrain.word_vectors import start_at_word_vectors
 
 USUAL_TAMPERED_SHARE = 0.12
 
@@ -73,7 +75,18 @@ class Origin:
         )
 
 
+def networks_for(corpus: Corpus, settings: PretrainSettings, origin: Origin) -> Networks:
+    networks = first_networks(settings, origin, corpus.tokenizer, corpus.token_counts)
+    if settings.start_at_word_vectors and not origin.encoder:
+        owners = [networks.generator] * (not origin.generator)
+        owners += [networks.discriminator] * (networks.blueprint.sharing == "none")
+        tables = [owner.get_input_embeddings().weight for owner in owners]
+        start_at_word_vectors(tables, corpus.sources, corpus.token_counts)
+    return networks
+
+
 def first_networks(settings: PretrainSettings, origin: Origin, tokenizer: Any, token_counts: np.ndarray) -> Networks:
+    """As far as they can be made without reading the corpus."""
     torch.manual_seed(settings.seed)
     networks = Networks(blueprint_of(settings, origin, tokenizer))
     if origin.generator:

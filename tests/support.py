@@ -29,7 +29,7 @@ from multicourse.core.stepper import Stepper
 from multicourse.courses.sequences import Vocabulary
 from multicourse.pretrain.corpus.prepare import open_corpus
 from multicourse.pretrain.stage import Pretraining
-from multicourse.pretrain.start import Origin, first_networks
+from multicourse.pretrain.start import Origin, networks_for
 
 ROOT = Path(__file__).resolve().parents[1]
 BIN = Path(sys.executable).parent
@@ -106,7 +106,7 @@ def hub_model(name):
 def stage_of(settings):
     origin = Origin.of(settings)
     corpus = open_corpus(settings, tokenizer=origin.tokenizer)
-    networks = first_networks(settings, origin, corpus.tokenizer, corpus.token_counts)
+    networks = networks_for(corpus, settings, origin)
     return Pretraining(networks, corpus.sources, settings, compile=bool(settings.compile))
 
 
