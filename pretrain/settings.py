@@ -29,7 +29,7 @@ Depth = Annotated[int, Field(gt=0, le=512)]
 RECIPE = {
     "courses": ["rtd", "std", "itd", "clm", "rep"],
     "schedule": "mixed",
-    "discriminator_weight": 10.0,
+    "discriminator_weight": 3.0,
     "global_every": 3,
     "start_at_word_vectors": True,
 }

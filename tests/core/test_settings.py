@@ -105,13 +105,14 @@ def test_continuing_lowers_a_presets_rate_but_not_the_users(tmp_path):
 def test_the_recipe_is_for_runs_that_leave_the_courses_to_us(configs):
     def method(**given):
         settings = PretrainSettings.load(*configs, **given)
-        return ",".join(settings.courses), settings.schedule, settings.discriminator_weight
+        courses = ",".join(settings.courses)
+        return courses, settings.schedule, settings.discriminator_weight, settings.start_at_word_vectors
 
-    assert method() == method(loss_weights="rep=2") == ("rtd,std,itd,clm,rep", "mixed", 10)
-    assert method(schedule="split") == ("rtd,std,itd,clm,rep", "split", 10)
-    assert method(courses="rtd,mine:Course") == ("rtd,mine:Course", "full", 50)
+    assert method() == method(loss_weights="rep=2") == ("rtd,std,itd,clm,rep", "mixed", 3, True)
+    assert method(schedule="split") == ("rtd,std,itd,clm,rep", "split", 3, True)
+    assert method(courses="rtd,mine:Course") == ("rtd,mine:Course", "full", 50, False)
     for given in ({"skip_losses": "re-mlm"}, {"loss_weights": {"re-std": 2}}, {"correction_share": 0.5}):
-        assert method(**given) == ("rtd,std,itd,re-rtd,re-std", "full", 50)
+        assert method(**given) == ("rtd,std,itd,re-rtd,re-std", "full", 50, False)
 
 
 @pytest.mark.parametrize(("preset", "losses"), [("electra-small", 2), ("electra-base", 2), ("mcl-base", 9)])
