@@ -56,7 +56,7 @@ def test_the_cheaper_schedules_and_the_baseline_train_alike_on_two_ranks(corpus,
     late = {"courses": "rtd,std,itd,re-rtd,re-std,clm,rep", "correction_share": 0.4, "correction_start": 0.3}
     cases = [
         ({"schedule": "split", "sharing": "disentangled", **late}, {"deepspeed": sharded}),
-        ({"schedule": "mixed", **late}, {"deepspeed": "zero2"}),
+        ({"schedule": "mixed", "start_at_word_vectors": True, **late}, {"deepspeed": "zero2"}),
         ({"schedule": "split", **late}, {}),
         ({"courses": "mlm"}, {"deepspeed": sharded}),
     ]
