@@ -50,6 +50,7 @@ class Curriculum:
     def of(settings: CourseSettings, *, frozen_generator: bool = False) -> "Curriculum":
         entries = [entry for entry in settings.courses if entry.lower() not in (CORRECTIVE, REPEATS)]
         courses, corrected = _resolve(entries) if entries or not settings.courses else ((), set())
+        _require_distinct_losses(courses, [loss for loss in (CORRECTIVE, REPEATS) if settings.teaches(loss)])
         if settings.schedule == "mixed" and set(courses) - {*BUILT_IN, MaskedLanguageModelling}:
             raise InputError("--schedule mixed cannot blend in a course of your own. Use split or full.")
         weights: dict[str, float] = {}
@@ -60,8 +61,6 @@ class Curriculum:
             weights |= first
             if course in corrected:
                 weights |= {second(loss): weight for loss, weight in first.items()}
-        if taken := [loss for loss in (CORRECTIVE, REPEATS) if loss in weights and settings.teaches(loss)]:
-            raise InputError(f"--courses: two losses are called {taken[0]}. Rename the one in your course.")
         if settings.teaches(CORRECTIVE):
             if not any(course.detects and course.generator_loss for course in courses):
                 raise InputError(f"--courses: {CORRECTIVE} needs rtd or std as well. {ALLOWED}")
@@ -106,10 +105,14 @@ def _resolve(entries: list[str]) -> tuple[tuple[type[Course], ...], set[type[Cou
             raise InputError(f"--courses: {name} needs {corrections[name].name} as well. {ALLOWED}")
     if not courses:
         raise InputError(f"--courses is empty. {ALLOWED}")
-    losses = [loss for course in courses for loss in (course.name, course.generator_loss) if loss]
+    return courses, {corrections[name] for name in names if name in corrections}
+
+
+def _require_distinct_losses(courses: tuple[type[Course], ...], further: list[str]) -> None:
+    own = [(course.name if course.detects else None, course.generator_loss) for course in courses]
+    losses = [loss for pair in own for loss in pair if loss] + further
     if repeated := [loss for loss in losses if losses.count(loss) > 1]:
         raise InputError(f"--courses: two losses are called {repeated[0]}. Rename the one in your course.")
-    return courses, {corrections[name] for name in names if name in corrections}
 
 
 def _imported_course(entry: str) -> type[Course]:

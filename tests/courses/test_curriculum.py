@@ -6,7 +6,12 @@ import pytest
 from multicourse import InputError, pretrain_encoder
 from multicourse.courses.curriculum import Curriculum
 from multicourse.courses.settings import CourseSettings
+from multicourse.courses.std import SwappedTokenDetection
 from tests.support import ROOT, logged, small
+
+
+class Namesake(SwappedTokenDetection):
+    name, generator_loss = "rep", "clm"
 
 
 def weights(**settings):
@@ -37,6 +42,8 @@ def test_the_order_of_the_list_does_not_matter():
         ({"courses": "nowhere:Course"}, "No module named 'nowhere'"),
         ({"courses": "pathlib:Path"}, "subclass of multicourse.Course"),
         ({"courses": "rtd,multicourse.courses.rtd:ReplacedTokenDetection"}, "two losses are called rtd"),
+        ({"courses": f"rep,{__name__}:Namesake"}, "two losses are called rep"),
+        ({"courses": f"clm,{__name__}:Namesake"}, "two losses are called clm"),
         ({"courses": "rtd", "loss_weights": "slm=1"}, "no loss slm, only mlm, rtd"),
         ({"loss_weights": "rtd"}, "name=value"),
         ({"loss_weights": "rtd=-1"}, "greater than or equal to 0"),
