@@ -19,12 +19,11 @@ from multicourse.core.models import set_dropout
 from multicourse.core.stepper import Stepper
 from multicourse.pretrain.batch import CourseBatch, Decisions
 from multicourse.pretrain.blueprint import new_config
-from multicourse.pretrain.corpus.prepare import open_corpus
 from multicourse.pretrain.corpus.store import Documents, Source
 from multicourse.pretrain.corpus.vocabulary import numbered_tokenizer
 from multicourse.pretrain.cost import operations_per_token
 from multicourse.pretrain.stage import Pretraining, compiles
-from multicourse.pretrain.start import Origin, first_networks, networks_for
+from multicourse.pretrain.start import Origin, first_networks, fresh_start
 
 WARM_UP_STEPS = 2
 SQUARE = {"cpu": 2048, "cuda": 8192}  # the side of matrices that are multiplied at the device's full rate
@@ -44,9 +43,7 @@ class WithFullNotebook(Pretraining):
 
 
 def stepper_with_full_notebook(settings: PretrainSettings) -> Stepper:
-    origin = Origin.of(settings)
-    corpus = open_corpus(settings, tokenizer=origin.tokenizer)
-    networks = networks_for(corpus, settings, origin)
+    corpus, networks = fresh_start(settings)
     stage = WithFullNotebook(networks, corpus.sources, settings)
     return Stepper(stage, settings, Cluster(local_device()), Layout.of(settings))
 

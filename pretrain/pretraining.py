@@ -22,7 +22,7 @@ from multicourse.pretrain.report import announce, conclude
 from multicourse.pretrain.settings import PretrainSettings
 from multicourse.pretrain.single_run import LESS_MEMORY, SingleRun, require_same_settings
 from multicourse.pretrain.stage import Pretraining, compiles
-from multicourse.pretrain.start import Origin, networks_for
+from multicourse.pretrain.start import fresh_start
 
 
 def pretrain_encoder(settings: PretrainSettings) -> dict[str, Any]:
@@ -53,7 +53,7 @@ def pretrain_encoder(settings: PretrainSettings) -> dict[str, Any]:
                     f"{folder.path} is an ingredient. Resume it with its `multicourse ingredients` command."
                 )
             # Everything slow comes before the ranks meet, so that none times out waiting for another.
-            corpus, networks = _resumable(settings, folder) if folder.has_work else _fresh(settings)
+            corpus, networks = _resumable(settings, folder) if folder.has_work else fresh_start(settings)
             summary = SingleRun(settings, corpus, folder).train(networks, deadline)
     if summary["finished"]:
         conclude(summary, curriculum, corpus)
@@ -63,19 +63,13 @@ def pretrain_encoder(settings: PretrainSettings) -> dict[str, Any]:
 
 
 def _rehearse(settings: PretrainSettings, layout: Layout) -> dict[str, Any]:
-    corpus, networks = _fresh(settings)
+    corpus, networks = fresh_start(settings)
     # First, in case the steps run out of it.
     memory = report_memory(networks.blueprint, settings, Devices(local_device().type, layout.ranks, layout.precision))
     with join_cluster(even_alone=layout.deepspeed is not None) as cluster:
         stage = Pretraining(networks, corpus.sources, settings, compile=compiles(settings, layout))
         sizes = announce(stage, corpus, layout)
         return sizes | memory | dry_run(stage, settings, cluster, layout)
-
-
-def _fresh(settings: PretrainSettings) -> tuple[Corpus, Networks]:
-    origin = Origin.of(settings)
-    corpus = open_corpus(settings, tokenizer=origin.tokenizer)
-    return corpus, networks_for(corpus, settings, origin)
 
 
 def _resumable(settings: PretrainSettings, folder: RunFolder) -> tuple[Corpus, Networks]:

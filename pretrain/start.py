@@ -19,6 +19,7 @@ from multicourse.core.tokenization import load_tokenizer, tokenizer_fingerprint
 from multicourse.courses.curriculum import CORRECTIVE, REPEATS, Curriculum
 from multicourse.courses.repeats import start_looking_for_repeats
 from multicourse.pretrain.blueprint import Blueprint, new_config
+from multicourse.pretrain.corpus.prepare import open_corpus
 from multicourse.pretrain.corpus.store import Corpus
 from multicourse.pretrain.heads import DetectionHead, DetectionHeads
 from multicourse.pretrain.networks import Networks
@@ -73,6 +74,12 @@ class Origin:
         return Origin(
             encoder, generator, is_whole, not missing, trained_heads(source) if source else None, tokenizers[0]
         )
+
+
+def fresh_start(settings: PretrainSettings) -> tuple[Corpus, Networks]:
+    origin = Origin.of(settings)
+    corpus = open_corpus(settings, tokenizer=origin.tokenizer)
+    return corpus, networks_for(corpus, settings, origin)
 
 
 def networks_for(corpus: Corpus, settings: PretrainSettings, origin: Origin) -> Networks:

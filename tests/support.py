@@ -27,9 +27,8 @@ from multicourse.core.layout import Layout
 from multicourse.core.settings import flag
 from multicourse.core.stepper import Stepper
 from multicourse.courses.sequences import Vocabulary
-from multicourse.pretrain.corpus.prepare import open_corpus
 from multicourse.pretrain.stage import Pretraining
-from multicourse.pretrain.start import Origin, networks_for
+from multicourse.pretrain.start import fresh_start
 
 ROOT = Path(__file__).resolve().parents[1]
 BIN = Path(sys.executable).parent
@@ -104,9 +103,7 @@ def hub_model(name):
 
 
 def stage_of(settings):
-    origin = Origin.of(settings)
-    corpus = open_corpus(settings, tokenizer=origin.tokenizer)
-    networks = networks_for(corpus, settings, origin)
+    corpus, networks = fresh_start(settings)
     return Pretraining(networks, corpus.sources, settings, compile=bool(settings.compile))
 
 
