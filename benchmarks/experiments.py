@@ -3,15 +3,16 @@
 import argparse
 import json
 import math
-import multiprocessing
 import os
 import statistics
 import sys
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from workers import worker_pool
 
 BERT_TINY = "google/bert_uncased_L-2_H-128_A-2"
 
@@ -40,7 +41,7 @@ def results_of(jobs: Mapping[str, Job], options: argparse.Namespace) -> dict[str
     done = {name: json.loads(path.read_text()) for name in jobs if (path := folder / f"{name}.json").exists()}
     running: dict[Future[Any], str] = {}
     deadline = time.monotonic() + 60 * options.max_minutes
-    with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
+    with worker_pool(options.jobs) as pool:
         while len(done) < len(jobs):
             waiting = (name for name in jobs if name not in done and name not in running.values())
             ready = [name for name in waiting if jobs[name].after in (None, *done) and time.monotonic() < deadline]

@@ -9,15 +9,15 @@ warm-up. Prediction is timed from text to labels.
 
 import argparse
 import json
-import multiprocessing
 import random
 import statistics
 import sys
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from workers import worker_pool
 
 OURS = "multicourse"
 TRAINERS = {"Trainer": "random", "Trainer, grouped by length": "group_by_length"}
@@ -150,7 +150,7 @@ def main() -> None:
     options = parser.parse_args()
 
     turns: dict[str, list[Turn]] = {name: [] for name in (OURS, *list(TRAINERS)[: 1 if options.plain_only else None])}
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
+    with worker_pool(tasks_each=1) as pool:
         for seed in options.seeds:
             for name, own in turns.items():
                 own.append(pool.submit(take_turn, name, seed, options).result())

@@ -7,7 +7,6 @@ whole command in a process of its own, with the members in the page cache. Every
 """
 
 import argparse
-import multiprocessing
 import os
 import shutil
 import statistics
@@ -15,10 +14,10 @@ import subprocess
 import sys
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import yaml
+from workers import worker_pool
 
 OURS, PLAIN = "multicourse", "Loading all with transformers, and averaging"
 LOAD_ALL = """
@@ -82,7 +81,7 @@ def main() -> None:
     options = parser.parse_args()
 
     # A child's peak memory starts at its parent's, so this process never imports torch.
-    pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1)
+    pool = worker_pool(tasks_each=1)
     with pool, tempfile.TemporaryDirectory(dir=options.scratch) as folder:
         scratch = Path(folder)
         members = [scratch / f"member-{number}" for number in range(options.members)]

@@ -9,15 +9,15 @@ transformers' attention kernels, and counts with the faster for time and the lea
 
 import argparse
 import importlib.util
-import multiprocessing
 import statistics
 import subprocess
 import sys
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterable
-from concurrent.futures import ProcessPoolExecutor
 from typing import Any
+
+from workers import worker_pool
 
 BASELINES = {
     "Stock": "Stock transformers",
@@ -85,7 +85,7 @@ def main() -> None:
             pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", scratch]
             subprocess.run([*pip, ELECTRA_PYTORCH], check=True)
             sys.path.append(scratch)
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
+        with worker_pool(tasks_each=1) as pool:
 
             def take_turn(*arguments: str) -> Any:
                 result = pool.submit(call, *arguments, options).result()
