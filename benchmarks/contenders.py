@@ -12,18 +12,18 @@ import numpy as np
 import torch
 
 from multicourse import PretrainSettings
-from multicourse.core.cluster import Cluster
-from multicourse.core.hardware import DTYPES, local_device, peak_memory, quick_products, tensor_float_32
-from multicourse.core.layout import Layout
-from multicourse.core.models import set_dropout
-from multicourse.core.stepper import Stepper
+from multicourse.models.loading import set_dropout
 from multicourse.pretrain.batch import CourseBatch, Decisions
-from multicourse.pretrain.blueprint import new_config
 from multicourse.pretrain.corpus.store import Documents, Source
 from multicourse.pretrain.corpus.vocabulary import numbered_tokenizer
 from multicourse.pretrain.cost import operations_per_token
+from multicourse.pretrain.model.blueprint import new_config
 from multicourse.pretrain.stage import Pretraining, compiles
 from multicourse.pretrain.start import Origin, first_networks, fresh_start
+from multicourse.train.cluster import Cluster
+from multicourse.train.hardware import DTYPES, local_device, peak_memory, quick_products, tensor_float_32
+from multicourse.train.layout import Layout
+from multicourse.train.stepper import Stepper
 
 WARM_UP_STEPS = 2
 SQUARE = {"cpu": 2048, "cuda": 8192}  # the side of matrices that are multiplied at the device's full rate

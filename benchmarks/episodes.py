@@ -87,10 +87,10 @@ def print_accuracy(options: argparse.Namespace) -> None:
 
 def timed_work(algorithm: str, shots: int, options: argparse.Namespace) -> dict[str, Callable[[], object]]:
     """Outer steps, and single episodes from their tokens to their answers, with nothing kept from one for the next."""
-    from multicourse.core.cluster import Cluster
-    from multicourse.core.hardware import local_device
-    from multicourse.core.stepper import Stepper
     from multicourse.finetune.meta.on_episodes import EpisodesMetaRun
+    from multicourse.train.cluster import Cluster
+    from multicourse.train.hardware import local_device
+    from multicourse.train.stepper import Stepper
 
     def stepper_of(name: str) -> Stepper:
         settings = meta_settings(name, shots, 0, options).replace(episodes=TIMED_EPISODES)
@@ -106,7 +106,7 @@ def timed_work(algorithm: str, shots: int, options: argparse.Namespace) -> dict[
 
 
 def print_speed(options: argparse.Namespace) -> None:
-    from multicourse.core.console import hushed
+    from multicourse.console import hushed
 
     rows = []
     for shots in SHOTS:

@@ -76,7 +76,7 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
 
 
 def _timed(work: Callable[[], Any]) -> dict[str, Any]:
-    from multicourse.core.console import hushed
+    from multicourse.console import hushed
 
     started = time.perf_counter()
     with hushed():

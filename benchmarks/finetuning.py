@@ -72,7 +72,7 @@ def trainers_turn(
     import torch
     import transformers
 
-    from multicourse.core.hardware import local_device, quick_products
+    from multicourse.train.hardware import local_device, quick_products
 
     transformers.logging.set_verbosity_error()
     transformers.set_seed(seed)

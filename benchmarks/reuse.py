@@ -15,7 +15,7 @@ from episodes import meta_settings
 from experiments import Job, finished, parser_for, print_table, results_of, spread
 
 import multicourse
-from multicourse.core.models import load_any_config
+from multicourse.models.loading import load_any_config
 
 
 def measure(steps: int, seed: int, options: argparse.Namespace) -> dict[str, list[float]]:

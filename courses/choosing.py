@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from multicourse.core.randomness import hashed
+from multicourse.randomness import hashed
 
 FLOAT32_BITS = 24
 

@@ -7,13 +7,13 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from multicourse.core.errors import InputError, did_you_mean, first_line
 from multicourse.courses.course import Course
 from multicourse.courses.itd import InsertedTokenDetection
 from multicourse.courses.mlm import MaskedLanguageModelling
 from multicourse.courses.rtd import ReplacedTokenDetection
 from multicourse.courses.settings import CourseSettings
 from multicourse.courses.std import SwappedTokenDetection
+from multicourse.errors import InputError, did_you_mean, first_line
 
 BUILT_IN: tuple[type[Course], ...] = (ReplacedTokenDetection, SwappedTokenDetection, InsertedTokenDetection)
 CORRECTIVE, REPEATS = "clm", "rep"  # further losses of the encoder, on the texts of the courses

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from multicourse.core.packed import positions_in_document
 from multicourse.courses.choosing import Draws, Queue
 from multicourse.courses.course import NO_TOKEN, Corruption, Course
 from multicourse.courses.sequences import Sequences
+from multicourse.models.packed import positions_in_document
 
 
 class InsertedTokenDetection(Course):

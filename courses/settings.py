@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat
 
-from multicourse.core.settings import CommaList, NamedValues, Settings
+from multicourse.config.settings import CommaList, NamedValues, Settings
 
 Rate = Annotated[float, Field(gt=0, le=0.5)]
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from multicourse.core.randomness import hashed
+from multicourse.randomness import hashed
 
 POOLED_BATCHES = 50  # are sorted together. More would save little padding, and make batches more alike
 FEWEST_POOLS = 4  # so that a small set does not get the same batches in every epoch

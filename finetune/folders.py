@@ -5,19 +5,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from multicourse.core.checkpoints import load_weights
-from multicourse.core.cluster import Cluster
-from multicourse.core.console import say
-from multicourse.core.layout import Layout
-from multicourse.core.loop import Loop
-from multicourse.core.models import TASK_MODEL
-from multicourse.core.run_folder import RunFolder
-from multicourse.core.settings import Settings
-from multicourse.core.stage import Stage
-from multicourse.core.stepper import Stepper
-from multicourse.core.training_settings import RunSettings, TrainingSettings
-from multicourse.finetune.settings import ReadingSettings
+from multicourse.config.settings import Settings
+from multicourse.config.training import RunSettings, TrainingSettings
+from multicourse.console import say
+from multicourse.finetune.data.settings import ReadingSettings
 from multicourse.finetune.summaries import Summary
+from multicourse.models.loading import TASK_MODEL
+from multicourse.runs.folder import RunFolder
+from multicourse.train.cluster import Cluster
+from multicourse.train.layout import Layout
+from multicourse.train.loop import Loop
+from multicourse.train.snapshot import load_weights
+from multicourse.train.stage import Stage
+from multicourse.train.stepper import Stepper
 
 PREDICTIONS = "predictions"
 # The model and the data are compared by their content, so they may move.

@@ -4,12 +4,12 @@ import math
 from itertools import product
 from typing import Any
 
-from multicourse.core.cluster import world_size
-from multicourse.core.training_settings import OptimiserSettings, TrainingSettings
-from multicourse.finetune.data.subsets import by_query, subset
+from multicourse.config.training import OptimiserSettings, TrainingSettings
 from multicourse.finetune.data.training_data import TrainingData
-from multicourse.finetune.kinds.kind import Usage
+from multicourse.finetune.kinds.base import Usage
 from multicourse.finetune.settings import FinetuneSettings
+from multicourse.finetune.task.subsets import by_query, subset
+from multicourse.train.cluster import world_size
 
 RATES = ((256, 3e-4), (512, 1e-4), (768, 5e-5))  # by the widest encoder that takes them
 RATE_OF_LARGE_MODELS = 2e-5

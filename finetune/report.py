@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from multicourse.core.console import duration, printable, table
+from multicourse.console import duration, printable, table
 
 Result = Mapping[str, Any]
 

@@ -7,30 +7,30 @@ from typing import Any
 
 import torch
 
-from multicourse.core.checkpoints import load_weights
-from multicourse.core.cluster import Cluster, join_cluster
-from multicourse.core.console import counted, say
-from multicourse.core.dry_run import dry_run
-from multicourse.core.layout import Layout
-from multicourse.core.models import TASK_MODEL
-from multicourse.core.run_folder import RunFolder
-from multicourse.core.training_settings import TrainingSettings
+from multicourse.config.training import TrainingSettings
+from multicourse.console import counted, say
 from multicourse.finetune.augment.augmenter import Augmenter
 from multicourse.finetune.augment.on_the_fly import Varying
-from multicourse.finetune.data.findings import Findings
-from multicourse.finetune.data.subsets import subset
 from multicourse.finetune.data.training_data import TrainingData
-from multicourse.finetune.evaluation import expect_all, predictions_of, write_all
-from multicourse.finetune.export import Origin, export_model
-from multicourse.finetune.feed import Feed
 from multicourse.finetune.folders import PREDICTIONS, resumed_loop
-from multicourse.finetune.metrics import result
-from multicourse.finetune.prediction_files import PredictionFile
+from multicourse.finetune.loader import Feed
+from multicourse.finetune.model.export import Origin, export_model
+from multicourse.finetune.model.start import first_network, saved_head, training_kind, tune_threshold
+from multicourse.finetune.model.task_model import Description
+from multicourse.finetune.predict.evaluate import expect_all, predictions_of, write_all
+from multicourse.finetune.predict.files import PredictionFile
 from multicourse.finetune.recipe import ROOM, loop_settings
 from multicourse.finetune.settings import FinetuneSettings
 from multicourse.finetune.stage import Finetuning
-from multicourse.finetune.start import first_network, saved_head, training_kind, tune_threshold
-from multicourse.finetune.task_model import Description
+from multicourse.finetune.task.findings import Findings
+from multicourse.finetune.task.metrics import result
+from multicourse.finetune.task.subsets import subset
+from multicourse.models.loading import TASK_MODEL
+from multicourse.runs.folder import RunFolder
+from multicourse.train.cluster import Cluster, join_cluster
+from multicourse.train.dry_run import dry_run
+from multicourse.train.layout import Layout
+from multicourse.train.snapshot import load_weights
 
 
 @dataclass

@@ -6,13 +6,13 @@ from typing import Any
 
 from torch import Tensor
 
-from multicourse.core.optimizer import Pace
-from multicourse.core.stage import Metrics, Outcome, Stage
-from multicourse.finetune.feed import LOSS, Feed, TaskBatch
-from multicourse.finetune.networks import depths, keep_output_exact, speed_up
+from multicourse.finetune.loader import LOSS, Feed, TaskBatch
+from multicourse.finetune.model.networks import depths, keep_output_exact, speed_up
+from multicourse.finetune.model.task_model import logits_of
 from multicourse.finetune.settings import FinetuneSettings
 from multicourse.finetune.summaries import upwards
-from multicourse.finetune.task_model import logits_of
+from multicourse.train.optimizer import Pace
+from multicourse.train.stage import Metrics, Outcome, Stage
 
 
 class Finetuning(Stage[TaskBatch]):

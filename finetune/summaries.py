@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean, median, stdev
 from typing import Any
 
-from multicourse.core.errors import MulticourseError
+from multicourse.errors import MulticourseError
 
 Summary = dict[str, Any]
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from multicourse.courses.course import Corruption, Course
-from multicourse.courses.spots import Spots
+from multicourse.courses.padded_index import Spots
 from multicourse.pretrain.matching import Halves
 
 

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from multicourse.core.checkpoints import Snapshot
-from multicourse.core.errors import InputError
-from multicourse.core.files import new_folder
-from multicourse.core.run_folder import CHECKPOINTS, CONFIG, RECORD, RunFolder
-from multicourse.pretrain import blueprint
+from multicourse.errors import InputError
+from multicourse.io.atomic import new_folder
 from multicourse.pretrain.corpus.prepare import open_corpus
 from multicourse.pretrain.corpus.settings import CorpusSettings
 from multicourse.pretrain.corpus.store import Corpus
+from multicourse.pretrain.model import blueprint
+from multicourse.runs.folder import CHECKPOINTS, CONFIG, RECORD, RunFolder
+from multicourse.train.snapshot import Snapshot
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from collections import deque
 from statistics import fmean
 
-from multicourse.core.stage import Metrics
+from multicourse.train.stage import Metrics
 
 WINDOW = 10  # logged steps
 CHANCE, LEARNED = 0.53, 0.6  # AUC

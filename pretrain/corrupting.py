@@ -8,15 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from multicourse.core.order import Example
-from multicourse.core.randomness import hashed
 from multicourse.courses.choosing import Draws
 from multicourse.courses.course import Course
 from multicourse.courses.curriculum import BUILT_IN, CORRECTIVE, NAMED_UNTOUCHED, REPEATS, second
+from multicourse.courses.padded_index import Spots, bucket_for
 from multicourse.courses.schedules import SCHEDULES, Assignment, rows_to_correct
 from multicourse.courses.sequences import Sequences
-from multicourse.courses.spots import Spots, bucket_for
 from multicourse.pretrain.batch import CourseBatch, Lesson
+from multicourse.randomness import hashed
+from multicourse.train.order import Example
 
 NAMED_BUCKET = 5  # sixteenths, which hold the usual share
 

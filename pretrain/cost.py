@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from multicourse.core.kernels import LONG_ROW
 from multicourse.courses.curriculum import CORRECTIVE, NAMED_UNTOUCHED, REPEATS, Curriculum, second
-from multicourse.pretrain.blueprint import Blueprint
+from multicourse.models.kernels import LONG_ROW
+from multicourse.pretrain.model.blueprint import Blueprint
 from multicourse.pretrain.settings import PretrainSettings
 
 # A full notebook: the shares of tampered and of original tokens that the discriminator flags.

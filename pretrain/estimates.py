@@ -7,17 +7,17 @@ from typing import Any
 import torch
 from torch import nn
 
-from multicourse.core.console import duration, say, table
-from multicourse.core.gpus import GPUS
-from multicourse.core.hardware import DTYPES
-from multicourse.core.layout import split_batch
-from multicourse.pretrain.blueprint import Blueprint
+from multicourse.console import duration, say, table
 from multicourse.pretrain.corpus.prepare import known_tokenizer
 from multicourse.pretrain.corpus.vocabulary import numbered_tokenizer
 from multicourse.pretrain.cost import activations_per_token, operations_per_token, passes
-from multicourse.pretrain.networks import Networks
+from multicourse.pretrain.model.blueprint import Blueprint
+from multicourse.pretrain.model.networks import Networks
 from multicourse.pretrain.settings import PretrainSettings
 from multicourse.pretrain.start import Origin, blueprint_of
+from multicourse.train.gpus import GPUS
+from multicourse.train.hardware import DTYPES
+from multicourse.train.layout import split_batch
 
 ENGINES = {"ddp": 0, "zero1": 1, "zero2": 2, "zero3": 3}
 BUCKET = 50_000_000  # gradients that the ZeRO presets send at once

@@ -9,21 +9,21 @@ from safetensors import SafetensorError
 from torch import Tensor
 from transformers import AutoModel, AutoModelForMaskedLM
 
-from multicourse.core.checkpoints import load_weights
-from multicourse.core.console import say
-from multicourse.core.errors import InputError, MulticourseError, first_line
-from multicourse.core.files import new_folder
-from multicourse.core.hardware import local_device
-from multicourse.core.models import load_model, quiet_transformers
-from multicourse.core.packed import longest_input
-from multicourse.core.run_folder import RunFolder, checkpoint_at, is_run, stage_of
-from multicourse.core.tokenization import load_tokenizer, tokenizer_fingerprint
+from multicourse.console import say
 from multicourse.courses.sequences import Sequences
-from multicourse.pretrain.blueprint import Blueprint
-from multicourse.pretrain.heads import DetectionHeads
+from multicourse.errors import InputError, MulticourseError, first_line
+from multicourse.io.atomic import new_folder
+from multicourse.models.loading import load_model, quiet_transformers
+from multicourse.models.packed import longest_input
+from multicourse.models.tokenization import load_tokenizer, tokenizer_fingerprint
+from multicourse.pretrain.model.blueprint import Blueprint
+from multicourse.pretrain.model.heads import DetectionHeads
+from multicourse.pretrain.model.networks import Networks
 from multicourse.pretrain.model_card import model_card
-from multicourse.pretrain.networks import Networks
 from multicourse.pretrain.settings import ExportSettings
+from multicourse.runs.folder import RunFolder, checkpoint_at, is_run, stage_of
+from multicourse.train.hardware import local_device
+from multicourse.train.snapshot import load_weights
 
 PARTS = ENCODER, GENERATOR = "encoder", "generator"
 TOLERANCE = 1e-3  # of the largest output

@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from multicourse.core.randomness import hashed
-from multicourse.core.stage import Metrics
 from multicourse.courses.sequences import Sequences, Vocabulary
+from multicourse.randomness import hashed
+from multicourse.train.stage import Metrics
 
 SCORE, BASELINE = "matching/encoder", "matching/random_vectors"
 MOST_SEQUENCES, FEWEST_SEQUENCES = 512, 32

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from multicourse.pretrain.blueprint import Blueprint
+from multicourse.pretrain.model.blueprint import Blueprint
 
 CARD = """\
 ---

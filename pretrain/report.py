@@ -8,12 +8,12 @@ from typing import Any
 
 from torch import nn
 
-from multicourse.core.console import say, table, warn
-from multicourse.core.layout import Layout
+from multicourse.console import say, table, warn
 from multicourse.courses.curriculum import Curriculum
 from multicourse.pretrain.corpus.store import Corpus
 from multicourse.pretrain.matching import BASELINE, SCORE, forgetting
 from multicourse.pretrain.stage import Pretraining
+from multicourse.train.layout import Layout
 
 EXAMPLE = "The function returns a of list all the the names in the banana."
 

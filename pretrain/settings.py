@@ -6,24 +6,15 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from multicourse.core.errors import InputError
-from multicourse.core.gpus import known_gpu
-from multicourse.core.settings import CommaList, Location, Settings, Several, read_mapping
-from multicourse.core.training_settings import (
-    BatchSize,
-    DeviceSettings,
-    Length,
-    Precision,
-    RunSettings,
-    Seed,
-    Share,
+from multicourse.config.settings import Location, Settings, read_mapping
+from multicourse.config.training import (
     TrainingSettings,
 )
 from multicourse.courses.settings import PAPERS_COURSES, CourseSettings
+from multicourse.errors import InputError
 from multicourse.pretrain.corpus.settings import TRAIN, CorpusSettings
-
-Width = Annotated[int, Field(gt=0, le=65536)]
-Depth = Annotated[int, Field(gt=0, le=512)]
+from multicourse.pretrain.model.settings import Depth, ShapeSettings
+from multicourse.train.gpus import known_gpu
 
 # What a run gets that leaves the courses to us. It gave the best encoder for its time: see docs/performance.md.
 RECIPE = {
@@ -49,44 +40,6 @@ def _takes_the_recipe(values: Mapping[str, Any]) -> bool:
         return read_mapping(Path(str(values["out"])).expanduser() / "config.yaml").get("courses") != PAPERS_COURSES
     except InputError:
         return True
-
-
-class ShapeSettings(Settings):
-    """The shape of a new encoder, which --init-from replaces."""
-
-    architecture: Literal["modernbert", "electra", "mpnet"] = "modernbert"
-    """The transformers body. mpnet is BERT's layers with a relative position bias."""
-    layers: Depth = 3
-    """The encoder's depth."""
-    width: Width = 64
-    """The encoder's hidden size."""
-    heads: PositiveInt = 2
-    """Attention heads."""
-    feed_forward_width: Width | None = None
-    """Without it, 4 times --width, or 1.5 times for ModernBERT's gated layers."""
-    embedding_width: Width | None = None
-    """electra only: the width of the embedding tables. Without it, --width."""
-    generator_width: Width | None = None
-    """electra only: the generator's hidden size. Without it, --width."""
-    max_positions: Annotated[int, Field(ge=8, le=65536)] = 512
-    """The longest input that the encoder will ever take."""
-    local_window: Annotated[int, Field(ge=2)] = 4
-    """modernbert only: how many tokens a local layer sees, half on each side."""
-    global_every: PositiveInt = 3
-    """modernbert only: the last layer, and one in so many below it, sees the whole document."""
-    init_std: PositiveFloat = 0.08
-    """The spread of the first weights. Narrow models learn far sooner with more than BERT's 0.02."""
-
-    @model_validator(mode="after")
-    def _check_shape(self) -> Self:
-        head_width, left_over = divmod(self.width, self.heads)
-        if left_over or (self.architecture == "modernbert" and head_width % 2):
-            raise ValueError(f"--width {self.width} should be an even multiple of --heads {self.heads}.")
-        if self.architecture != "electra" and {self.embedding_width, self.generator_width} - {None, self.width}:
-            raise ValueError("--embedding-width and --generator-width need --architecture electra.")
-        if (self.generator_width or self.width) % head_width:
-            raise ValueError(f"--generator-width should be a multiple of the heads' width, {head_width}.")
-        return self
 
 
 class CompileSettings(Settings):
@@ -161,57 +114,6 @@ class PretrainSettings(
         return self
 
 
-class IngredientsSettings(RunSettings, CompileSettings):
-    """The branches. What is not given here is as in the parent run."""
-
-    supersedes: ClassVar[dict[str, str]] = {"steps": "train_minutes"}
-
-    from_: Location
-    """The pretraining run to branch, finished or not, or one of its checkpoints."""
-    step: PositiveInt | None = None
-    """The checkpoint's step. Without it, the newest that is sound when the first job starts."""
-    only: CommaList[str] = []
-    """The ingredients to train: numbers from 1 to 14, or losses joined as in re-mlm+re-rtd. `none` and `all` are the
-    two controls. Without it, the 14."""
-    steps: PositiveInt | None = None
-    """Optimiser steps for each ingredient. Without it, a tenth of those before the branch."""
-    train_minutes: PositiveFloat | None = None
-    """Replaces --steps: each ingredient's schedule is fitted to this much time."""
-    lr: PositiveFloat | None = None
-    """The peak of each ingredient's own schedule. Without it, a third of the parent's."""
-    warmup: Share | None = None
-    """The share of an ingredient's steps over which the learning rate rises."""
-    distinct_text: bool = False
-    """Shuffle the corpus anew for each ingredient. Otherwise all read the same text, and differ only in losses."""
-    seed: Seed | None = None
-    """Decides the data order, the corruptions and dropout. With the parent's, the text goes on where it stopped."""
-    batch_size: BatchSize | None = None
-    """Sequences in a step, over all devices."""
-    seq_len: Length | None = None
-    """Tokens in a sequence, special ones included."""
-    dropout: Share | None = None
-    """The rate of every dropout."""
-    corpus: Several[Location] = []
-    """The corpus, if it has moved or is to be another."""
-    own_courses: CommaList[str] = []
-    """The parent's courses of your own, as module:Class. A run folder alone never decides what code is imported."""
-
-
-class DetectSettings(Settings):
-    """What to read."""
-
-    positional: ClassVar[str | None] = "text"
-
-    text: Annotated[Several[str], Field(min_length=1)]
-    """One or more texts, each in quotes."""
-    model: Location
-    """A finished run, its encoder folder, or an ELECTRA discriminator."""
-    threshold: Annotated[float, Field(gt=0, lt=1)] = 0.3
-    """Flag a token from this probability up."""
-    precision: Precision = "fp32"
-    """The precision to run the model in."""
-
-
 class ExportSettings(Settings):
     """What to export."""
 
@@ -225,12 +127,3 @@ class ExportSettings(Settings):
     """The folder to write encoder/ and generator/ to. Without it, exports/step-N in the run folder."""
     overwrite: bool = False
     """Replace an export that is already in --out."""
-
-
-class SelfcheckSettings(DeviceSettings, CompileSettings):
-    """The model to check with."""
-
-    architecture: Literal["modernbert", "electra", "mpnet"] = "modernbert"
-    """The transformers body."""
-    sharing: Literal["tied", "disentangled", "none"] = "tied"
-    """How generator and encoder share embeddings."""

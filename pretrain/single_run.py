@@ -5,23 +5,23 @@ from typing import Any
 
 import numpy as np
 
-from multicourse.core.checkpoints import load_weights
-from multicourse.core.cluster import join_cluster
-from multicourse.core.console import say, warn
-from multicourse.core.layout import Layout
-from multicourse.core.loop import Loop
-from multicourse.core.run_folder import RunFolder
-from multicourse.core.stepper import Stepper
-from multicourse.core.training_settings import RunSettings
+from multicourse.config.training import RunSettings
+from multicourse.console import say, warn
 from multicourse.pretrain.branch import Branch
 from multicourse.pretrain.corpus.settings import TOKENIZER_RECIPE, CorpusSettings
 from multicourse.pretrain.corpus.store import Corpus
 from multicourse.pretrain.export import PARTS, export_models
-from multicourse.pretrain.networks import Networks
+from multicourse.pretrain.model.networks import Networks
 from multicourse.pretrain.report import announce
 from multicourse.pretrain.settings import EstimateSettings, PretrainSettings
 from multicourse.pretrain.stage import Pretraining, compiles
 from multicourse.pretrain.start import Origin, networks_for
+from multicourse.runs.folder import RunFolder
+from multicourse.train.cluster import join_cluster
+from multicourse.train.layout import Layout
+from multicourse.train.loop import Loop
+from multicourse.train.snapshot import load_weights
+from multicourse.train.stepper import Stepper
 
 LESS_MEMORY = "Lower --micro-batch-size, or add --recompute-activations or --deepspeed zero3. The run can then resume."
 # The corpus is compared by its tokens, so it may move. The rest leave the weights as they are.

@@ -8,27 +8,27 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from multicourse.core.compiling import choose_compiling
-from multicourse.core.hardware import limit_kept_kernels, local_device
-from multicourse.core.layout import Layout
-from multicourse.core.optimizer import Pace
-from multicourse.core.order import DataOrder, Example
-from multicourse.core.packed import Execution
-from multicourse.core.prefetch import Prefetcher
-from multicourse.core.stage import Metrics, Outcome, Stage
 from multicourse.courses.curriculum import Curriculum, is_second
 from multicourse.courses.scores import detection_scores, ratio
 from multicourse.courses.sequences import Sequences
+from multicourse.models.packed import Execution
 from multicourse.pretrain.batch import CourseBatch
 from multicourse.pretrain.collapse import CollapseWatch
 from multicourse.pretrain.corpus.packing import PackedRows
 from multicourse.pretrain.corpus.store import Source
 from multicourse.pretrain.corrupting import Corrupter
 from multicourse.pretrain.matching import MOST_SEQUENCES, Halves, Pair, matching_scores
-from multicourse.pretrain.networks import Networks
+from multicourse.pretrain.model.networks import Networks
 from multicourse.pretrain.settings import PretrainSettings
 from multicourse.pretrain.step import CourseStep
 from multicourse.pretrain.words import vocabulary_of
+from multicourse.train.compiling import choose_compiling
+from multicourse.train.hardware import limit_kept_kernels, local_device
+from multicourse.train.layout import Layout
+from multicourse.train.optimizer import Pace
+from multicourse.train.order import DataOrder, Example
+from multicourse.train.prefetch import Prefetcher
+from multicourse.train.stage import Metrics, Outcome, Stage
 
 EVALUATION_SEED = 0  # not the run's, so that runs with different seeds face the same corruptions
 USUAL_EVALUATION, SMALLEST_EVALUATION = 512, 32  # sequences

@@ -11,21 +11,21 @@ import torch
 from torch import Tensor
 from transformers import AutoModel, AutoModelForMaskedLM
 
-from multicourse.core.errors import InputError
-from multicourse.core.kernels import layer_stack
-from multicourse.core.models import HEADS_RECORD, load_config, load_model, locate, set_dropout
-from multicourse.core.packed import longest_input
-from multicourse.core.tokenization import load_tokenizer, tokenizer_fingerprint
 from multicourse.courses.curriculum import CORRECTIVE, REPEATS, Curriculum
 from multicourse.courses.repeats import start_looking_for_repeats
-from multicourse.pretrain.blueprint import Blueprint, new_config
+from multicourse.errors import InputError
+from multicourse.models.kernels import layer_stack
+from multicourse.models.loading import HEADS_RECORD, load_config, load_model, locate, set_dropout
+from multicourse.models.packed import longest_input
+from multicourse.models.tokenization import load_tokenizer, tokenizer_fingerprint
 from multicourse.pretrain.corpus.prepare import open_corpus
 from multicourse.pretrain.corpus.store import Corpus
-from multicourse.pretrain.heads import DetectionHead, DetectionHeads
-from multicourse.pretrain.networks import Networks
+from multicourse.pretrain.model.blueprint import Blueprint, new_config
+from multicourse.pretrain.model.heads import DetectionHead, DetectionHeads
+from multicourse.pretrain.model.networks import Networks
+from multicourse.pretrain.model.word_vectors import start_at_word_vectors
 from multicourse.pretrain.settings import PretrainSettings
 from multicourse.pretrain.trained_heads import trained_heads
-from multicourse.pretrain.word_vectors import start_at_word_vectors
 
 USUAL_TAMPERED_SHARE = 0.12
 

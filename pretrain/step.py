@@ -7,17 +7,17 @@ from itertools import accumulate, pairwise
 import torch
 from torch import Tensor
 
-from multicourse.core.stage import Outcome
 from multicourse.courses.curriculum import CORRECTIVE, REPEATS, second
 from multicourse.courses.losses import detection_loss, vocabulary_loss
 from multicourse.courses.notebook import Notebook
+from multicourse.courses.padded_index import Spots
 from multicourse.courses.repeats import repeated
 from multicourse.courses.schedules import restored
 from multicourse.courses.scores import score_histogram
 from multicourse.courses.sequences import Sequences
-from multicourse.courses.spots import Spots
 from multicourse.pretrain.batch import CourseBatch, Decisions, Lesson
-from multicourse.pretrain.networks import Networks
+from multicourse.pretrain.model.networks import Networks
+from multicourse.train.stage import Outcome
 
 Sheet = list[Lesson]  # the lessons that have one text
 

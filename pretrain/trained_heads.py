@@ -4,9 +4,9 @@ from pathlib import Path
 
 from transformers import AutoModelForPreTraining
 
-from multicourse.core.models import HEADS_RECORD, load_config, load_model, locate
 from multicourse.courses.rtd import ReplacedTokenDetection
-from multicourse.pretrain.heads import DetectionHeads
+from multicourse.models.loading import HEADS_RECORD, load_config, load_model, locate
+from multicourse.pretrain.model.heads import DetectionHeads
 
 
 def trained_heads(location: str) -> DetectionHeads | None:

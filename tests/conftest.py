@@ -56,4 +56,4 @@ def finished_run(tmp_path_factory, corpus):
 def ticking_clock(monkeypatch):
     """The training loop's clock, made to advance a second each time that it is read."""
     ticks = itertools.count(int(time.monotonic()))
-    monkeypatch.setattr("multicourse.core.loop.time", SimpleNamespace(monotonic=lambda: next(ticks)))
+    monkeypatch.setattr("multicourse.train.loop.time", SimpleNamespace(monotonic=lambda: next(ticks)))

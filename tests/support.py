@@ -21,14 +21,14 @@ from safetensors.torch import load_file
 from transformers import AutoConfig
 
 from multicourse import PretrainSettings, Sequences
-from multicourse.core import compiling
-from multicourse.core.cluster import Cluster
-from multicourse.core.layout import Layout
-from multicourse.core.settings import flag
-from multicourse.core.stepper import Stepper
+from multicourse.config.settings import flag
 from multicourse.courses.sequences import Vocabulary
 from multicourse.pretrain.stage import Pretraining
 from multicourse.pretrain.start import fresh_start
+from multicourse.train import compiling
+from multicourse.train.cluster import Cluster
+from multicourse.train.layout import Layout
+from multicourse.train.stepper import Stepper
 
 ROOT = Path(__file__).resolve().parents[1]
 BIN = Path(sys.executable).parent

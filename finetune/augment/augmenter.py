@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from random import Random
 
-from multicourse.core.console import say, warn
-from multicourse.core.errors import InputError
+from multicourse.console import say, warn
+from multicourse.errors import InputError
 from multicourse.finetune.augment.edits import Span, Synonyms, edited
+from multicourse.finetune.augment.settings import EditSettings
 from multicourse.finetune.augment.wordnet import installed_wordnet, is_wordnet, wordnet_at
-from multicourse.finetune.examples import Example
-from multicourse.finetune.settings import EditSettings
+from multicourse.finetune.task.examples import Example
 
 USUAL_MASKED_MODEL = "distilbert/distilbert-base-uncased"
 NEED_SYNONYMS = {"replace", "insert"}

@@ -7,18 +7,18 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from multicourse.core.console import progress_bar, say
-from multicourse.core.errors import InputError
-from multicourse.core.files import require_free
-from multicourse.core.randomness import hashed
-from multicourse.core.table_writing import require_writable, table_writer
+from multicourse.console import progress_bar, say
+from multicourse.errors import InputError
 from multicourse.finetune.augment.augmenter import Augmenter, require_editable
+from multicourse.finetune.augment.settings import AugmentSettings
 from multicourse.finetune.data.labelled import LabelledReader, given_task
 from multicourse.finetune.data.names import IDS, named
-from multicourse.finetune.examples import COPY_MARK, Example
-from multicourse.finetune.qa.files import exactly_placed, write_squad
-from multicourse.finetune.settings import AugmentSettings
-from multicourse.finetune.task import Task
+from multicourse.finetune.data.squad import exactly_placed, write_squad
+from multicourse.finetune.task.examples import COPY_MARK, Example
+from multicourse.finetune.task.task import Task
+from multicourse.io.atomic import require_free
+from multicourse.io.writers import require_writable, table_writer
+from multicourse.randomness import hashed
 
 ROWS_AT_ONCE = 4096
 

@@ -6,13 +6,13 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForMaskedLM
 
-from multicourse.core.errors import InputError
-from multicourse.core.hardware import local_device
-from multicourse.core.models import load_model, locate
-from multicourse.core.stage import moved
-from multicourse.core.tokenization import load_tokenizer, text_encoder
+from multicourse.errors import InputError
 from multicourse.finetune.augment.edits import Span
-from multicourse.finetune.features import Encoder
+from multicourse.finetune.kinds.features import Encoder
+from multicourse.models.loading import load_model, locate
+from multicourse.models.tokenization import load_tokenizer, text_encoder
+from multicourse.train.hardware import local_device
+from multicourse.train.stage import moved
 
 CHARACTERS_AROUND, TOKENS_AROUND = 200, 15
 CHOICES, LOOKED_AT, WORDS_AT_ONCE = 5, 20, 32

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from random import Random
 
 from multicourse.finetune.augment.augmenter import Augmenter
-from multicourse.finetune.examples import Example
-from multicourse.finetune.features import Feature
-from multicourse.finetune.kinds.kind import Kind
-from multicourse.finetune.task import Task
+from multicourse.finetune.kinds.base import Kind
+from multicourse.finetune.kinds.features import Feature
+from multicourse.finetune.task.examples import Example
+from multicourse.finetune.task.task import Task
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
-from multicourse.core.errors import InputError, first_line
+from multicourse.errors import InputError, first_line
 from multicourse.finetune.augment.edits import Span
 
 PARTS_OF_SPEECH = ("noun", "verb", "adj", "adv")

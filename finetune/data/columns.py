@@ -6,15 +6,15 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
-from multicourse.core.errors import InputError
-from multicourse.core.table_records import folded, listing
+from multicourse.errors import InputError
 from multicourse.finetune.data import names
-from multicourse.finetune.data.cells import as_label, as_list, is_number
 from multicourse.finetune.data.names import named
+from multicourse.finetune.data.settings import ReadingSettings
 from multicourse.finetune.data.table import SAMPLE_ROWS, Table
 from multicourse.finetune.data.task_kind import is_qa
-from multicourse.finetune.settings import ReadingSettings
-from multicourse.finetune.task import Task
+from multicourse.finetune.task.task import Task
+from multicourse.io.cells import as_label, as_list, is_number
+from multicourse.io.records import folded, listing
 
 ID_NAME = re.compile(r"(?:.*_)?(?:id|idx|index|no|nr|number|key|uuid|url|date|time|timestamp)|#|unnamed.*|.*_at")
 DATE_OR_CODE = re.compile(r"[\d\W_TZ]*(?:[AP]M)?|[!-~]*[\d@/][!-~]*")

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterator
 
-from multicourse.core.table_records import Record
-from multicourse.core.textfiles import BadLineError, BadLineHandler, InputFile, is_unicode
+from multicourse.io.records import Record
+from multicourse.io.text import BadLineError, BadLineHandler, InputFile, is_unicode
 
 SUFFIXES = (".conll", ".conllu", ".iob", ".iob2", ".bio")
 TAGGED_WORD = re.compile(r"\S+(?:[ \t]\S+){0,9}?[ \t]+(?:O|[BIESLU]-\S+)\s*")

@@ -5,21 +5,21 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from multicourse.core.console import say
-from multicourse.core.errors import InputError
-from multicourse.core.textfiles import BadLineError, refuse
+from multicourse.console import say
+from multicourse.errors import InputError
+from multicourse.finetune.data.answer_sentences import as_candidates
 from multicourse.finetune.data.columns import Columns, find_columns
-from multicourse.finetune.data.findings import Findings
-from multicourse.finetune.data.labels import found_labels, labels_of, respelled, shown
 from multicourse.finetune.data.names import LABELS, named
 from multicourse.finetune.data.reading import cell, labelled_examples, offering_to_skip, wanted_cells
+from multicourse.finetune.data.settings import LabelledSettings, ReadingSettings
 from multicourse.finetune.data.sources import Splits, find_splits
 from multicourse.finetune.data.table import Table, open_file
 from multicourse.finetune.data.task_kind import find_kind, is_qa
-from multicourse.finetune.examples import Example
-from multicourse.finetune.qa.sentences import as_candidates
-from multicourse.finetune.settings import LabelledSettings, ReadingSettings
-from multicourse.finetune.task import Task, load_task, task_file
+from multicourse.finetune.task.examples import Example
+from multicourse.finetune.task.findings import Findings
+from multicourse.finetune.task.labels import found_labels, labels_of, respelled, shown
+from multicourse.finetune.task.task import Task, load_task, task_file
+from multicourse.io.text import BadLineError, refuse
 
 MOST_LABELS = 50_000
 

@@ -1,6 +1,6 @@
 """The names that people give their columns. Of two tiers, the first wins."""
 
-from multicourse.core.table_records import folded
+from multicourse.io.records import folded
 
 PAIRS = (
     *((f"{stem}{gap}1", f"{stem}{gap}2") for stem in ("sentence", "text", "question") for gap in ("", "_")),

@@ -7,15 +7,15 @@ from contextlib import contextmanager
 from itertools import accumulate, pairwise
 from typing import Any
 
-from multicourse.core.errors import InputError
-from multicourse.core.table_records import Record
-from multicourse.core.textfiles import BadLineError, BadLineHandler, is_unicode, refuse
-from multicourse.finetune.data.cells import CellError, as_label, as_list, as_number, as_text, decimal_mark, is_blank
+from multicourse.errors import InputError
 from multicourse.finetune.data.columns import Columns
 from multicourse.finetune.data.names import named
+from multicourse.finetune.data.squad import as_answers
 from multicourse.finetune.data.table import Table
-from multicourse.finetune.examples import Example
-from multicourse.finetune.qa.files import as_answers
+from multicourse.finetune.task.examples import Example
+from multicourse.io.cells import CellError, as_label, as_list, as_number, as_text, decimal_mark, is_blank
+from multicourse.io.records import Record
+from multicourse.io.text import BadLineError, BadLineHandler, is_unicode, refuse
 
 RELEVANCE = dict.fromkeys(("true", "yes", "relevant"), True) | dict.fromkeys(("false", "no", "irrelevant"), False)
 WORD = re.compile(r"[\u3400-\u9fff]|[^\s\u3400-\u9fff]+")  # each Chinese character stands alone

@@ -7,13 +7,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from multicourse.core.errors import InputError, did_you_mean, first_line
-from multicourse.core.hub import could_be_on_hub, has_hub_layout, load_splits
-from multicourse.core.table_records import Record
-from multicourse.core.textfiles import BadLineHandler
+from multicourse.errors import InputError, did_you_mean, first_line
+from multicourse.finetune.data.settings import ReadingSettings
 from multicourse.finetune.data.table import Table, open_file
-from multicourse.finetune.settings import ReadingSettings
-from multicourse.finetune.task import Task
+from multicourse.finetune.task.task import Task
+from multicourse.io.hub import could_be_on_hub, has_hub_layout, load_splits
+from multicourse.io.records import Record
+from multicourse.io.text import BadLineHandler
 
 USUAL_FILES = {
     "train": ["train.*", "training.*"],

@@ -9,18 +9,18 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from multicourse.core.console import say, warn
-from multicourse.core.errors import InputError, did_you_mean
-from multicourse.core.legacy_encoding import guess_encoding
-from multicourse.core.table_records import Hints, Record, folded
-from multicourse.core.tables import read_table, table_kind
-from multicourse.core.textfiles import BadLineError, BadLineHandler, InputFile, is_unicode, open_input
-from multicourse.finetune.data.cells import as_label, is_blank, is_number
+from multicourse.console import say, warn
+from multicourse.errors import InputError, did_you_mean
 from multicourse.finetune.data.conll import conll_records, looks_like_conll
 from multicourse.finetune.data.names import USUAL
-from multicourse.finetune.qa.files import flattened
-from multicourse.finetune.settings import ReadingSettings
-from multicourse.finetune.task import Task
+from multicourse.finetune.data.settings import ReadingSettings
+from multicourse.finetune.data.squad import flattened
+from multicourse.finetune.task.task import Task
+from multicourse.io.cells import as_label, is_blank, is_number
+from multicourse.io.legacy_encoding import guess_encoding
+from multicourse.io.records import Hints, Record, folded
+from multicourse.io.tables import read_table, table_kind
+from multicourse.io.text import BadLineError, BadLineHandler, InputFile, is_unicode, open_input
 
 SAMPLE_ROWS = 500
 SENTENCE = re.compile(r"\S+ \S+ \S|[.!?\u3002]$|.{30}")

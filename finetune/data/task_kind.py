@@ -5,13 +5,13 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from multicourse.core.errors import InputError
-from multicourse.core.table_records import folded
+from multicourse.errors import InputError
 from multicourse.finetune.data import names
-from multicourse.finetune.data.cells import as_label, as_list, is_blank, is_number
 from multicourse.finetune.data.names import named
 from multicourse.finetune.data.table import Table
-from multicourse.finetune.settings import KindName
+from multicourse.finetune.task.task import KindName
+from multicourse.io.cells import as_label, as_list, is_blank, is_number
+from multicourse.io.records import folded
 
 MOST_NUMBERED_CLASSES = 20  # beyond this, whole numbers may as well be a quantity
 

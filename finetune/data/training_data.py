@@ -7,16 +7,16 @@ from functools import cached_property
 
 import xxhash
 
-from multicourse.core.console import say
-from multicourse.core.errors import InputError
-from multicourse.finetune.data.findings import Findings
+from multicourse.console import say
+from multicourse.errors import InputError
 from multicourse.finetune.data.labelled import LabelledReader, given_task
-from multicourse.finetune.data.labels import found_labels, labels_of, shown
-from multicourse.finetune.data.subsets import by_query, hold_out
-from multicourse.finetune.examples import Example
-from multicourse.finetune.metrics import has_entities
 from multicourse.finetune.settings import FinetuneSettings
-from multicourse.finetune.task import METRICS, Task
+from multicourse.finetune.task.examples import Example
+from multicourse.finetune.task.findings import Findings
+from multicourse.finetune.task.labels import found_labels, labels_of, shown
+from multicourse.finetune.task.metrics import has_entities
+from multicourse.finetune.task.subsets import by_query, hold_out
+from multicourse.finetune.task.task import METRICS, Task
 
 
 @dataclass(frozen=True)

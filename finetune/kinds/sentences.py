@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from multicourse.finetune.data.subsets import by_query
-from multicourse.finetune.examples import Example, Prediction
-from multicourse.finetune.features import Feature
-from multicourse.finetune.kinds.kind import IGNORED, Kind
+from multicourse.finetune.kinds.base import IGNORED, Kind
+from multicourse.finetune.kinds.features import Feature
+from multicourse.finetune.task.examples import Example, Prediction
+from multicourse.finetune.task.subsets import by_query
 
 
 class WholeText(Kind):

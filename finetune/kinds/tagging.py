@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from multicourse.finetune.examples import Example, Prediction
-from multicourse.finetune.features import Feature, windows
-from multicourse.finetune.kinds.kind import IGNORED, Kind
-from multicourse.finetune.metrics import entities, has_entities
+from multicourse.finetune.kinds.base import IGNORED, Kind
+from multicourse.finetune.kinds.features import Feature, windows
+from multicourse.finetune.task.examples import Example, Prediction
+from multicourse.finetune.task.metrics import entities, has_entities
 
 
 class Words(NamedTuple):

@@ -8,20 +8,20 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from multicourse.core.errors import MulticourseError
-from multicourse.core.hardware import autocast
-from multicourse.finetune.export import Origin
-from multicourse.finetune.features import Feature
-from multicourse.finetune.feed import Unit
+from multicourse.errors import MulticourseError
+from multicourse.finetune.kinds.features import Feature
 from multicourse.finetune.kinds.sentences import Classification
+from multicourse.finetune.loader import Unit
 from multicourse.finetune.meta.episodes import embedded, nil_weights, targets_of
 from multicourse.finetune.meta.inner import InnerLoop, Weights
 from multicourse.finetune.meta.learner import Learner, Problem, adapting
 from multicourse.finetune.meta.outer import RATE_FOR_EPISODES, USUAL_WAYS
 from multicourse.finetune.meta.settings import BASELINES, FewshotSettings
+from multicourse.finetune.model.export import Origin
+from multicourse.finetune.model.heads import Adaptation, SavedHeads, new_network
+from multicourse.finetune.model.networks import head_parameters, speed_up
 from multicourse.finetune.multitask.shared_encoder import SharedEncoder, as_head
-from multicourse.finetune.networks import head_parameters, speed_up
-from multicourse.finetune.saved_heads import Adaptation, SavedHeads, new_network
+from multicourse.train.hardware import autocast
 
 HEAD = WEIGHT, BIAS = "heads.0.classifier.weight", "heads.0.classifier.bias"
 UNTRAINED_STEPS = {"anil": 100, "maml": 20}  # an encoder that was not trained to adapt needs more than five

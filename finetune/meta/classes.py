@@ -8,19 +8,19 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from multicourse.core.console import say
-from multicourse.core.errors import InputError
-from multicourse.core.table_records import Record
-from multicourse.core.textfiles import BadLineHandler
-from multicourse.finetune.data.cells import are_quantities, label_key
-from multicourse.finetune.data.findings import Findings, text_key
+from multicourse.console import say
+from multicourse.errors import InputError
 from multicourse.finetune.data.labelled import LabelledReader
-from multicourse.finetune.data.labels import shown
-from multicourse.finetune.data.subsets import without_copies
+from multicourse.finetune.data.settings import ReadingSettings
 from multicourse.finetune.data.table import Table
-from multicourse.finetune.examples import Example
-from multicourse.finetune.settings import ReadingSettings
-from multicourse.finetune.task import Task
+from multicourse.finetune.task.examples import Example
+from multicourse.finetune.task.findings import Findings, text_key
+from multicourse.finetune.task.labels import shown
+from multicourse.finetune.task.subsets import without_copies
+from multicourse.finetune.task.task import Task
+from multicourse.io.cells import are_quantities, label_key
+from multicourse.io.records import Record
+from multicourse.io.text import BadLineHandler
 
 DEV_SHARE, TEST_SHARE = 0.16, 0.2
 OUT_OF_SCOPE = "oos_"  # CLINC150's parts that belong to no intent

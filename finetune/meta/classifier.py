@@ -4,20 +4,20 @@ from dataclasses import replace
 
 import torch
 
-from multicourse.core.cluster import join_cluster
-from multicourse.core.errors import InputError
-from multicourse.core.hardware import quick_products
-from multicourse.core.models import TASK_MODEL
-from multicourse.core.run_folder import RunFolder, claim_run_folder, protect_inputs
-from multicourse.finetune.export import OWN_LOADING, Origin, export_encoder
+from multicourse.errors import InputError
 from multicourse.finetune.folders import Work
 from multicourse.finetune.meta import episodes as episodic
 from multicourse.finetune.meta.adapter import Adapter, finite
 from multicourse.finetune.meta.classes import Classes
 from multicourse.finetune.meta.learner import inner_precision
 from multicourse.finetune.meta.settings import FewshotSettings
-from multicourse.finetune.saved_heads import Head, SavedHeads
+from multicourse.finetune.model.export import OWN_LOADING, Origin, export_encoder
+from multicourse.finetune.model.heads import Head, SavedHeads
 from multicourse.finetune.summaries import Summary
+from multicourse.models.loading import TASK_MODEL
+from multicourse.runs.folder import RunFolder, claim_run_folder, protect_inputs
+from multicourse.train.cluster import join_cluster
+from multicourse.train.hardware import quick_products
 
 COMMAND = "fewshot"
 CARD = """\

@@ -12,19 +12,19 @@ from scipy import stats
 from torch import Tensor
 from torch.nn import functional
 
-from multicourse.core.randomness import hashed
-from multicourse.core.stage import moved
-from multicourse.finetune.export import Origin
-from multicourse.finetune.features import Encoder, Feature
-from multicourse.finetune.feed import Unit
+from multicourse.finetune.kinds.features import Encoder, Feature
 from multicourse.finetune.kinds.sentences import Classification
+from multicourse.finetune.loader import Unit
 from multicourse.finetune.meta.classes import Classes, Episode, draw_episode
 from multicourse.finetune.meta.inner import Weights
 from multicourse.finetune.meta.learner import Piece
 from multicourse.finetune.meta.settings import EpisodeSettings
-from multicourse.finetune.own_heads import FEATURE_LENGTH, mean_features
-from multicourse.finetune.settings import WindowSettings
-from multicourse.finetune.task_model import BATCH_TOKENS, by_length, cut_examples, usage_of
+from multicourse.finetune.model.export import Origin
+from multicourse.finetune.model.own_heads import FEATURE_LENGTH, mean_features
+from multicourse.finetune.model.settings import WindowSettings
+from multicourse.finetune.model.task_model import BATCH_TOKENS, by_length, cut_examples, usage_of
+from multicourse.randomness import hashed
+from multicourse.train.stage import moved
 
 NIL_SHARPNESS = 10  # turns cosines into logits. It changes confidences, and no answer
 

@@ -6,12 +6,8 @@ from typing import Any
 
 import torch
 
-from multicourse.core.cluster import join_cluster
-from multicourse.core.console import progress_bar, say
-from multicourse.core.errors import InputError
-from multicourse.core.hardware import explaining_memory_errors, keep_freed_memory, quick_products, use_idle_cores
-from multicourse.finetune.data.labels import shown
-from multicourse.finetune.export import Origin
+from multicourse.console import progress_bar, say
+from multicourse.errors import InputError
 from multicourse.finetune.meta import episodes as episodic
 from multicourse.finetune.meta.adapter import Adapter, finite, head_logits
 from multicourse.finetune.meta.classes import Classes, unseen
@@ -19,8 +15,12 @@ from multicourse.finetune.meta.classifier import make_classifier
 from multicourse.finetune.meta.episodes import Episodes
 from multicourse.finetune.meta.learner import inner_precision
 from multicourse.finetune.meta.settings import FewshotSettings
-from multicourse.finetune.networks import output_names
-from multicourse.finetune.saved_heads import SavedHeads
+from multicourse.finetune.model.export import Origin
+from multicourse.finetune.model.heads import SavedHeads
+from multicourse.finetune.model.networks import output_names
+from multicourse.finetune.task.labels import shown
+from multicourse.train.cluster import join_cluster
+from multicourse.train.hardware import explaining_memory_errors, keep_freed_memory, quick_products, use_idle_cores
 
 SERIES = "test"  # so that its episodes are not those of training with the same seed
 

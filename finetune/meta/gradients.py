@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from multicourse.core.errors import InputError
+from multicourse.errors import InputError
 from multicourse.finetune.meta.inner import InnerLoop, Losses, Weights, added, gradient_of
 
 FADING_STAGES, LEAST_SHARE = 10, 0.03

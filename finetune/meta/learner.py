@@ -10,18 +10,18 @@ import torch
 from torch import Tensor
 from torch.func import functional_call
 
-from multicourse.core.errors import InputError
-from multicourse.core.hardware import DTYPES, choose_precision, local_device
-from multicourse.core.kernels import layer_stack
-from multicourse.core.packed import ARCHITECTURES
-from multicourse.core.stage import moved
-from multicourse.finetune.features import Feature
-from multicourse.finetune.feed import Unit
-from multicourse.finetune.kinds.kind import Kind
+from multicourse.errors import InputError
+from multicourse.finetune.kinds.base import Kind
+from multicourse.finetune.kinds.features import Feature
+from multicourse.finetune.loader import Unit
 from multicourse.finetune.meta.inner import InnerLoop, Weights
+from multicourse.finetune.model.networks import depths, widened
+from multicourse.finetune.model.task_model import BATCH_TOKENS, unit_batches
 from multicourse.finetune.multitask.shared_encoder import SharedEncoder, head_of
-from multicourse.finetune.networks import depths, widened
-from multicourse.finetune.task_model import BATCH_TOKENS, unit_batches
+from multicourse.models.kernels import layer_stack
+from multicourse.models.packed import ARCHITECTURES
+from multicourse.train.hardware import DTYPES, choose_precision, local_device
+from multicourse.train.stage import moved
 
 BODY, RATES = "base_model.", "inner_rates"
 

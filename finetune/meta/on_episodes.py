@@ -7,15 +7,11 @@ from typing import Any
 from torch import Tensor
 from torch.nn import functional
 
-from multicourse.core.cluster import Cluster
-from multicourse.core.console import say
-from multicourse.core.errors import InputError
-from multicourse.core.layout import Layout
-from multicourse.core.optimizer import Pace
-from multicourse.core.stage import Metrics, Outcome, Stage
-from multicourse.core.training_settings import TrainingSettings
-from multicourse.finetune.feed import LOSS
+from multicourse.config.training import TrainingSettings
+from multicourse.console import say
+from multicourse.errors import InputError
 from multicourse.finetune.kinds.sentences import Classification
+from multicourse.finetune.loader import LOSS
 from multicourse.finetune.meta import episodes as episodic
 from multicourse.finetune.meta.classes import Classes, split_classes
 from multicourse.finetune.meta.episodes import Episodes
@@ -23,10 +19,14 @@ from multicourse.finetune.meta.learner import adapting
 from multicourse.finetune.meta.outer import Outer, Trial, inner_rate, inner_steps, rates_of
 from multicourse.finetune.meta.run import MetaRun
 from multicourse.finetune.meta.settings import BASELINES, MetaSettings
+from multicourse.finetune.model.heads import Adaptation, SavedHeads, new_network
+from multicourse.finetune.model.networks import head_parameters
 from multicourse.finetune.multitask.shared_encoder import SharedEncoder, as_head, head_of
-from multicourse.finetune.networks import head_parameters
-from multicourse.finetune.saved_heads import Adaptation, SavedHeads, new_network
 from multicourse.finetune.summaries import Summary
+from multicourse.train.cluster import Cluster
+from multicourse.train.layout import Layout
+from multicourse.train.optimizer import Pace
+from multicourse.train.stage import Metrics, Outcome, Stage
 
 TASKS_OF_A_CLASS = 2  # on average, among the multitask baseline's fixed sets of classes
 BASELINE_HEAD_RATE = 0.003  # a baseline's head has no inner loop to catch up in, and starts at zero

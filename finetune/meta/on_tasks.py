@@ -6,22 +6,22 @@ from typing import Any
 
 import torch
 
-from multicourse.core.cluster import Cluster
-from multicourse.core.errors import InputError
-from multicourse.core.layout import Layout
-from multicourse.core.optimizer import Pace
-from multicourse.core.stage import Metrics, Outcome
-from multicourse.core.training_settings import TrainingSettings
-from multicourse.finetune.data.subsets import by_query
+from multicourse.config.training import TrainingSettings
+from multicourse.errors import InputError
 from multicourse.finetune.data.training_data import TrainingData
-from multicourse.finetune.feed import Feed, Unit
+from multicourse.finetune.loader import Feed, Unit
 from multicourse.finetune.meta.outer import Outer, Trial, inner_steps
 from multicourse.finetune.meta.run import MetaRun
 from multicourse.finetune.multitask.stage import Mix, SeveralTasks
 from multicourse.finetune.multitask.tasks_run import TasksRun
 from multicourse.finetune.recipe import USUAL_BATCH
 from multicourse.finetune.summaries import Summary
-from multicourse.finetune.task import plainly, task_names
+from multicourse.finetune.task.subsets import by_query
+from multicourse.finetune.task.task import plainly, task_names
+from multicourse.train.cluster import Cluster
+from multicourse.train.layout import Layout
+from multicourse.train.optimizer import Pace
+from multicourse.train.stage import Metrics, Outcome
 
 
 class OnTasks(SeveralTasks[Trial]):

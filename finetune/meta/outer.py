@@ -6,15 +6,15 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
-from multicourse.core.optimizer import Pace
-from multicourse.finetune.feed import LOSS, Unit
-from multicourse.finetune.kinds.kind import Kind
+from multicourse.finetune.kinds.base import Kind
+from multicourse.finetune.loader import LOSS, Unit
 from multicourse.finetune.meta import gradients
 from multicourse.finetune.meta.inner import InnerLoop, Weights
 from multicourse.finetune.meta.learner import RATES, Learner, Problem, adapting
 from multicourse.finetune.meta.settings import BASELINES, SECOND_ORDER, MetaSettings
+from multicourse.finetune.model.networks import speed_up, widened
 from multicourse.finetune.multitask.shared_encoder import SharedEncoder
-from multicourse.finetune.networks import speed_up, widened
+from multicourse.train.optimizer import Pace
 
 USUAL_STEPS, RATE_FOR_DATA_SETS = 5, 1e-3
 # A head's loss is more curved with fewer classes, so the rate that is stable for five is not for two.

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from multicourse.core.console import printable
+from multicourse.console import printable
 from multicourse.finetune.report import Result, print_suite, show_training
 
 

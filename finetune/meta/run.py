@@ -1,14 +1,14 @@
 """What a meta-learning run is, whether its tasks are data sets or episodes."""
 
-from multicourse.core.cluster import world_size
-from multicourse.core.errors import InputError
-from multicourse.core.layout import Layout
-from multicourse.core.training_settings import TrainingSettings
+from multicourse.config.training import TrainingSettings
+from multicourse.errors import InputError
 from multicourse.finetune.meta.learner import inner_precision
 from multicourse.finetune.meta.outer import Outer, with_rates
 from multicourse.finetune.meta.settings import MetaSettings
 from multicourse.finetune.multitask.encoder_run import EncoderRun
 from multicourse.finetune.multitask.shared_encoder import SharedEncoder
+from multicourse.train.cluster import world_size
+from multicourse.train.layout import Layout
 
 
 def layout_of(settings: MetaSettings) -> Layout:

@@ -5,10 +5,10 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from multicourse.core.settings import CommaList, Location, Settings, Several, flag
-from multicourse.core.training_settings import Length, Precision, Seed
+from multicourse.config.settings import CommaList, Location, Settings, Several, flag
+from multicourse.config.training import Length, Precision, Seed
+from multicourse.finetune.data.settings import ReadingSettings
 from multicourse.finetune.multitask.settings import MixSettings
-from multicourse.finetune.settings import ReadingSettings
 
 BASELINES = ("multiclass", "multitask")
 SECOND_ORDER = ("maml", "anil")

@@ -12,25 +12,25 @@ from typing import Any
 import torch
 from transformers import AutoModel
 
-from multicourse.core.checkpoints import load_weights
-from multicourse.core.cluster import Cluster, join_cluster
-from multicourse.core.console import counted, say
-from multicourse.core.dry_run import dry_run
-from multicourse.core.errors import InputError
-from multicourse.core.hardware import explaining_memory_errors
-from multicourse.core.layout import Layout
-from multicourse.core.models import TASK_MODEL, load_model
-from multicourse.core.run_folder import RunFolder, claim_run_folder, protect_inputs
-from multicourse.core.stage import Metrics, Stage
-from multicourse.core.training_settings import OptimiserSettings, TrainingSettings
-from multicourse.finetune.export import Origin, export_encoder
+from multicourse.config.training import OptimiserSettings, TrainingSettings
+from multicourse.console import counted, say
+from multicourse.errors import InputError
 from multicourse.finetune.folders import Work, resumed_loop
+from multicourse.finetune.model.export import Origin, export_encoder
+from multicourse.finetune.model.heads import SavedHeads
+from multicourse.finetune.model.networks import labelled_config
 from multicourse.finetune.multitask.settings import MixSettings
 from multicourse.finetune.multitask.shared_encoder import SharedEncoder
-from multicourse.finetune.networks import labelled_config
 from multicourse.finetune.recipe import enough_epochs, usual_rate
-from multicourse.finetune.saved_heads import SavedHeads
 from multicourse.finetune.summaries import Summary
+from multicourse.models.loading import TASK_MODEL, load_model
+from multicourse.runs.folder import RunFolder, claim_run_folder, protect_inputs
+from multicourse.train.cluster import Cluster, join_cluster
+from multicourse.train.dry_run import dry_run
+from multicourse.train.hardware import explaining_memory_errors
+from multicourse.train.layout import Layout
+from multicourse.train.snapshot import load_weights
+from multicourse.train.stage import Metrics, Stage
 
 CARD = """\
 ---

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from multicourse.finetune.examples import Example
+from multicourse.finetune.task.examples import Example
 
 MOST_WEIGHT = 10  # times the mean. Without a limit, a few examples would be all that is trained on
 MOST_FITTED = 20_000

@@ -4,15 +4,16 @@ import random
 from dataclasses import replace
 from pathlib import Path
 
-from multicourse.core.console import hushed, say
-from multicourse.core.errors import InputError
+from multicourse.console import hushed, say
+from multicourse.errors import InputError
+from multicourse.finetune.data.settings import ReadingSettings
 from multicourse.finetune.data.sources import find_splits
-from multicourse.finetune.data.subsets import sample
 from multicourse.finetune.data.training_data import TrainingData, read_training_data
 from multicourse.finetune.multitask.importance import importance_weights, resampled
 from multicourse.finetune.multitask.settings import MixSettings
-from multicourse.finetune.settings import FinetuneSettings, ReadingSettings
-from multicourse.finetune.task import is_built_in, load_task, task_file, task_names
+from multicourse.finetune.settings import FinetuneSettings
+from multicourse.finetune.task.subsets import sample
+from multicourse.finetune.task.task import is_built_in, load_task, task_file, task_names
 
 MOST_TASKS = 500
 # These describe the user's plain files. A task knows its own columns.

@@ -5,24 +5,24 @@ from typing import Any
 
 from torch import nn
 
-from multicourse.core.cluster import Cluster
-from multicourse.core.console import counted, say
-from multicourse.core.errors import InputError, did_you_mean
-from multicourse.core.layout import Layout
-from multicourse.core.stage import Metrics
-from multicourse.core.training_settings import TrainingSettings
+from multicourse.config.training import TrainingSettings
+from multicourse.console import counted, say
+from multicourse.errors import InputError, did_you_mean
 from multicourse.finetune.data.training_data import TrainingData
-from multicourse.finetune.evaluation import predictions_of
-from multicourse.finetune.metrics import result
+from multicourse.finetune.model.heads import Form
+from multicourse.finetune.model.task_model import Description
 from multicourse.finetune.multitask.encoder_run import train_encoder
 from multicourse.finetune.multitask.settings import MultitaskSettings
 from multicourse.finetune.multitask.stage import Multitask
 from multicourse.finetune.multitask.tasks_run import TasksRun
+from multicourse.finetune.predict.evaluate import predictions_of
 from multicourse.finetune.recipe import LESS_MEMORY, ROOM, USUAL_BATCH, shared_evenly
-from multicourse.finetune.saved_heads import Form
 from multicourse.finetune.summaries import Summary, of_suite
-from multicourse.finetune.task import is_built_in
-from multicourse.finetune.task_model import Description
+from multicourse.finetune.task.metrics import result
+from multicourse.finetune.task.task import is_built_in
+from multicourse.train.cluster import Cluster
+from multicourse.train.layout import Layout
+from multicourse.train.stage import Metrics
 
 
 def train_multitask(settings: MultitaskSettings) -> dict[str, Any]:

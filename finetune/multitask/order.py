@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from multicourse.core.randomness import hashed
+from multicourse.randomness import hashed
 
 FEWEST_IN_A_ROUND = 1000  # so that small sets still get their shares to 0.1%
 

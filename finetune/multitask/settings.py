@@ -5,9 +5,10 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
-from multicourse.core.settings import CommaList, Location, NamedValues, Several
-from multicourse.core.training_settings import BatchSize, OptimiserSettings, Share
-from multicourse.finetune.settings import ReadingSettings, WindowSettings
+from multicourse.config.settings import CommaList, Location, NamedValues, Several
+from multicourse.config.training import BatchSize, OptimiserSettings, Share
+from multicourse.finetune.data.settings import ReadingSettings
+from multicourse.finetune.model.settings import WindowSettings
 
 
 class MixSettings(ReadingSettings, WindowSettings, OptimiserSettings):

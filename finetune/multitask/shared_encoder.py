@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from multicourse.finetune.networks import keep_output_exact
+from multicourse.finetune.model.networks import keep_output_exact
 
 
 class SharedEncoder(nn.Module):

@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from multicourse.core.optimizer import Pace
-from multicourse.core.stage import Metrics, Outcome, Stage, StageBatch
-from multicourse.finetune.feed import LOSS, Feed, TaskBatch
+from multicourse.finetune.loader import LOSS, Feed, TaskBatch
+from multicourse.finetune.model.networks import speed_up
+from multicourse.finetune.model.task_model import logits_of
 from multicourse.finetune.multitask.order import TaskOrder
 from multicourse.finetune.multitask.settings import MultitaskSettings
 from multicourse.finetune.multitask.shared_encoder import SharedEncoder, head_of
-from multicourse.finetune.networks import speed_up
 from multicourse.finetune.summaries import mean_score
-from multicourse.finetune.task_model import logits_of
+from multicourse.train.optimizer import Pace
+from multicourse.train.stage import Metrics, Outcome, Stage, StageBatch
 
 USUAL_TEMPERATURE = 2
 

@@ -3,20 +3,20 @@
 from abc import abstractmethod
 from typing import Any
 
-from multicourse.core.stage import Metrics
-from multicourse.finetune.data.findings import Findings
 from multicourse.finetune.data.training_data import TrainingData
-from multicourse.finetune.feed import Feed
 from multicourse.finetune.kinds.sentences import Regression
+from multicourse.finetune.loader import Feed
+from multicourse.finetune.model.heads import Form, Head, SavedHeads
+from multicourse.finetune.model.networks import rescale_output
+from multicourse.finetune.model.start import first_network, saved_head, training_kind, tune_threshold
 from multicourse.finetune.multitask.encoder_run import EncoderRun
 from multicourse.finetune.multitask.mix import read_mix
 from multicourse.finetune.multitask.settings import MixSettings
 from multicourse.finetune.multitask.shared_encoder import SharedEncoder, as_head
 from multicourse.finetune.multitask.stage import Mix
-from multicourse.finetune.networks import rescale_output
-from multicourse.finetune.saved_heads import Form, Head, SavedHeads
-from multicourse.finetune.start import first_network, saved_head, training_kind, tune_threshold
 from multicourse.finetune.summaries import Summary
+from multicourse.finetune.task.findings import Findings
+from multicourse.train.stage import Metrics
 
 
 class TasksRun(EncoderRun):

@@ -14,10 +14,10 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 import numpy as np
 import xxhash
 
-from multicourse.core.console import say
-from multicourse.core.errors import InputError
-from multicourse.core.files import checksum, new_folder, sync
-from multicourse.core.tokenization import load_tokenizer, tokenizer_fingerprint
+from multicourse.console import say
+from multicourse.errors import InputError
+from multicourse.io.atomic import checksum, new_folder, sync
+from multicourse.models.tokenization import load_tokenizer, tokenizer_fingerprint
 from multicourse.pretrain.corpus.sample import sample_text
 from multicourse.pretrain.corpus.settings import TOKENIZER_RECIPE, CorpusSettings
 from multicourse.pretrain.corpus.sources import MANIFEST, WORK_FOLDER, Demo, File, Input, RawSource

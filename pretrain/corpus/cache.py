@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from multicourse.core.console import say, warn
-from multicourse.core.errors import InputError
-from multicourse.core.files import DamagedFileError, locked, removed_if_empty
-from multicourse.core.tokenization import tokenizer_fingerprint
+from multicourse.console import say, warn
+from multicourse.errors import InputError
+from multicourse.io.atomic import DamagedFileError, locked, removed_if_empty
+from multicourse.models.tokenization import tokenizer_fingerprint
 from multicourse.pretrain.corpus.build import build, text_key, tokenizer_key
 from multicourse.pretrain.corpus.settings import CorpusSettings
 from multicourse.pretrain.corpus.sources import MANIFEST, RawSource

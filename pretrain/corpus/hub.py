@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from multicourse.core.errors import InputError, MulticourseError, first_line
-from multicourse.core.hub import load_splits
-from multicourse.core.table_records import Record, column_names
+from multicourse.errors import InputError, MulticourseError, first_line
+from multicourse.io.hub import load_splits
+from multicourse.io.records import Record, column_names
 from multicourse.pretrain.corpus.sources import DataSet
 
 ROWS_AT_ONCE = 128

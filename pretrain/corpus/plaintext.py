@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 
-from multicourse.core.textfiles import BadLineError, BadLineHandler, InputFile
+from multicourse.io.text import BadLineError, BadLineHandler, InputFile
 from multicourse.pretrain.corpus.settings import DocumentUnit
 
 END = None

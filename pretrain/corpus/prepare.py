@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import numpy as np
 import xxhash
 
-from multicourse.core.console import say
-from multicourse.core.errors import InputError
-from multicourse.core.files import locked, removed_if_empty, unused_run_path
-from multicourse.core.tokenization import load_tokenizer, tokenizer_fingerprint
+from multicourse.console import say
+from multicourse.errors import InputError
+from multicourse.io.atomic import locked, removed_if_empty, unused_run_path
+from multicourse.models.tokenization import load_tokenizer, tokenizer_fingerprint
 from multicourse.pretrain.corpus.build import build
 from multicourse.pretrain.corpus.cache import cached
 from multicourse.pretrain.corpus.report import figures, report

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from typing import Any
 
-from multicourse.core.errors import InputError
-from multicourse.core.table_records import MissingColumnError, Record
-from multicourse.core.tables import records, table_kind
-from multicourse.core.textfiles import BadLineError, InputFile, NotTextError, open_input
+from multicourse.errors import InputError
+from multicourse.io.records import MissingColumnError, Record
+from multicourse.io.tables import records, table_kind
+from multicourse.io.text import BadLineError, InputFile, NotTextError, open_input
 from multicourse.pretrain.corpus.demo import demo_documents
 from multicourse.pretrain.corpus.hub import open_data_set
 from multicourse.pretrain.corpus.plaintext import END, Parts, is_wikitext, text_parts, wikitext_parts

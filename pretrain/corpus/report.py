@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from multicourse.core.console import say, warn
-from multicourse.core.errors import InputError
+from multicourse.console import say, warn
+from multicourse.errors import InputError
 from multicourse.pretrain.corpus.store import SIDES, Manifest, ReadingTally, SourceEntry
 
 MOST_UNKNOWN = 0.01

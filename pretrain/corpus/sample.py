@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import xxhash
 
-from multicourse.core.console import progress_bar
+from multicourse.console import progress_bar
 from multicourse.pretrain.corpus.pieces import pieces
 from multicourse.pretrain.corpus.readers import Reader
 from multicourse.pretrain.corpus.report import no_text_error

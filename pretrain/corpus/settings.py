@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field, field_validator
 
-from multicourse.core.settings import CommaList, Encoding, Location, Settings, Several
+from multicourse.config.settings import CommaList, Encoding, Location, Settings, Several
 
 TRAIN = "train"
 TOKENIZER_RECIPE = {"tokenizer_kind", "vocab_size", "cased", "strip_accents"}  # the options of one that is trained

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from multicourse.core.errors import InputError, did_you_mean
-from multicourse.core.hub import could_be_on_hub, has_hub_layout
+from multicourse.errors import InputError, did_you_mean
+from multicourse.io.hub import could_be_on_hub, has_hub_layout
 from multicourse.pretrain.corpus.settings import CorpusSettings
 
 MANIFEST = "prepared.json"

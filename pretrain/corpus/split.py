@@ -11,7 +11,7 @@ from typing import BinaryIO
 import numpy as np
 import xxhash
 
-from multicourse.core.errors import InputError
+from multicourse.errors import InputError
 from multicourse.pretrain.corpus.store import INT64
 from multicourse.pretrain.corpus.tokenising import LOG_ENDS, LOG_TOKENS, Progress
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Self
 import numpy as np
 from pydantic import TypeAdapter, ValidationError
 
-from multicourse.core.files import DamagedFileError, checksum, read_versioned_json, write_json
+from multicourse.io.atomic import DamagedFileError, checksum, read_versioned_json, write_json
 from multicourse.pretrain.corpus.sources import MANIFEST
 
 if TYPE_CHECKING:

@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 
 import numpy as np
 
-from multicourse.core.console import duration, progress_bar, say
-from multicourse.core.files import DamagedFileError, read_versioned_json, write_json
-from multicourse.core.tokenization import text_encoder
+from multicourse.console import duration, progress_bar, say
+from multicourse.io.atomic import DamagedFileError, read_versioned_json, write_json
+from multicourse.models.tokenization import text_encoder
 from multicourse.pretrain.corpus.pieces import Piece, keeps_tokens, pieces
 from multicourse.pretrain.corpus.readers import Reader
 from multicourse.pretrain.corpus.report import no_text_error

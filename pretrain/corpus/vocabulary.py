@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
-from multicourse.core.errors import InputError
-from multicourse.core.tokenization import USUAL_SPELLINGS, wrap_tokenizer
+from multicourse.errors import InputError
+from multicourse.models.tokenization import USUAL_SPELLINGS, wrap_tokenizer
 from multicourse.pretrain.corpus.settings import CorpusSettings
 
 if TYPE_CHECKING:

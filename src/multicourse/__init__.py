@@ -10,45 +10,40 @@ if TYPE_CHECKING:
     from multicourse.analysis.probing import probe_layers
     from multicourse.analysis.settings import ProbeSettings, SimilaritySettings
     from multicourse.analysis.similarity import compare_layers
-    from multicourse.core.errors import InputError, MulticourseError
     from multicourse.courses.choosing import Draws
     from multicourse.courses.course import NO_TOKEN, Corruption, Course
     from multicourse.courses.sequences import Sequences
+    from multicourse.errors import InputError, MulticourseError
     from multicourse.finetune.augment.augmenting import augment_file
-    from multicourse.finetune.evaluation import evaluate_model
-    from multicourse.finetune.finetuning import finetune_model
-    from multicourse.finetune.marking import score_predictions
+    from multicourse.finetune.augment.settings import AugmentSettings
+    from multicourse.finetune.job import finetune_model
     from multicourse.finetune.meta.fewshot import learn_fewshot
     from multicourse.finetune.meta.meta import train_meta
     from multicourse.finetune.meta.settings import FewshotSettings, MetaSettings
     from multicourse.finetune.multitask.multitask import train_multitask
     from multicourse.finetune.multitask.settings import MultitaskSettings
-    from multicourse.finetune.prediction import predict_file
-    from multicourse.finetune.settings import (
-        AugmentSettings,
+    from multicourse.finetune.predict.evaluate import evaluate_model
+    from multicourse.finetune.predict.predict import predict_file
+    from multicourse.finetune.predict.score import score_predictions
+    from multicourse.finetune.predict.settings import (
         EvaluateSettings,
-        FinetuneSettings,
         PredictSettings,
         ScoreSettings,
         SubmissionSettings,
         VoteSettings,
     )
-    from multicourse.finetune.submission import write_submission
-    from multicourse.finetune.voting import vote_predictions
+    from multicourse.finetune.predict.submission import write_submission
+    from multicourse.finetune.predict.vote import vote_predictions
+    from multicourse.finetune.settings import FinetuneSettings
     from multicourse.pretrain.corpus.prepare import prepare_corpus
     from multicourse.pretrain.corpus.settings import PrepareSettings
-    from multicourse.pretrain.detect import detect_tokens
     from multicourse.pretrain.export import export_checkpoint
-    from multicourse.pretrain.ingredients import train_ingredients
-    from multicourse.pretrain.pretraining import pretrain_encoder
-    from multicourse.pretrain.selfcheck import check_gradients
-    from multicourse.pretrain.settings import (
-        DetectSettings,
-        ExportSettings,
-        IngredientsSettings,
-        PretrainSettings,
-        SelfcheckSettings,
-    )
+    from multicourse.pretrain.job import pretrain_encoder
+    from multicourse.pretrain.settings import ExportSettings, PretrainSettings
+    from multicourse.pretrain.tools.detect import detect_tokens
+    from multicourse.pretrain.tools.ingredients import train_ingredients
+    from multicourse.pretrain.tools.selfcheck import check_gradients
+    from multicourse.pretrain.tools.settings import DetectSettings, IngredientsSettings, SelfcheckSettings
     from multicourse.report.page import write_report
     from multicourse.report.settings import ReportSettings
     from multicourse.workflows.pipeline.pipeline import run_pipeline
@@ -116,22 +111,22 @@ _HOMES = {
     "analysis.probing": ("probe_layers",),
     "analysis.settings": ("ProbeSettings", "SimilaritySettings"),
     "analysis.similarity": ("compare_layers",),
-    "core.errors": ("InputError", "MulticourseError"),
+    "errors": ("InputError", "MulticourseError"),
     "courses.choosing": ("Draws",),
     "courses.course": ("NO_TOKEN", "Corruption", "Course"),
     "courses.sequences": ("Sequences",),
     "finetune.augment.augmenting": ("augment_file",),
-    "finetune.evaluation": ("evaluate_model",),
-    "finetune.finetuning": ("finetune_model",),
-    "finetune.marking": ("score_predictions",),
+    "finetune.predict.evaluate": ("evaluate_model",),
+    "finetune.job": ("finetune_model",),
+    "finetune.predict.score": ("score_predictions",),
     "finetune.meta.fewshot": ("learn_fewshot",),
     "finetune.meta.meta": ("train_meta",),
     "finetune.meta.settings": ("FewshotSettings", "MetaSettings"),
     "finetune.multitask.multitask": ("train_multitask",),
     "finetune.multitask.settings": ("MultitaskSettings",),
-    "finetune.prediction": ("predict_file",),
-    "finetune.submission": ("write_submission",),
-    "finetune.voting": ("vote_predictions",),
+    "finetune.predict.predict": ("predict_file",),
+    "finetune.predict.submission": ("write_submission",),
+    "finetune.predict.vote": ("vote_predictions",),
     "finetune.settings": (
         "AugmentSettings",
         "EvaluateSettings",
@@ -143,11 +138,11 @@ _HOMES = {
     ),
     "pretrain.corpus.prepare": ("prepare_corpus",),
     "pretrain.corpus.settings": ("PrepareSettings",),
-    "pretrain.detect": ("detect_tokens",),
+    "pretrain.tools.detect": ("detect_tokens",),
     "pretrain.export": ("export_checkpoint",),
-    "pretrain.ingredients": ("train_ingredients",),
-    "pretrain.pretraining": ("pretrain_encoder",),
-    "pretrain.selfcheck": ("check_gradients",),
+    "pretrain.tools.ingredients": ("train_ingredients",),
+    "pretrain.job": ("pretrain_encoder",),
+    "pretrain.tools.selfcheck": ("check_gradients",),
     "pretrain.settings": (
         "DetectSettings",
         "ExportSettings",

@@ -4,15 +4,8 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from multicourse.analysis import commands as analysis
-from multicourse.core.errors import InputError, did_you_mean
-from multicourse.finetune import commands as finetuning
-from multicourse.pretrain import commands as pretraining
-from multicourse.workflows import commands as workflows
-
-COMMANDS = {
-    command.name: command for stage in (pretraining, workflows, finetuning, analysis) for command in stage.COMMANDS
-}
+from multicourse.commands import COMMANDS
+from multicourse.errors import InputError, did_you_mean
 
 
 def usage() -> str:

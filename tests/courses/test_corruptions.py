@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from multicourse import NO_TOKEN, Draws
-from multicourse.core.randomness import hashed
 from multicourse.courses.curriculum import BUILT_IN
 from multicourse.courses.settings import CourseSettings
+from multicourse.randomness import hashed
 from tests.support import CLS, MASK, PAD, SEP, TOY_VOCABULARY, UNK, clean_rows, rows_of
 
 RTD, STD, ITD = BUILT_IN

@@ -7,11 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from multicourse import NO_TOKEN, Draws
-from multicourse.core.randomness import hashed
 from multicourse.courses.curriculum import BUILT_IN
 from multicourse.courses.mlm import MaskedLanguageModelling
 from multicourse.courses.schedules import full, mixed, rows_to_correct, split
 from multicourse.courses.settings import CourseSettings
+from multicourse.randomness import hashed
 from tests.support import MASK, TOY_VOCABULARY, clean_rows, rows_of
 
 MANY = rows_of([[list(range(100, 226))]] * 600, 128)

@@ -8,8 +8,8 @@ from safetensors.torch import load_file
 
 from multicourse import EvaluateSettings, FinetuneSettings, InputError, evaluate_model, finetune_model
 from multicourse.cli import main
-from multicourse.core.stepper import Stepper
 from multicourse.finetune.stage import Finetuning
+from multicourse.train.stepper import Stepper
 from tests.finetune.toys import DATA, QUICK, flags, json_lines, prices, quick, reviews, write_encoder, write_rows
 from tests.support import assert_identical, assert_same_training, logged, stop_after
 

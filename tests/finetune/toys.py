@@ -8,9 +8,9 @@ import torch
 from transformers import AutoConfig, AutoModel, BertTokenizer
 
 from multicourse import FinetuneSettings
-from multicourse.core.settings import flag
+from multicourse.config.settings import flag
 from multicourse.finetune.data.labelled import LabelledReader, given_task
-from multicourse.finetune.settings import ReadingSettings
+from multicourse.finetune.data.settings import ReadingSettings
 
 MOODS = {"good": ["lovely", "superb"], "bad": ["dreadful", "awful"], "fair": ["plain", "middling"]}
 FILLERS = ["the", "soup", "was", "today", "and", "quite", "our", "table", "bread", "rather", "café", "near"]

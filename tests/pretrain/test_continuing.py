@@ -11,7 +11,7 @@ from sentencepiece import SentencePieceProcessor, SentencePieceTrainer
 from transformers import AutoConfig, AutoModel, AutoModelForMaskedLM, AutoModelForPreTraining, AutoTokenizer
 
 from multicourse import InputError, PretrainSettings, pretrain_encoder
-from multicourse.core.tokenization import load_tokenizer
+from multicourse.models.tokenization import load_tokenizer
 from multicourse.pretrain.corpus.vocabulary import numbered_tokenizer
 from multicourse.pretrain.step import CourseStep
 from tests.support import (

@@ -56,7 +56,7 @@ def test_operations_are_those_that_pytorch_counts(changes):
 def test_activations_are_a_little_more_than_autograd_keeps(changes, long_row, monkeypatch):
     for module in ("core.kernels", "pretrain.cost"):
         monkeypatch.setattr(f"multicourse.{module}.LONG_ROW", long_row)
-    monkeypatch.setattr("multicourse.core.dropout._strips", {})  # another test may have left a long one
+    monkeypatch.setattr("multicourse.models.dropout._strips", {})  # another test may have left a long one
     settings, networks, loss = full_step(changes)
     loss()  # grows dropout's strip of noise to its full size
     weights, kept = {own.untyped_storage().data_ptr() for own in networks.parameters()}, {}

@@ -13,13 +13,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from multicourse import InputError, MulticourseError, pretrain_encoder
-from multicourse.core import compiling, zero
-from multicourse.core.cluster import Cluster
-from multicourse.core.hardware import tensor_float_32
-from multicourse.core.layout import Layout
-from multicourse.core.prefetch import Prefetcher
-from multicourse.core.stepper import Stepper
 from multicourse.pretrain.stage import compiles
+from multicourse.train import compiling, zero
+from multicourse.train.cluster import Cluster
+from multicourse.train.hardware import tensor_float_32
+from multicourse.train.layout import Layout
+from multicourse.train.prefetch import Prefetcher
+from multicourse.train.stepper import Stepper
 from tests.support import assert_same_training, compiling_with, small, stage_of, stepper_of, stop_after
 
 META, CUDA = torch.device("meta"), torch.device("cuda")

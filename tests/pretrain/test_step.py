@@ -7,7 +7,7 @@ from transformers import AutoModel
 
 from multicourse import PretrainSettings
 from multicourse.pretrain.batch import Decisions
-from multicourse.pretrain.blueprint import new_config
+from multicourse.pretrain.model.blueprint import new_config
 from tests.reference import Reference
 from tests.support import compiling_with, small, stage_of, stepper_of
 

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from multicourse import Draws, PretrainSettings, Sequences
-from multicourse.core.tokenization import load_tokenizer
 from multicourse.courses.rtd import ReplacedTokenDetection
+from multicourse.models.tokenization import load_tokenizer
 from multicourse.pretrain.corpus.vocabulary import train_tokenizer
 from multicourse.pretrain.words import vocabulary_of
 from tests.support import hub_model, stories

@@ -8,9 +8,9 @@ from transformers import AutoModelForMaskedLM, AutoModelForSequenceClassificatio
 
 from multicourse import EvaluateSettings, InputError, evaluate_model, finetune_model
 from multicourse.cli import main
-from multicourse.finetune.judge import LabelledJudge
 from multicourse.soup import methods
-from multicourse.soup.tasting import Tasting
+from multicourse.soup.scorers.task import LabelledJudge
+from multicourse.soup.search import Tasting
 from tests.finetune.toys import DATA, QUICK, quick, reviews, write_encoder, write_rows
 from tests.soup.models import assert_mean, plain_mean, rewritten, sibling, soup, tensors
 from tests.support import write_stories

@@ -7,7 +7,7 @@ import sys
 
 from transformers import AutoModel, AutoTokenizer, ModernBertForMaskedLM  # noqa: F401
 
-import multicourse.pretrain.pretraining  # noqa: F401
+import multicourse.pretrain.job  # noqa: F401
 from multicourse.cli import main
 
 gc.freeze()

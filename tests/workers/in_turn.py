@@ -7,13 +7,13 @@ import torch.distributed as dist
 from transformers import AutoModel, AutoTokenizer, BertModel, ModernBertForMaskedLM  # noqa: F401
 
 from multicourse.cli import COMMANDS, main
-from multicourse.core.command import imported
-from multicourse.core.hardware import local_device
+from multicourse.config.command import imported
+from multicourse.train.hardware import local_device
 from tests.support import stop_after
 
 local_device()  # DeepSpeed must hear of the CPU before it is imported
 for target in (
-    "multicourse.core.zero:ZeroEngine",
+    "multicourse.train.zero:ZeroEngine",
     "sklearn.metrics:f1_score",
     *(own.work for own in COMMANDS.values()),
 ):

@@ -5,7 +5,7 @@ import sys
 import torch
 
 from multicourse import PretrainSettings, pretrain_encoder
-from multicourse.core.engine import Engine
+from multicourse.train.engine import Engine
 
 accumulate = Engine.accumulate
 

@@ -11,8 +11,8 @@ from itertools import pairwise
 from multicourse.analysis.sentences import drawn_sentences
 from multicourse.analysis.settings import ProbeSettings
 from multicourse.analysis.tasks import PARTS, TEST, TRAIN, VALIDATION, ProbingTask, Row
-from multicourse.core.console import warn
-from multicourse.core.errors import InputError
+from multicourse.console import warn
+from multicourse.errors import InputError
 from multicourse.finetune.augment.edits import WORD
 
 USUAL_ROWS, FEWEST_ROWS = 12_000, 120

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from multicourse.analysis.measures import SCORES
-from multicourse.core.console import printable, table
-from multicourse.core.files import new_file
+from multicourse.console import printable, table
+from multicourse.io.atomic import new_file
 
 HEAT_MAP = "probes.png"
 LONGEST_NAME, TALLEST = 40, 200  # characters, and inches

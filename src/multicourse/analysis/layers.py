@@ -13,16 +13,16 @@ import torch
 from transformers import AutoModel
 
 from multicourse.analysis.settings import LayerSettings
-from multicourse.core.console import progress_bar, warn
-from multicourse.core.errors import InputError, MulticourseError
-from multicourse.core.hardware import autocast, choose_precision, local_device, quick_products
-from multicourse.core.models import load_model
-from multicourse.core.stage import moved
-from multicourse.finetune.export import Origin
-from multicourse.finetune.features import Encoder, Feature
-from multicourse.finetune.settings import WindowSettings
-from multicourse.finetune.task import Task
-from multicourse.finetune.task_model import BATCH_TOKENS, by_length, cut_examples, usage_of
+from multicourse.console import progress_bar, warn
+from multicourse.errors import InputError, MulticourseError
+from multicourse.finetune.kinds.features import Encoder, Feature
+from multicourse.finetune.model.export import Origin
+from multicourse.finetune.model.settings import WindowSettings
+from multicourse.finetune.model.task_model import BATCH_TOKENS, by_length, cut_examples, usage_of
+from multicourse.finetune.task.task import Task
+from multicourse.models.loading import load_model
+from multicourse.train.hardware import autocast, choose_precision, local_device, quick_products
+from multicourse.train.stage import moved
 
 ROWS_AT_ONCE = 4096
 

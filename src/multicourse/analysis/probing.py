@@ -14,15 +14,15 @@ from multicourse.analysis.display import HEAT_MAP, draw_heat_map
 from multicourse.analysis.layers import Subject, encoded_layers
 from multicourse.analysis.settings import ProbeSettings
 from multicourse.analysis.tasks import TEST, TRAIN, ProbingTask, read_task, task_files
-from multicourse.core.cluster import Cluster, world_size
-from multicourse.core.console import progress_bar, say
-from multicourse.core.errors import InputError, did_you_mean
-from multicourse.core.files import write_json
-from multicourse.core.hardware import choose_precision, explaining_memory_errors, local_device
-from multicourse.core.run_folder import claim_run_folder, protect_inputs
-from multicourse.core.tokenization import tokenizer_fingerprint
+from multicourse.console import progress_bar, say
+from multicourse.errors import InputError, did_you_mean
 from multicourse.finetune.folders import Work
+from multicourse.io.atomic import write_json
+from multicourse.models.tokenization import tokenizer_fingerprint
+from multicourse.runs.folder import claim_run_folder, protect_inputs
 from multicourse.soup.sources import short_names
+from multicourse.train.cluster import Cluster, world_size
+from multicourse.train.hardware import choose_precision, explaining_memory_errors, local_device
 
 COMMAND = "probe"
 PARTS = TASKS, SCORES = "tasks", "scores"

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterator, Sequence
 
 from multicourse.analysis.settings import LayerSettings
-from multicourse.core.console import progress_bar
-from multicourse.core.errors import InputError
-from multicourse.finetune.qa.sentences import sentence_spans
+from multicourse.console import progress_bar
+from multicourse.errors import InputError
+from multicourse.finetune.data.answer_sentences import sentence_spans
 from multicourse.pretrain.corpus.pieces import pieces
 from multicourse.pretrain.corpus.readers import Reader
 from multicourse.pretrain.corpus.sample import lowest_hashes

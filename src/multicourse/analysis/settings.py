@@ -4,8 +4,8 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
-from multicourse.core.settings import CommaList, Encoding, Location, Settings, Several, flag
-from multicourse.core.training_settings import Length, Precision, Seed
+from multicourse.config.settings import CommaList, Encoding, Location, Settings, Several, flag
+from multicourse.config.training import Length, Precision, Seed
 from multicourse.finetune.meta.settings import InnerSettings
 
 MOST_ROWS = 1_000_000

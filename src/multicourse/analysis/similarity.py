@@ -16,15 +16,15 @@ from multicourse.analysis.layers import Layers, Subject, encoded_layers
 from multicourse.analysis.measures import SCORES, Cloud, similarities
 from multicourse.analysis.sentences import drawn_sentences
 from multicourse.analysis.settings import SimilaritySettings
-from multicourse.core.cluster import world_size
-from multicourse.core.errors import InputError
-from multicourse.core.hardware import choose_precision, explaining_memory_errors, local_device, quick_products
+from multicourse.errors import InputError
 from multicourse.finetune.meta import episodes as episodic
 from multicourse.finetune.meta.adapter import Adapter, finite
 from multicourse.finetune.meta.classes import Classes
 from multicourse.finetune.meta.fewshot import SERIES, classes_to_score
 from multicourse.finetune.meta.learner import inner_precision
 from multicourse.finetune.meta.settings import FewshotSettings
+from multicourse.train.cluster import world_size
+from multicourse.train.hardware import choose_precision, explaining_memory_errors, local_device, quick_products
 
 FEWEST_FOR_A_DIMENSION, USUAL_FOR_A_DIMENSION = 5, 20  # samples
 CHARACTERS_FOR_A_SAMPLE = 1000

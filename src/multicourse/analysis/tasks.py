@@ -11,15 +11,15 @@ from typing import Any, NamedTuple
 import xxhash
 
 from multicourse.analysis.settings import MOST_ROWS, ProbeSettings
-from multicourse.core.console import say, warn
-from multicourse.core.errors import InputError, did_you_mean
-from multicourse.core.files import write_text
-from multicourse.core.legacy_encoding import guess_encoding
-from multicourse.core.table_records import TITLE_LINES, Hints
-from multicourse.core.tables import read_table
-from multicourse.finetune.data.cells import CellError, as_label, is_blank
+from multicourse.console import say, warn
+from multicourse.errors import InputError, did_you_mean
 from multicourse.finetune.data.labelled import name_of_file
 from multicourse.finetune.data.table import SAMPLE_ROWS
+from multicourse.io.atomic import write_text
+from multicourse.io.cells import CellError, as_label, is_blank
+from multicourse.io.legacy_encoding import guess_encoding
+from multicourse.io.records import TITLE_LINES, Hints
+from multicourse.io.tables import read_table
 from multicourse.pretrain.corpus.sources import ABOUT_THE_DATA
 
 PARTS = TRAIN, VALIDATION, TEST = "tr", "va", "te"

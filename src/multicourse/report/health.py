@@ -4,11 +4,11 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
-from multicourse.core.loop import MOST_SKIPS_IN_A_ROW
 from multicourse.finetune.summaries import upwards
 from multicourse.pretrain.collapse import LEARNED, CollapseWatch
 from multicourse.pretrain.matching import forgetting
 from multicourse.report.runs import Run
+from multicourse.train.loop import MOST_SKIPS_IN_A_ROW
 
 Level = Literal["failed", "doubtful", "too early", "healthy"]
 LEVELS: tuple[Level, ...] = ("failed", "doubtful", "too early", "healthy")

@@ -8,9 +8,9 @@ from typing import Any
 
 from jinja2 import Environment, StrictUndefined
 
-from multicourse.core.console import counted, duration, printable, say, table, warn
-from multicourse.core.errors import InputError, first_line
-from multicourse.core.files import DamagedFileError, require_free, unused_run_path, write_text
+from multicourse.console import counted, duration, printable, say, table, warn
+from multicourse.errors import InputError, first_line
+from multicourse.io.atomic import DamagedFileError, require_free, unused_run_path, write_text
 from multicourse.report import tables
 from multicourse.report.curves import AXES, STYLES, charts_of
 from multicourse.report.health import verdict

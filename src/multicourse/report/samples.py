@@ -4,19 +4,19 @@ from typing import Any, NamedTuple
 
 import torch
 
-from multicourse.core.checkpoints import load_weights
-from multicourse.core.console import hushed
-from multicourse.core.errors import InputError
-from multicourse.core.run_folder import CONFIG, RunFolder
+from multicourse.console import hushed
 from multicourse.courses.course import NO_TOKEN
 from multicourse.courses.curriculum import BUILT_IN
-from multicourse.pretrain.blueprint import Blueprint
+from multicourse.errors import InputError
 from multicourse.pretrain.branch import corpus_of_run
-from multicourse.pretrain.networks import Networks
+from multicourse.pretrain.model.blueprint import Blueprint
+from multicourse.pretrain.model.networks import Networks
 from multicourse.pretrain.settings import PretrainSettings
 from multicourse.pretrain.stage import Pretraining
 from multicourse.pretrain.step import CourseStep
 from multicourse.report.runs import Run
+from multicourse.runs.folder import CONFIG, RunFolder
+from multicourse.train.snapshot import load_weights
 
 MOST_TOKENS = 96
 

@@ -4,7 +4,7 @@ from typing import Annotated, ClassVar
 
 from pydantic import Field
 
-from multicourse.core.settings import Location, Settings, Several
+from multicourse.config.settings import Location, Settings, Several
 
 
 class ReportSettings(Settings):

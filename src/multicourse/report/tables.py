@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from multicourse.analysis.display import accuracies, caption
-from multicourse.core.settings import flag
+from multicourse.config.settings import flag
 from multicourse.finetune.report import figures
 from multicourse.report.runs import Run
 from multicourse.soup.report import member_rows, verdict_lines

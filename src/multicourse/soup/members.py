@@ -5,10 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from multicourse.core import checkpoints
-from multicourse.core.errors import InputError
-from multicourse.core.files import DamagedFileError, read_versioned_json
-from multicourse.core.models import (
+from multicourse.errors import InputError
+from multicourse.io.atomic import DamagedFileError, read_versioned_json
+from multicourse.models.loading import (
     HEADS_RECORD,
     HEADS_WEIGHTS,
     TASK_HEADS_RECORD,
@@ -18,7 +17,8 @@ from multicourse.core.models import (
     locate,
     model_file,
 )
-from multicourse.core.run_folder import RunFolder, checkpoint_at, is_run, stage_of
+from multicourse.runs import checkpoints
+from multicourse.runs.folder import RunFolder, checkpoint_at, is_run, stage_of
 from multicourse.soup.sources import PART_FOLDERS
 from multicourse.soup.tensors import WEIGHTS, weight_files
 

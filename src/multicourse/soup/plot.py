@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from multicourse.core.console import printable
+from multicourse.console import printable
 
 PLOT = "scores.png"
 MEMBER_COLOUR, SOUP_COLOUR = "#0072b2", "#d55e00"

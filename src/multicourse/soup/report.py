@@ -4,8 +4,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from multicourse.core.console import printable, table
-from multicourse.core.settings import flag
+from multicourse.config.settings import flag
+from multicourse.console import printable, table
 from multicourse.soup.plot import PLOT
 
 Recipe = Mapping[str, Any]

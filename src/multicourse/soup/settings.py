@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
-from multicourse.core.settings import CommaList, Location, Settings, Several
+from multicourse.config.settings import CommaList, Location, Settings, Several
 
 MOST_MEMBERS = 1000
 

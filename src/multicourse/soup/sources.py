@@ -5,11 +5,11 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from multicourse.core.checkpoints import Checkpoints
-from multicourse.core.console import say
-from multicourse.core.errors import InputError
-from multicourse.core.models import TASK_MODEL
-from multicourse.core.run_folder import CHECKPOINTS, RunFolder, is_run, stage_of
+from multicourse.console import say
+from multicourse.errors import InputError
+from multicourse.models.loading import TASK_MODEL
+from multicourse.runs.checkpoints import Checkpoints
+from multicourse.runs.folder import CHECKPOINTS, RunFolder, is_run, stage_of
 from multicourse.soup.settings import MOST_MEMBERS
 
 RECIPE = "soup.json"

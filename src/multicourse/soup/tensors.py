@@ -14,8 +14,8 @@ import transformers
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from multicourse.core.errors import InputError, first_line
-from multicourse.core.models import model_file, quiet_transformers
+from multicourse.errors import InputError, first_line
+from multicourse.models.loading import model_file, quiet_transformers
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 WRAPPERS = re.compile(r"^(?:module\.|_orig_mod\.)+")  # of DDP and torch.compile

@@ -6,15 +6,15 @@ from pathlib import Path
 
 import xxhash
 
-from multicourse.core.console import hushed, say, warn
-from multicourse.core.errors import InputError
-from multicourse.core.files import checksum
-from multicourse.finetune.data.findings import text_key
+from multicourse.console import hushed, say, warn
+from multicourse.errors import InputError
 from multicourse.finetune.data.labelled import LabelledReader, name_of_file
-from multicourse.finetune.data.subsets import hold_out, passage_key, sample
-from multicourse.finetune.examples import Example
-from multicourse.finetune.qa.files import exactly_placed, write_squad
-from multicourse.finetune.settings import ReadingSettings
+from multicourse.finetune.data.settings import ReadingSettings
+from multicourse.finetune.data.squad import exactly_placed, write_squad
+from multicourse.finetune.task.examples import Example
+from multicourse.finetune.task.findings import text_key
+from multicourse.finetune.task.subsets import hold_out, passage_key, sample
+from multicourse.io.atomic import checksum
 from multicourse.workflows.settings import RobustSettings
 
 REHEARSED = 100

@@ -8,39 +8,36 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from multicourse.core.cluster import Cluster, world_size
-from multicourse.core.console import hushed, say
-from multicourse.core.errors import InputError
-from multicourse.core.files import remove_folder
-from multicourse.core.hardware import local_device
-from multicourse.core.layout import Layout
-from multicourse.core.models import TASK_MODEL
-from multicourse.core.run_folder import CHECKPOINTS, claim_run_folder, protect_inputs
-from multicourse.core.training_settings import TrainingSettings
+from multicourse.config.training import TrainingSettings
+from multicourse.console import hushed, say
+from multicourse.errors import InputError
 from multicourse.finetune.augment.augmenter import Augmenter
-from multicourse.finetune.data.findings import expecting
-from multicourse.finetune.export import Origin
-from multicourse.finetune.finetuning import finetune_model
+from multicourse.finetune.augment.settings import EditSettings
+from multicourse.finetune.data.settings import ReadingSettings
+from multicourse.finetune.data.squad import exactly_placed, write_squad
 from multicourse.finetune.folders import Work
+from multicourse.finetune.job import finetune_model
 from multicourse.finetune.meta.meta import train_meta
 from multicourse.finetune.meta.on_tasks import TasksMetaRun
 from multicourse.finetune.meta.settings import MetaSettings
+from multicourse.finetune.model.export import Origin
+from multicourse.finetune.model.settings import WindowSettings
+from multicourse.finetune.model.task_model import Description, usage_of
 from multicourse.finetune.multitask.multitask import MultitaskRun, train_multitask
 from multicourse.finetune.multitask.settings import MixSettings, MultitaskSettings
-from multicourse.finetune.prediction import predict_file
-from multicourse.finetune.qa.files import exactly_placed, write_squad
-from multicourse.finetune.settings import (
-    EditSettings,
-    FinetuneSettings,
-    PredictSettings,
-    ReadingSettings,
-    VoteSettings,
-    WindowSettings,
-)
+from multicourse.finetune.predict.predict import predict_file
+from multicourse.finetune.predict.settings import PredictSettings, VoteSettings
+from multicourse.finetune.predict.vote import vote_predictions
+from multicourse.finetune.settings import FinetuneSettings
 from multicourse.finetune.summaries import Summary
-from multicourse.finetune.task import Task
-from multicourse.finetune.task_model import Description, usage_of
-from multicourse.finetune.voting import vote_predictions
+from multicourse.finetune.task.findings import expecting
+from multicourse.finetune.task.task import Task
+from multicourse.io.atomic import remove_folder
+from multicourse.models.loading import TASK_MODEL
+from multicourse.runs.folder import CHECKPOINTS, claim_run_folder, protect_inputs
+from multicourse.train.cluster import Cluster, world_size
+from multicourse.train.hardware import local_device
+from multicourse.train.layout import Layout
 from multicourse.workflows.domains import Domain, checked_sources, files_in, read_domains
 from multicourse.workflows.robust_report import row_of
 from multicourse.workflows.settings import RobustSettings, SoupSettings

@@ -6,9 +6,9 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
-from multicourse.core.console import printable, table
-from multicourse.finetune.examples import Prediction
-from multicourse.finetune.qa.scores import answer_scores
+from multicourse.console import printable, table
+from multicourse.finetune.task.examples import Prediction
+from multicourse.finetune.task.squad_scores import answer_scores
 from multicourse.workflows.domains import Domain
 
 METRICS = ("exact", "f1")

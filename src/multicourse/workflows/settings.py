@@ -5,9 +5,11 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
-from multicourse.core.settings import CommaList, Location, NamedValues, Settings, Several
-from multicourse.core.training_settings import BatchSize, Precision, Seed
-from multicourse.finetune.settings import MOST_SEEDS, EditSettings, ReadingSettings, WindowSettings
+from multicourse.config.settings import CommaList, Location, NamedValues, Settings, Several
+from multicourse.config.training import MOST_SEEDS, BatchSize, Precision, Seed
+from multicourse.finetune.augment.settings import EditSettings
+from multicourse.finetune.data.settings import ReadingSettings
+from multicourse.finetune.model.settings import WindowSettings
 from multicourse.soup.settings import MergeSettings
 
 

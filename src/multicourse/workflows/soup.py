@@ -8,15 +8,17 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from multicourse.core.cluster import world_size
-from multicourse.core.errors import InputError
-from multicourse.core.hardware import choose_precision, explaining_memory_errors, local_device
-from multicourse.core.hub import FILE_ENDING
-from multicourse.core.judge import Judge
-from multicourse.core.run_folder import stage_of
-from multicourse.finetune.settings import EvaluateSettings, FinetuneSettings, ReadingSettings
-from multicourse.soup.cooking import cook
+from multicourse.errors import InputError
+from multicourse.finetune.data.settings import ReadingSettings
+from multicourse.finetune.predict.settings import EvaluateSettings
+from multicourse.finetune.settings import FinetuneSettings
+from multicourse.io.hub import FILE_ENDING
+from multicourse.runs.folder import stage_of
+from multicourse.soup.making import cook
 from multicourse.soup.members import Member
+from multicourse.soup.scorers.scorer import Judge
+from multicourse.train.cluster import world_size
+from multicourse.train.hardware import choose_precision, explaining_memory_errors, local_device
 from multicourse.workflows.settings import SoupSettings
 
 FOR_A_TASK = {*ReadingSettings.model_fields, "task", "data", "seed", "precision"}
@@ -43,7 +45,7 @@ def _export(run: Path, step: int, out: Path) -> None:
 
 
 def _corpus_judge(settings: SoupSettings, uniform: Path, members: Sequence[Member]) -> Judge:
-    from multicourse.pretrain.judge import corpus_judge
+    from multicourse.soup.scorers.corpus import corpus_judge
 
     run = members[0].run if members[0].run and stage_of(members[0].run.path) == "pretrain" else None
     if not (run or settings.corpus):
@@ -58,7 +60,7 @@ def _corpus_judge(settings: SoupSettings, uniform: Path, members: Sequence[Membe
 
 
 def _task_judge(settings: SoupSettings, uniform: Path, members: Sequence[Member]) -> Judge:
-    from multicourse.finetune.judge import FinetuningJudge, TaskJudge, has_task_head
+    from multicourse.soup.scorers.task import FinetuningJudge, TaskJudge, has_task_head
 
     if has_task_head(uniform) and not (settings.train or settings.finetune):
         exam = EvaluateSettings(**settings.model_dump(include=FOR_A_TASK), model=str(uniform), sample=settings.sample)

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from multicourse.core.files import DamagedFileError
+from multicourse.io.atomic import DamagedFileError
 from multicourse.pretrain.corpus.packing import PackedRows
 from multicourse.pretrain.corpus.store import Documents, open_prepared
 from tests.pretrain.corpus.prose import prepare, sentences, write_lines

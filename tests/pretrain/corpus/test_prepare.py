@@ -12,8 +12,8 @@ import pytest
 from filelock import FileLock
 from transformers import AutoTokenizer
 
-from multicourse.core.errors import InputError
-from multicourse.core.tokenization import load_tokenizer
+from multicourse.errors import InputError
+from multicourse.models.tokenization import load_tokenizer
 from multicourse.pretrain.corpus import tokenising
 from multicourse.pretrain.corpus.prepare import LOCK
 from multicourse.pretrain.corpus.settings import CorpusSettings
@@ -218,7 +218,7 @@ def test_damage_and_newer_formats_are_found_on_opening(tmp_path, text):
 
 
 def test_memory_does_not_grow_with_one_huge_line(tmp_path, vocabulary, monkeypatch):
-    monkeypatch.setattr("multicourse.core.textfiles.FRAGMENT_CHARACTERS", 1 << 14)
+    monkeypatch.setattr("multicourse.io.text.FRAGMENT_CHARACTERS", 1 << 14)
     monkeypatch.setattr("multicourse.pretrain.corpus.split.BLOCK_BYTES", 1 << 14)
     monkeypatch.setattr(tokenising, "PIECE_LENGTH", 1 << 12)
     monkeypatch.setattr(tokenising, "BATCH_CHARACTERS", 1 << 13)

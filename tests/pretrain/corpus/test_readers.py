@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pyarrow import parquet
 
-from multicourse.core import textfiles
-from multicourse.core.errors import InputError
+from multicourse.errors import InputError
+from multicourse.io import text as textfiles
 from multicourse.pretrain.corpus.demo import demo_documents
 from multicourse.pretrain.corpus.pieces import pieces
 from multicourse.pretrain.corpus.readers import Reader

@@ -1,6 +1,6 @@
 import pytest
 
-from multicourse.core.errors import InputError
+from multicourse.errors import InputError
 from multicourse.pretrain.corpus import split
 from tests.pretrain.corpus.prose import ids_of, opened, sentences, write_lines
 

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoConfig, AutoModel, AutoTokenizer
 
-from multicourse.core.errors import InputError
-from multicourse.core.tokenization import load_tokenizer, text_encoder, tokenizer_fingerprint
+from multicourse.errors import InputError
+from multicourse.models.tokenization import load_tokenizer, text_encoder, tokenizer_fingerprint
 from multicourse.pretrain.corpus.pieces import keeps_tokens, pieces
 from multicourse.pretrain.corpus.sample import PIECE_OVERHEAD, lowest_hashes
 from multicourse.pretrain.corpus.settings import CorpusSettings

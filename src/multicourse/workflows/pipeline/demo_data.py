@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from multicourse.core.errors import InputError
-from multicourse.core.table_writing import table_writer
+from multicourse.errors import InputError
+from multicourse.io.writers import table_writer
 from multicourse.pretrain.corpus.demo import modules, prose
 
 NAME = re.compile(r"\bdemo:([\w-]+)")

@@ -10,26 +10,26 @@ import xxhash
 
 from multicourse.analysis.probing import chosen_tasks
 from multicourse.analysis.tasks import read_task
-from multicourse.core.errors import InputError
-from multicourse.core.files import checksum
-from multicourse.core.layout import Layout
-from multicourse.core.tokenization import load_tokenizer, tokenizer_fingerprint
-from multicourse.core.training_settings import RunSettings, TrainingSettings
+from multicourse.config.training import RunSettings, TrainingSettings
 from multicourse.courses.curriculum import Curriculum
+from multicourse.errors import InputError
 from multicourse.finetune.augment.augmenter import Augmenter, require_editable
 from multicourse.finetune.data.training_data import read_training_data
-from multicourse.finetune.export import Origin
 from multicourse.finetune.meta.classes import Classes, split_classes
 from multicourse.finetune.meta.learner import frozen_layers
 from multicourse.finetune.meta.run import layout_of
+from multicourse.finetune.model.export import Origin
+from multicourse.finetune.model.networks import longest_input
 from multicourse.finetune.multitask.mix import read_mix
-from multicourse.finetune.networks import longest_input
-from multicourse.finetune.task import task_names
+from multicourse.finetune.task.task import task_names
+from multicourse.io.atomic import checksum
+from multicourse.models.tokenization import load_tokenizer, tokenizer_fingerprint
 from multicourse.pretrain import start
 from multicourse.pretrain.corpus.settings import TRAIN, CorpusSettings
 from multicourse.pretrain.corpus.sources import DataSet, File, RawSource, find_sources
 from multicourse.pretrain.corpus.store import MANIFEST
-from multicourse.pretrain.recipes import chosen, recipe
+from multicourse.pretrain.tools.ingredient_settings import chosen, recipe
+from multicourse.train.layout import Layout
 from multicourse.workflows.pipeline.plan import TRAINING, Step, in_stage
 from multicourse.workflows.pipeline.settings import PipelineSettings
 from multicourse.workflows.soup import finetuning_for

@@ -9,8 +9,8 @@ import threading
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 
-from multicourse.core.errors import InputError, MulticourseError
-from multicourse.core.signals import handling_stop_signals
+from multicourse.errors import InputError, MulticourseError
+from multicourse.train.signals import handling_stop_signals
 from multicourse.workflows.pipeline.plan import Step
 from multicourse.workflows.pipeline.shelf import is_finished
 

@@ -10,14 +10,14 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from multicourse.core.cluster import world_size
-from multicourse.core.command import imported
-from multicourse.core.console import hushed, printable, say, table
-from multicourse.core.errors import InputError, MulticourseError
-from multicourse.core.files import remove_folder
-from multicourse.core.run_folder import SUMMARY, RunFolder, claim_run_folder, protect_inputs
+from multicourse.config.command import imported
+from multicourse.console import hushed, printable, say, table
+from multicourse.errors import InputError, MulticourseError
+from multicourse.io.atomic import remove_folder
 from multicourse.report.page import write_report
 from multicourse.report.settings import ReportSettings
+from multicourse.runs.folder import SUMMARY, RunFolder, claim_run_folder, protect_inputs
+from multicourse.train.cluster import world_size
 from multicourse.workflows.pipeline.inputs import Inputs
 from multicourse.workflows.pipeline.launching import launch, launcher_words
 from multicourse.workflows.pipeline.plan import COMMANDS, TRAINING, Step, in_stage, own_options, planned

@@ -6,15 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from multicourse.analysis.commands import PROBE
-from multicourse.core.command import Command
-from multicourse.core.errors import InputError
-from multicourse.finetune.commands import FINETUNE, META, MULTITASK
-from multicourse.finetune.task import is_built_in, task_names
-from multicourse.pretrain.commands import INGREDIENTS, PREPARE, PRETRAIN
+from multicourse.commands import FINETUNE, INGREDIENTS, META, MULTITASK, PREPARE, PRETRAIN, PROBE, SOUP
+from multicourse.config.command import Command
+from multicourse.errors import InputError
+from multicourse.finetune.task.task import is_built_in, task_names
 from multicourse.pretrain.corpus.settings import CorpusSettings
-from multicourse.pretrain.recipes import chosen
-from multicourse.workflows.commands import SOUP
+from multicourse.pretrain.tools.ingredient_settings import chosen
 from multicourse.workflows.pipeline.demo_data import placed
 from multicourse.workflows.pipeline.settings import STAGES, PipelineSettings
 

@@ -6,8 +6,8 @@ from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BeforeValidator, PositiveFloat, model_validator
 
-from multicourse.core.settings import Location, Settings, Several, spelled_as_field
-from multicourse.core.training_settings import OptimiserSettings, Precision, Seed
+from multicourse.config.settings import Location, Settings, Several, spelled_as_field
+from multicourse.config.training import OptimiserSettings, Precision, Seed
 
 STAGES = ("prepare", "pretrain", "ingredients", "soup", "multitask", "meta", "finetune", "probe")
 REPORT = "report"

@@ -4,10 +4,10 @@ from pathlib import Path
 
 import xxhash
 
-from multicourse.core.console import say
-from multicourse.core.files import checksum, remove_folder, write_json
-from multicourse.core.run_folder import FORMAT, RECORD, RunFolder, is_run
+from multicourse.console import say
+from multicourse.io.atomic import checksum, remove_folder, write_json
 from multicourse.pretrain.corpus.store import MANIFEST
+from multicourse.runs.folder import FORMAT, RECORD, RunFolder, is_run
 from multicourse.soup.sources import RECIPE
 from multicourse.workflows.pipeline.plan import Step
 from multicourse.workflows.pipeline.settings import STAGES

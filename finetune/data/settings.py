@@ -1,0 +1,44 @@
+"""The options that say how to read labelled data. Imports nothing heavy, so `--help` is quick."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from multicourse.config.settings import Encoding, Location, Settings, Several
+from multicourse.finetune.task.task import KindName
+
+
+class ReadingSettings(Settings):
+    """Reading files. All of these are found out, unless a file is ambiguous."""
+
+    text_field: Annotated[Several[str], Field(max_length=2)] = []
+    """The column that holds the text, or the two of a pair. In a file without a header, its number."""
+    label_field: str | None = None
+    """The column that holds the label, the number, the tags or the answer."""
+    kind: KindName | None = None
+    """The kind of task: classification, regression, ranking, tagging or qa."""
+    encoding: Encoding | None = None
+    """The encoding of files that are not Unicode or Windows-1252, such as cp1251."""
+    decimal: Literal["auto", "point", "comma"] = "auto"
+    """The decimal mark, for a column in which every number looks like 1,234."""
+    sheet: str | None = None
+    """The sheet to read, in a workbook that has several."""
+    skip_bad_lines: bool = False
+    """Skip and count labelled rows that cannot be read, where otherwise the first is an error."""
+
+
+class LabelledSettings(ReadingSettings):
+    """The labelled data."""
+
+    task: Location | None = None
+    """A built-in task or a YAML file. Your own files need none."""
+    data: Location | None = None
+    """A file, the task's folder, or a hub data set as NAME[:CONFIG]. Without it, the task's hub copy."""
+    split: str = "dev"
+    """The part of a folder or data set to use, such as dev_mismatched or test."""
+
+    @model_validator(mode="after")
+    def _check_data(self) -> Self:
+        if not (self.task or self.data):
+            raise ValueError("Give --data, --task or both.")
+        return self

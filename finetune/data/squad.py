@@ -1,0 +1,124 @@
+"""SQuAD and MRQA files as rows of one question each, and the many ways in which a row gives its answers."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+from multicourse.errors import InputError
+from multicourse.finetune.data.names import LABELS, QUESTIONS, TEXTS
+from multicourse.finetune.task.examples import Answer, Example
+from multicourse.io.atomic import new_file
+from multicourse.io.cells import CellError, as_label, as_text, is_blank, parsed
+from multicourse.io.records import Record
+
+ROW_KEYS = {*TEXTS[0], *TEXTS[1], *LABELS[0], *QUESTIONS} - {"description"}  # with one, "data" is only a column
+
+
+def flattened(records: Iterable[Record], source: str) -> Iterator[Record]:
+    """Open up articles, paragraphs and {"data": [...]}. Other records pass as they are."""
+    for line, values in records:
+        if values.keys() == {"header"}:  # MRQA's first line
+            continue
+        try:
+            yield from (Record(line if row is values else 0, row) for row in _rows(values))
+        except (KeyError, TypeError, AttributeError) as error:
+            fault = f"{error} is missing" if isinstance(error, KeyError) else "a part has the wrong type"
+            raise InputError(f"{source}, from line {line}: not in SQuAD's or MRQA's layout: {fault}.") from None
+
+
+def _rows(values: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    inner = values.get("paragraphs", values.get("data"))
+    if isinstance(inner, list) and all(isinstance(item, dict) for item in inner) and ROW_KEYS.isdisjoint(values):
+        for item in inner:
+            yield from _rows(item)
+    elif isinstance(values.get("qas"), list):
+        for question in values["qas"]:
+            yield _question(question, values["context"])
+    elif "detected_answers" in values and "qid" in values:  # MRQA, as the hub has it
+        yield _question(values, values["context"])
+    else:
+        yield values
+
+
+def _question(question: Mapping[str, Any], context: str) -> dict[str, Any]:
+    row = {"id": question.get("qid", question.get("id")), "question": question["question"], "context": context}
+    if question.get("is_impossible") is True:
+        return row | {"answers": []}
+    answers = question.get("answers")
+    if found := _transposed(question.get("detected_answers")):
+        # A span includes its end, and its text can differ from the answer's, which is what gets scored.
+        spans = [span for answer in found for span in _transposed(answer["char_spans"])]
+        start, last = spans[0].values() if isinstance(spans[0], dict) else spans[0]
+        answers = [{"text": text, "span": [start, last + 1]} for text in answers or [found[0]["text"]]]
+    return row if answers is None else row | {"answers": answers}
+
+
+def _transposed(value: Any) -> list[Any]:
+    """`datasets` stores a list of objects as an object of lists."""
+    if isinstance(value, dict) and all(isinstance(column, list) for column in value.values()):
+        columns = {name: column for name, column in value.items() if column}
+        return [dict(zip(columns, cells, strict=False)) for cells in zip(*columns.values(), strict=False)]
+    return [] if is_blank(value) else value if isinstance(value, list) else [value]
+
+
+def as_answers(cell: Any, start: Any, context: str) -> tuple[Answer, ...]:
+    """From a text, a list of texts, SQuAD's list of objects or the hub's object of lists. A blank is no answer."""
+    if isinstance(cell, str) and cell.strip()[:1] in ("[", "{") and cell.strip() not in context:
+        cell = parsed(cell)
+    answers = []
+    for item in _transposed(cell):
+        if isinstance(item, dict) and "text" not in item:
+            raise CellError(f'the answer {repr(item)[:40]} has no "text"')
+        given = item if isinstance(item, dict) else {"text": item, "answer_start": start}
+        if text := as_text(given["text"]).strip():
+            span = tuple(given["span"]) if "span" in given else _located(text, given.get("answer_start"), context)
+            answers.append(Answer(text, span if span and 0 <= span[0] < span[1] <= len(context) else None))
+    return tuple(answers)
+
+
+def exactly_placed(example: Example) -> Example:
+    """With answers that equal their stretch of the context, as SQuAD's must. MRQA's may be only like it."""
+    context, answers = example.texts[1], []
+    for text, span in example.target:
+        if span and context[slice(*span)] != text:
+            span = _located(text, span[0], context) or span
+        answers.append(Answer(context[slice(*span)] if span else text, span))
+    return replace(example, target=tuple(dict.fromkeys(answers)))
+
+
+def write_squad(path: Path, examples: Iterable[Example]) -> None:
+    """Questions without an id, or with another's, are numbered. An answer that has no place starts at -1."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    ids: set[str] = set()
+
+    def entry(example: Example) -> dict[str, Any]:
+        name = example.id or str(len(ids))
+        while name in ids:
+            name += f"-{len(ids)}"
+        ids.add(name)
+        answers = [{"text": text, "answer_start": span[0] if span else -1} for text, span in example.target]
+        return {"id": name, "question": example.texts[0], "answers": answers, "is_impossible": not answers}
+
+    with new_file(path) as partial, partial.open("w", encoding="ascii") as file:
+        file.write('{"version": "v2.0", "data": [')
+        for number, (context, own) in enumerate(groupby(examples, lambda example: example.texts[1])):
+            article = {"title": str(number), "paragraphs": [{"context": context, "qas": list(map(entry, own))}]}
+            file.write(f"{',' * bool(number)}\n{json.dumps(article)}")
+        file.write("\n]}\n")
+
+
+def _located(text: str, start: Any, context: str) -> tuple[int, int] | None:
+    """Where the file says, or else the nearest place that has the text: offsets shift when a file is edited."""
+    stated = int(number) if (number := as_label(start) or "").isdecimal() else None
+    if stated is not None and context.startswith(text, stated):
+        return stated, stated + len(text)
+    words = r"\s+".join(map(re.escape, text.split()))
+    whole = rf"(?<!\w){words}(?!\w)"
+    for pattern in (whole, f"(?i){whole}", f"(?i){words}"):
+        if spans := [match.span() for match in re.finditer(pattern, context)]:
+            return min(spans, key=lambda span: abs(span[0] - (stated or 0)))
+    return None

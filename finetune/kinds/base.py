@@ -1,0 +1,75 @@
+"""What a kind of task must say about itself. Training, evaluating and predicting know nothing else of it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+from torch import Tensor
+
+from multicourse.finetune.kinds.features import Encoder, Feature
+from multicourse.finetune.task.examples import Example, Prediction
+from multicourse.finetune.task.findings import Findings
+
+IGNORED = -100  # torch's target for no loss
+
+
+@dataclass(frozen=True)
+class Usage:
+    """How a model reads and answers. It is saved with the model."""
+
+    seq_len: int
+    overlap: int = 128
+    max_answer_tokens: int = 30
+    threshold: float | None = None  # of the no-answer score. None: always answer
+    bounds: tuple[float, float] | None = None  # of a predicted number
+
+
+@dataclass
+class Kind(ABC):
+    encoder: Encoder
+    usage: Usage
+    labels: list[str] = field(default_factory=list)  # one for each of the model's outputs; two may share a name
+
+    head: ClassVar[str] = "SequenceClassification"  # as in AutoModelFor...
+
+    @abstractmethod
+    def features(self, examples: Sequence[Example]) -> list[Feature]:
+        """In the examples' order, with at least one for each."""
+
+    def logits(self, output: Any) -> Tensor:
+        return output.logits
+
+    @abstractmethod
+    def loss(self, logits: Tensor, features: Sequence[Feature]) -> Tensor:
+        """The sum over the features, which may be none."""
+
+    def count(self, features: Sequence[Feature]) -> int:
+        """What the loss is a sum of."""
+        return len(features)
+
+    @abstractmethod
+    def outputs(self, logits: Tensor, features: Sequence[Feature]) -> list[Any]:
+        """For each feature, the little that `predictions` needs."""
+
+    @abstractmethod
+    def predictions(
+        self, examples: Sequence[Example], features: Sequence[Feature], outputs: Sequence[Any]
+    ) -> list[Prediction]:
+        """One for each example."""
+
+    def check(self, examples: Sequence[Example], features: Sequence[Feature], findings: Findings) -> None:
+        """Report training examples that the model could never get right."""
+        return
+
+    def units(self, examples: Sequence[Example], features: Sequence[Feature]) -> list[list[Feature]]:
+        """What an epoch shuffles, and --batch-size counts."""
+        return [[feature] for feature in features]
+
+    def drawn(self, unit: list[Feature], most: int, key: int) -> list[Feature]:
+        """The features of a unit that one step trains on."""
+        return unit
+
+    def held_out_loss(self, examples: Sequence[Example], predictions: Sequence[Prediction]) -> float | None:
+        """For a loss that is not a sum over single features."""
+        return None

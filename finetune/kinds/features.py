@@ -1,0 +1,118 @@
+"""Model inputs: tokens in their template, long texts in windows, and rows padded into a batch."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from multicourse.errors import InputError
+from multicourse.models.tokenization import text_encoder
+
+TEXTS_AT_ONCE = 512
+PROBE = 2**32 - 1  # an id that no vocabulary has
+MOST_CHARACTERS_IN_A_TOKEN = 200  # far above any real text's mean, so that what is cut off need not be tokenised
+
+
+@dataclass(slots=True)
+class Feature:
+    """One row of a batch. An example has one, or one for each of its windows."""
+
+    example: int
+    ids: np.ndarray
+    second: int  # where the last text of a pair starts, or else the length
+    target: Any = None
+    is_cut: bool = False
+    start: int = 0  # where a window's text starts among `ids`
+    places: Any = None  # of a window: what leads from its tokens back to the text
+
+
+@dataclass(frozen=True, slots=True)
+class Tokens:
+    ids: np.ndarray
+    offsets: np.ndarray  # [tokens, 2] characters
+
+
+class Encoder:
+    """Tokenises texts, in which "[SEP]" is only text, and frames them as the model's own tokenizer would."""
+
+    def __init__(self, tokenizer: Any, config: Any, seq_len: int) -> None:
+        self.seq_len, self.pad_id = seq_len, tokenizer.pad_token_id
+        self.uses_types = "token_type_ids" in tokenizer.model_input_names and getattr(config, "type_vocab_size", 0) > 1
+        self._backend = text_encoder(tokenizer)
+        self._frames = {count: self._frame(count) for count in (1, 2)}
+        if not self._frames[1][0]:
+            raise InputError("The model's tokenizer puts no opening token before a text, which its head would read.")
+
+    def room(self, texts: int) -> int:
+        """How many tokens of text fit into an input."""
+        return self.seq_len - sum(map(len, self._frames[texts]))
+
+    def ids(self, texts: Iterable[str]) -> Iterator[list[int]]:
+        """For texts that will be cut to fit."""
+        for chunk in _chunks(text.strip()[: self.seq_len * MOST_CHARACTERS_IN_A_TOKEN] for text in texts):
+            yield from (encoding.ids for encoding in self._backend.encode_batch_fast(chunk, add_special_tokens=False))
+
+    def tokens(self, texts: Iterable[str]) -> Iterator[Tokens]:
+        for chunk in _chunks(texts):
+            for encoding in self._backend.encode_batch(chunk, add_special_tokens=False):
+                yield Tokens(np.array(encoding.ids, np.int32), np.array(encoding.offsets, np.int32).reshape(-1, 2))
+
+    def framed(self, example: int, *texts: Any, target: Any = None) -> Feature:
+        """One or two texts' ids between the special tokens. The longer is cut first."""
+        room, frame = self.room(len(texts)), self._frames[len(texts)]
+        sizes = [len(text) for text in texts]
+        is_cut = sum(sizes) > room
+        if is_cut and len(texts) == 2:
+            shorter = min(*sizes, room // 2)
+            sizes = [shorter, room - shorter] if sizes[0] <= sizes[1] else [room - shorter, shorter]
+        parts = [
+            part
+            for gap, text, size in zip(frame, texts, sizes, strict=False)
+            for part in (gap, text[: min(size, room)])
+        ]
+        ids = np.concatenate([*parts, frame[-1]], dtype=np.int32, casting="unsafe")
+        start = sum(map(len, parts[:-1]))
+        return Feature(example, ids, start if len(texts) == 2 else len(ids), target, is_cut, start)
+
+    def padded(self, features: Sequence[Feature]) -> dict[str, Tensor]:
+        """With no features, one row that counts for nothing: under ZeRO, every rank must run the model."""
+        features = features or [self.framed(0, [])]
+        lengths = np.array([len(feature.ids) for feature in features])
+        places = np.arange(lengths.max())
+        real = places < lengths[:, None]
+        ids = np.full(real.shape, self.pad_id, np.int64)
+        ids[real] = np.concatenate([feature.ids for feature in features])
+        inputs = {"input_ids": ids, "attention_mask": real.astype(np.int64)}
+        if self.uses_types:
+            seconds = np.array([feature.second for feature in features])
+            inputs["token_type_ids"] = (real & (places >= seconds[:, None])).astype(np.int64)
+        return {name: torch.from_numpy(array) for name, array in inputs.items()}
+
+    def _frame(self, texts: int) -> list[list[int]]:
+        """The special tokens before, between and after the texts, read off a worked example."""
+        blank = [self._backend.encode("", add_special_tokens=False) for _ in range(texts)]
+        for encoding in blank:
+            encoding.pad(1, pad_id=PROBE)
+        gaps: list[list[int]] = [[]]
+        for token in self._backend.post_process(blank[0], blank[1] if texts == 2 else None).ids:
+            if token == PROBE:
+                gaps.append([])
+            else:
+                gaps[-1].append(token)
+        return gaps
+
+
+def windows(length: int, size: int, overlap: int) -> list[range]:
+    """Stretches of at most `size` that cover `range(length)`. Neighbours share `overlap`, or half if that is less."""
+    shared = min(overlap, size // 2)
+    return [range(start, min(start + size, length)) for start in range(0, max(length - shared, 1), size - shared)]
+
+
+def _chunks(texts: Iterable[str]) -> Iterator[list[str]]:
+    remaining = iter(texts)
+    while chunk := list(islice(remaining, TEXTS_AT_ONCE)):
+        yield chunk

@@ -1,0 +1,1 @@
+"""Task models: their heads, and loading and saving them."""

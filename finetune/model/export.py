@@ -1,0 +1,133 @@
+"""Saving a fine-tuned model as a folder that stock transformers loads, with its label names and a model card."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+
+from multicourse.errors import InputError, MulticourseError, first_line
+from multicourse.finetune.kinds.base import Kind
+from multicourse.finetune.kinds.sentences import Regression
+from multicourse.finetune.model.heads import Head, SavedHeads, form_of
+from multicourse.finetune.model.networks import body_fingerprint, longest_input, rescale_output
+from multicourse.finetune.model.task_model import write_record
+from multicourse.finetune.task.task import Task
+from multicourse.io.atomic import new_folder
+from multicourse.models.loading import load_any_config, locate, quiet_transformers
+from multicourse.models.tokenization import load_tokenizer
+from multicourse.train.stage import Metrics
+
+CARD = """\
+---
+library_name: transformers
+tags: [multicourse]
+---
+
+# A model for {task.kind}
+
+{parent}, fine-tuned with multicourse on {summary[train_examples]:,} examples of `{task.name}`. Learning rate \
+{summary[lr]:g}, batch size {summary[batch_size]}, seed {summary[seed]}, inputs of up to {usage.seq_len} tokens. \
+These are the weights of step {summary[best_step]:,} of {summary[steps]:,}.
+
+{loading}
+
+`multicourse predict --model FOLDER --input FILE --out FILE` runs it on a file.{threshold}
+
+The dev set chose the step{also}, so new data will score a little lower.
+
+| Dev metric | Value |
+|---|---|
+"""
+STOCK_LOADING = """\
+```python
+from transformers import AutoModelFor{head}, AutoTokenizer
+
+tokenizer = AutoTokenizer.from_pretrained(folder)
+model = AutoModelFor{head}.from_pretrained(folder)
+```"""
+OWN_LOADING = "transformers' `AutoModel` loads the encoder alone. What sits on it is in heads.safetensors."
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The model that fine-tuning starts from."""
+
+    location: str
+    config: Any
+    tokenizer: Any
+    fingerprint: str
+
+    @staticmethod
+    def of(location: str) -> "Origin":
+        config, tokenizer = load_any_config(location), load_tokenizer(locate(location))
+        if len(tokenizer) > config.vocab_size:
+            raise InputError(
+                f"{location} has a tokenizer of {len(tokenizer):,} tokens and embeds only {config.vocab_size:,}."
+            )
+        return Origin(location, config, tokenizer, body_fingerprint(location))
+
+    @property
+    def public_name(self) -> str:
+        """A model gets shared, and a local path should not go with it."""
+        path = Path(self.location).expanduser()
+        return path.resolve().name if path.exists() else self.location
+
+    @property
+    def quoted_name(self) -> str:
+        return "`" + self.public_name.replace("`", "'") + "`"
+
+
+def export_model(
+    path: Path, network: Any, kind: Kind, task: Task, origin: Origin, summary: Mapping[str, Any], evaluation: Metrics
+) -> None:
+    if isinstance(kind, Regression):
+        rescale_output(network, kind.spread, kind.mean)
+    abstains, is_stock = kind.usage.threshold is not None, form_of(network) == "stock"
+    card = CARD.format(
+        task=task,
+        summary=summary,
+        usage=kind.usage,
+        loading=STOCK_LOADING.format(head=kind.head) if is_stock else OWN_LOADING,
+        parent=origin.quoted_name,
+        threshold=f" It gives no answer where the no-answer score is above {kind.usage.threshold:.3f}."
+        if abstains
+        else "",
+        also=" and that threshold" * abstains,
+    )
+    card += "".join(
+        f"| {name} | {evaluation.get(f'best_{name}', evaluation[name]) or 0:.4f} |\n" for name in task.scored_by
+    )
+    if not is_stock:
+        export_encoder(
+            path, network.base_model, SavedHeads({task.name: Head.of(network, task, kind.usage)}), origin, card
+        )
+        return
+    with _model_folder(path, network, origin, card) as folder:
+        parent = {"name": origin.public_name, "fingerprint": origin.fingerprint, "head_seed": summary["head_seed"]}
+        write_record(folder, task, kind.usage, parent)
+
+
+def export_encoder(path: Path, body: Any, heads: SavedHeads, origin: Origin, card: str) -> None:
+    """A bare encoder, with its heads beside it."""
+    body.config.id2label, body.config.label2id = {0: "LABEL_0", 1: "LABEL_1"}, {"LABEL_0": 0, "LABEL_1": 1}
+    body.config.problem_type = None
+    seen = dict.fromkeys([*heads.seen_classes, *SavedHeads.of(origin.location).seen_classes])
+    heads = replace(heads, seen_classes=list(seen))
+    with _model_folder(path, body, origin, card) as folder:
+        heads.write(folder, {"name": origin.public_name, "fingerprint": origin.fingerprint})
+
+
+@contextmanager
+def _model_folder(path: Path, network: Any, origin: Origin, card: str) -> Iterator[Path]:
+    origin.tokenizer.model_max_length = longest_input(origin.config, origin.tokenizer)
+    try:
+        with quiet_transformers(), new_folder(path) as folder:
+            network.save_pretrained(folder)
+            origin.tokenizer.save_pretrained(folder)
+            (folder / "README.md").write_text(card, encoding="utf-8")
+            yield folder
+    except (OSError, SafetensorError) as error:
+        raise MulticourseError(f"Cannot write the model: {first_line(error)}. The checkpoint is safe.") from error

@@ -1,0 +1,142 @@
+"""The heads that lie beside a bare encoder: heads.json says what each is for, and heads.safetensors holds them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Literal, get_args
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+from transformers import AutoModel
+
+from multicourse.errors import InputError, did_you_mean, first_line
+from multicourse.finetune.kinds.base import Usage
+from multicourse.finetune.model.networks import head_parameters, labelled_config, output_layer, with_head
+from multicourse.finetune.model.own_heads import AnswerNetwork, MeanClassifier
+from multicourse.finetune.task.labels import label_positions, shown
+from multicourse.finetune.task.task import Task
+from multicourse.io.atomic import DamagedFileError, read_versioned_json, write_json
+from multicourse.models.loading import TASK_HEADS_RECORD, TASK_HEADS_WEIGHTS, load_model, locate, model_file
+
+FORMAT = 1
+Form = Literal["stock", "san", "mean"]
+
+
+@dataclass(frozen=True)
+class Head:
+    form: Form
+    task: Task
+    usage: Usage
+    weights: Mapping[str, Tensor]
+
+    @staticmethod
+    def of(network: Any, task: Task, usage: Usage) -> "Head":
+        return Head(form_of(network), task, usage, head_parameters(network))
+
+    def is_same(self, other: Any) -> bool:
+        alike = (self.task.outputs, self.weights.keys()) == (other.task.outputs, other.weights.keys())
+        return alike and all(weight.equal(other.weights[name]) for name, weight in self.weights.items())
+
+    @torch.no_grad()
+    def copy_into(self, network: Any, outputs: Sequence[str]) -> None:
+        """Outputs are matched by their meaning. One that this head lacks keeps the network's own weights."""
+        parameters, last = head_parameters(network), set(output_layer(network).parameters())
+        sources = label_positions(outputs, self.task.outputs)
+        rows = [row for row, source in enumerate(sources) if source is not None]
+        try:
+            for name, parameter in parameters.items():
+                if parameter in last:
+                    parameter[rows] = self.weights[name][[source for source in sources if source is not None]]
+                else:
+                    parameter.copy_(self.weights[name])
+        except (KeyError, IndexError, RuntimeError) as error:
+            raise DamagedFileError(f"The head for {self.task.name} does not fit its encoder ({error}).") from None
+
+
+@dataclass(frozen=True)
+class Adaptation:
+    """How an encoder that was trained on episodes learned to adapt."""
+
+    algorithm: str
+    steps: int
+    rate: float
+    freeze: list[str]
+    head: Mapping[str, Tensor]  # where an episode's head starts
+    rates: Mapping[str, Tensor]  # if they were learned: by parameter, one for each step
+
+
+@dataclass(frozen=True)
+class SavedHeads:
+    heads: Mapping[str, Head]  # by task
+    adaptation: Adaptation | None = None
+    seen_classes: Sequence[str] = ()  # in episodes that trained or chose this encoder, or one that it came from
+
+    @staticmethod
+    def of(location: str) -> "SavedHeads":
+        folder = locate(location)
+        if not (found := model_file(folder, TASK_HEADS_RECORD)):
+            return SavedHeads({})
+        record = read_versioned_json(found, FORMAT)
+        try:
+            tensors = load_file(model_file(folder, TASK_HEADS_WEIGHTS) or found.with_name(TASK_HEADS_WEIGHTS))
+            if not all(tensor.isfinite().all() for tensor in tensors.values()):
+                raise ValueError("some weights are NaN or infinite")
+            heads = {name: _head(own, _under(tensors, f"heads/{name}/")) for name, own in record["heads"].items()}
+            learned: dict[str, Any] = {part: _under(tensors, f"episodes/{part}/") for part in ("head", "rates")}
+            adaptation = Adaptation(**record["episodes"], **learned) if "episodes" in record else None
+            return SavedHeads(heads, adaptation, list(map(str, record["seen_classes"])))
+        except (InputError, AttributeError, KeyError, TypeError, ValueError, OSError, SafetensorError) as error:
+            raise DamagedFileError(f"{found} or the weights beside it are damaged ({first_line(error)}).") from None
+
+    def chosen(self, location: str, asked: str | None, task: str | None) -> Head | None:
+        """The head that --head names, or else the task's own, or else the one that all tasks share."""
+        if asked and asked not in self.heads:
+            known = f"has heads for {shown(list(self.heads))}" if self.heads else "has no heads to choose from"
+            raise InputError(f"--head {asked}: {location} {known}.{did_you_mean(asked, self.heads)}")
+        first, *others = self.heads.values() or [None]
+        lone = first if first and all(map(first.is_same, others)) else None
+        return self.heads.get(asked or task or "", lone)
+
+    def write(self, folder: Path, parent: Mapping[str, Any]) -> None:
+        heads = {
+            name: {"form": head.form, "task": head.task.model_dump(exclude_defaults=True), "usage": asdict(head.usage)}
+            for name, head in self.heads.items()
+        }
+        record = {"heads": heads, "seen_classes": list(self.seen_classes)}
+        parts = {f"heads/{name}": head.weights for name, head in self.heads.items()}
+        if self.adaptation:
+            record["episodes"] = facts = dict(vars(self.adaptation))
+            parts |= {f"episodes/{part}": facts.pop(part) for part in ("head", "rates")}
+        tensors = {f"{part}/{name}": own.detach().cpu().clone() for part in parts for name, own in parts[part].items()}
+        save_file(tensors, folder / TASK_HEADS_WEIGHTS)
+        write_json(folder / TASK_HEADS_RECORD, {"format": FORMAT, **record, "parent": parent})
+
+
+def new_network(
+    location: str, form: Form, head: str, outputs: Sequence[str], tokenizer: Any, dropout: float | None = None
+) -> tuple[Any, bool]:
+    """The encoder under a head of this form, and whether that is a trained one from the model's own weights."""
+    if form == "stock":
+        return with_head(location, head, outputs, dropout)
+    body, _ = load_model(AutoModel, location, config=labelled_config(location, head, outputs, dropout))
+    if form == "mean":
+        return MeanClassifier(body), False
+    if tokenizer.sep_token_id is None:
+        raise InputError(f"{location} has no separator token for the answer network. Use --pair-head plain.")
+    return AnswerNetwork(body, tokenizer.sep_token_id, dropout), False
+
+
+def form_of(network: Any) -> Form:
+    return "san" if isinstance(network, AnswerNetwork) else "mean" if isinstance(network, MeanClassifier) else "stock"
+
+
+def _head(record: Mapping[str, Any], weights: Mapping[str, Tensor]) -> Head:
+    if record["form"] not in get_args(Form):
+        raise ValueError(f"no head has the form {record['form']}")
+    return Head(record["form"], Task(**record["task"]), Usage(**record["usage"]), weights)
+
+
+def _under(tensors: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
+    return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}

@@ -1,0 +1,81 @@
+"""Where training on a task starts: how the task is read, and the network with a new head or a saved one."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from statistics import fmean, pstdev
+from typing import Any
+
+from multicourse.errors import InputError
+from multicourse.finetune.kinds.base import Kind
+from multicourse.finetune.kinds.features import Encoder
+from multicourse.finetune.kinds.sentences import Regression
+from multicourse.finetune.model.export import Origin
+from multicourse.finetune.model.heads import Form, Head, SavedHeads, new_network
+from multicourse.finetune.model.networks import NEW_HEAD_SPREAD, output_layer, renew_output, rescale_output
+from multicourse.finetune.model.settings import WindowSettings
+from multicourse.finetune.model.task_model import KINDS, usage_of
+from multicourse.finetune.task.examples import Example
+from multicourse.finetune.task.labels import label_positions, shown
+from multicourse.finetune.task.task import Task
+
+NEW = "new"  # as --head
+FARTHEST_MEAN, WIDEST_SCALE = 10, 100
+
+
+def training_kind(settings: WindowSettings, task: Task, train: Sequence[Example], origin: Origin) -> Kind:
+    usage = usage_of(settings, task, None, origin.config, origin.tokenizer)
+    usage = replace(usage, threshold=0.0 if task.unanswerable else None)
+    kind = KINDS[task.kind](Encoder(origin.tokenizer, origin.config, usage.seq_len), usage, list(task.labels))
+    if isinstance(kind, Regression):
+        targets = [example.target for example in train]
+        kind.mean, kind.spread = fmean(targets), pstdev(targets) or 1.0
+    return kind
+
+
+def saved_head(origin: Origin, task: Task, asked: str | None = None) -> Head | None:
+    """The head beside the encoder to start from. Unasked, it must have just the task's labels."""
+    saved = SavedHeads.of(origin.location)
+    if (asked == NEW and NEW not in saved.heads) or not (head := saved.chosen(origin.location, asked, task.name)):
+        return None
+    known = [place for place in label_positions(task.outputs, head.task.outputs) if place is not None]
+    if KINDS[head.task.kind].head != KINDS[task.kind].head or head.task.has_labels != task.has_labels:
+        fault = f"is for {head.task.kind}, and the task is {task.kind}"
+    elif head.form == "san" and len(task.text) != 2:
+        fault = "reads a pair of texts, and the task has one"
+    elif task.kind == "regression" and not asked and head.task.name != task.name:
+        fault = "is for another quantity"
+    elif not known or not (asked or len(known) == len(task.outputs) == len(head.task.outputs)):
+        fault = f"has the labels {shown(head.task.labels)}, and the task {shown(task.labels)}"
+    else:
+        return head
+    if asked:
+        raise InputError(f"--head {asked} {fault}.")
+    return None
+
+
+def first_network(
+    origin: Origin, kind: Kind, task: Task, head: Head | None, dropout: float | None, form: Form = "stock"
+) -> tuple[Any, bool]:
+    """The network, and whether its head is trained. `form` is that of a new one, which torch's seed decides."""
+    form = head.form if head else form
+    network, is_trained = new_network(origin.location, form, kind.head, task.outputs, origin.tokenizer, dropout)
+    if head:
+        head.copy_into(network, task.outputs)
+    if (head or is_trained) and isinstance(kind, Regression):
+        rescale_output(network, 1 / kind.spread, -kind.mean / kind.spread)
+        if _is_in_other_units(output_layer(network)):
+            renew_output(network)
+            return network, False
+    return network, bool(head or is_trained)
+
+
+def _is_in_other_units(layer: Any) -> bool:
+    """Of a layer that should now give standard scores. A head for prices would take ages to reach ratings."""
+    size = layer.weight.square().mean().sqrt().item() / NEW_HEAD_SPREAD
+    return abs(layer.bias.item()) > FARTHEST_MEAN or not 1 / WIDEST_SCALE < size < WIDEST_SCALE
+
+
+def tune_threshold(kind: Kind, task: Task, evaluation: dict[str, Any], prefix: str = "") -> None:
+    """Abstain where that did best on dev."""
+    if task.unanswerable:
+        kind.usage = replace(kind.usage, threshold=evaluation[f"{prefix}best_{task.scored_by[0]}_thresh"])

@@ -1,0 +1,1 @@
+"""The commands that run a task model or score its predictions."""

@@ -1,0 +1,83 @@
+"""`multicourse evaluate`: a task model's scores on labelled data."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from multicourse.console import progress_bar
+from multicourse.finetune.data.labelled import LabelledReader, given_task
+from multicourse.finetune.model.task_model import Description, TaskModel
+from multicourse.finetune.predict.files import PredictionFile, row_of
+from multicourse.finetune.predict.inference import described, running
+from multicourse.finetune.predict.settings import EvaluateSettings
+from multicourse.finetune.task.examples import Example, Prediction
+from multicourse.finetune.task.findings import Findings
+from multicourse.finetune.task.labels import found_labels, match_outputs, renamed
+from multicourse.finetune.task.metrics import result
+from multicourse.finetune.task.subsets import sample
+from multicourse.finetune.task.task import Task
+
+
+class Exam(NamedTuple):
+    """Labelled data, matched with a model that is not loaded yet."""
+
+    model: Description
+    task: Task
+    labels: list[str]  # of the model's outputs, in the task's spelling
+    examples: list[Example]
+    findings: Findings
+
+
+def evaluate_model(settings: EvaluateSettings) -> dict[str, Any]:
+    """Score a model on a task's split or on a file. Under a launcher, every rank calls it."""
+    model, task, labels, examples, findings = read_exam(settings)
+    out = PredictionFile(Path(settings.out).expanduser(), task.kind, labels) if settings.out else None
+    if out:
+        out.require_free(settings.overwrite, *{example.source for example in examples})
+        expect_all(out, examples)
+    with running(settings, model, task, labels) as ready:
+        predictions = predictions_of(ready, examples, findings, settings.batch_size)
+        if out:
+            ready.cluster.on_main(lambda: write_all(out, examples, predictions))
+    facts = {"precision": ready.precision, "world_size": ready.cluster.size, "data": findings}
+    threshold = {"threshold": ready.kind.usage.threshold} if task.kind == "qa" else {}
+    return {"task": task.name, "kind": task.kind} | result(task, examples, predictions) | threshold | facts
+
+
+def read_exam(settings: EvaluateSettings) -> Exam:
+    given = given_task(settings.task)
+    model = described(settings, given, settings.kind)
+    reader = LabelledReader(settings, given or model.task.as_hint(), declared=given is not None)
+    examples = reader.chosen(settings)
+    if settings.sample:
+        labelled = [example for example in examples if example.target is not None]
+        examples = sample(labelled, reader.task.kind, settings.seed, settings.sample)
+
+    task, labels = reader.task, renamed(model.labels, settings.label_map)
+    if task.has_labels:
+        labels = match_outputs(labels, task.labels or found_labels(examples), declared=reader.declares_labels)
+        reader.findings.unknown_labels(examples, labels, "the model lacks")
+        if not reader.declares_labels and len(set(labels)) > 1:
+            task = task.replace(labels=list(dict.fromkeys(labels)))
+    if task.kind == "qa":
+        task = task.replace(unanswerable=bool(given and given.unanswerable) or any(not row.target for row in examples))
+    return Exam(model, task, labels, examples, reader.findings)
+
+
+def predictions_of(
+    model: TaskModel, examples: Sequence[Example], findings: Findings, batch_size: int | None = None
+) -> list[Prediction]:
+    with progress_bar("evaluating", visible=model.cluster.is_main) as show:
+        predictions, cut = model.predict(examples, batch_size, show)
+    findings.truncated(cut, len(examples), "rows", model.kind.usage.seq_len)
+    return predictions
+
+
+def expect_all(out: PredictionFile, examples: Sequence[Example]) -> None:
+    for example in examples:
+        out.expect(row_of(example, out.kind), example)
+
+
+def write_all(out: PredictionFile, examples: Sequence[Example], predictions: Sequence[Prediction]) -> None:
+    with out.writing() as write:
+        write([row_of(example, out.kind) for example in examples], examples, predictions)

@@ -1,0 +1,132 @@
+"""Writing predictions: as further columns of their rows, or for answers in SQuAD's official form."""
+
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from multicourse.errors import InputError
+from multicourse.finetune.task.examples import Example, Prediction
+from multicourse.finetune.task.metrics import has_entities
+from multicourse.io.atomic import new_file, require_free
+from multicourse.io.records import folded
+from multicourse.io.writers import as_text, require_writable, table_writer
+
+ADDED: dict[str, dict[str, type]] = {
+    "classification": {"prediction": str, "confidence": float},
+    "regression": {"prediction": float},
+    "ranking": {"prediction": float},
+    "tagging": {"words": list, "prediction": list, "entities": list},
+    "qa": {"prediction": str, "confidence": float, "start": int, "end": int, "no_answer_score": float},
+}
+BESIDE_ANSWERS = {"confidence": "confidences", "no_answer_score": "no-answer"}
+
+Row = Mapping[str, Any]
+Write = Callable[[Sequence[Row], Sequence[Example], Sequence[Prediction]], None]
+
+
+@dataclass
+class PredictionFile:
+    """Is shown every row before the model runs, so that whatever cannot be written is refused at the start."""
+
+    path: Path
+    kind: str
+    labels: Sequence[str]
+    with_probabilities: bool = False
+    rows: int = 0
+    _columns: dict[str, set[type]] = field(default_factory=dict)
+    _longest: int = 0
+    _ids: set[str] = field(default_factory=set)
+
+    @property
+    def is_official(self) -> bool:
+        return self.kind == "qa" and self.path.suffix.lower() == ".json"
+
+    @property
+    def paths(self) -> list[Path]:
+        beside = BESIDE_ANSWERS.values() if self.is_official else ()
+        return [self.path, *(self.path.with_suffix(f".{name}.json") for name in beside)]
+
+    def require_free(self, overwrite: bool, *inputs: str) -> None:
+        require_writable(self.path)
+        for path in self.paths:
+            if any(path.resolve() == Path(source).expanduser().resolve() for source in inputs):
+                raise InputError(f"--out {path} is also the input. Choose another file.")
+            require_free(path, overwrite)
+
+    def expect(self, row: Row, example: Example) -> None:
+        if self.is_official:
+            if (name := question_id(example, self.rows)) in self._ids:
+                raise InputError(
+                    f"{example.source} has the id {name} twice. Mend that, or write a table, such as .jsonl."
+                )
+            self._ids.add(name)
+        self.rows += 1
+        for column, value in row.items():
+            types = self._columns.setdefault(column, set())
+            if value is not None:
+                types.add(str if isinstance(value, int) and abs(value) >= 2**63 else type(value))
+        if self.path.suffix.lower() == ".xlsx":
+            require_writable(self.path, self.rows, max((len(as_text(value)) for value in row.values()), default=0))
+
+    @contextmanager
+    def writing(self) -> Iterator[Write]:
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        with self._official() if self.is_official else self._table() as write:
+            yield write
+
+    @contextmanager
+    def _table(self) -> Iterator[Write]:
+        added = {name: own for name, own in ADDED[self.kind].items() if name != "entities" or has_entities(self.labels)}
+        chances = [f"probability_{label}" for label in dict.fromkeys(self.labels) if self.with_probabilities]
+        added |= dict.fromkeys(chances, float)
+        names = {}
+        for column in self._columns:  # one that has a name of ours is kept, under another
+            names[column] = column
+            while folded(names[column]) in map(folded, added) or (
+                names[column] != column and names[column] in self._columns
+            ):
+                names[column] = f"input_{names[column]}"
+        columns = {names[column]: types for column, types in self._columns.items()}
+
+        def completed(row: Row, prediction: Prediction) -> dict[str, Any]:
+            cells = {"prediction": prediction.value, **prediction.details}
+            cells |= zip(chances, prediction.probabilities.tolist() if chances else (), strict=True)
+            return {names[column]: value for column, value in row.items()} | {name: cells[name] for name in added}
+
+        with table_writer(self.path, columns | {name: {own} for name, own in added.items()}) as write:
+            yield lambda rows, _, predictions: write(list(map(completed, rows, predictions)))
+
+    @contextmanager
+    def _official(self) -> Iterator[Write]:
+        with ExitStack() as stack:
+            partials = [stack.enter_context(new_file(path)) for path in self.paths]
+            files = [stack.enter_context(partial.open("w", encoding="ascii")) for partial in partials]
+            written = 0
+
+            def write(_: Sequence[Row], examples: Sequence[Example], predictions: Sequence[Prediction]) -> None:
+                nonlocal written
+                for example, prediction in zip(examples, predictions, strict=True):
+                    values = [prediction.value, *(prediction.details[name] for name in BESIDE_ANSWERS)]
+                    key = json.dumps(question_id(example, written))
+                    for file, value in zip(files, values, strict=True):
+                        file.write(f"{',' if written else '{'}\n  {key}: {json.dumps(value)}")
+                    written += 1
+
+            yield write
+            for file in files:
+                file.write("\n}\n")
+
+
+def question_id(example: Example, position: int) -> str:
+    return str(position) if example.id is None else example.id
+
+
+def row_of(example: Example, kind: str) -> dict[str, Any]:
+    """An example, for a file that shows it beside its prediction."""
+    names = {"qa": ("question", "context"), "ranking": ("query", "candidate")}.get(kind, ("text", "text_pair"))
+    target = {"answers": [answer.text for answer in example.target]} if kind == "qa" else {"label": example.target}
+    identity = {} if example.id is None else {"id": example.id}
+    return identity | dict(zip(names, example.texts, strict=False)) | target

@@ -1,0 +1,32 @@
+"""What `evaluate`, `predict` and `submission` share: a model that is ready to run."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+
+from multicourse.finetune.kinds.base import Usage
+from multicourse.finetune.model.task_model import Description, TaskModel, usage_of
+from multicourse.finetune.predict.settings import InferenceSettings
+from multicourse.finetune.task.task import KindName, Task
+from multicourse.train.cluster import join_cluster
+from multicourse.train.hardware import choose_precision, explaining_memory_errors, local_device
+
+
+def described(settings: InferenceSettings, task: Task | None, kind: KindName | None) -> Description:
+    return Description.of(settings.model, task.kind if task else kind, settings.head, task.name if task else None)
+
+
+@contextmanager
+def running(settings: InferenceSettings, model: Description, task: Task, labels: Sequence[str]) -> Iterator[TaskModel]:
+    """`labels` name the model's outputs. Under a launcher, the ranks share the work."""
+    precision = choose_precision(settings.precision, local_device())
+    usage = usage_for(settings, model, task)
+    with explaining_memory_errors("Lower --batch-size or --seq-len."), join_cluster() as cluster:
+        yield model.load(usage, labels, precision, cluster)
+
+
+def usage_for(settings: InferenceSettings, model: Description, task: Task) -> Usage:
+    usage = usage_of(settings, task, model.usage, model.config, model.tokenizer)
+    if settings.threshold is not None:
+        return replace(usage, threshold=settings.threshold)
+    return replace(usage, threshold=0.0) if model.usage is None and task.unanswerable else usage

@@ -1,0 +1,95 @@
+"""`multicourse predict`: a model's predictions for a file of any size, in the order of its rows."""
+
+import time
+from collections.abc import Iterator
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+from multicourse.console import counted, progress_bar, say
+from multicourse.errors import InputError
+from multicourse.finetune.data.columns import find_columns
+from multicourse.finetune.data.labelled import given_task
+from multicourse.finetune.data.reading import ExampleReader
+from multicourse.finetune.data.table import Table, open_file
+from multicourse.finetune.predict.files import PredictionFile, Row
+from multicourse.finetune.predict.inference import described, running
+from multicourse.finetune.predict.settings import PredictSettings
+from multicourse.finetune.task.examples import Example
+from multicourse.finetune.task.findings import Findings
+from multicourse.finetune.task.labels import match_outputs, renamed
+from multicourse.io.text import refuse
+
+CHUNK_ROWS, CHUNK_CHARACTERS = 8192, 4_000_000  # held at once, and sorted by length
+
+
+def predict_file(settings: PredictSettings) -> dict[str, Any]:
+    """Write each row with its prediction. Under a launcher, every rank calls it."""
+    if settings.skip_bad_lines:
+        raise InputError("--skip-bad-lines is for labelled data. `predict` gives every row a prediction, or none.")
+    given = given_task(settings.task)
+    model = described(settings, given, settings.kind)
+    task, labels = given or model.task.as_hint(), renamed(model.labels, settings.label_map)
+    if given and given.labels:
+        labels = match_outputs(labels, given.labels, declared=True)
+    if settings.probabilities and task.kind != "classification":
+        raise InputError(f"--probabilities is for classification, and this is a model for {task.kind}.")
+    out = PredictionFile(Path(settings.out).expanduser(), task.kind, labels, settings.probabilities)
+    out.require_free(settings.overwrite, settings.input)
+
+    table = open_file(settings.input, settings, task, labelled=False)
+    columns = find_columns(table, settings, task, task.kind, labelled=False)
+    reader, findings = ExampleReader(table, columns, task.kind), Findings()
+    _look_through(table, reader, out, findings)
+    size_and_header = counted(out.rows, "row") + " and no header" * (not table.has_header)
+    say(f"{table.name}: {size_and_header}. Text: {', '.join(columns.text)}.")
+
+    with (
+        running(settings, model, task, labels) as ready,
+        out.writing() if ready.cluster.is_main else nullcontext() as write,
+        progress_bar("predicting", visible=ready.cluster.is_main) as show,
+    ):
+        started, done, cut = time.perf_counter(), 0, 0
+        for rows, examples in _chunks(table, reader):
+
+            def advance(share: float, _: str, before: int = done, size: int = len(rows)) -> None:
+                show((before + share * size) / out.rows, f"of {out.rows:,} rows")
+
+            predictions, chunk_cut = ready.predict(examples, settings.batch_size, advance)
+            if write:
+                write(rows, examples, predictions)
+            done, cut = done + len(rows), cut + chunk_cut
+    findings.truncated(cut, done, "rows", ready.kind.usage.seq_len)
+    say(f"Wrote {', '.join(map(str, out.paths))}")
+    speed = done / (time.perf_counter() - started)
+    return {"examples": done, "out": str(out.path), "examples_per_second": speed, "data": findings}
+
+
+def _look_through(table: Table, reader: ExampleReader, out: PredictionFile, findings: Findings) -> None:
+    """Reading is cheap beside the model, and finds a bad last line before hours are spent on the others."""
+    empty, first, blank, next_line = 0, "", 0, table.first_line
+    for record in table.read(refuse):
+        if table.is_grid:
+            blank += max(record.line - next_line, 0)
+            next_line = record.line + 1 + sum(str(value).count("\n") for value in record.values.values())
+        example = reader.unlabelled(record)
+        out.expect(record.values, example)
+        if not all(map(str.strip, example.texts)):
+            empty, first = empty + 1, first or example.place
+    findings.add("blank_lines", blank, f"{blank:,} blank lines between the rows are not in the output.")
+    findings.add("empty_texts", empty, f"Rows with an empty text get a prediction too: {empty:,}, from {first}.")
+
+
+def _chunks(table: Table, reader: ExampleReader) -> Iterator[tuple[list[Row], list[Example]]]:
+    rows: list[Row] = []
+    examples: list[Example] = []
+    characters = 0
+    for record in table.read(refuse):
+        rows.append(record.values)
+        examples.append(reader.unlabelled(record))
+        characters += sum(len(value) for value in record.values.values() if isinstance(value, str | list))
+        if len(rows) == CHUNK_ROWS or characters > CHUNK_CHARACTERS:
+            yield rows, examples
+            rows, examples, characters = [], [], 0
+    if rows:
+        yield rows, examples

@@ -1,1 +1,0 @@
-"""Extractive question answering: its files, its spans and its official scores."""

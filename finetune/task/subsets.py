@@ -1,0 +1,124 @@
+"""Drawing examples: a held-out part, a fraction, K shots or a sample. No draw depends on the order of the rows."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+import xxhash
+
+from multicourse.errors import InputError
+from multicourse.finetune.task.examples import COPY_MARK, Example
+
+Group = list[int]  # the positions of examples that stay together
+
+MOST_HELD_OUT, FEW = 5000, 500
+
+
+def hold_out(examples: Sequence[Example], kind: str, share: float | None) -> tuple[list[Example], list[Example]]:
+    """Train and dev, the same for every seed. Equal texts, a query's candidates and a passage stay on one side.
+
+    So do an example's copies from `augment`.
+    """
+    share = share or (0.2 if len(examples) < FEW else min(0.1, MOST_HELD_OUT / len(examples)))
+    parts = {"qa": slice(1, 2), "ranking": slice(1)}.get(kind, slice(None))
+    firsts: dict[tuple[str, str], Example] = {}
+    for example in examples:
+        if example.id and COPY_MARK in example.id:
+            firsts.setdefault(_family(example), example)
+    firsts |= {_family(own): own for own in examples if own.id and COPY_MARK not in own.id and _family(own) in firsts}
+    groups = _grouped(examples, lambda example: _plain(firsts.get(_family(example), example).texts[parts]))
+    held: set[int] = set()
+    # The first of each class is left for training.
+    for group in _interleaved([groups[1:] for groups in _strata(examples, groups, kind, seed=0)], first_of_each=False):
+        if len(held) >= max(round(share * len(examples)), 1):
+            break
+        held.update(group)
+    if not held:
+        raise InputError(
+            f"{examples[0].source} has too few different examples to hold any out. Add some, or give --dev."
+        )
+    return [row for at, row in enumerate(examples) if at not in held], [examples[at] for at in sorted(held)]
+
+
+def subset(
+    examples: Sequence[Example], kind: str, seed: int, *, fraction: float | None = None, shots: int | None = None
+) -> list[Example]:
+    """Classes keep their shares, and each has an example. With one seed, a smaller subset lies within a larger."""
+    if not (fraction or shots):
+        return list(examples)
+    strata = _strata(examples, _units(examples, kind), kind, seed)
+    if shots:
+        return _taken(examples, [group for groups in strata for group in groups[:shots]])
+    ordered = _interleaved(strata, first_of_each=True)
+    return _taken(examples, ordered[: max(round((fraction or 1) * len(ordered)), len(strata))])
+
+
+def sample(examples: Sequence[Example], kind: str, seed: int, size: int) -> list[Example]:
+    (groups,) = _strata(examples, _units(examples, kind), "any", seed)
+    return _taken(examples, groups[:size])
+
+
+def without_copies(examples: Sequence[Example]) -> list[Example]:
+    """One of each example that `augment` copied: the original, if it is there."""
+    copied = {_family(example) for example in examples if COPY_MARK in (example.id or "")}
+    kept: dict[object, Example] = {}
+    for at, example in sorted(enumerate(examples), key=lambda pair: pair[1].id or ""):
+        kept.setdefault(_family(example) if _family(example) in copied else at, example)
+    return list(kept.values())
+
+
+def by_query(examples: Sequence[Example]) -> list[Group]:
+    return list(_units(examples, "ranking").values())
+
+
+def passage_key(question: Example) -> str:
+    return _plain(question.texts[1:])
+
+
+def _plain(texts: Sequence[str]) -> str:
+    return " ".join("\0".join(texts).casefold().split())
+
+
+def _family(example: Example) -> tuple[str, str]:
+    return example.source, (example.id or "").partition(COPY_MARK)[0]
+
+
+def _units(examples: Sequence[Example], kind: str) -> dict[str, Group]:
+    if kind == "ranking":
+        return _grouped(examples, lambda example: example.texts[0].strip())
+    repeats: dict[int, int] = defaultdict(int)
+
+    def unique(example: Example) -> str:
+        digest = xxhash.xxh3_64_intdigest("\0".join(example.texts).encode())
+        repeats[digest] += 1
+        return f"{digest} {repeats[digest]}"
+
+    return _grouped(examples, unique)
+
+
+def _grouped(examples: Sequence[Example], key: Callable[[Example], str]) -> dict[str, Group]:
+    groups = defaultdict(list)
+    for position, example in enumerate(examples):
+        groups[key(example)].append(position)
+    return groups
+
+
+def _strata(examples: Sequence[Example], groups: dict[str, Group], kind: str, seed: int) -> list[list[Group]]:
+    """The groups of each class, or all as one class, in the seed's shuffle."""
+    strata = defaultdict(list)
+    for key in sorted(groups, key=lambda key: xxhash.xxh3_64_intdigest(key.encode(), seed)):
+        strata[min(examples[at].target for at in groups[key]) if kind == "classification" else ""].append(groups[key])
+    return list(strata.values())
+
+
+def _interleaved(strata: list[list[Group]], *, first_of_each: bool) -> list[Group]:
+    """An order in which every beginning has the classes in their shares."""
+    placed = [
+        (0 if first_of_each and not rank else (rank + 0.5) / len(groups), group)
+        for groups in strata
+        for rank, group in enumerate(groups)
+    ]
+    return [group for _, group in sorted(placed, key=lambda pair: pair[0])]
+
+
+def _taken(examples: Sequence[Example], groups: list[Group]) -> list[Example]:
+    return [examples[position] for position in sorted(position for group in groups for position in group)]

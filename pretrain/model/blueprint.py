@@ -1,0 +1,79 @@
+"""All that is needed to rebuild a run's networks, without their weights. A run folder keeps it in blueprint/."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoConfig
+
+from multicourse.io.atomic import new_folder, read_versioned_json, write_json
+from multicourse.models.loading import load_config
+from multicourse.models.tokenization import load_tokenizer
+from multicourse.pretrain.model.settings import ShapeSettings
+
+FORMAT = 2
+FOLDER, DESCRIPTION = "blueprint", "blueprint.json"
+PLAIN = "sharing", "findings", "shared_head", "inherited", "word_head", "repeat_head"
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    encoder: Any  # transformers configs
+    generator: Any
+    tokenizer: Any
+    sharing: str  # tied, disentangled, none, or whole: the encoder is the generator's body
+    findings: dict[str, str]  # for each course, the word for a token that it flags
+    shared_head: bool
+    inherited: list[str]  # the parts that came trained: discriminator, generator, heads.<name>
+    word_head: bool = False  # for corrective language modelling
+    repeat_head: bool = False
+
+    def save(self, run: Path) -> None:
+        with new_folder(run / FOLDER) as folder:
+            self.encoder.save_pretrained(folder / "discriminator")
+            self.generator.save_pretrained(folder / "generator")
+            self.tokenizer.save_pretrained(folder)
+            plain = {name: getattr(self, name) for name in PLAIN}
+            write_json(folder / DESCRIPTION, {"format": FORMAT, **plain})
+
+    @staticmethod
+    def load(run: Path) -> "Blueprint":
+        folder = run / FOLDER
+        plain = read_versioned_json(folder / DESCRIPTION, FORMAT)
+        del plain["format"]
+        configs = (load_config(str(folder / part)) for part in ("discriminator", "generator"))
+        return Blueprint(next(configs), next(configs), load_tokenizer(str(folder)), **plain)
+
+
+def new_config(shape: ShapeSettings, tokenizer: Any, layers: int, width: int) -> Any:
+    """The config of a new encoder, or of its generator, which differs in `layers` and `width`."""
+    gated = shape.architecture == "modernbert"
+    feed_forward = shape.feed_forward_width or (shape.width * 3 // 2 if gated else shape.width * 4)
+    common = {
+        "vocab_size": len(tokenizer),
+        "num_hidden_layers": layers,
+        "hidden_size": width,
+        "num_attention_heads": shape.heads * width // shape.width,
+        "intermediate_size": feed_forward * width // shape.width,
+        "max_position_embeddings": shape.max_positions,
+        "initializer_range": shape.init_std,
+        "pad_token_id": tokenizer.pad_token_id,
+        "bos_token_id": tokenizer.cls_token_id,
+        "eos_token_id": tokenizer.sep_token_id,
+    }
+    own: dict[str, dict[str, Any]] = {
+        "electra": {"embedding_size": shape.embedding_width or shape.width},
+        "mpnet": {"max_position_embeddings": shape.max_positions + 2},  # its positions start at 2
+        "modernbert": {
+            "cls_token_id": tokenizer.cls_token_id,
+            "sep_token_id": tokenizer.sep_token_id,
+            "local_attention": shape.local_window,
+            # Counted from the top, so that even a generator of one layer sees where a swapped token went.
+            "layer_types": [
+                "sliding_attention" if above % shape.global_every else "full_attention"
+                for above in reversed(range(layers))
+            ],
+            "classifier_pooling": "mean",  # no loss teaches the opening token to sum up the text
+        },
+    }
+    return AutoConfig.for_model(shape.architecture, **common | own[shape.architecture])

@@ -1,0 +1,79 @@
+"""The encoder's heads, and the two files in an exported encoder's folder that hold those for detection."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+
+from multicourse.errors import first_line
+from multicourse.io.atomic import DamagedFileError, read_versioned_json, write_json
+from multicourse.models.loading import HEADS_RECORD, HEADS_WEIGHTS
+
+FORMAT = 1
+INITIAL_SPREAD = 0.02
+
+
+class DetectionHead(nn.Module):
+    """ELECTRA's head, with its names: is this token tampered with?"""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.dense, self.dense_prediction = nn.Linear(width, width), nn.Linear(width, 1)
+        for layer in (self.dense, self.dense_prediction):
+            nn.init.normal_(layer.weight, std=INITIAL_SPREAD)
+            nn.init.zeros_(layer.bias)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        """[rows, length, width] -> logits [rows, length]"""
+        return self.dense_prediction(nn.functional.gelu(self.dense(hidden))).squeeze(-1)
+
+
+class WordHead(nn.Module):
+    """For corrective language modelling: which token belongs here? It reads them off the encoder's own table."""
+
+    def __init__(self, width: int, table: Tensor) -> None:
+        super().__init__()
+        words, table_width = table.shape
+        self.dense, self.norm = nn.Linear(width, table_width), nn.LayerNorm(table_width)
+        self.bias = nn.Parameter(torch.zeros(words))
+        nn.init.normal_(self.dense.weight, std=INITIAL_SPREAD)
+        nn.init.zeros_(self.dense.bias)
+
+    def forward(self, states: Tensor, embedding: Any) -> Tensor:
+        """The table is read inside this call, where ZeRO-3 knows to gather it."""
+        return nn.functional.linear(self.norm(nn.functional.gelu(self.dense(states))), embedding.weight, self.bias)
+
+
+class DetectionHeads(nn.Module):
+    def __init__(self, findings: dict[str, str], width: int, shared: bool) -> None:
+        super().__init__()
+        self.findings, self.width, self.shared = findings, width, shared
+        for name in self.names(findings):
+            self.add_module(name, DetectionHead(width))
+
+    def names(self, courses: Iterable[str]) -> list[str]:
+        return ["shared_head"] if self.shared else [f"{course}_head" for course in courses]
+
+    def of(self, course: str) -> nn.Module:
+        return self.get_submodule(self.names([course])[0])
+
+    def save(self, folder: Path) -> None:
+        save_file(self.state_dict(), folder / HEADS_WEIGHTS)
+        write_json(
+            folder / HEADS_RECORD,
+            {"format": FORMAT, "findings": self.findings, "width": self.width, "shared": self.shared},
+        )
+
+    @staticmethod
+    def load(folder: Path) -> "DetectionHeads":
+        description = read_versioned_json(folder / HEADS_RECORD, FORMAT)
+        try:
+            heads = DetectionHeads(description["findings"], description["width"], description["shared"])
+            heads.load_state_dict(load_file(folder / HEADS_WEIGHTS))
+        except (OSError, KeyError, RuntimeError, SafetensorError) as error:
+            raise DamagedFileError(f"{folder / HEADS_WEIGHTS} is missing or damaged ({first_line(error)}).") from error
+        return heads

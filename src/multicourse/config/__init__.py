@@ -1,0 +1,1 @@
+"""Typed settings, and the commands that are made from them."""

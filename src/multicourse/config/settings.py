@@ -1,0 +1,228 @@
+"""Typed settings, layered from presets, YAML files and flags. Imports nothing heavy, so `--help` is quick."""
+
+import codecs
+import json
+import keyword
+import os
+from collections import Counter
+from collections.abc import Mapping
+from functools import partial
+from importlib import resources
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Self, TypeVar, get_args
+
+import yaml
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+)
+from pydantic_core import ErrorDetails
+
+from multicourse.errors import InputError, did_you_mean, first_line
+
+CONFIG_FORMAT = 1
+MAX_CONFIG_BYTES = 1 << 20
+
+Item = TypeVar("Item")
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str | int | float | os.PathLike) else value
+
+
+def _split_commas(value: Any) -> Any:
+    value = _listed(value)
+    if not isinstance(value, list | tuple):
+        return value
+    return [part.strip() for item in value for part in str(item).split(",") if part.strip()]
+
+
+def _split_pairs(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return value
+    pairs = [pair.partition("=") for pair in _split_commas(value)]
+    if not all(equals for _, equals, _ in pairs):
+        raise ValueError("write it as name=value,name=value")
+    return {name.strip(): item.strip() for name, _, item in pairs}
+
+
+def _path_as_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _known_encoding(encoding: str) -> str:
+    try:
+        "".encode(encoding)
+    except (LookupError, UnicodeError):
+        raise ValueError("no such text encoding") from None
+    return codecs.lookup(encoding).name
+
+
+Encoding = Annotated[str, AfterValidator(_known_encoding)]
+Location = Annotated[str, BeforeValidator(_path_as_text)]  # a path or a hub name
+Several = Annotated[list[Item], BeforeValidator(_listed)]  # a b c
+CommaList = Annotated[list[Item], BeforeValidator(_split_commas)]  # a,b,c
+NamedValues = Annotated[dict[str, Item], BeforeValidator(_split_pairs)]  # a=1,b=2
+
+
+def flag(name: str) -> str:
+    return "--" + name.removesuffix("_").replace("_", "-")
+
+
+def spelled_as_field(key: Any) -> str:
+    name = str(key).lower().replace("-", "_")
+    return name + "_" * keyword.iskeyword(name)  # the field of --from is from_
+
+
+class Settings(BaseModel):
+    """A command's options. Each field is a flag and a YAML key, and its docstring is its help."""
+
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        validate_default=True,
+        use_attribute_docstrings=True,
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        defer_build=True,
+    )
+
+    preset_package: ClassVar[str | None] = None
+    positional: ClassVar[str | None] = None  # the field that the command line takes without a flag
+    supersedes: ClassVar[dict[str, str]] = {}  # giving the key unsets what an earlier layer gave for the value
+
+    def __init__(self, **values: Any) -> None:
+        try:
+            super().__init__(**(self.implied_by(values) | values))
+        except ValidationError as error:
+            raise InputError("\n".join(self._explain(fault) for fault in error.errors())) from None
+
+    @classmethod
+    def load(cls, *configs: str | os.PathLike[str], **overrides: Any) -> Self:
+        """Layer presets and YAML files, in order, with keyword overrides on top."""
+        presets = cls.presets()
+        values: dict[str, Any] = {}
+        chosen_by_user = set(overrides)
+        for config in (os.fspath(config) for config in configs):
+            layer = cls._read_layer(config, presets)
+            values = cls._layered(values, layer)
+            if config not in presets:
+                chosen_by_user |= set(layer)
+        values = cls._layered(values, overrides)
+        implied = {name: value for name, value in cls.implied_by(values).items() if name not in chosen_by_user}
+        return cls(**(values | implied))
+
+    @classmethod
+    def implied_by(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Defaults that follow from other settings. They beat presets, and lose to the user's files and flags."""
+        return {}
+
+    @classmethod
+    def presets(cls) -> dict[str, Path]:
+        return packaged_files(cls.preset_package, ".yaml") if cls.preset_package else {}
+
+    def replace(self, **changes: Any) -> Self:
+        """A checked copy with some settings changed."""
+        return type(self)(**self._layered(self.model_dump(), changes))
+
+    def to_yaml(self) -> str:
+        values = {name.removesuffix("_"): value for name, value in self.model_dump().items()}
+        return yaml.safe_dump({"format": CONFIG_FORMAT, **values}, sort_keys=False, allow_unicode=True)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _refuse_slips(cls, value: Any, info: ValidationInfo) -> Any:
+        # An unset shell variable must not come to mean the current folder, or the default.
+        if value == "" or value == [""]:
+            raise ValueError("it is empty")
+        annotation = cls.model_fields[str(info.field_name)].annotation
+        if isinstance(value, bool) and bool not in (annotation, *get_args(annotation)):
+            raise ValueError("it takes a value, and is not a switch")  # `dropout: yes` would otherwise be 1
+        return value
+
+    @classmethod
+    def _layered(cls, below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
+        superseded = {cls.supersedes.get(name) for name in above}
+        return {name: value for name, value in below.items() if name not in superseded} | dict(above)
+
+    @classmethod
+    def _read_layer(cls, config: str, presets: Mapping[str, Path]) -> dict[str, Any]:
+        path = presets.get(config, Path(config))
+        if not path.is_file():
+            known = f" The presets are {', '.join(presets)}." if presets else ""
+            raise InputError(f"--config {config}: no such preset or file.{known}")
+        layer = {spelled_as_field(key): value for key, value in read_mapping(path).items()}
+        if layer.pop("format", CONFIG_FORMAT) != CONFIG_FORMAT:
+            raise InputError(f"{config} has a format from a newer multicourse. Upgrade to read it.")
+        for key in layer:
+            if key not in cls.model_fields:
+                raise InputError(f"{config}: unknown setting {key}.{did_you_mean(key, cls.model_fields)}")
+        return layer
+
+    @classmethod
+    def _spelled(cls, name: str) -> str:
+        return name.upper() if name == cls.positional else flag(name)
+
+    @classmethod
+    def _explain(cls, fault: ErrorDetails) -> str:
+        message = fault["msg"].removeprefix("Value error, ").replace("Input should", "should")
+        if not fault["loc"]:
+            return message
+        name = str(fault["loc"][0])
+        option = cls._spelled(name)
+        if fault["type"] == "missing":
+            return f"{option} is required."
+        if fault["type"] == "extra_forbidden":
+            return f"Unknown setting {name}.{did_you_mean(name, cls.model_fields)}"
+        return f"{option} {fault['input']!r}: {message}."
+
+
+def packaged_files(package: str, suffix: str) -> dict[str, Path]:
+    """The presets that ship in a package, by name."""
+    files = sorted(Path(str(file)) for file in resources.files(package).iterdir())
+    return {file.stem: file for file in files if file.suffix == suffix}
+
+
+class _UniqueKeyLoader(yaml.SafeLoader):
+    """PyYAML silently keeps the last of two equal keys."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if (name := spelled_as_field(key.value)) in seen:
+                raise yaml.MarkedYAMLError(problem=f"{name} is set twice", problem_mark=key.start_mark)
+            seen.add(name)
+        return super().construct_mapping(node, deep)
+
+
+def _without_repeats(path: Path, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    for name, times in Counter(spelled_as_field(key) for key, _ in pairs).items():
+        if times > 1:
+            raise InputError(f"{path}: {name} is set twice.")
+    return dict(pairs)
+
+
+def read_mapping(path: Path) -> dict[str, Any]:
+    """Read a YAML or JSON file of `key: value` settings."""
+    try:
+        if path.stat().st_size > MAX_CONFIG_BYTES:
+            raise InputError(f"{path} is over 1 MB, too large for a settings file.")
+        if path.suffix.lower() == ".json":  # YAML takes 5e8 for text, and refuses tabs
+            content = json.loads(path.read_bytes(), object_pairs_hook=partial(_without_repeats, path))
+        else:
+            content = yaml.load(path.read_bytes(), _UniqueKeyLoader)
+    except json.JSONDecodeError as error:
+        raise InputError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}).") from None
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(f"{path}{line}: {error.problem}.") from None
+    except (OSError, UnicodeError, yaml.YAMLError) as error:
+        raise InputError(f"Cannot read {path}: {first_line(error)}. Is it UTF-8 text?") from None
+    if not isinstance(content, dict | None):
+        raise InputError(f"{path} should hold `name: value` lines.")
+    return content or {}

@@ -1,1 +1,0 @@
-"""What every stage shares: settings, files, models, the training loop."""

@@ -1,0 +1,1 @@
+"""Text, tables, atomic files and the hub."""

@@ -1,0 +1,126 @@
+"""From a table's cells, as people and spreadsheets write them, to texts, labels, numbers and lists."""
+
+import ast
+import json
+import math
+import re
+import unicodedata
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from typing import Any
+
+from multicourse.io.writers import unguarded
+
+NUMBER = re.compile(r"[+-]?(?:\d[\d.,]*|[.,]\d+)(?:e[+-]?\d+)?", re.IGNORECASE | re.ASCII)
+WHOLE_WITH_ZEROS = re.compile(r"([+-]?\d+)[.,]0{1,2}")
+THOUSANDS = {mark: re.compile(rf"[+-]?[1-9]\d{{0,2}}(?:\{mark}\d{{3}})+") for mark in ".,"}
+GROUPING_SPACE = re.compile(r"(?<=\d)[\s'\u2019](?=\d{3}(?!\d))")
+UNIT = re.compile(r"^[$\u20ac\u00a3\u00a5]\s?|\s?[%$\u20ac\u00a3\u00a5]$")
+INVISIBLE = dict.fromkeys(map(ord, "\u200b\ufeff\u2060"))
+
+
+class CellError(ValueError):
+    """What is wrong with a cell. The reader adds where it is."""
+
+
+def is_blank(cell: Any) -> bool:
+    if isinstance(cell, str):
+        return not cell.strip()
+    return cell is None or (isinstance(cell, float) and math.isnan(cell))
+
+
+def as_text(cell: Any) -> str:
+    """Nothing is stripped, which would shift an answer's offset."""
+    if isinstance(cell, list | dict | bytes):
+        raise CellError(f"{repr(cell)[:40]} is not text")
+    return cell if isinstance(cell, str) else "" if is_blank(cell) else str(cell)
+
+
+def as_label(cell: Any) -> str | None:
+    if isinstance(cell, list | dict | bytes):
+        raise CellError(f"{repr(cell)[:40]} is not one label")
+    if is_blank(cell):
+        return None
+    if isinstance(cell, bool):
+        return str(cell).lower()
+    label = " ".join(unicodedata.normalize("NFC", unguarded(str(cell))).translate(INVISIBLE).split())
+    whole = WHOLE_WITH_ZEROS.fullmatch(label)  # pandas writes 1.0 once a column has a gap
+    return whole[1] if whole else label or None
+
+
+def label_key(label: str) -> str:
+    """Equal for spellings of one label, such as "Not entailment." and not_entailment."""
+    plain = re.sub(r"(?<=[^\W\d]{2})\.$", "", unicodedata.normalize("NFKC", label).casefold())
+    return re.sub(r"(?<=[^\W\d])[ _-]+(?=[^\W\d])", "_", plain)
+
+
+def as_list(cell: Any) -> list[Any] | None:
+    """A list, also one that was written into a cell as JSON or by Python. None for anything else."""
+    if isinstance(cell, str) and cell.strip().startswith("[") and cell.strip().endswith("]"):
+        cell = parsed(cell)
+    return cell if isinstance(cell, list) else None
+
+
+def parsed(text: str) -> Any:
+    for parse in (json.loads, ast.literal_eval):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return parse(text.strip())
+    return text
+
+
+def is_number(cell: Any) -> bool:
+    if isinstance(cell, str):
+        return any(_number(cell, mark) is not None for mark in ".,")
+    return isinstance(cell, int | float) and not isinstance(cell, bool)
+
+
+def are_quantities(labels: Collection[str]) -> bool:
+    """All are numbers, and some have decimals."""
+    return all(map(is_number, labels)) and not all(label.lstrip("+-").isdecimal() for label in labels)
+
+
+def decimal_mark(cells: Iterable[Any], asked: str) -> str | None:
+    """The one mark of a whole column, or None if only numbers like 1,234 could tell."""
+    if asked != "auto":
+        return "," if asked == "comma" else "."
+    texts = {cell for cell in cells if isinstance(cell, str)}
+    fits = {mark: sum(_number(text, mark) is not None for text in texts) for mark in ".,"}
+    if fits["."] != fits[","]:
+        return max(fits, key=fits.__getitem__)
+    # Beside 950, 1.250 may be a thousand and more. A column that always has three decimals is no such case.
+    has_whole = any(re.fullmatch(r"\d{2,}", text.strip()) for text in texts)
+    return None if any(_is_grouped(text) and ("," in text or has_whole) for text in texts) else "."
+
+
+def as_number(cell: Any, mark: str | None) -> float | None:
+    if is_blank(cell):
+        return None
+    if isinstance(cell, str) and mark is None and _is_grouped(cell):
+        raise CellError(f"{cell} may have a decimal mark or a thousands mark (pass --decimal comma or point)")
+    number = _number(str(cell), (mark or ".") if isinstance(cell, str) else ".")
+    if number is None:
+        other = " with the decimal mark of the rest of its column" * is_number(cell)
+        raise CellError(f"{repr(cell)[:40]} is not a number{other}")
+    return number
+
+
+def _is_grouped(text: str) -> bool:
+    return any(pattern.fullmatch(_bare(text)) for pattern in THOUSANDS.values())
+
+
+def _bare(text: str) -> str:
+    return GROUPING_SPACE.sub("", UNIT.sub("", text.strip().removeprefix("'"))).replace("\u2212", "-")
+
+
+def _number(text: str, mark: str) -> float | None:
+    text = _bare(text)
+    if not NUMBER.fullmatch(text):
+        return None
+    grouping = "," if mark == "." else "."
+    whole, _, rest = text.partition(mark)
+    if grouping in rest or (grouping in whole and not THOUSANDS[grouping].fullmatch(whole)):
+        return None
+    with suppress(ValueError):
+        number = float(text.replace(grouping, "").replace(mark, "."))
+        return number if math.isfinite(number) else None
+    return None

@@ -1,0 +1,1 @@
+"""Loading models and tokenizers, and the fast layers and kernels."""

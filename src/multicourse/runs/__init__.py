@@ -1,0 +1,1 @@
+"""Runs: the driver, the training loop, the run folder, checkpoints and logs."""

@@ -1,0 +1,1 @@
+"""The optimiser step, its engines and the devices that they run on."""

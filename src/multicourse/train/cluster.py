@@ -1,0 +1,134 @@
+"""The processes of a run, and the few things that they say to each other."""
+
+import atexit
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from accelerate import PartialState
+from accelerate.state import AcceleratorState
+from torch import Tensor
+
+from multicourse.errors import InputError, MulticourseError, first_line
+from multicourse.train.hardware import local_device
+
+Result = TypeVar("Result")
+
+PATIENCE = timedelta(hours=2)  # for the slowest rank, which may be writing a checkpoint to a busy disk
+ALONE = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
+
+
+def world_size() -> int:
+    """The number of processes that the launcher started. Known before they meet."""
+    return int(os.environ.get("WORLD_SIZE", "1"))
+
+
+@dataclass(frozen=True)
+class Cluster:
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def total(self, values: Mapping[str, Tensor | int]) -> dict[str, Tensor]:
+        """Each value summed over the ranks, in float64 on the CPU. All ranks give the same names and shapes."""
+        tensors = {name: self._placed(torch.as_tensor(value)) for name, value in values.items()}
+        flat = self.summed(torch.cat([tensor.flatten() for tensor in tensors.values()]))
+        parts = flat.cpu().split([tensor.numel() for tensor in tensors.values()])
+        return {name: part.view(tensor.shape) for (name, tensor), part in zip(tensors.items(), parts, strict=True)}
+
+    def summed(self, values: Tensor) -> Tensor:
+        """In float64, and left on the device, so that the host need not wait for it."""
+        values = self._placed(values)
+        if self.size > 1:
+            dist.all_reduce(values)
+        return values
+
+    def largest(self, values: Sequence[float]) -> list[float]:
+        if self.size == 1:
+            return list(values)
+        tensor = torch.tensor(values, dtype=torch.float64, device=self.device)
+        dist.all_reduce(tensor, dist.ReduceOp.MAX)
+        return tensor.tolist()
+
+    def merged(self, mine: dict[int, Result]) -> dict[int, Result]:
+        """Every rank's results, by their ids. Nothing is counted twice, however unevenly the work was shared."""
+        if self.size == 1:
+            return mine
+        parts: list[Any] = [None] * self.size
+        dist.all_gather_object(parts, mine)
+        return {key: value for part in parts for key, value in part.items()}
+
+    def on_main(self, work: Callable[[], Result]) -> Result:
+        """Run `work` on rank 0 alone. Every rank gets its result or its error, so none is left waiting."""
+        message: list[Any] = [None]
+        if self.is_main:
+            try:
+                message = [work()]
+            except MulticourseError as error:
+                message = [error]
+            except OSError as error:
+                message = [MulticourseError(f"Cannot write the run's files: {first_line(error)}. Saved work is safe.")]
+        if self.size > 1:
+            dist.broadcast_object_list(message)
+        if isinstance(message[0], MulticourseError):
+            raise message[0]
+        return message[0]
+
+    def require_same(self, value: str, complaint: str) -> None:
+        if self.largest([self.on_main(lambda: value) != value])[0]:
+            raise InputError(complaint)
+
+    def _placed(self, values: Tensor) -> Tensor:
+        return values.double().to(self.device, non_blocking=True)
+
+
+@contextmanager
+def join_cluster(*, even_alone: bool = False) -> Iterator[Cluster]:
+    """Meet the launcher's other processes. DeepSpeed needs a process group `even_alone`."""
+    device = local_device()
+    creates_group = not dist.is_initialized() and (world_size() > 1 or even_alone)
+    environment = dict(os.environ)
+    try:
+        if even_alone and world_size() == 1:
+            os.environ.update(ALONE)
+        if creates_group:
+            _create_group(device)
+        # Without `cpu`, accelerate lets each process on a machine with no GPU believe that it is alone.
+        state = PartialState(cpu=device.type == "cpu")
+        if state.num_processes != world_size():
+            raise MulticourseError(f"The launcher started {world_size()} processes, but {state.num_processes} met.")
+        yield Cluster(device, state.process_index, state.num_processes)
+        if creates_group:
+            dist.barrier()
+    finally:
+        # accelerate keeps its state in singletons and the environment, which would bind the caller's next run.
+        AcceleratorState._reset_state(reset_partial_state=True)
+        for name in os.environ.keys() - environment.keys():
+            del os.environ[name]
+    if creates_group and world_size() > 1:
+        atexit.register(_leave_group)  # not now: the same processes cannot reliably form a second one
+
+
+def _leave_group() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def _create_group(device: torch.device) -> None:
+    backend = "gloo"
+    if device.type == "cuda":
+        backend = "nccl"
+        torch.cuda.set_device(device)
+    if world_size() > 1:
+        dist.init_process_group(backend, timeout=PATIENCE)
+    else:
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)

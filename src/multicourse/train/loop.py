@@ -1,0 +1,220 @@
+"""The one training loop. It knows nothing of the objective: that is the stage's."""
+
+import math
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, nullcontext
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+from multicourse.console import duration, progress_bar, warn
+from multicourse.errors import MulticourseError
+from multicourse.runs.folder import RunFolder
+from multicourse.runs.metrics_log import MetricsLog, finite_or_none
+from multicourse.train.signals import handling_stop_signals
+from multicourse.train.snapshot import Snapshot
+from multicourse.train.stage import Metrics
+from multicourse.train.stepper import Stepper
+
+EVALUATIONS = 5  # in a run without --eval-every
+MOST_SKIPS_IN_A_ROW = 8
+MOST_FP16_SKIPS_IN_A_ROW = 12  # each halves the loss scale, which may have some way to fall
+
+
+class DivergedError(MulticourseError):
+    """The gradients are no longer finite. All ranks raise it together."""
+
+
+@dataclass
+class Position:
+    """Where a run stands. With the engine's snapshot, it is all that resuming needs."""
+
+    step: int = 0
+    tokens: int = 0
+    seconds: float = 0.0
+    tokens_per_second: float | None = None
+    skipped_steps: int = 0
+    log_size: int = 0
+    evaluation: Metrics = field(default_factory=dict)
+    alarms: list[str] = field(default_factory=list)
+    best_step: int = 0
+    best_evaluation: Metrics = field(default_factory=dict)
+    evaluations_since_best: int = 0
+
+
+class Loop:
+    def __init__(self, stepper: Stepper, folder: RunFolder, resumed: Snapshot | None) -> None:
+        self.stepper, self.folder = stepper, folder
+        self.engine, self.settings, self.cluster = stepper.engine, stepper.settings, stepper.cluster
+        self.position = Position(**resumed.notes["position"]) if resumed else Position()
+        self.best_weights = resumed.best if resumed else {}  # rank 0's count
+        self.interrupted = False  # a stop was asked for, if only in the last step
+        self._log: MetricsLog | None = None
+        self._skips_in_a_row = 0
+        if resumed:
+            self.engine.restore(resumed)
+
+    @property
+    def progress(self) -> float:
+        """The share of the schedule that is done."""
+        if self.settings.train_minutes:
+            return min(self.position.seconds / (60 * self.settings.train_minutes), 1)
+        return self.position.step / self.settings.steps
+
+    @property
+    def finished(self) -> bool:
+        return self.progress == 1 or 0 < self.engine.stage.patience <= self.position.evaluations_since_best
+
+    def run(self, deadline: float) -> dict[str, Any]:
+        """Train until the run is finished, a signal comes or time.monotonic() passes `deadline`. Returns a summary."""
+        settings, position = self.settings, self.position
+        self.cluster.on_main(self._open_log)
+        with (
+            closing(self._log) if self._log else nullcontext(),
+            _stop_signals() as signalled,
+            progress_bar("training", visible=self.cluster.is_main) as show,
+        ):
+            last_save = time.monotonic()
+            clock_start = last_save - position.seconds
+            stop = 0.0
+            while not (self.finished or stop):
+                before = self.progress
+                figures = self._take_step()
+
+                # Clocks and signals differ between ranks, which must still all do the same thing next.
+                now = time.monotonic()
+                position.seconds, stop, save_is_due = self.cluster.largest(
+                    [
+                        now - clock_start,
+                        signalled.is_set() or now > deadline,
+                        now - last_save > 60 * settings.save_minutes,
+                    ]
+                )
+                if self._evaluation_is_due(before):
+                    position.evaluation = finite_or_none(self.stepper.evaluate())
+                    self._keep_if_best()
+                    figures |= {f"eval/{name}": value for name, value in position.evaluation.items()}
+                if figures:
+                    self._write(figures)
+                self._require_finite_steps()
+                if stop or save_is_due or self.finished or _is_multiple(position.step, settings.save_every):
+                    self._save()
+                    last_save = time.monotonic()
+                show(self.progress, self._status())
+            self.interrupted = bool(self.cluster.largest([stop or signalled.is_set()])[0])
+        return self._summary()
+
+    def _take_step(self) -> Metrics:
+        """Returns the figures to log, if any."""
+        settings, position = self.settings, self.position
+        step = position.step + 1
+        # The schedule is read in the middle of a step, so that the first and last rates are not zero.
+        progress = self.progress if settings.train_minutes else (step - 0.5) / settings.steps
+        logged = step == 1 or _is_multiple(step, settings.log_every) or step == settings.steps
+        result = self.stepper.step(step, progress, measure=logged)
+        position.step, position.tokens = step, position.tokens + result.tokens
+        position.tokens_per_second = self.stepper.tokens_per_second
+
+        figures = {**result.metrics, "grad_norm": result.grad_norm, "lr": result.rate}
+        if not math.isfinite(result.grad_norm):
+            position.skipped_steps += 1
+            self._skips_in_a_row += 1
+            warn(f"Step {step} was skipped: its gradient is not finite.")
+            return figures | {"skipped": True}
+        self._skips_in_a_row = 0
+        if logged and (alarm := self.engine.stage.alarm(result.metrics, progress)) and alarm not in position.alarms:
+            position.alarms.append(alarm)
+            warn(f"Step {step}: {alarm}")
+        return figures if logged else {}
+
+    def _evaluation_is_due(self, progress_before: float) -> bool:
+        if self.settings.eval_every:
+            return self.progress == 1 or _is_multiple(self.position.step, self.settings.eval_every)
+        return int(self.progress * EVALUATIONS) > int(progress_before * EVALUATIONS)
+
+    def _keep_if_best(self) -> None:
+        stage, position = self.engine.stage, self.position
+        if (merit := stage.merit(position.evaluation)) is None:
+            return
+        if not position.best_step or merit > (stage.merit(position.best_evaluation) or []):
+            position.best_step, position.best_evaluation = position.step, position.evaluation
+            position.evaluations_since_best, self.best_weights = 0, self.engine.weights()
+        elif self.progress > self.settings.warmup:  # at a low rate, standing still means nothing
+            position.evaluations_since_best += 1
+
+    def _require_finite_steps(self) -> None:
+        half = self.engine.precision == "fp16"
+        if self._skips_in_a_row >= (MOST_FP16_SKIPS_IN_A_ROW if half else MOST_SKIPS_IN_A_ROW):
+            raise DivergedError(
+                f"Stopped at step {self.position.step}: {self._skips_in_a_row} gradients in a row were not finite. "
+                f"Start again with a lower --lr or a longer --warmup{', or with --precision bf16' * half}. "
+                "The checkpoints so far are kept."
+            )
+
+    def _open_log(self) -> None:
+        self._log = MetricsLog(self.folder.path, self.position.step, self.position.log_size)
+
+    def _write(self, figures: Metrics) -> None:
+        position = self.position
+        line = figures | {name: getattr(position, name) for name in ("tokens", "seconds", "tokens_per_second")}
+        self.cluster.on_main(lambda: self._log.write(position.step, line) if self._log else None)
+
+    def _save(self) -> None:
+        snapshot = self.engine.snapshot()
+
+        def write() -> None:
+            assert self._log
+            self.position.log_size = self._log.settle()
+            notes = snapshot.notes | {"position": asdict(self.position)}
+            whole = replace(snapshot, notes=notes, best=self.best_weights)
+            self.folder.checkpoints.save(self.position.step, whole, self.settings.keep_checkpoints)
+
+        self.cluster.on_main(write)
+
+    def _status(self) -> str:
+        position, settings = self.position, self.settings
+        speed = position.tokens_per_second or 0
+        if settings.train_minutes or not speed:
+            left = 60 * (settings.train_minutes or 0) * (1 - self.progress)
+        else:
+            left = (settings.steps - position.step) * position.tokens / position.step / speed
+        name = self.engine.stage.headline
+        held_out = "" if (figure := position.evaluation.get(name)) is None else f"  held-out {name} {figure:.4g}"
+        return f"step {position.step:,}  {speed:,.0f} tokens/s  {duration(left)} left{held_out}"
+
+    def _summary(self) -> dict[str, Any]:
+        position = self.position
+        return {
+            "finished": self.finished,
+            "out": str(self.folder.path),
+            "steps": position.step,
+            "tokens": position.tokens,
+            "seconds": position.seconds,
+            "tokens_per_second": position.tokens_per_second,
+            "world_size": self.cluster.size,
+            "zero_stage": self.engine.zero_stage,
+            "precision": self.engine.precision,
+            "skipped_steps": position.skipped_steps,
+            "alarms": position.alarms,
+            "eval": position.evaluation,
+        }
+
+
+def _is_multiple(step: int, interval: int | None) -> bool:
+    return interval is not None and step % interval == 0
+
+
+@contextmanager
+def _stop_signals() -> Iterator[threading.Event]:
+    """Turn the signals that ask a job to end into a request to save and stop. A second Ctrl-C stops at once."""
+    requested = threading.Event()
+
+    def request(number: int, _: object) -> None:
+        if requested.is_set() and number == signal.SIGINT:
+            raise KeyboardInterrupt
+        requested.set()
+
+    with handling_stop_signals(request):
+        yield requested

@@ -1,0 +1,79 @@
+"""The optimiser and its learning-rate schedule. The rate is a function of where the run stands, so it has no state."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from multicourse.config.training import TrainingSettings
+
+LONGEST_WAIT = 0.1  # of the run
+MOMENTS = {"adamw": ("exp_avg", "exp_avg_sq"), "adamax": ("exp_avg", "exp_inf")}
+
+
+@dataclass(frozen=True)
+class Pace:
+    """How a parameter's learning rate departs from the schedule."""
+
+    scale: float = 1.0
+    wait: int = 0  # steps at rate 0, followed by as many of a ramp
+    part: str | None = None  # what the stage calls it, if some steps do not use it
+
+    def factor(self, step: int, progress: float) -> float:
+        if not self.wait:
+            return self.scale
+        waited = max(step / self.wait, progress / LONGEST_WAIT)
+        return self.scale * min(max(waited - 1, 0), 1)
+
+
+def scheduled_rate(settings: TrainingSettings, progress: float, decay: str = "linear") -> float:
+    if progress < settings.warmup:
+        return settings.lr * progress / settings.warmup
+    if decay == "cosine":
+        return settings.lr * (1 + math.cos(math.pi * (progress - settings.warmup) / (1 - settings.warmup))) / 2
+    return settings.lr * max(1 - progress, 0) / (1 - settings.warmup)
+
+
+def create_optimizer(
+    parameters: Mapping[str, nn.Parameter], pace: Callable[[str], Pace], settings: TrainingSettings, name: str
+) -> tuple[torch.optim.Optimizer, list[Pace]]:
+    """The optimiser, and the pace of each of its groups. A step passes over a group whose `idle` is set."""
+    members = defaultdict(list)
+    for key, parameter in parameters.items():
+        is_norm_or_bias = parameter.ndim < 2
+        members[pace(key), 0.0 if is_norm_or_bias else settings.weight_decay].append(parameter)
+    # Adamax would add its own weight decay to the gradient, so ours is applied before the step, as AdamW's is.
+    decay_key = "weight_decay" if name == "adamw" else "shrinkage"
+    groups = [{"params": group, decay_key: decay, "idle": False} for (_, decay), group in members.items()]
+    shared = groups, settings.lr, (settings.beta1, settings.beta2), settings.epsilon
+    optimizer = torch.optim.AdamW(*shared, fused=True) if name == "adamw" else torch.optim.Adamax(*shared, foreach=True)
+    optimizer.register_step_pre_hook(_before_step)
+    return optimizer, [group_pace for group_pace, _ in members]
+
+
+def step_if(is_sound: Tensor, optimizer: Any) -> None:
+    """A fused optimiser decides on the device, as it does for PyTorch's loss scaler."""
+    if optimizer.defaults.get("fused"):
+        optimizer.found_inf = (~is_sound).float()
+        optimizer.step()
+    elif is_sound:
+        optimizer.step()
+
+
+def first_state(parameter: Tensor, name: str) -> dict[str, Tensor]:
+    moments = {moment: torch.zeros_like(parameter) for moment in MOMENTS[name]}
+    return moments | {"step": torch.zeros((), device=parameter.device if name == "adamw" else "cpu")}
+
+
+def _before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    """A hook, because under ZeRO it is DeepSpeed that fills the gradients and calls the step."""
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            if group["idle"]:
+                parameter.grad = None  # a zero would still let momentum and decay move it
+            elif group.get("shrinkage") and parameter.grad is not None:
+                parameter.data.mul_(1 - group["lr"] * group["shrinkage"])

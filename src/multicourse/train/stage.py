@@ -1,0 +1,108 @@
+"""What a stage (pretraining, fine-tuning, ...) hands to the one training loop."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, fields, is_dataclass, replace
+from typing import Any, Generic, Protocol, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from multicourse.train.optimizer import Pace
+
+Metrics = dict[str, float | None]
+
+
+class Batch(Protocol):
+    """One micro-batch: a dataclass, whose tensors the engine moves to the device."""
+
+    @property
+    def counts(self) -> Mapping[str, int]:
+        """For each loss, this micro-batch's part of its denominator."""
+
+    @property
+    def tokens(self) -> int:
+        """Tokens of clean text, without padding."""
+
+
+@dataclass
+class Outcome:
+    """Sums over one micro-batch. Sums, unlike means, add up to the same however the batch is split."""
+
+    losses: dict[str, Tensor] = field(default_factory=dict)
+    tallies: dict[str, Tensor] = field(default_factory=dict)  # only in steps that are measured
+    outputs: dict[Any, Any] = field(default_factory=dict)  # by held-out example, for scores that are not sums
+
+
+StageBatch = TypeVar("StageBatch", bound=Batch)
+
+
+class Stage(ABC, Generic[StageBatch]):
+    model: nn.Module
+    loss_weights: Mapping[str, float]
+    headline: str = "loss"  # the held-out figure that the progress bar shows
+    patience: int = 0  # evaluations in a row without a better `merit` that end the run; 0 for no limit
+    optimizer: str = "adamw"
+    decay: str = "linear"  # of the learning rate, after the warm-up
+
+    @abstractmethod
+    def batch(self, positions: range, progress: float) -> StageBatch:
+        """The examples at these positions of the run's data order. `progress` runs from 0 to 1."""
+
+    def batches(self, parts: Sequence[range], progress: float) -> list[StageBatch]:
+        """A rank's micro-batches in one step. A stage may join neighbours, if it does so alike on every rank."""
+        return [self.batch(positions, progress) for positions in parts]
+
+    def expect(self, parts: Sequence[range]) -> None:
+        """The next step will probably ask for these, so a stage may make them in the meantime."""
+        return
+
+    @abstractmethod
+    def held_out_batches(self, size: int, rank: int, ranks: int) -> Iterator[StageBatch]:
+        """This rank's share of the fixed evaluation. Every rank gets equally many batches, as ZeRO-3 needs."""
+
+    @abstractmethod
+    def forward(self, batch: StageBatch, measure: bool) -> Outcome:
+        """Must call the same modules in the same order on every rank, whatever the batch holds."""
+
+    @abstractmethod
+    def metrics(self, tallies: Mapping[str, Tensor]) -> Metrics:
+        """Figures from the tallies of a whole step or evaluation."""
+
+    def judge(self, outputs: Mapping[Any, Any]) -> Metrics:
+        """Figures from the outputs of a whole evaluation, gathered from all ranks."""
+        return {}
+
+    def conclude(self, evaluation: Metrics) -> Metrics:
+        """An evaluation, with any figures that follow from both `metrics` and `judge`."""
+        return evaluation
+
+    def merit(self, evaluation: Metrics) -> list[float] | None:
+        """Orders evaluations. If it is not None, the loop keeps the weights that had the highest."""
+        return None
+
+    def pace(self, parameter: str) -> Pace:
+        return Pace()
+
+    def idle_parts(self, step: int, progress: float) -> Collection[str]:
+        """The parts, as `pace` names them, that no rank uses in this step. The optimiser leaves them alone."""
+        return ()
+
+    def alarm(self, metrics: Metrics, progress: float) -> str | None:
+        """Sees each logged step, and may warn that training has gone wrong."""
+        return None
+
+
+def moved(batch: Any, device: torch.device) -> Any:
+    return with_tensors(batch, lambda tensor: tensor.to(device, non_blocking=True))
+
+
+def with_tensors(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
+    """A batch, or a part of one, with each of its tensors changed."""
+    if isinstance(value, Tensor):
+        return change(value)
+    if isinstance(value, dict):
+        return {name: with_tensors(item, change) for name, item in value.items()}
+    if is_dataclass(value) and not isinstance(value, type):
+        return replace(value, **{item.name: with_tensors(getattr(value, item.name), change) for item in fields(value)})
+    return value
