@@ -19,9 +19,9 @@ from multicourse.pretrain.corpus.vocabulary import numbered_tokenizer
 from multicourse.pretrain.cost import operations_per_token
 from multicourse.pretrain.model.blueprint import new_config
 from multicourse.pretrain.stage import Pretraining, compiles
-from multicourse.pretrain.start import Origin, first_networks, fresh_start
+from multicourse.pretrain.start import StartModels, first_networks, fresh_start
 from multicourse.train.cluster import Cluster
-from multicourse.train.hardware import DTYPES, local_device, peak_memory, quick_products, tensor_float_32
+from multicourse.train.hardware import DTYPES, emulated_matmul, local_device, peak_memory, tensor_float_32
 from multicourse.train.layout import Layout
 from multicourse.train.stepper import Stepper
 
@@ -45,14 +45,14 @@ class WithFullNotebook(Pretraining):
 def stepper_with_full_notebook(settings: PretrainSettings) -> Stepper:
     corpus, networks = fresh_start(settings)
     stage = WithFullNotebook(networks, corpus.sources, settings)
-    return Stepper(stage, settings, Cluster(local_device()), Layout.of(settings))
+    return Stepper(stage, settings, Cluster(local_device()), Layout.plan(settings))
 
 
 def our_turn(options: argparse.Namespace) -> dict[str, float]:
     """It includes reading and packing the rows, which a baseline gets ready-made."""
     settings, tokenizer, tokens = _problem(options)
-    text, layout = Documents(tokens.ravel(), np.array([tokens.size])), Layout.of(settings)
-    networks = first_networks(settings, Origin(), tokenizer, np.ones(settings.vocab_size))
+    text, layout = Documents(tokens.ravel(), np.array([tokens.size])), Layout.plan(settings)
+    networks = first_networks(settings, StartModels(), tokenizer, np.ones(settings.vocab_size))
     stage = WithFullNotebook(
         networks, [Source("random", None, text, text)], settings, compile=compiles(settings, layout)
     )
@@ -77,7 +77,7 @@ def baseline_turn(kind: str, attention: str, options: argparse.Namespace) -> dic
     step = baselines.training_step(model, device, DTYPES[options.precision])
     tokens[..., 0], tokens[..., -1] = baselines.CLS, baselines.SEP
     # They too get TF32, and our stand-in for a CPU's missing bf16 instructions.
-    with quick_products(options.precision, device), tensor_float_32(device):
+    with emulated_matmul(options.precision, device), tensor_float_32(device):
         return _timed(lambda number: step(torch.from_numpy(tokens[number])), options.steps)
 
 
@@ -85,7 +85,7 @@ def product_rate(options: argparse.Namespace) -> float:
     """Operations a second in one large matrix product."""
     device = local_device()
     square = torch.randn(SQUARE[device.type], SQUARE[device.type], dtype=DTYPES[options.precision], device=device)
-    with quick_products(options.precision, device), tensor_float_32(device):
+    with emulated_matmul(options.precision, device), tensor_float_32(device):
         return 2 * len(square) ** 3 / _timed(lambda _: square @ square, 20)["seconds"]
 
 

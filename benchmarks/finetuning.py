@@ -72,7 +72,7 @@ def trainers_turn(
     import torch
     import transformers
 
-    from multicourse.train.hardware import local_device, quick_products
+    from multicourse.train.hardware import emulated_matmul, local_device
 
     transformers.logging.set_verbosity_error()
     transformers.set_seed(seed)
@@ -116,7 +116,7 @@ def trainers_turn(
     )
     trainer.remove_callback(transformers.PrinterCallback)
     # On a CPU without bf16 instructions, the baselines get our stand-in for them too.
-    with quick_products(options.precision, local_device()):
+    with emulated_matmul(options.precision, local_device()):
         trainer.train()
         started = time.perf_counter()
         output = trainer.predict(encoded(dev))

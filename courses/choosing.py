@@ -35,7 +35,7 @@ class Queue:
     size: Tensor  # the length of that line
 
     @staticmethod
-    def of(eligible: Tensor, documents: Tensor, scores: Tensor) -> "Queue":
+    def by_score(eligible: Tensor, documents: Tensor, scores: Tensor) -> "Queue":
         order = torch.where(eligible, documents + scores.double(), torch.inf).argsort(dim=1, stable=True)
         sizes = documents.new_zeros(len(documents), documents.shape[1] + 1).scatter_add_(1, documents, eligible.long())
         front = (sizes.cumsum(1) - sizes).gather(1, documents)

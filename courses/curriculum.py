@@ -29,7 +29,7 @@ def second(loss: str | None) -> str:
     return f"re-{loss}"
 
 
-def is_second(loss: str) -> bool:
+def is_correction(loss: str) -> bool:
     return loss.startswith(second(""))
 
 
@@ -47,7 +47,7 @@ class Curriculum:
         return any(self.weights.get(loss) for course in self.courses for loss in _generator_losses(course))
 
     @staticmethod
-    def of(settings: CourseSettings, *, frozen_generator: bool = False) -> "Curriculum":
+    def from_settings(settings: CourseSettings, *, frozen_generator: bool = False) -> "Curriculum":
         entries = [entry for entry in settings.courses if entry.lower() not in (CORRECTIVE, REPEATS)]
         courses, corrected = _resolve(entries) if entries or not settings.courses else ((), set())
         _require_distinct_losses(courses, [loss for loss in (CORRECTIVE, REPEATS) if settings.teaches(loss)])

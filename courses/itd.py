@@ -24,7 +24,7 @@ class InsertedTokenDetection(Course):
 
         # A mask may go before any token but a document's opening one.
         gaps = kept.real & (positions_in_document(kept.documents) > 0)
-        widened = gaps & (Queue.of(gaps, gaps.long(), draws.uniform("choose")).place < count)
+        widened = gaps & (Queue.by_score(gaps, gaps.long(), draws.uniform("choose")).place < count)
 
         # A widened token takes two places, the first of which is the insertion.
         places = torch.arange(length).repeat(len(clean), 1)

@@ -10,19 +10,19 @@ ROUNDING = 16  # of counted positions, since a CPU builds its kernels anew for e
 
 
 @dataclass(frozen=True)
-class Spots:
+class PaddedIndex:
     """The positions come first, in order, and then spare ones, which count for nothing. None comes twice."""
 
     index: Tensor  # [spots], into the flattened rows
-    live: Tensor  # [spots] bool: not spare
+    valid: Tensor  # [spots] bool: not spare
 
     @staticmethod
-    def of(where: Tensor, room: int | None = None) -> "Spots":
+    def from_mask(where: Tensor, room: int | None = None) -> "PaddedIndex":
         """`where` [rows, length] has at most `room` positions. Without that, they are counted, which stalls a GPU."""
         where = where.flatten()
         room = room or (int(where.sum()) // ROUNDING + 1) * ROUNDING
         index = (~where).to(torch.uint8).argsort(stable=True)[:room]
-        return Spots(index, where.index_select(0, index))
+        return PaddedIndex(index, where.index_select(0, index))
 
     def __len__(self) -> int:
         return len(self.index)
@@ -33,7 +33,7 @@ class Spots:
 
     def written(self, ids: Tensor, tokens: Tensor) -> Tensor:
         """`ids` [rows, length], with `tokens` [spots] at the live ones."""
-        return ids.flatten().scatter(0, self.index, torch.where(self.live, tokens, self.read(ids))).view_as(ids)
+        return ids.flatten().scatter(0, self.index, torch.where(self.valid, tokens, self.read(ids))).view_as(ids)
 
 
 def bucket_for(where: Tensor, smallest: int = SMALLEST_BUCKET) -> int:

@@ -21,7 +21,7 @@ class ReplacedTokenDetection(Course):
     def corrupt(self, clean: Sequences, draws: Draws) -> Corruption:
         eligible = self.ordinary(clean)
         first, size = self._units(clean, eligible)
-        queue = Queue.of(eligible, clean.documents, draws.uniform("choose").gather(1, first))
+        queue = Queue.by_score(eligible, clean.documents, draws.uniform("choose").gather(1, first))
         # A word is taken if at least half of it fits the quota, which keeps the rate on average.
         chosen = eligible & (queue.place.gather(1, first) + size / 2 <= queue.quota(self.settings.mask_rate, 1))
         masked = chosen & (draws.uniform("mask").gather(1, first) < MASKED_SHARE)

@@ -17,7 +17,7 @@ class SwappedTokenDetection(Course):
 
     def corrupt(self, clean: Sequences, draws: Draws) -> Corruption:
         eligible = self.ordinary(clean)
-        queue = Queue.of(eligible, clean.documents, draws.uniform("choose"))
+        queue = Queue.by_score(eligible, clean.documents, draws.uniform("choose"))
         quota = queue.quota(self.settings.swap_rate, at_least=2)
         chosen = eligible & (queue.place < quota)
         # Each takes the token of the next in a random line: one cycle per document, in which every token moves.

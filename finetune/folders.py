@@ -12,6 +12,7 @@ from multicourse.finetune.data.settings import ReadingSettings
 from multicourse.finetune.summaries import Summary
 from multicourse.models.loading import TASK_MODEL
 from multicourse.runs.folder import RunFolder
+from multicourse.runs.recorder import FolderRecorder
 from multicourse.train.cluster import Cluster
 from multicourse.train.layout import Layout
 from multicourse.train.loop import Loop
@@ -84,6 +85,8 @@ def resumed_loop(
     snapshot = folder.newest_snapshot(cluster) if folder.has_work else None
     if snapshot:
         load_weights(stage.model, snapshot.weights)
-    loop = Loop(Stepper(stage, training, cluster, layout), folder, snapshot)
+    loop = Loop(
+        Stepper(stage, training, cluster, layout), FolderRecorder(folder, cluster, training.keep_checkpoints), snapshot
+    )
     say(f"Resuming {folder.path} after step {loop.position.step}." if snapshot else f"Writing to {folder.path}")
     return loop

@@ -19,9 +19,9 @@ from multicourse.finetune import summaries
 from multicourse.finetune.augment.augmenter import Augmenter, require_editable
 from multicourse.finetune.data.training_data import TrainingData, read_training_data
 from multicourse.finetune.folders import PREDICTIONS, Work
-from multicourse.finetune.model.export import Origin
+from multicourse.finetune.model.export import SourceModel
 from multicourse.finetune.model.start import saved_head
-from multicourse.finetune.model.task_model import usage_of
+from multicourse.finetune.model.task_model import inference_config
 from multicourse.finetune.recipe import LESS_MEMORY, loop_settings, planned_runs
 from multicourse.finetune.settings import FinetuneSettings
 from multicourse.finetune.single_run import SingleRun
@@ -59,7 +59,7 @@ def finetune_model(settings: FinetuneSettings) -> dict[str, Any]:
     with explaining_memory_errors(LESS_MEMORY), ExitStack() as stack:
         folder = None if settings.dry_run else stack.enter_context(claim_run_folder(settings, STAGE))
         origin, plans = _planned(settings)
-        layouts = [Layout.of(loop_settings(plan.first, 1, 1)) for plan in plans.values()]  # checks the batch sizes
+        layouts = [Layout.plan(loop_settings(plan.first, 1, 1)) for plan in plans.values()]  # checks the batch sizes
         cluster = stack.enter_context(join_cluster(even_alone=layouts[0].deepspeed is not None))
         if folder is None:
             return _rehearsed(origin, plans)
@@ -71,13 +71,13 @@ def finetune_model(settings: FinetuneSettings) -> dict[str, Any]:
     return summary
 
 
-def _planned(settings: FinetuneSettings) -> tuple[Origin, dict[str, Plan]]:
+def _planned(settings: FinetuneSettings) -> tuple[SourceModel, dict[str, Plan]]:
     names: Sequence[str | None] = task_names(settings.task)
     if len(names) > 1 and (settings.train or settings.dev):
         raise InputError("--train and --dev are the files of one task. For several, name their folder with --data.")
     read = [(name, read_training_data(settings, name)) for name in names or [None]]
-    origin, plans = Origin.of(settings.model), {}
-    if augmenter := Augmenter.of(settings) if settings.augment else None:
+    origin, plans = SourceModel.load(settings.model), {}
+    if augmenter := Augmenter.load(settings) if settings.augment else None:
         settings = settings.replace(synonyms=augmenter.source)  # so that a run does not resume with another
     for name, data in read:
         if augmenter:
@@ -86,12 +86,12 @@ def _planned(settings: FinetuneSettings) -> tuple[Origin, dict[str, Plan]]:
             raise InputError(f"--task has two tasks called {data.task.name}.")
         saved_head(origin, data.task, settings.head)  # checks --head
         own = settings.replace(task=[name] if name else [])
-        usage = usage_of(own, data.task, None, origin.config, origin.tokenizer)
+        usage = inference_config(own, data.task, None, origin.config, origin.tokenizer)
         plans[data.task.name] = Plan(own, data, planned_runs(own, data, origin.config, usage), augmenter)
     return origin, plans
 
 
-def _rehearsed(origin: Origin, plans: Mapping[str, Plan]) -> Summary:
+def _rehearsed(origin: SourceModel, plans: Mapping[str, Plan]) -> Summary:
     tasks = {}
     for name, plan in plans.items():
         timed = SingleRun(plan.first, plan.data, origin, plan.augmenter).rehearse()
@@ -104,7 +104,7 @@ def _rehearsed(origin: Origin, plans: Mapping[str, Plan]) -> Summary:
 
 @dataclass
 class Job:
-    origin: Origin
+    origin: SourceModel
     cluster: Cluster
     deadline: float
     is_stopping: bool = False

@@ -32,7 +32,7 @@ class TaskBatch:
     task: int = 0  # its number, among several
 
 
-class Feed:
+class TaskLoader:
     def __init__(
         self,
         kind: Kind,
@@ -78,7 +78,7 @@ class Feed:
         outputs = self.kind.outputs(logits.nan_to_num(0, 0, 0), batch.features)  # the loss shows a run gone wrong
         return dict(zip(batch.held_out, outputs, strict=True))
 
-    def judge(self, outputs: Mapping[int, Any]) -> Metrics:
+    def score_outputs(self, outputs: Mapping[int, Any]) -> Metrics:
         """The scores, and the loss too where that is not a sum over single inputs."""
         features = self.dev_features
         predictions = self.kind.predictions(self.dev, features, [outputs[at] for at in range(len(features))])

@@ -6,7 +6,7 @@ from typing import Any
 
 from multicourse.config.training import OptimiserSettings, TrainingSettings
 from multicourse.finetune.data.training_data import TrainingData
-from multicourse.finetune.kinds.base import Usage
+from multicourse.finetune.kinds.base import InferenceConfig
 from multicourse.finetune.settings import FinetuneSettings
 from multicourse.finetune.task.subsets import by_query, subset
 from multicourse.train.cluster import world_size
@@ -20,7 +20,7 @@ LESS_MEMORY = "Lower --micro-batch-size, or add --recompute-activations or --dee
 
 
 def planned_runs(
-    settings: FinetuneSettings, data: TrainingData, config: Any, usage: Usage
+    settings: FinetuneSettings, data: TrainingData, config: Any, usage: InferenceConfig
 ) -> dict[str, FinetuneSettings]:
     """Each run by its folder's name. A lone run has none."""
     task = data.task

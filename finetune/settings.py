@@ -4,14 +4,14 @@ from typing import Annotated, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from multicourse.config.settings import CommaList, Location, Several
+from multicourse.config.settings import CommaList, Location
 from multicourse.config.training import MOST_SEEDS, BatchSize, OptimiserSettings, Seed
 from multicourse.finetune.augment.settings import EditSettings
-from multicourse.finetune.data.settings import ReadingSettings
+from multicourse.finetune.data.settings import TrainingDataSettings
 from multicourse.finetune.model.settings import WindowSettings
 
 
-class FinetuneSettings(EditSettings, ReadingSettings, WindowSettings, OptimiserSettings):
+class FinetuneSettings(EditSettings, TrainingDataSettings, WindowSettings, OptimiserSettings):
     """The model, the task and the recipe."""
 
     model: Location
@@ -19,14 +19,6 @@ class FinetuneSettings(EditSettings, ReadingSettings, WindowSettings, OptimiserS
     task: CommaList[Location] = []
     """cola, sst2, mrpc, stsb, qqp, mnli, qnli, rte, wnli, snli, scitail, squad, squad2, squadrank, mrqa, glue for
     the first eight, or a YAML file. Your own files need none."""
-    data: Location | None = None
-    """The folder that holds the task's files, or a hub data set as NAME[:CONFIG]. Without it, the task's hub copy."""
-    train: Several[Location] = []
-    """Labelled files to train on: CSV, TSV, JSON Lines, Parquet, xlsx, CoNLL, SQuAD or MRQA."""
-    dev: Several[Location] = []
-    """Labelled files to choose the best checkpoint on. Without any, some of --train is held out."""
-    dev_share: Annotated[float, Field(gt=0, le=0.5)] | None = None
-    """The share to hold out. Without it 10%, raised for small sets and lowered for huge ones."""
     fraction: Annotated[float, Field(gt=0, le=1)] | None = None
     """Train on this share of the examples, drawn by the seed."""
     shots: PositiveInt | None = None
@@ -49,8 +41,6 @@ class FinetuneSettings(EditSettings, ReadingSettings, WindowSettings, OptimiserS
     """Each layer learns at this share of the rate of the one above."""
     patience: NonNegativeInt = 5
     """Stop after so many evaluations in a row that are not the best, or never with 0."""
-    metric: str | None = None
-    """The dev metric that decides what is best. Without it, the task's first."""
     candidates: Annotated[int, Field(ge=2)] = 8
     """ranking only: how many of a query's candidates a step compares, one of them relevant."""
     augment: Annotated[float, Field(ge=0, le=1)] = 0

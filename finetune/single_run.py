@@ -13,10 +13,10 @@ from multicourse.finetune.augment.augmenter import Augmenter
 from multicourse.finetune.augment.on_the_fly import Varying
 from multicourse.finetune.data.training_data import TrainingData
 from multicourse.finetune.folders import PREDICTIONS, resumed_loop
-from multicourse.finetune.loader import Feed
-from multicourse.finetune.model.export import Origin, export_model
+from multicourse.finetune.loader import TaskLoader
+from multicourse.finetune.model.export import SourceModel, export_model
 from multicourse.finetune.model.start import first_network, saved_head, training_kind, tune_threshold
-from multicourse.finetune.model.task_model import Description
+from multicourse.finetune.model.task_model import SavedModel
 from multicourse.finetune.predict.evaluate import expect_all, predictions_of, write_all
 from multicourse.finetune.predict.files import PredictionFile
 from multicourse.finetune.recipe import ROOM, loop_settings
@@ -37,7 +37,7 @@ from multicourse.train.snapshot import load_weights
 class SingleRun:
     settings: FinetuneSettings  # with nothing left open
     data: TrainingData
-    origin: Origin
+    origin: SourceModel
     augmenter: Augmenter | None = None
     interrupted: bool = False
 
@@ -91,16 +91,21 @@ class SingleRun:
         network, has_trained_head = self._network()
         order = settings.model_dump(include={"batch_size", "seed", "candidates"})
         if settings.augment:
-            order["vary"] = Varying(self.augmenter or Augmenter.of(settings), settings.augment, kind, task, self.train)
-        feed = Feed(kind, task, self.train, self.data.dev["dev"], self.findings, **order)
-        stage, training = Finetuning(network, feed, settings), loop_settings(settings, feed.epochs.steps, feed.widest)
-        layout = Layout.of(training, room=ROOM)
+            order["vary"] = Varying(
+                self.augmenter or Augmenter.load(settings), settings.augment, kind, task, self.train
+            )
+        loader = TaskLoader(kind, task, self.train, self.data.dev["dev"], self.findings, **order)
+        stage, training = (
+            Finetuning(network, loader, settings),
+            loop_settings(settings, loader.epochs.steps, loader.widest),
+        )
+        layout = Layout.plan(training, room=ROOM)
         length = f"{training.train_minutes:g} min" if training.train_minutes else counted(training.steps, "step")
         trained = f"the head for {self.head.task.name}" if self.head else "its own head"
         say(
             f"{task.title or task.name}: {len(self.train):,} examples"
-            + f" in {feed.inputs:,} windows" * (feed.inputs > len(self.train))
-            + f", {length} ({feed.epochs.steps:,} an epoch) at rate {training.lr:g}, seed {settings.seed}, "
+            + f" in {loader.inputs:,} windows" * (loader.inputs > len(self.train))
+            + f", {length} ({loader.epochs.steps:,} an epoch) at rate {training.lr:g}, seed {settings.seed}, "
             f"from {trained if has_trained_head else 'a new head'}. Running on {layout.describe()}."
         )
         return stage, training, layout
@@ -126,7 +131,7 @@ class SingleRun:
 
     def _score_saved_model(self, folder: RunFolder, precision: str, cluster: Cluster) -> dict[str, Any]:
         """The scores that are reported are those of the files, as `evaluate` would find them."""
-        task, saved = self.data.task, Description.of(str(folder.path / TASK_MODEL))
+        task, saved = self.data.task, SavedModel.open(str(folder.path / TASK_MODEL))
         model, sets = saved.load(self.kind.usage, task.labels, precision, cluster), {}
         for name, examples in self.data.dev.items():
             predictions = predictions_of(model, examples, self.findings)

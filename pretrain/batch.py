@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from multicourse.courses.course import Corruption, Course
-from multicourse.courses.padded_index import Spots
+from multicourse.courses.padded_index import PaddedIndex
 from multicourse.pretrain.matching import Halves
 
 
 @dataclass(frozen=True)
-class Lesson:
+class CourseView:
     """One course's part of a batch."""
 
     course: Course
@@ -35,13 +35,13 @@ class Decisions:
 
 @dataclass(frozen=True)
 class CourseBatch:
-    lessons: dict[str, Lesson]
+    lessons: dict[str, CourseView]
     counts: Mapping[str, int]
     tokens: int
     shares_text: bool  # all lessons have one text, and differ in where they choose and judge
     retried: Tensor | None  # [rows, 1] bool: the rows that get a second try. None before self-correction starts
     second_rows: Tensor | None = None  # for steady shapes: the numbers of those rows, and perhaps of a spare one
-    named: dict[str, Spots] = field(default_factory=dict)  # for `clm`, under the first course of each text
+    named: dict[str, PaddedIndex] = field(default_factory=dict)  # for `clm`, under the first course of each text
     halves: Halves | None = None  # in an evaluation
     temperature: float = 1.0
     replay: Decisions = field(default_factory=Decisions)

@@ -11,10 +11,10 @@ from torch import Tensor
 from multicourse.courses.choosing import Draws
 from multicourse.courses.course import Course
 from multicourse.courses.curriculum import BUILT_IN, CORRECTIVE, NAMED_UNTOUCHED, REPEATS, second
-from multicourse.courses.padded_index import Spots, bucket_for
+from multicourse.courses.padded_index import PaddedIndex, bucket_for
 from multicourse.courses.schedules import SCHEDULES, Assignment, rows_to_correct
 from multicourse.courses.sequences import Sequences
-from multicourse.pretrain.batch import CourseBatch, Lesson
+from multicourse.pretrain.batch import CourseBatch, CourseView
 from multicourse.randomness import hashed
 from multicourse.train.order import Example
 
@@ -25,7 +25,7 @@ NAMED_BUCKET = 5  # sixteenths, which hold the usual share
 class Corrupter:
     courses: Sequence[Course]
     losses: Collection[str]
-    steady: bool
+    static_shapes: bool
     schedule: str = "full"
     correction_share: float = 1
 
@@ -39,7 +39,7 @@ class Corrupter:
         assignments = SCHEDULES[self.schedule](self.courses, clean, draws)
         retried = rows_to_correct(range(position, position + len(clean)), self.correction_share)[:, None]
         most_rows = max(math.ceil(self.correction_share * len(clean)), int(retried.sum()))
-        second_rows = Spots.of(retried, most_rows).index if self.steady else None
+        second_rows = PaddedIndex.from_mask(retried, most_rows).index if self.static_shapes else None
 
         lessons, named, assigned = {}, {}, list(zip(self.courses, assignments, strict=True))
         for course, own in assigned:
@@ -48,23 +48,25 @@ class Corrupter:
             scored = own.judged & (course.ordinary(own.corruption.text) | own.corruption.chosen)
             uniforms = draws(sheet[0][0].name).uniform("the generator's sample")
             rooms = () if second_rows is None else self._rooms(sheet, second_rows)
-            lessons[course.name] = Lesson(course, own.corruption, own.judged, scored, uniforms, *rooms)
+            lessons[course.name] = CourseView(course, own.corruption, own.judged, scored, uniforms, *rooms)
             if CORRECTIVE in self.losses and course is sheet[0][0] and any(peer.generator_loss for peer, _ in sheet):
                 named[course.name] = self._named(sheet, draws(course.name))
         counts = self._counts(lessons.values(), retried, named.values())
         return CourseBatch(lessons, counts, int(clean.real.sum()), shares_text, retried, second_rows, named)
 
-    def _named(self, sheet: list[tuple[Course, Assignment]], draws: Draws) -> Spots:
+    def _named(self, sheet: list[tuple[Course, Assignment]], draws: Draws) -> PaddedIndex:
         """Where the encoder names the original: wherever the generator had to, and at some untouched tokens."""
         drawn = draws.uniform(CORRECTIVE) < NAMED_UNTOUCHED
         where = torch.zeros_like(drawn)
         for course, own in sheet:
             if course.generator_loss:
                 where |= own.corruption.chosen | (drawn & own.judged & course.ordinary(own.corruption.text))
-        return Spots.of(where, bucket_for(where, NAMED_BUCKET) if self.steady else None)
+        return PaddedIndex.from_mask(where, bucket_for(where, NAMED_BUCKET) if self.static_shapes else None)
 
-    def _counts(self, lessons: Collection[Lesson], retried: Tensor, named: Collection[Spots]) -> dict[str, int]:
-        counts: dict[str | None, int] = {CORRECTIVE: sum(int(spots.live.sum()) for spots in named)}
+    def _counts(
+        self, lessons: Collection[CourseView], retried: Tensor, named: Collection[PaddedIndex]
+    ) -> dict[str, int]:
+        counts: dict[str | None, int] = {CORRECTIVE: sum(int(spots.valid.sum()) for spots in named)}
         texts = [own.corruption.text for own in lessons if own.course.detects]
         counts[REPEATS] = sum(int(text.real.sum()) for text in (texts if self.schedule == "full" else texts[:1]))
         for own in lessons:

@@ -21,7 +21,7 @@ class Pass:
     learns: bool  # it has a backward pass
     read: float  # the share of positions whose last states are needed
     rows: float  # for each sequence of the batch
-    is_second: bool = False  # of self-correction
+    is_correction: bool = False  # of self-correction
     names_tokens: float = 0  # the share of positions at which an encoder has vocabulary logits
     detection_heads: int = 1
 
@@ -67,7 +67,7 @@ class Pass:
 
 def passes(blueprint: Blueprint, settings: PretrainSettings) -> list[Pass]:
     """Of a step in which every row has something to correct."""
-    curriculum = Curriculum.of(settings, frozen_generator=settings.freeze_generator)
+    curriculum = Curriculum.from_settings(settings, frozen_generator=settings.freeze_generator)
     found, weights, is_mixed = [], curriculum.weights, settings.schedule == "mixed"
     rows = 1 if settings.schedule == "full" else 1 / len(curriculum.courses)
     for course in curriculum.courses:

@@ -14,7 +14,7 @@ from multicourse.pretrain.cost import activations_per_token, operations_per_toke
 from multicourse.pretrain.model.blueprint import Blueprint
 from multicourse.pretrain.model.networks import Networks
 from multicourse.pretrain.settings import PretrainSettings
-from multicourse.pretrain.start import Origin, blueprint_of
+from multicourse.pretrain.start import StartModels, blueprint_of
 from multicourse.train.gpus import GPUS
 from multicourse.train.hardware import DTYPES
 from multicourse.train.layout import split_batch
@@ -40,7 +40,7 @@ class Devices:
 
 def estimate_for_gpus(settings: PretrainSettings) -> dict[str, Any]:
     """`--dry-run --gpu NAME`. It reads no text, and makes no weights of its own."""
-    origin, gpu = Origin.of(settings), GPUS[settings.gpu or ""]
+    origin, gpu = StartModels.load(settings), GPUS[settings.gpu or ""]
     tokenizer = known_tokenizer(settings, origin.tokenizer) or numbered_tokenizer(settings.vocab_size)
     blueprint = blueprint_of(settings, origin, tokenizer)
     devices = Devices("cuda", settings.gpu_count, gpu.precision if settings.precision == "auto" else settings.precision)
@@ -118,7 +118,7 @@ def _seconds_per_step(
     peak = gpu.teraflops * 1e12 * devices.count / (fp32_slowdown if devices.precision == "fp32" else 1)
     operations *= 4 / 3 if settings.recompute_activations else 1
     # The courses share each call of a network.
-    calls = {(own.is_generator, own.learns, own.is_second): own.config for own in passes(blueprint, settings)}
+    calls = {(own.is_generator, own.learns, own.is_correction): own.config for own in passes(blueprint, settings)}
     layers = micro_batches * sum(config.num_hidden_layers + 4 for config in calls.values())  # the ends count as four
     return [
         max(operations / (share * peak), layers * queueing)

@@ -104,7 +104,7 @@ def _compare_with_reloaded(networks: Networks, encoder_folder: Path, generator_f
         "encoder": _agree(states, reloaded_states),
         "generator": _agree(networks.predict(text, everywhere), generator(input_ids=ids).logits.flatten(0, 1)),
         **{
-            f"{course} head": _agree(networks.heads.of(course)(states), heads.of(course)(reloaded_states))
+            f"{course} head": _agree(networks.heads.head_for(course)(states), heads.head_for(course)(reloaded_states))
             for course in blueprint.findings
         },
     }

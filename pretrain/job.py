@@ -28,10 +28,10 @@ from multicourse.train.layout import Layout
 def pretrain_encoder(settings: PretrainSettings) -> dict[str, Any]:
     """Pretrain an encoder, or resume doing so, and return the run's summary. Under a launcher, every rank calls it."""
     deadline = time.monotonic() + 60 * (settings.max_minutes or math.inf)
-    curriculum = Curriculum.of(settings, frozen_generator=settings.freeze_generator)
+    curriculum = Curriculum.from_settings(settings, frozen_generator=settings.freeze_generator)
     if settings.gpu:
         return estimate_for_gpus(settings)
-    layout = Layout.of(settings)
+    layout = Layout.plan(settings)
     if settings.compile:
         compiles(settings, layout)  # a refusal must come before the corpus is prepared
     protect_inputs(settings, settings.init_from, settings.generator, settings.tokenizer)

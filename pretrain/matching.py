@@ -33,7 +33,7 @@ class Halves:
     numbers: range  # of the held-out sequences
 
     @staticmethod
-    def of(clean: Sequences, vocabulary: Vocabulary, numbers: range) -> "Halves":
+    def split(clean: Sequences, vocabulary: Vocabulary, numbers: range) -> "Halves":
         places, middle = torch.arange(clean.ids.shape[1]), clean.real.sum(1, keepdim=True) // 2
         ids = clean.ids.masked_fill(places == middle - 1, vocabulary.sep_id)
         ids = ids.masked_fill(clean.real & (places == middle), vocabulary.cls_id)

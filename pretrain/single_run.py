@@ -15,8 +15,9 @@ from multicourse.pretrain.model.networks import Networks
 from multicourse.pretrain.report import announce
 from multicourse.pretrain.settings import EstimateSettings, PretrainSettings
 from multicourse.pretrain.stage import Pretraining, compiles
-from multicourse.pretrain.start import Origin, networks_for
+from multicourse.pretrain.start import StartModels, networks_for
 from multicourse.runs.folder import RunFolder
+from multicourse.runs.recorder import FolderRecorder
 from multicourse.train.cluster import join_cluster
 from multicourse.train.layout import Layout
 from multicourse.train.loop import Loop
@@ -42,7 +43,7 @@ class SingleRun:
     def train(self, networks: Networks, deadline: float) -> dict[str, Any]:
         """All ranks call this. The weights of `networks` count only for a new run that is no branch."""
         settings, corpus, folder, branch = self.settings, self.corpus, self.folder, self.branch
-        layout = Layout.of(settings)
+        layout = Layout.plan(settings)
         folder.require_same(data_record(corpus), part="data")
 
         with join_cluster(even_alone=layout.deepspeed is not None) as cluster:
@@ -57,13 +58,17 @@ class SingleRun:
             if snapshot := resumed or inherited:
                 load_weights(networks, snapshot.weights)
             elif folder.has_work:
-                networks = networks_for(corpus, settings, Origin.of(settings))
+                networks = networks_for(corpus, settings, StartModels.load(settings))
 
             first_position = branch.sequences_read if branch else 0
             stage = Pretraining(networks, corpus.sources, settings, first_position, compile=compiles(settings, layout))
             facts = announce(stage, corpus, layout) | {"unigram_entropy": _entropy(corpus.token_counts)}
             lineage = {"parent": branch.record(), "losses": list(stage.loss_weights)} if branch else {}
-            loop = Loop(Stepper(stage, settings, cluster, layout), folder, resumed)
+            loop = Loop(
+                Stepper(stage, settings, cluster, layout),
+                FolderRecorder(folder, cluster, settings.keep_checkpoints),
+                resumed,
+            )
             if inherited:
                 loop.engine.restore(inherited)
             del snapshot, resumed, inherited

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from multicourse.courses.curriculum import Curriculum, is_second
+from multicourse.courses.curriculum import Curriculum, is_correction
 from multicourse.courses.scores import detection_scores, ratio
 from multicourse.courses.sequences import Sequences
 from multicourse.models.packed import Execution
@@ -25,10 +25,10 @@ from multicourse.pretrain.words import vocabulary_of
 from multicourse.train.compiling import choose_compiling
 from multicourse.train.hardware import limit_kept_kernels, local_device
 from multicourse.train.layout import Layout
-from multicourse.train.optimizer import Pace
+from multicourse.train.optimizer import LrPolicy
 from multicourse.train.order import DataOrder, Example
 from multicourse.train.prefetch import Prefetcher
-from multicourse.train.stage import Metrics, Outcome, Stage
+from multicourse.train.stage import Metrics, Stage, StepOutput
 
 EVALUATION_SEED = 0  # not the run's, so that runs with different seeds face the same corruptions
 USUAL_EVALUATION, SMALLEST_EVALUATION = 512, 32  # sequences
@@ -58,7 +58,7 @@ class Pretraining(Stage[CourseBatch]):
         compile: bool = False,
     ) -> None:
         """A branch goes on in the data order from `first_position`."""
-        curriculum = Curriculum.of(settings, frozen_generator=settings.freeze_generator)
+        curriculum = Curriculum.from_settings(settings, frozen_generator=settings.freeze_generator)
         self.model, self.settings, self.loss_weights = networks, settings, curriculum.weights
         self.vocabulary = vocabulary_of(networks.blueprint.tokenizer)
         self.courses = [course(settings, self.vocabulary) for course in curriculum.courses]
@@ -86,7 +86,7 @@ class Pretraining(Stage[CourseBatch]):
     def batch(self, positions: range, progress: float) -> CourseBatch:
         first = self.settings.temperature or (2.0 if self.settings.freeze_generator else 1.0)
         batch = replace(self._prefetcher.take(positions), temperature=1 + (first - 1) * math.exp(-progress / COOLING))
-        if progress >= self.settings.correction_start or not any(map(is_second, self.loss_weights)):
+        if progress >= self.settings.correction_start or not any(map(is_correction, self.loss_weights)):
             return batch
         return replace(batch, retried=None)
 
@@ -105,16 +105,16 @@ class Pretraining(Stage[CourseBatch]):
             mine = [examples[number] for number in numbers]
             # A rank that has run out gets one row of padding, which counts for nothing.
             clean = self._read(self._held_out_rows, mine, max(len(mine), 1))
-            halves = Halves.of(clean, self.vocabulary, numbers) if start < MOST_SEQUENCES else None
+            halves = Halves.split(clean, self.vocabulary, numbers) if start < MOST_SEQUENCES else None
             yield replace(self._tested(clean, mine or examples[:1], EVALUATION_SEED), halves=halves)
 
-    def forward(self, batch: CourseBatch, measure: bool) -> Outcome:
+    def forward(self, batch: CourseBatch, measure: bool) -> StepOutput:
         outcome = CourseStep(self.model, self.loss_weights, batch, measure).outcome
         if batch.halves:
             outcome.outputs = batch.halves.pairs(self.model.encode(batch.halves.text))
         return outcome
 
-    def judge(self, outputs: Mapping[int, Pair]) -> Metrics:
+    def score_outputs(self, outputs: Mapping[int, Pair]) -> Metrics:
         return matching_scores([outputs[number] for number in sorted(outputs) if number < MOST_SEQUENCES])
 
     def metrics(self, tallies: Mapping[str, Tensor]) -> Metrics:
@@ -130,21 +130,21 @@ class Pretraining(Stage[CourseBatch]):
                 figures |= {f"{name}/pos{number}": ratio(cell, cells.sum()) for number, cell in enumerate(cells, 1)}
         return figures
 
-    def pace(self, parameter: str) -> Pace:
+    def lr_policy(self, parameter: str) -> LrPolicy:
         """When continuing an encoder, it waits while the parts that are new catch up."""
         blueprint = self.model.blueprint
         if "discriminator" not in blueprint.inherited:
-            return Pace()
+            return LrPolicy()
         if blueprint.sharing == "whole":
             if "generator" in blueprint.inherited:  # nothing is new
-                return Pace()
+                return LrPolicy()
             is_body = parameter.startswith(f"generator.{self.model.generator.base_model_prefix}.")
-            return Pace(wait=self.settings.settle_steps) if is_body else Pace(scale=NEW_PART_SPEED_UP)
+            return LrPolicy(wait=self.settings.settle_steps) if is_body else LrPolicy(scale=NEW_PART_SPEED_UP)
         is_shared = blueprint.sharing != "none" and ".embeddings." in parameter
         if is_shared or parameter.startswith("discriminator."):
-            return Pace(wait=self.settings.settle_steps)
+            return LrPolicy(wait=self.settings.settle_steps)
         is_new = not parameter.startswith(tuple(f"{part}." for part in blueprint.inherited))
-        return Pace(scale=NEW_PART_SPEED_UP if is_new else 1)
+        return LrPolicy(scale=NEW_PART_SPEED_UP if is_new else 1)
 
     def alarm(self, metrics: Metrics, progress: float) -> str | None:
         return self._watch.look(metrics, progress)

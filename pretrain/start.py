@@ -31,7 +31,7 @@ USUAL_TAMPERED_SHARE = 0.12
 
 
 @dataclass(frozen=True)
-class Origin:
+class StartModels:
     """The trained models that a run starts from, if any. Loaded and checked before the corpus is prepared."""
 
     encoder: Any = None
@@ -42,9 +42,12 @@ class Origin:
     tokenizer: Any = None
 
     @staticmethod
-    def of(settings: PretrainSettings) -> "Origin":
+    def load(settings: PretrainSettings) -> "StartModels":
         source, given = settings.init_from, settings.generator
-        is_masked_only, was_masked_only = Curriculum.of(settings).is_masked_only, bool(source and _is_mlm_run(source))
+        is_masked_only, was_masked_only = (
+            Curriculum.from_settings(settings).is_masked_only,
+            bool(source and _is_mlm_run(source)),
+        )
         if is_masked_only and (given or settings.freeze_generator):
             raise InputError("With --courses mlm, the encoder is its own generator. Give only --init-from.")
         if source and not (given or is_masked_only or was_masked_only) and _has_generator(source):
@@ -56,7 +59,7 @@ class Origin:
         if len({tokenizer_fingerprint(tokenizer) for tokenizer in tokenizers}) > 1:
             raise InputError(f"--generator {given} and --init-from {source} have different tokenizers.")
         if not tokenizers:
-            return Origin()
+            return StartModels()
 
         torch.manual_seed(settings.seed)  # for the weights that the files lack
         encoder = load_model(AutoModel, source)[0] if source else None
@@ -71,18 +74,18 @@ class Origin:
         for model in filter(None, (encoder, generator)):
             if len(tokenizers[0]) > model.config.vocab_size:
                 raise InputError(f"The tokenizer of {source or given} has more tokens than its model has embeddings.")
-        return Origin(
+        return StartModels(
             encoder, generator, is_whole, not missing, trained_heads(source) if source else None, tokenizers[0]
         )
 
 
 def fresh_start(settings: PretrainSettings) -> tuple[Corpus, Networks]:
-    origin = Origin.of(settings)
+    origin = StartModels.load(settings)
     corpus = open_corpus(settings, tokenizer=origin.tokenizer)
     return corpus, networks_for(corpus, settings, origin)
 
 
-def networks_for(corpus: Corpus, settings: PretrainSettings, origin: Origin) -> Networks:
+def networks_for(corpus: Corpus, settings: PretrainSettings, origin: StartModels) -> Networks:
     networks = first_networks(settings, origin, corpus.tokenizer, corpus.token_counts)
     if settings.start_at_word_vectors and not origin.encoder:
         owners = [networks.generator] * (not origin.generator)
@@ -92,7 +95,9 @@ def networks_for(corpus: Corpus, settings: PretrainSettings, origin: Origin) -> 
     return networks
 
 
-def first_networks(settings: PretrainSettings, origin: Origin, tokenizer: Any, token_counts: np.ndarray) -> Networks:
+def first_networks(
+    settings: PretrainSettings, origin: StartModels, tokenizer: Any, token_counts: np.ndarray
+) -> Networks:
     """As far as they can be made without reading the corpus."""
     torch.manual_seed(settings.seed)
     networks = Networks(blueprint_of(settings, origin, tokenizer))
@@ -115,12 +120,12 @@ def first_networks(settings: PretrainSettings, origin: Origin, tokenizer: Any, t
     return networks
 
 
-def blueprint_of(settings: PretrainSettings, origin: Origin, tokenizer: Any) -> Blueprint:
+def blueprint_of(settings: PretrainSettings, origin: StartModels, tokenizer: Any) -> Blueprint:
     if origin.encoder:
         encoder = copy.deepcopy(origin.encoder.config)
     else:
         encoder = new_config(settings, tokenizer, settings.layers, settings.width)
-    curriculum = Curriculum.of(settings)
+    curriculum = Curriculum.from_settings(settings)
     if origin.generator:
         generator = copy.deepcopy(origin.generator.config)
     elif curriculum.is_masked_only:
@@ -146,7 +151,7 @@ def blueprint_of(settings: PretrainSettings, origin: Origin, tokenizer: Any) -> 
     return Blueprint(encoder, generator, tokenizer, sharing, findings, shared_head, inherited, word_head, repeat_head)
 
 
-def _sharing(settings: PretrainSettings, origin: Origin) -> str:
+def _sharing(settings: PretrainSettings, origin: StartModels) -> str:
     asked = settings.sharing
     if not origin.generator_is_whole:
         return "tied" if asked == "auto" else asked

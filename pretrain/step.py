@@ -10,16 +10,16 @@ from torch import Tensor
 from multicourse.courses.curriculum import CORRECTIVE, REPEATS, second
 from multicourse.courses.losses import detection_loss, vocabulary_loss
 from multicourse.courses.notebook import Notebook
-from multicourse.courses.padded_index import Spots
+from multicourse.courses.padded_index import PaddedIndex
 from multicourse.courses.repeats import repeated
 from multicourse.courses.schedules import restored
 from multicourse.courses.scores import score_histogram
 from multicourse.courses.sequences import Sequences
-from multicourse.pretrain.batch import CourseBatch, Decisions, Lesson
+from multicourse.pretrain.batch import CourseBatch, CourseView, Decisions
 from multicourse.pretrain.model.networks import Networks
-from multicourse.train.stage import Outcome
+from multicourse.train.stage import StepOutput
 
-Sheet = list[Lesson]  # the lessons that have one text
+Sheet = list[CourseView]  # the lessons that have one text
 
 
 class CourseStep:
@@ -27,7 +27,7 @@ class CourseStep:
 
     def __init__(self, networks: Networks, weights: Mapping[str, float], batch: CourseBatch, measure: bool) -> None:
         self.networks, self.weights, self.batch, self.measure = networks, weights, batch, measure
-        self.outcome, self.decisions = Outcome(), Decisions()
+        self.outcome, self.decisions = StepOutput(), Decisions()
         self.notebooks: dict[str, Notebook] = {}
         self._verdicts: dict[str, Tensor] = {}  # the first pass's logits
 
@@ -48,7 +48,7 @@ class CourseStep:
         if not sheets:
             return
         firsts = [sheet[0] for sheet in sheets]
-        spots = [Spots.of(_any(own.corruption.chosen for own in sheet), sheet[0].room) for sheet in sheets]
+        spots = [PaddedIndex.from_mask(_any(own.corruption.chosen for own in sheet), sheet[0].room) for sheet in sheets]
         logits = self.networks.predict(*_joined([first.corruption.text for first in firsts], spots))
         # No loss reads an insertion's target.
         targets = _read(spots, [first.corruption.original for first in firsts]).clamp(min=0)
@@ -79,9 +79,9 @@ class CourseStep:
         if REPEATS in self.weights and (head := self.networks.repeat_head):
             self.outcome.losses[REPEATS] = detection_loss(head(states), repeated(joined), joined.real)
 
-    def _judge(self, lesson: Lesson, filled: Tensor, states: Tensor) -> None:
+    def _judge(self, lesson: CourseView, filled: Tensor, states: Tensor) -> None:
         name = lesson.course.name
-        self._verdicts[name] = logits = self.networks.heads.of(name)(states)
+        self._verdicts[name] = logits = self.networks.heads.head_for(name)(states)
         tampered = lesson.course.tampered(lesson.corruption, filled)
         self.decisions.flagged[name] = self.batch.replay.flagged.get(name, logits > 0)
         self.notebooks[name] = Notebook(lesson.judged, tampered, self.decisions.flagged[name])
@@ -93,14 +93,14 @@ class CourseStep:
 
     def _name_originals(self, sheets: list[Sheet], texts: list[Sequences], states: Tensor) -> None:
         """Corrective language modelling."""
-        wanted, targets, live = [], [], []
+        wanted, targets, valid = [], [], []
         for sheet, start in zip(sheets, _starts(texts), strict=False):
             if spots := self.batch.named.get(sheet[0].course.name):
                 wanted.append(spots.index + start)
                 targets.append(spots.read(sheet[0].corruption.original).clamp(min=0))
-                live.append(spots.live)
+                valid.append(spots.valid)
         logits = self.networks.name_tokens(states.flatten(0, 1).index_select(0, torch.cat(wanted)))
-        self.outcome.losses[CORRECTIVE] = (vocabulary_loss(logits, torch.cat(targets)).losses * torch.cat(live)).sum()
+        self.outcome.losses[CORRECTIVE] = (vocabulary_loss(logits, torch.cat(targets)).losses * torch.cat(valid)).sum()
 
     def _regenerate(self, sheets: list[Sheet]) -> None:
         if not sheets:
@@ -112,7 +112,7 @@ class CourseStep:
             for lesson, own in zip(sheet, caught, strict=True):
                 ids = torch.where(lesson.judged, lesson.course.regeneration_input(lesson.corruption, own), ids)
             texts.append(first.text.with_ids(ids)[rows])
-            spots.append(Spots.of(anywhere[rows], sheet[0].second_room))
+            spots.append(PaddedIndex.from_mask(anywhere[rows], sheet[0].second_room))
             originals.append(first.original[rows])
             shares.append([spots[-1].read(own[rows]) for own in caught])
         logits = self.networks.predict(*_joined(texts, spots))
@@ -135,17 +135,19 @@ class CourseStep:
             misjudged = [self._retried(notebook.misjudged) for notebook in notebooks]
             rows = self._rows_with(open_cases := _any(misjudged) & ~settled)
             texts.append(first.text.with_ids(ids)[rows])
-            spots.append(Spots.of(open_cases[rows], sheet[0].room and open_cases.numel()))  # any may be misjudged
+            spots.append(
+                PaddedIndex.from_mask(open_cases[rows], sheet[0].room and open_cases.numel())
+            )  # any may be misjudged
             for lesson, notebook, own in zip(sheet, notebooks, misjudged, strict=True):
                 name, read = lesson.course.name, spots[-1].read
                 known = detection_loss(self._verdicts[name], notebook.tampered, own & settled)
                 cases.append((name, len(spots) - 1, known, read(notebook.tampered[rows]), read((own & ~settled)[rows])))
         states = self.networks.encode(*_joined(texts, spots)).split([len(own) for own in spots])
         for name, number, known, tampered, mine in cases:
-            logits = self.networks.heads.of(name)(states[number])
+            logits = self.networks.heads.head_for(name)(states[number])
             self.outcome.losses[second(name)] = known + detection_loss(logits, tampered, mine)
 
-    def _sheets(self, lessons: Iterable[Lesson]) -> list[Sheet]:
+    def _sheets(self, lessons: Iterable[CourseView]) -> list[Sheet]:
         listed = list(lessons)
         return [listed] if listed and self.batch.shares_text else [[lesson] for lesson in listed]
 
@@ -155,7 +157,7 @@ class CourseStep:
     def _filled(self, sheet: Sheet) -> Tensor:
         return self.decisions.filled[sheet[0].course.name]
 
-    def _notebook(self, lesson: Lesson) -> Notebook:
+    def _notebook(self, lesson: CourseView) -> Notebook:
         return self.notebooks[lesson.course.name]
 
     def _retried(self, positions: Tensor) -> Tensor:
@@ -179,16 +181,16 @@ def _starts(texts: list[Sequences]) -> Iterable[int]:
     return accumulate((text.ids.numel() for text in texts), initial=0)
 
 
-def _joined(texts: list[Sequences], spots: list[Spots]) -> tuple[Sequences, Tensor]:
+def _joined(texts: list[Sequences], spots: list[PaddedIndex]) -> tuple[Sequences, Tensor]:
     """The texts as one batch, and the spots of all as indices into that."""
     wanted = [own.index + start for own, start in zip(spots, _starts(texts), strict=False)]
     return Sequences.join(texts), torch.cat(wanted)
 
 
-def _read(spots: list[Spots], values: list[Tensor]) -> Tensor:
+def _read(spots: list[PaddedIndex], values: list[Tensor]) -> Tensor:
     return torch.cat([own.read(value) for own, value in zip(spots, values, strict=True)])
 
 
-def _parts(spots: list[Spots]) -> list[slice]:
+def _parts(spots: list[PaddedIndex]) -> list[slice]:
     """Where each sheet's spots lie among those of all."""
     return [slice(*bounds) for bounds in pairwise(accumulate(map(len, spots), initial=0))]

@@ -22,5 +22,5 @@ def trained_heads(location: str) -> DetectionHeads | None:
         return None
     course = ReplacedTokenDetection
     heads = DetectionHeads({course.name: course.finding}, config.hidden_size, shared=False)
-    heads.of(course.name).load_state_dict(model.discriminator_predictions.state_dict())
+    heads.head_for(course.name).load_state_dict(model.discriminator_predictions.state_dict())
     return heads

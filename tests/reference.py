@@ -66,7 +66,7 @@ class Reference:
             first = lessons[sheet[0]]
             drawn = torch.zeros_like(first.judged)
             if spots := batch.named.get(sheet[0]):
-                drawn.view(-1)[spots.index[spots.live]] = True
+                drawn.view(-1)[spots.index[spots.valid]] = True
             for row, documents in enumerate(first.corruption.text.documents):
                 for number in range(1, int(documents.max()) + 1):
                     here = row, documents == number

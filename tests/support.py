@@ -108,7 +108,7 @@ def stage_of(settings):
 
 
 def stepper_of(settings):
-    return Stepper(stage_of(settings), settings, Cluster(torch.device("cpu")), Layout.of(settings))
+    return Stepper(stage_of(settings), settings, Cluster(torch.device("cpu")), Layout.plan(settings))
 
 
 @contextmanager

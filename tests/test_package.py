@@ -1,3 +1,4 @@
+import ast
 import re
 import shutil
 import subprocess
@@ -16,12 +17,36 @@ from tests.support import ROOT, output_of, small_flags, start
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 FOLDERS = {name.replace(".", "/"): ROOT / path for name, path in PROJECT["tool"]["setuptools"]["package-dir"].items()}
-# From the ground up. A folder or file may import only those before it.
-LAYERS = """errors console randomness config io train runs models
-    courses pretrain.corpus pretrain.model pretrain pretrain.tools
-    finetune.task finetune.kinds finetune.data finetune.model finetune.predict finetune.augment finetune
-    finetune.multitask finetune.meta
-    soup.scorers soup analysis report workflows workflows.pipeline commands cli""".split()
+# From the ground up. A folder, or a file at the top, may import only those before it.
+LAYERS = [
+    *("errors", "console", "randomness", "config", "io", "train", "runs", "models"),
+    *("courses", "pretrain.corpus", "pretrain.model", "pretrain", "pretrain.tools"),
+    *("finetune.task", "finetune.kinds", "finetune.data", "finetune.model", "finetune.predict", "finetune.augment"),
+    *("finetune", "finetune.multitask", "finetune.meta"),
+    *("soup.scorers", "soup", "analysis", "workflows", "report", "workflows.pipeline", "gpucheck", "commands", "cli"),
+]
+# The stages meet only at a model folder.
+APART = {("finetune", "pretrain"), ("finetune", "courses")}
+ENTRY_POINTS = {"__init__", "__main__", "run"}
+
+
+def layer_of(module):
+    return max((layer for layer in LAYERS if f"{module}.".startswith(f"{layer}.")), key=len)
+
+
+def test_imports_point_one_way():
+    wrong = []
+    for package, folder in FOLDERS.items():
+        for path in (path for path in folder.rglob("*.py") if path.stem not in ENTRY_POINTS):
+            module = ".".join([*package.split("/")[1:], *path.relative_to(folder).with_suffix("").parts])
+            for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+                if isinstance(node, ast.ImportFrom) and node.module.startswith("multicourse"):
+                    for name in node.names:
+                        target = f"{node.module}.{name.name}".removeprefix("multicourse.")
+                        upwards = LAYERS.index(layer_of(target)) > LAYERS.index(layer_of(module))
+                        if upwards or (module.split(".")[0], target.split(".")[0]) in APART:
+                            wrong.append(f"{module} imports {target}")
+    assert wrong == []
 
 
 def test_no_file_beside_a_script_hides_a_library():

@@ -26,7 +26,7 @@ class Augmenter:
     synonyms: Synonyms | None
 
     @staticmethod
-    def of(settings: EditSettings) -> "Augmenter":
+    def load(settings: EditSettings) -> "Augmenter":
         """Says where the synonyms come from."""
         source, synonyms = _source(settings.synonyms) if NEED_SYNONYMS & set(settings.operations) else ("none", None)
         operations = [name for name in dict.fromkeys(settings.operations) if synonyms or name not in NEED_SYNONYMS]

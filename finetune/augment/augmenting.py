@@ -44,7 +44,7 @@ def augment_file(settings: AugmentSettings) -> dict[str, Any]:
         out, len(examples) * (1 + settings.copies), max(len(text) for own in examples for text in own.texts)
     )
 
-    augmenter, counts = Augmenter.of(settings), Counter[str | None]()
+    augmenter, counts = Augmenter.load(settings), Counter[str | None]()
     every = _with_copies(examples, task.kind, augmenter, settings, counts)
     if task.kind == "qa":
         write_squad(out, every)

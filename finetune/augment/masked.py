@@ -8,7 +8,7 @@ from transformers import AutoModelForMaskedLM
 
 from multicourse.errors import InputError
 from multicourse.finetune.augment.edits import Span
-from multicourse.finetune.kinds.features import Encoder
+from multicourse.finetune.kinds.features import Featurizer
 from multicourse.models.loading import load_model, locate
 from multicourse.models.tokenization import load_tokenizer, text_encoder
 from multicourse.train.hardware import local_device
@@ -32,7 +32,7 @@ class MaskedModel:
             )
         self._tokenizer, self._device = load_tokenizer(folder), local_device()
         self._backend = text_encoder(self._tokenizer)
-        self._encoder = Encoder(self._tokenizer, self._model.config, 2 * TOKENS_AROUND + 8)
+        self._encoder = Featurizer(self._tokenizer, self._model.config, 2 * TOKENS_AROUND + 8)
         self._model.to(self._device).eval()
 
     def __call__(self, text: str, words: Sequence[Span]) -> list[list[str]]:

@@ -27,6 +27,21 @@ class ReadingSettings(Settings):
     """Skip and count labelled rows that cannot be read, where otherwise the first is an error."""
 
 
+class TrainingDataSettings(ReadingSettings):
+    """The labelled data."""
+
+    data: Location | None = None
+    """The folder that holds the task's files, or a hub data set as NAME[:CONFIG]. Without it, the task's hub copy."""
+    train: Several[Location] = []
+    """Labelled files to train on: CSV, TSV, JSON Lines, Parquet, xlsx, CoNLL, SQuAD or MRQA."""
+    dev: Several[Location] = []
+    """Labelled files to choose the best checkpoint on. Without any, some of --train is held out."""
+    dev_share: Annotated[float, Field(gt=0, le=0.5)] | None = None
+    """The share to hold out. Without it 10%, raised for small sets and lowered for huge ones."""
+    metric: str | None = None
+    """The dev metric that decides what is best. Without it, the task's first."""
+
+
 class LabelledSettings(ReadingSettings):
     """The labelled data."""
 

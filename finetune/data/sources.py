@@ -118,7 +118,7 @@ def _hub_splits(task: Task | None, name: str, config: str) -> Splits:
 def _open_split(name: str, rows: Any) -> list[Table]:
     if not len(rows):
         raise InputError(f"{name} has no rows.")
-    return [Table.of(name, partial(_hub_records, rows))]
+    return [Table.from_reader(name, partial(_hub_records, rows))]
 
 
 def _hub_records(rows: Any, _: BadLineHandler) -> Iterator[Record]:

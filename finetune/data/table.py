@@ -40,7 +40,7 @@ class Table:
     is_grid: bool = False  # whether a gap between two rows' lines is an empty row
 
     @staticmethod
-    def of(name: str, read: Reader, *, has_header: bool = True, is_grid: bool = False) -> "Table":
+    def from_reader(name: str, read: Reader, *, has_header: bool = True, is_grid: bool = False) -> "Table":
         def rows(on_bad_line: BadLineHandler) -> Any:
             return flattened(read(on_bad_line), name)
 
@@ -92,16 +92,16 @@ def _opened(path: Path, encoding: str | None, options: ReadingSettings, task: Ta
         is_text = kind in ("CSV", None)
         lines = [line for line in file.head_lines if line.strip()] if is_text else []
         if lines and _is_conll(file, lines, (options.kind or (task and task.kind)) == "tagging", labelled):
-            return Table.of(str(path), partial(_read_text, conll_records, path, encoding))
+            return Table.from_reader(str(path), partial(_read_text, conll_records, path, encoding))
         if is_text and not labelled and _is_lines(file, lines, hints):
-            return Table.of(str(path), partial(_read_text, _line_records, path, encoding), is_grid=True)
+            return Table.from_reader(str(path), partial(_read_text, _line_records, path, encoding), is_grid=True)
     is_grid, is_named = is_text or kind == "xlsx", any(hints.known(SEPARATOR.split(line)) for line in lines[:3])
 
     def table(hints: Hints) -> Table:
         def read(on_bad_line: BadLineHandler) -> Iterator[Record]:
             return read_table(path, encoding=encoding, hints=hints, on_bad_line=on_bad_line)
 
-        return Table.of(str(path), read, has_header=hints.has_header, is_grid=is_grid)
+        return Table.from_reader(str(path), read, has_header=hints.has_header, is_grid=is_grid)
 
     headless = partial(table, replace(hints, has_header=False))
     if is_grid and not is_named and any(name.isdecimal() for name in asked):

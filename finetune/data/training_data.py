@@ -10,7 +10,7 @@ import xxhash
 from multicourse.console import say
 from multicourse.errors import InputError
 from multicourse.finetune.data.labelled import LabelledReader, given_task
-from multicourse.finetune.settings import FinetuneSettings
+from multicourse.finetune.data.settings import TrainingDataSettings
 from multicourse.finetune.task.examples import Example
 from multicourse.finetune.task.findings import Findings
 from multicourse.finetune.task.labels import found_labels, labels_of, shown
@@ -38,7 +38,7 @@ class TrainingData:
         return digest.hexdigest()
 
 
-def read_training_data(settings: FinetuneSettings, task_name: str | None) -> TrainingData:
+def read_training_data(settings: TrainingDataSettings, task_name: str | None) -> TrainingData:
     reader = LabelledReader(settings, given_task(task_name))
     splits = reader.splits(settings.data, task_name) if settings.data or not settings.train else None
     train = _labelled(

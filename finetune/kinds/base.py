@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from multicourse.finetune.kinds.features import Encoder, Feature
+from multicourse.finetune.kinds.features import Feature, Featurizer
 from multicourse.finetune.task.examples import Example, Prediction
 from multicourse.finetune.task.findings import Findings
 
@@ -15,7 +15,7 @@ IGNORED = -100  # torch's target for no loss
 
 
 @dataclass(frozen=True)
-class Usage:
+class InferenceConfig:
     """How a model reads and answers. It is saved with the model."""
 
     seq_len: int
@@ -27,8 +27,8 @@ class Usage:
 
 @dataclass
 class Kind(ABC):
-    encoder: Encoder
-    usage: Usage
+    encoder: Featurizer
+    usage: InferenceConfig
     labels: list[str] = field(default_factory=list)  # one for each of the model's outputs; two may share a name
 
     head: ClassVar[str] = "SequenceClassification"  # as in AutoModelFor...

@@ -36,7 +36,7 @@ class Tokens:
     offsets: np.ndarray  # [tokens, 2] characters
 
 
-class Encoder:
+class Featurizer:
     """Tokenises texts, in which "[SEP]" is only text, and frames them as the model's own tokenizer would."""
 
     def __init__(self, tokenizer: Any, config: Any, seq_len: int) -> None:

@@ -17,7 +17,7 @@ from multicourse.finetune.meta.inner import InnerLoop, Weights
 from multicourse.finetune.meta.learner import Learner, Problem, adapting
 from multicourse.finetune.meta.outer import RATE_FOR_EPISODES, USUAL_WAYS
 from multicourse.finetune.meta.settings import BASELINES, FewshotSettings
-from multicourse.finetune.model.export import Origin
+from multicourse.finetune.model.export import SourceModel
 from multicourse.finetune.model.heads import Adaptation, SavedHeads, new_network
 from multicourse.finetune.model.networks import head_parameters, speed_up
 from multicourse.finetune.multitask.shared_encoder import SharedEncoder, as_head
@@ -43,7 +43,7 @@ class Adapter:
     def __init__(
         self,
         settings: FewshotSettings,
-        origin: Origin,
+        origin: SourceModel,
         kind: Classification,
         sizes: Sequence[int],
         precision: str,
@@ -57,7 +57,7 @@ class Adapter:
         self.model = SharedEncoder(network.base_model, [as_head(network)])
         speed_up(self.model)
 
-        learned = SavedHeads.of(origin.location).adaptation
+        learned = SavedHeads.read(origin.location).adaptation
         learned = learned if learned and learned.algorithm not in BASELINES else None
         head = head_parameters(network)
         if learned and all(learned.head[name].shape == own.shape for name, own in head.items()):

@@ -132,7 +132,7 @@ def _pooled(table: Table) -> Table:
             for number, (text, label) in enumerate(splits[name], 1):
                 yield Record(0, {"text": text, "label": label, "id": f"{name}-{number}"})
 
-    return Table.of(table.name, records)
+    return Table.from_reader(table.name, records)
 
 
 def _is_pair(row: Any) -> bool:

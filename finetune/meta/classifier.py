@@ -11,13 +11,13 @@ from multicourse.finetune.meta.adapter import Adapter, finite
 from multicourse.finetune.meta.classes import Classes
 from multicourse.finetune.meta.learner import inner_precision
 from multicourse.finetune.meta.settings import FewshotSettings
-from multicourse.finetune.model.export import OWN_LOADING, Origin, export_encoder
+from multicourse.finetune.model.export import OWN_LOADING, SourceModel, export_encoder
 from multicourse.finetune.model.heads import Head, SavedHeads
 from multicourse.finetune.summaries import Summary
 from multicourse.models.loading import TASK_MODEL
 from multicourse.runs.folder import RunFolder, claim_run_folder, protect_inputs
 from multicourse.train.cluster import join_cluster
-from multicourse.train.hardware import quick_products
+from multicourse.train.hardware import emulated_matmul
 
 COMMAND = "fewshot"
 CARD = """\
@@ -40,7 +40,7 @@ def make_classifier(settings: FewshotSettings) -> Summary:
         classes = Classes.read(settings.train, settings, keep_copies=True)
         if len(classes.members) < 2:
             raise InputError(f"{settings.train[0]} has examples of fewer than two classes.")
-        origin = Origin.of(settings.model)
+        origin = SourceModel.load(settings.model)
         with join_cluster() as cluster:
             work = Work(COMMAND, settings, origin.fingerprint, classes.fingerprint)
             return work.done_in(
@@ -52,14 +52,14 @@ def make_classifier(settings: FewshotSettings) -> Summary:
 
 
 def _fit(
-    settings: FewshotSettings, classes: Classes, origin: Origin, folder: RunFolder, device: torch.device
+    settings: FewshotSettings, classes: Classes, origin: SourceModel, folder: RunFolder, device: torch.device
 ) -> Summary:
     labels = [label for label in classes.task.labels if label in classes.members]
     kind, precision = episodic.episode_kind(classes, origin, settings.seq_len), inner_precision(settings.precision)
     members = episodic.encoded(classes, labels, kind)
     features = [replace(feature, target=way) for way, own in enumerate(members) for feature in own]
     adapter = Adapter(settings, origin, kind, list(map(len, members)), precision, device)
-    with quick_products(precision, device):
+    with emulated_matmul(precision, device):
         if adapter.learner.adapts_body:
             _, weights = adapter.fitted([[feature] for feature in features])
         else:
@@ -69,7 +69,7 @@ def _fit(
             adapter.model.get_parameter(name).copy_(finite(weight))
 
     facts = {"method": settings.method, "examples": len(features), "labels": labels, "data": classes.findings}
-    head = Head.of(adapter.model.heads[0], classes.task.replace(labels=labels), kind.usage)
+    head = Head.from_network(adapter.model.heads[0], classes.task.replace(labels=labels), kind.usage)
     card = CARD.format(**facts, classes=len(labels), parent=origin.quoted_name, loading=OWN_LOADING)
     export_encoder(folder.path / TASK_MODEL, adapter.model.base_model, SavedHeads({head.task.name: head}), origin, card)
     return {"finished": True} | facts

@@ -12,26 +12,26 @@ from scipy import stats
 from torch import Tensor
 from torch.nn import functional
 
-from multicourse.finetune.kinds.features import Encoder, Feature
+from multicourse.finetune.kinds.features import Feature, Featurizer
 from multicourse.finetune.kinds.sentences import Classification
 from multicourse.finetune.loader import Unit
 from multicourse.finetune.meta.classes import Classes, Episode, draw_episode
 from multicourse.finetune.meta.inner import Weights
 from multicourse.finetune.meta.learner import Piece
 from multicourse.finetune.meta.settings import EpisodeSettings
-from multicourse.finetune.model.export import Origin
+from multicourse.finetune.model.export import SourceModel
 from multicourse.finetune.model.own_heads import FEATURE_LENGTH, mean_features
 from multicourse.finetune.model.settings import WindowSettings
-from multicourse.finetune.model.task_model import BATCH_TOKENS, by_length, cut_examples, usage_of
+from multicourse.finetune.model.task_model import BATCH_TOKENS, by_length, cut_examples, inference_config
 from multicourse.randomness import hashed
 from multicourse.train.stage import moved
 
 NIL_SHARPNESS = 10  # turns cosines into logits. It changes confidences, and no answer
 
 
-def episode_kind(classes: Classes, origin: Origin, seq_len: int | None) -> Classification:
-    usage = usage_of(WindowSettings(seq_len=seq_len), classes.task, None, origin.config, origin.tokenizer)
-    return Classification(Encoder(origin.tokenizer, origin.config, usage.seq_len), usage)
+def episode_kind(classes: Classes, origin: SourceModel, seq_len: int | None) -> Classification:
+    usage = inference_config(WindowSettings(seq_len=seq_len), classes.task, None, origin.config, origin.tokenizer)
+    return Classification(Featurizer(origin.tokenizer, origin.config, usage.seq_len), usage)
 
 
 def encoded(classes: Classes, labels: Sequence[str], kind: Classification) -> list[list[Feature]]:
@@ -62,7 +62,7 @@ class Episodes:
 
 
 @torch.no_grad()
-def embedded(body: Any, encoder: Encoder, features: Sequence[Feature]) -> Tensor:
+def embedded(body: Any, encoder: Featurizer, features: Sequence[Feature]) -> Tensor:
     """[features, width]: what a `MeanClassifier` reads."""
     rows = torch.empty(len(features), body.config.hidden_size, device=body.device)
     for batch in by_length([len(feature.ids) for feature in features], None, BATCH_TOKENS[body.device.type]):

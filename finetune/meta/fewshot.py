@@ -15,12 +15,12 @@ from multicourse.finetune.meta.classifier import make_classifier
 from multicourse.finetune.meta.episodes import Episodes
 from multicourse.finetune.meta.learner import inner_precision
 from multicourse.finetune.meta.settings import FewshotSettings
-from multicourse.finetune.model.export import Origin
+from multicourse.finetune.model.export import SourceModel
 from multicourse.finetune.model.heads import SavedHeads
 from multicourse.finetune.model.networks import output_names
 from multicourse.finetune.task.labels import shown
 from multicourse.train.cluster import join_cluster
-from multicourse.train.hardware import explaining_memory_errors, keep_freed_memory, quick_products, use_idle_cores
+from multicourse.train.hardware import emulated_matmul, explaining_memory_errors, keep_freed_memory, use_idle_cores
 
 SERIES = "test"  # so that its episodes are not those of training with the same seed
 
@@ -34,13 +34,13 @@ def learn_fewshot(settings: FewshotSettings) -> dict[str, Any]:
 def _score(settings: FewshotSettings) -> dict[str, Any]:
     classes = Classes.read(settings.data, settings)
     labels, precision = classes_to_score(settings, classes), inner_precision(settings.precision)
-    origin = Origin.of(settings.model)
+    origin = SourceModel.load(settings.model)
     _warn_of_trained_classes(origin, labels, classes)
     kind = episodic.episode_kind(classes, origin, settings.seq_len)
     episodes = Episodes(episodic.encoded(classes, labels, kind), settings, settings.seed, SERIES)
     with (
         join_cluster() as cluster,
-        quick_products(precision, cluster.device),
+        emulated_matmul(precision, cluster.device),
         progress_bar("episodes", visible=cluster.is_main) as show,
     ):
         if cluster.device.type == "cpu":
@@ -61,7 +61,7 @@ def _score(settings: FewshotSettings) -> dict[str, Any]:
 
 def classes_to_score(settings: FewshotSettings, classes: Classes) -> list[str]:
     trainer, labels = settings.unseen_by or settings.model, classes.large_enough(settings.shots)
-    if not (seen_classes := SavedHeads.of(trainer).seen_classes) and settings.unseen_by:
+    if not (seen_classes := SavedHeads.read(trainer).seen_classes) and settings.unseen_by:
         raise InputError(f"--unseen-by {trainer} was not trained on episodes, so it has no classes to leave out.")
     kept = unseen(labels, seen_classes)
     seen = f", and {trainer} has seen the other {len(labels) - len(kept):,}" * (len(kept) < len(labels))
@@ -74,9 +74,9 @@ def classes_to_score(settings: FewshotSettings, classes: Classes) -> list[str]:
     return kept
 
 
-def _warn_of_trained_classes(origin: Origin, labels: Sequence[str], classes: Classes) -> None:
+def _warn_of_trained_classes(origin: SourceModel, labels: Sequence[str], classes: Classes) -> None:
     """They stay in, since a label such as 0 or "other" may be another task's."""
-    heads = SavedHeads.of(origin.location).heads.values()
+    heads = SavedHeads.read(origin.location).heads.values()
     outputs = [*output_names(origin.config), *(label for head in heads for label in head.task.labels)]
     trained = sorted(set(labels) - set(unseen(labels, outputs)))
     message = f"{origin.location} has a head for {len(trained):,} of these classes, which flatters the score"

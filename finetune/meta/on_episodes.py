@@ -25,8 +25,8 @@ from multicourse.finetune.multitask.shared_encoder import SharedEncoder, as_head
 from multicourse.finetune.summaries import Summary
 from multicourse.train.cluster import Cluster
 from multicourse.train.layout import Layout
-from multicourse.train.optimizer import Pace
-from multicourse.train.stage import Metrics, Outcome, Stage
+from multicourse.train.optimizer import LrPolicy
+from multicourse.train.stage import Metrics, Stage, StepOutput
 
 TASKS_OF_A_CLASS = 2  # on average, among the multitask baseline's fixed sets of classes
 BASELINE_HEAD_RATE = 0.003  # a baseline's head has no inner loop to catch up in, and starts at zero
@@ -58,27 +58,27 @@ class OnEpisodes(Stage[Trial]):
             counts = int(number < total)
             yield Trial(0, [support] * inner_steps(self.settings), query, held_out=[number] * counts, count=counts)
 
-    def forward(self, batch: Trial, measure: bool) -> Outcome:
+    def forward(self, batch: Trial, measure: bool) -> StepOutput:
         if batch.held_out is None:
-            return Outcome({LOSS: self.outer.loss(batch, self.kind)})
+            return StepOutput({LOSS: self.outer.loss(batch, self.kind)})
         logits, targets = self._compared(batch) if self.settings.algorithm in BASELINES else self._adapted(batch)
         outputs = dict.fromkeys(batch.held_out, episodic.accuracy_of(logits, targets))
-        return Outcome({LOSS: functional.cross_entropy(logits, targets) * batch.count}, outputs=outputs)
+        return StepOutput({LOSS: functional.cross_entropy(logits, targets) * batch.count}, outputs=outputs)
 
     def metrics(self, tallies: Mapping[str, Tensor]) -> Metrics:
         return {}
 
-    def judge(self, outputs: Mapping[int, Any]) -> Metrics:
+    def score_outputs(self, outputs: Mapping[int, Any]) -> Metrics:
         return episodic.summed_up([outputs[number] for number in sorted(outputs)])
 
     def merit(self, evaluation: Metrics) -> list[float]:
         accuracy, loss = evaluation["accuracy"], evaluation["loss"]
         return [-1.0] if accuracy is None or loss is None else [accuracy, -loss]
 
-    def pace(self, parameter: str) -> Pace:
+    def lr_policy(self, parameter: str) -> LrPolicy:
         if self.settings.algorithm in BASELINES and head_of(parameter) is not None:
             return self.outer.at_rate(BASELINE_HEAD_RATE)
-        return self.outer.pace(parameter) or Pace()
+        return self.outer.lr_policy(parameter) or LrPolicy()
 
     def _adapted(self, trial: Trial) -> tuple[Tensor, Tensor]:
         problem, weights = self.outer.adapted(trial, self.kind)

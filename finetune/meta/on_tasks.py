@@ -9,7 +9,7 @@ import torch
 from multicourse.config.training import TrainingSettings
 from multicourse.errors import InputError
 from multicourse.finetune.data.training_data import TrainingData
-from multicourse.finetune.loader import Feed, Unit
+from multicourse.finetune.loader import TaskLoader, Unit
 from multicourse.finetune.meta.outer import Outer, Trial, inner_steps
 from multicourse.finetune.meta.run import MetaRun
 from multicourse.finetune.multitask.stage import Mix, SeveralTasks
@@ -20,8 +20,8 @@ from multicourse.finetune.task.subsets import by_query
 from multicourse.finetune.task.task import plainly, task_names
 from multicourse.train.cluster import Cluster
 from multicourse.train.layout import Layout
-from multicourse.train.optimizer import Pace
-from multicourse.train.stage import Metrics, Outcome
+from multicourse.train.optimizer import LrPolicy
+from multicourse.train.stage import Metrics, StepOutput
 
 
 class OnTasks(SeveralTasks[Trial]):
@@ -33,18 +33,18 @@ class OnTasks(SeveralTasks[Trial]):
 
     def batch(self, positions: range, progress: float) -> Trial:
         task, earlier = self._drawn(positions.start, progress)
-        return Trial(self.heads[task], *self._batches(self.feeds[task], earlier), progress, task=task)
+        return Trial(self.heads[task], *self._batches(self.loaders[task], earlier), progress, task=task)
 
     def held_out_batches(self, size: int, rank: int, ranks: int) -> Iterator[Trial]:
         """Every rank adapts to each task alike, and then scores its share of the dev set."""
-        for task, feed in enumerate(self.feeds):
-            places = list(range(rank, len(feed.dev_features), ranks))
-            query = [[feed.dev_features[at]] for at in places]
-            support, count = self._batches(feed, 0)[0], sum(map(feed.kind.count, query))
+        for task, loader in enumerate(self.loaders):
+            places = list(range(rank, len(loader.dev_features), ranks))
+            query = [[loader.dev_features[at]] for at in places]
+            support, count = self._batches(loader, 0)[0], sum(map(loader.kind.count, query))
             yield Trial(self.heads[task], support, query, held_out=places, count=count, task=task)
 
-    def forward(self, batch: Trial, measure: bool) -> Outcome:
-        kind = self.feeds[batch.task].kind
+    def forward(self, batch: Trial, measure: bool) -> StepOutput:
+        kind = self.loaders[batch.task].kind
         if batch.held_out is None:
             return self.outcome(batch.task, self.outer.loss(batch, kind), 1, {})
         problem, weights = self.outer.adapted(batch, kind)
@@ -57,8 +57,8 @@ class OnTasks(SeveralTasks[Trial]):
             outputs |= {places[id(feature)]: output for feature, output in zip(piece.features, own, strict=True)}
         return self.outcome(batch.task, loss, batch.count, outputs)
 
-    def pace(self, parameter: str) -> Pace:
-        return self.outer.pace(parameter) or super().pace(parameter)
+    def lr_policy(self, parameter: str) -> LrPolicy:
+        return self.outer.lr_policy(parameter) or super().lr_policy(parameter)
 
     def idle_parts(self, step: int, progress: float) -> list[str]:
         size = self.settings.tasks_per_step
@@ -69,13 +69,13 @@ class OnTasks(SeveralTasks[Trial]):
             return self._target, draw
         return self.order.at(draw)
 
-    def _batches(self, feed: Feed, draw: int) -> tuple[list[list[Unit]], list[Unit]]:
+    def _batches(self, loader: TaskLoader, draw: int) -> tuple[list[list[Unit]], list[Unit]]:
         """The support batches and the query. All are of one epoch, so the query has none of the support's examples."""
         steps, queries = inner_steps(self.settings), int(self.settings.algorithm != "reptile")
-        taken = min(steps + queries, feed.epochs.steps)
-        epoch, turn = divmod(draw, feed.epochs.steps // taken)
-        first, size = epoch * feed.epochs.steps + turn * taken, feed.batch_size
-        batches = [feed.drawn(range(at * size, (at + 1) * size)) for at in range(first, first + taken)]
+        taken = min(steps + queries, loader.epochs.steps)
+        epoch, turn = divmod(draw, loader.epochs.steps // taken)
+        first, size = epoch * loader.epochs.steps + turn * taken, loader.batch_size
+        batches = [loader.drawn(range(at * size, (at + 1) * size)) for at in range(first, first + taken)]
         query = batches.pop() if queries else []
         return [batches[step % len(batches)] for step in range(steps)], query
 
@@ -94,15 +94,15 @@ class TasksMetaRun(MetaRun, TasksRun):
         numbers = {plainly(name): number for own in spellings for number, name in enumerate(own)}
         if settings.target and plainly(settings.target) not in numbers:
             raise InputError(f"--target {settings.target} should be one of --tasks: {', '.join(names)}.")
-        batches = sum(feed.epochs.steps for feed in self.feeds)
+        batches = sum(loader.epochs.steps for loader in self.loaders)
         outer, training, layout = self.outer(batches / (settings.tasks_per_step * inner_steps(settings)))
         return OnTasks(outer, self.mix, numbers.get(plainly(settings.target or ""))), training, layout
 
     def results(self, saved: Path, evaluation: Metrics, precision: str, cluster: Cluster) -> Summary:
         """Those of the last evaluation, in which each task had its inner steps."""
         tasks = self.facts()["tasks"]
-        for feed in self.feeds:
-            metrics = {name: evaluation[f"{feed.task.name}/{name}"] for name in feed.task.scored_by}
-            dev = {"examples": len(feed.dev), "metrics": metrics}
-            tasks[feed.task.name] |= dev | {"sets": {"dev": dev}}
+        for loader in self.loaders:
+            metrics = {name: evaluation[f"{loader.task.name}/{name}"] for name in loader.task.scored_by}
+            dev = {"examples": len(loader.dev), "metrics": metrics}
+            tasks[loader.task.name] |= dev | {"sets": {"dev": dev}}
         return {"algorithm": self.settings.algorithm, "tasks": tasks, "mean": evaluation["mean"]}

@@ -14,7 +14,7 @@ from multicourse.finetune.meta.learner import RATES, Learner, Problem, adapting
 from multicourse.finetune.meta.settings import BASELINES, SECOND_ORDER, MetaSettings
 from multicourse.finetune.model.networks import speed_up, widened
 from multicourse.finetune.multitask.shared_encoder import SharedEncoder
-from multicourse.train.optimizer import Pace
+from multicourse.train.optimizer import LrPolicy
 
 USUAL_STEPS, RATE_FOR_DATA_SETS = 5, 1e-3
 # A head's loss is more curved with fewer classes, so the rate that is stable for five is not for two.
@@ -104,12 +104,12 @@ class Outer:
         with _outside_autocast(problem):
             return problem, problem.inner_loop(trial.support, self._rates()).adapted(problem.start)
 
-    def pace(self, parameter: str) -> Pace | None:
+    def lr_policy(self, parameter: str) -> LrPolicy | None:
         return self.at_rate(RATES_RATE) if parameter == RATES else None
 
-    def at_rate(self, peak: float) -> Pace:
+    def at_rate(self, peak: float) -> LrPolicy:
         assert self.settings.lr
-        return Pace(scale=peak / self.settings.lr)
+        return LrPolicy(scale=peak / self.settings.lr)
 
     def _rates(self) -> Tensor:
         return rates_of(self.model, self.settings, self.learner.names)
@@ -119,8 +119,8 @@ class Outer:
         if settings.algorithm == "reptile":
             return gradients.reptile(loop, problem.start)
         faded = trial.progress / FADING_SHARE if settings.multi_step_loss else None
-        is_second = settings.algorithm in SECOND_ORDER and trial.progress >= settings.first_order_share
-        order = gradients.second_order if is_second else gradients.first_order
+        is_correction = settings.algorithm in SECOND_ORDER and trial.progress >= settings.first_order_share
+        order = gradients.second_order if is_correction else gradients.first_order
         query = problem.pieces(trial.query, is_reused=settings.multi_step_loss)
         return order(loop, problem.start, query, gradients.step_shares(len(trial.support), faded))
 

@@ -16,7 +16,7 @@ def layout_of(settings: MetaSettings) -> Layout:
     if settings.tasks_per_step % (ranks := world_size()):
         raise InputError(f"--tasks-per-step {settings.tasks_per_step} should be a multiple of the {ranks} processes.")
     devices = {"deepspeed": settings.deepspeed, "precision": inner_precision(settings.precision)}
-    layout = Layout.of(TrainingSettings.load(**devices, batch_size=settings.tasks_per_step, micro_batch_size=1))
+    layout = Layout.plan(TrainingSettings.load(**devices, batch_size=settings.tasks_per_step, micro_batch_size=1))
     if layout.zero_stage == 3:
         raise InputError(
             "ZeRO-3 splits the weights, and an inner loop needs them whole. Use --deepspeed zero2 or zero1."

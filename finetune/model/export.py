@@ -52,7 +52,7 @@ OWN_LOADING = "transformers' `AutoModel` loads the encoder alone. What sits on i
 
 
 @dataclass(frozen=True)
-class Origin:
+class SourceModel:
     """The model that fine-tuning starts from."""
 
     location: str
@@ -61,13 +61,13 @@ class Origin:
     fingerprint: str
 
     @staticmethod
-    def of(location: str) -> "Origin":
+    def load(location: str) -> "SourceModel":
         config, tokenizer = load_any_config(location), load_tokenizer(locate(location))
         if len(tokenizer) > config.vocab_size:
             raise InputError(
                 f"{location} has a tokenizer of {len(tokenizer):,} tokens and embeds only {config.vocab_size:,}."
             )
-        return Origin(location, config, tokenizer, body_fingerprint(location))
+        return SourceModel(location, config, tokenizer, body_fingerprint(location))
 
     @property
     def public_name(self) -> str:
@@ -81,7 +81,13 @@ class Origin:
 
 
 def export_model(
-    path: Path, network: Any, kind: Kind, task: Task, origin: Origin, summary: Mapping[str, Any], evaluation: Metrics
+    path: Path,
+    network: Any,
+    kind: Kind,
+    task: Task,
+    origin: SourceModel,
+    summary: Mapping[str, Any],
+    evaluation: Metrics,
 ) -> None:
     if isinstance(kind, Regression):
         rescale_output(network, kind.spread, kind.mean)
@@ -102,7 +108,11 @@ def export_model(
     )
     if not is_stock:
         export_encoder(
-            path, network.base_model, SavedHeads({task.name: Head.of(network, task, kind.usage)}), origin, card
+            path,
+            network.base_model,
+            SavedHeads({task.name: Head.from_network(network, task, kind.usage)}),
+            origin,
+            card,
         )
         return
     with _model_folder(path, network, origin, card) as folder:
@@ -110,18 +120,18 @@ def export_model(
         write_record(folder, task, kind.usage, parent)
 
 
-def export_encoder(path: Path, body: Any, heads: SavedHeads, origin: Origin, card: str) -> None:
+def export_encoder(path: Path, body: Any, heads: SavedHeads, origin: SourceModel, card: str) -> None:
     """A bare encoder, with its heads beside it."""
     body.config.id2label, body.config.label2id = {0: "LABEL_0", 1: "LABEL_1"}, {"LABEL_0": 0, "LABEL_1": 1}
     body.config.problem_type = None
-    seen = dict.fromkeys([*heads.seen_classes, *SavedHeads.of(origin.location).seen_classes])
+    seen = dict.fromkeys([*heads.seen_classes, *SavedHeads.read(origin.location).seen_classes])
     heads = replace(heads, seen_classes=list(seen))
     with _model_folder(path, body, origin, card) as folder:
         heads.write(folder, {"name": origin.public_name, "fingerprint": origin.fingerprint})
 
 
 @contextmanager
-def _model_folder(path: Path, network: Any, origin: Origin, card: str) -> Iterator[Path]:
+def _model_folder(path: Path, network: Any, origin: SourceModel, card: str) -> Iterator[Path]:
     origin.tokenizer.model_max_length = longest_input(origin.config, origin.tokenizer)
     try:
         with quiet_transformers(), new_folder(path) as folder:

@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers import AutoModel
 
 from multicourse.errors import InputError, did_you_mean, first_line
-from multicourse.finetune.kinds.base import Usage
+from multicourse.finetune.kinds.base import InferenceConfig
 from multicourse.finetune.model.networks import head_parameters, labelled_config, output_layer, with_head
 from multicourse.finetune.model.own_heads import AnswerNetwork, MeanClassifier
 from multicourse.finetune.task.labels import label_positions, shown
@@ -28,11 +28,11 @@ Form = Literal["stock", "san", "mean"]
 class Head:
     form: Form
     task: Task
-    usage: Usage
+    usage: InferenceConfig
     weights: Mapping[str, Tensor]
 
     @staticmethod
-    def of(network: Any, task: Task, usage: Usage) -> "Head":
+    def from_network(network: Any, task: Task, usage: InferenceConfig) -> "Head":
         return Head(form_of(network), task, usage, head_parameters(network))
 
     def is_same(self, other: Any) -> bool:
@@ -74,7 +74,7 @@ class SavedHeads:
     seen_classes: Sequence[str] = ()  # in episodes that trained or chose this encoder, or one that it came from
 
     @staticmethod
-    def of(location: str) -> "SavedHeads":
+    def read(location: str) -> "SavedHeads":
         folder = locate(location)
         if not (found := model_file(folder, TASK_HEADS_RECORD)):
             return SavedHeads({})
@@ -135,7 +135,7 @@ def form_of(network: Any) -> Form:
 def _head(record: Mapping[str, Any], weights: Mapping[str, Tensor]) -> Head:
     if record["form"] not in get_args(Form):
         raise ValueError(f"no head has the form {record['form']}")
-    return Head(record["form"], Task(**record["task"]), Usage(**record["usage"]), weights)
+    return Head(record["form"], Task(**record["task"]), InferenceConfig(**record["usage"]), weights)
 
 
 def _under(tensors: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:

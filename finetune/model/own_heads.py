@@ -51,11 +51,11 @@ class AnswerNetwork(OwnNetwork):
         states = self.dropout(self.body(**inputs).last_hidden_state)  # [rows, length, width]
         # Not by token type, which many encoders lack. Users' text never becomes a separator.
         separators = (inputs["input_ids"] == self.separator).long()
-        real, is_second = inputs["attention_mask"].bool(), separators.cumsum(1) > separators
+        real, is_correction = inputs["attention_mask"].bool(), separators.cumsum(1) > separators
 
-        state, answers = _attended(states, self.summary(states).squeeze(-1), real & is_second), []
+        state, answers = _attended(states, self.summary(states).squeeze(-1), real & is_correction), []
         for step in range(1, ANSWER_STEPS + 1):
-            read = _attended(states, (states @ self.bilinear(state)[..., None]).squeeze(-1), real & ~is_second)
+            read = _attended(states, (states @ self.bilinear(state)[..., None]).squeeze(-1), real & ~is_correction)
             logits = self.classifier(torch.cat([state, read, (state - read).abs(), state * read], -1))
             answers.append(widened(logits).log_softmax(-1))
             if step < ANSWER_STEPS:

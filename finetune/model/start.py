@@ -7,13 +7,13 @@ from typing import Any
 
 from multicourse.errors import InputError
 from multicourse.finetune.kinds.base import Kind
-from multicourse.finetune.kinds.features import Encoder
+from multicourse.finetune.kinds.features import Featurizer
 from multicourse.finetune.kinds.sentences import Regression
-from multicourse.finetune.model.export import Origin
+from multicourse.finetune.model.export import SourceModel
 from multicourse.finetune.model.heads import Form, Head, SavedHeads, new_network
 from multicourse.finetune.model.networks import NEW_HEAD_SPREAD, output_layer, renew_output, rescale_output
 from multicourse.finetune.model.settings import WindowSettings
-from multicourse.finetune.model.task_model import KINDS, usage_of
+from multicourse.finetune.model.task_model import KINDS, inference_config
 from multicourse.finetune.task.examples import Example
 from multicourse.finetune.task.labels import label_positions, shown
 from multicourse.finetune.task.task import Task
@@ -22,19 +22,19 @@ NEW = "new"  # as --head
 FARTHEST_MEAN, WIDEST_SCALE = 10, 100
 
 
-def training_kind(settings: WindowSettings, task: Task, train: Sequence[Example], origin: Origin) -> Kind:
-    usage = usage_of(settings, task, None, origin.config, origin.tokenizer)
+def training_kind(settings: WindowSettings, task: Task, train: Sequence[Example], origin: SourceModel) -> Kind:
+    usage = inference_config(settings, task, None, origin.config, origin.tokenizer)
     usage = replace(usage, threshold=0.0 if task.unanswerable else None)
-    kind = KINDS[task.kind](Encoder(origin.tokenizer, origin.config, usage.seq_len), usage, list(task.labels))
+    kind = KINDS[task.kind](Featurizer(origin.tokenizer, origin.config, usage.seq_len), usage, list(task.labels))
     if isinstance(kind, Regression):
         targets = [example.target for example in train]
         kind.mean, kind.spread = fmean(targets), pstdev(targets) or 1.0
     return kind
 
 
-def saved_head(origin: Origin, task: Task, asked: str | None = None) -> Head | None:
+def saved_head(origin: SourceModel, task: Task, asked: str | None = None) -> Head | None:
     """The head beside the encoder to start from. Unasked, it must have just the task's labels."""
-    saved = SavedHeads.of(origin.location)
+    saved = SavedHeads.read(origin.location)
     if (asked == NEW and NEW not in saved.heads) or not (head := saved.chosen(origin.location, asked, task.name)):
         return None
     known = [place for place in label_positions(task.outputs, head.task.outputs) if place is not None]
@@ -54,7 +54,7 @@ def saved_head(origin: Origin, task: Task, asked: str | None = None) -> Head | N
 
 
 def first_network(
-    origin: Origin, kind: Kind, task: Task, head: Head | None, dropout: float | None, form: Form = "stock"
+    origin: SourceModel, kind: Kind, task: Task, head: Head | None, dropout: float | None, form: Form = "stock"
 ) -> tuple[Any, bool]:
     """The network, and whether its head is trained. `form` is that of a new one, which torch's seed decides."""
     form = head.form if head else form

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from multicourse.errors import InputError, MulticourseError, first_line
-from multicourse.finetune.kinds.base import Kind, Usage
-from multicourse.finetune.kinds.features import Encoder, Feature
+from multicourse.finetune.kinds.base import InferenceConfig, Kind
+from multicourse.finetune.kinds.features import Feature, Featurizer
 from multicourse.finetune.kinds.qa import Answering
 from multicourse.finetune.kinds.sentences import Classification, Ranking, Regression
 from multicourse.finetune.kinds.tagging import Tagging
@@ -32,7 +32,7 @@ from multicourse.io.atomic import DamagedFileError, read_versioned_json, write_j
 from multicourse.models.loading import TASK_RECORD, load_any_config, load_model, locate, model_file
 from multicourse.models.tokenization import load_tokenizer
 from multicourse.train.cluster import Cluster
-from multicourse.train.hardware import autocast, keep_freed_memory, quick_products, use_idle_cores
+from multicourse.train.hardware import autocast, emulated_matmul, keep_freed_memory, use_idle_cores
 from multicourse.train.stage import moved
 
 FORMAT = 1
@@ -48,23 +48,23 @@ BATCH_TOKENS = {"cpu": 2048, "cuda": 32768}
 
 
 @dataclass(frozen=True)
-class Description:
+class SavedModel:
     """What a model's folder says of it. Reading this is quick, so data is checked before the weights are loaded."""
 
     location: str
     config: Any
     tokenizer: Any
     task: Task  # for a model that is not ours, only its kind
-    usage: Usage | None
+    usage: InferenceConfig | None
     head: Head | None = None  # if it lies beside the encoder
 
     @staticmethod
-    def of(
+    def open(
         location: str, kind: KindName | None = None, head: str | None = None, name: str | None = None
-    ) -> "Description":
+    ) -> "SavedModel":
         """`kind` is what the caller wants of the model, if it knows. `head`, or else a task's `name`, picks a head."""
-        config, folder, beside = load_any_config(location), locate(location), SavedHeads.of(location)
-        usage: Usage | None
+        config, folder, beside = load_any_config(location), locate(location), SavedHeads.read(location)
+        usage: InferenceConfig | None
         if chosen := beside.chosen(location, head, name):
             task, usage = chosen.task, chosen.usage
             config = labelled_config(location, KINDS[task.kind].head, task.outputs)
@@ -76,14 +76,14 @@ class Description:
             if {kind, task.kind} != {"regression", "ranking"}:  # both give one number
                 raise InputError(f"{location} is a model for {task.kind}, and the task is {kind}.")
             task = Task(name=task.name, kind=kind)
-        return Description(location, config, load_tokenizer(folder), task, usage, chosen)
+        return SavedModel(location, config, load_tokenizer(folder), task, usage, chosen)
 
     @property
     def labels(self) -> list[str]:
         return output_names(self.config) if self.task.has_labels else []
 
-    def load(self, usage: Usage, labels: Sequence[str], precision: str, cluster: Cluster) -> "TaskModel":
-        kind = KINDS[self.task.kind](Encoder(self.tokenizer, self.config, usage.seq_len), usage, list(labels))
+    def load(self, usage: InferenceConfig, labels: Sequence[str], precision: str, cluster: Cluster) -> "TaskModel":
+        kind = KINDS[self.task.kind](Featurizer(self.tokenizer, self.config, usage.seq_len), usage, list(labels))
         network = self._network(kind.head)
         keep_output_exact(network)
         if cluster.device.type == "cpu":
@@ -120,7 +120,7 @@ class TaskModel:
         work, done = sum(len(features[at].ids) for batch in batches for at in batch), 0
         for batch in filter(None, batches):
             rows = [features[at] for at in batch]
-            with autocast(self.precision, cluster.device), quick_products(self.precision, cluster.device):
+            with autocast(self.precision, cluster.device), emulated_matmul(self.precision, cluster.device):
                 logits = logits_of(self.network, self.kind, moved(self.kind.encoder.padded(rows), cluster.device), rows)
             if not logits.isfinite().all():
                 raise MulticourseError(f"The model's outputs are not finite in {self.precision}. Try --precision fp32.")
@@ -166,27 +166,29 @@ def by_length(lengths: Sequence[int], rows: int | None, tokens: int) -> Iterator
         start += size
 
 
-def usage_of(settings: WindowSettings, task: Task, saved: Usage | None, config: Any, tokenizer: Any) -> Usage:
+def inference_config(
+    settings: WindowSettings, task: Task, saved: InferenceConfig | None, config: Any, tokenizer: Any
+) -> InferenceConfig:
     """The user's options, over what was saved with the model, over the task's."""
     limit = longest_input(config, tokenizer)
     if settings.seq_len and settings.seq_len > limit:
         raise InputError(f"--seq-len {settings.seq_len} is more than the {limit} tokens that the model takes.")
     usual = task.seq_len or (USUAL_QA_LENGTH if task.kind == "qa" else USUAL_LENGTH)
     asked = settings.model_dump(include=set(WindowSettings.model_fields), exclude_none=True)
-    return replace(saved or Usage(min(usual, limit)), **asked, bounds=task.bounds)
+    return replace(saved or InferenceConfig(min(usual, limit)), **asked, bounds=task.bounds)
 
 
-def write_record(folder: Path, task: Task, usage: Usage, parent: dict[str, Any]) -> None:
+def write_record(folder: Path, task: Task, usage: InferenceConfig, parent: dict[str, Any]) -> None:
     described = task.model_dump(exclude_defaults=True)
     write_json(folder / TASK_RECORD, {"format": FORMAT, "task": described, "usage": asdict(usage), "parent": parent})
 
 
-def _saved(folder: str) -> tuple[Task, Usage] | None:
+def _saved(folder: str) -> tuple[Task, InferenceConfig] | None:
     if not (found := model_file(folder, TASK_RECORD)):
         return None
     record = read_versioned_json(found, FORMAT)
     try:
-        return Task(**record["task"]), Usage(**record["usage"])
+        return Task(**record["task"]), InferenceConfig(**record["usage"])
     except (InputError, KeyError, TypeError) as error:
         raise DamagedFileError(f"{found} is damaged ({first_line(error)}).") from None
 

@@ -16,7 +16,7 @@ from multicourse.config.training import OptimiserSettings, TrainingSettings
 from multicourse.console import counted, say
 from multicourse.errors import InputError
 from multicourse.finetune.folders import Work, resumed_loop
-from multicourse.finetune.model.export import Origin, export_encoder
+from multicourse.finetune.model.export import SourceModel, export_encoder
 from multicourse.finetune.model.heads import SavedHeads
 from multicourse.finetune.model.networks import labelled_config
 from multicourse.finetune.multitask.settings import MixSettings
@@ -55,7 +55,7 @@ class EncoderRun(ABC):
     fingerprint: Any  # of the data
 
     def __init__(self, settings: MixSettings) -> None:
-        self.settings, self.origin = settings, Origin.of(settings.model)
+        self.settings, self.origin = settings, SourceModel.load(settings.model)
         if getattr(self.origin.config, "is_encoder_decoder", False) and "bart" not in self.origin.config.model_type:
             raise InputError(f"{settings.model} is a {self.origin.config.model_type} model, and not an encoder.")
 

@@ -10,7 +10,7 @@ from multicourse.console import counted, say
 from multicourse.errors import InputError, did_you_mean
 from multicourse.finetune.data.training_data import TrainingData
 from multicourse.finetune.model.heads import Form
-from multicourse.finetune.model.task_model import Description
+from multicourse.finetune.model.task_model import SavedModel
 from multicourse.finetune.multitask.encoder_run import train_encoder
 from multicourse.finetune.multitask.settings import MultitaskSettings
 from multicourse.finetune.multitask.stage import Multitask
@@ -54,21 +54,21 @@ class MultitaskRun(TasksRun):
 
     def prepared(self) -> tuple[Multitask, TrainingSettings, Layout]:
         stage = Multitask(self.model(), self.mix, self.settings)
-        steps = sum(feed.epochs.steps for feed in self.feeds)
-        training = self.loop_settings(steps, batch_size=self.feeds[0].batch_size, seq_len=max(stage.widest, 8))
+        steps = sum(loader.epochs.steps for loader in self.loaders)
+        training = self.loop_settings(steps, batch_size=self.loaders[0].batch_size, seq_len=max(stage.widest, 8))
         shares = (f"{name} {share:.1%}" for name, share in zip(self.tasks, stage.order.shares, strict=True))
         say(f"An epoch is {counted(steps, 'step')}: {', '.join(shares)}.")
-        return stage, training, Layout.of(training, room=ROOM)
+        return stage, training, Layout.plan(training, room=ROOM)
 
     def results(self, saved: Path, evaluation: Metrics, precision: str, cluster: Cluster) -> Summary:
         """The scores that are reported are those of the files, as `evaluate` would find them."""
         tasks = self.facts()["tasks"]
-        for feed, (name, data) in zip(self.feeds, self.tasks.items(), strict=True):
-            model = Description.of(str(saved), head=name).load(feed.kind.usage, data.task.labels, precision, cluster)
+        for loader, (name, data) in zip(self.loaders, self.tasks.items(), strict=True):
+            model = SavedModel.open(str(saved), head=name).load(loader.kind.usage, data.task.labels, precision, cluster)
             sets = {
                 split: result(data.task, examples, predictions_of(model, examples, self.findings[name]))
                 for split, examples in data.dev.items()
             }
-            threshold = {"threshold": feed.kind.usage.threshold, "threshold_tuned_on_dev": True}
+            threshold = {"threshold": loader.kind.usage.threshold, "threshold_tuned_on_dev": True}
             tasks[name] |= sets["dev"] | {"sets": sets} | (threshold if data.task.unanswerable else {})
         return of_suite(tasks)

@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from multicourse.finetune.loader import LOSS, Feed, TaskBatch
+from multicourse.finetune.loader import LOSS, TaskBatch, TaskLoader
 from multicourse.finetune.model.networks import speed_up
 from multicourse.finetune.model.task_model import logits_of
 from multicourse.finetune.multitask.order import TaskOrder
 from multicourse.finetune.multitask.settings import MultitaskSettings
 from multicourse.finetune.multitask.shared_encoder import SharedEncoder, head_of
 from multicourse.finetune.summaries import mean_score
-from multicourse.train.optimizer import Pace
-from multicourse.train.stage import Metrics, Outcome, Stage, StageBatch
+from multicourse.train.optimizer import LrPolicy
+from multicourse.train.stage import Metrics, Stage, StageBatch, StepOutput
 
 USUAL_TEMPERATURE = 2
 
@@ -24,12 +24,12 @@ USUAL_TEMPERATURE = 2
 class Mix(NamedTuple):
     """For each task."""
 
-    feeds: Sequence[Feed]
+    loaders: Sequence[TaskLoader]
     heads: Sequence[int]
     weights: Sequence[float]
 
     def order(self, power: float, seed: int) -> TaskOrder:
-        return TaskOrder([feed.epochs.steps for feed in self.feeds], power, seed, self.weights)
+        return TaskOrder([loader.epochs.steps for loader in self.loaders], power, seed, self.weights)
 
 
 class SeveralTasks(Stage[StageBatch]):
@@ -38,37 +38,37 @@ class SeveralTasks(Stage[StageBatch]):
     model: SharedEncoder
 
     def __init__(self, model: SharedEncoder, mix: Mix) -> None:
-        self.model, self.feeds, self.heads = model, mix.feeds, mix.heads
+        self.model, self.loaders, self.heads = model, mix.loaders, mix.heads
         self.loss_weights, self.headline = {LOSS: 1.0}, "mean"
 
-    def outcome(self, task: int, loss: Tensor, count: int, outputs: Mapping[int, Any]) -> Outcome:
-        by_task = loss.new_zeros(len(self.feeds), 2)
+    def outcome(self, task: int, loss: Tensor, count: int, outputs: Mapping[int, Any]) -> StepOutput:
+        by_task = loss.new_zeros(len(self.loaders), 2)
         by_task[task, 0], by_task[task, 1] = loss.detach(), count
-        return Outcome({LOSS: loss}, {"by_task": by_task}, {(task, at): own for at, own in outputs.items()})
+        return StepOutput({LOSS: loss}, {"by_task": by_task}, {(task, at): own for at, own in outputs.items()})
 
     def metrics(self, tallies: Mapping[str, Tensor]) -> Metrics:
-        sums = zip(self.feeds, tallies["by_task"].tolist(), strict=True)
-        return {f"loss/{feed.task.name}": loss / count for feed, (loss, count) in sums if count}
+        sums = zip(self.loaders, tallies["by_task"].tolist(), strict=True)
+        return {f"loss/{loader.task.name}": loss / count for loader, (loss, count) in sums if count}
 
-    def judge(self, outputs: Mapping[tuple[int, int], Any]) -> Metrics:
-        by_task: list[dict[int, Any]] = [{} for _ in self.feeds]
+    def score_outputs(self, outputs: Mapping[tuple[int, int], Any]) -> Metrics:
+        by_task: list[dict[int, Any]] = [{} for _ in self.loaders]
         for (task, place), output in outputs.items():
             by_task[task][place] = output
         figures: Metrics = {}
-        for feed, own in zip(self.feeds, by_task, strict=True):
-            for name, value in feed.judge(own).items():
-                figures[f"loss/{feed.task.name}" if name == "loss" else f"{feed.task.name}/{name}"] = value
+        for loader, own in zip(self.loaders, by_task, strict=True):
+            for name, value in loader.score_outputs(own).items():
+                figures[f"loss/{loader.task.name}" if name == "loss" else f"{loader.task.name}/{name}"] = value
         return figures
 
     def conclude(self, evaluation: Metrics) -> Metrics:
         """Each task counts once, whatever the size of its dev set."""
-        tasks = [feed.task for feed in self.feeds]
+        tasks = [loader.task for loader in self.loaders]
         scores = [(task.kind, task.scored_by[0], evaluation[f"{task.name}/{task.scored_by[0]}"] or 0) for task in tasks]
         loss = fmean(evaluation.get(f"loss/{task.name}") or 0 for task in tasks)
         return evaluation | {"loss": loss, f"loss/{LOSS}": loss, "mean": mean_score(scores)}
 
-    def pace(self, parameter: str) -> Pace:
-        return Pace() if (head := head_of(parameter)) is None else Pace(part=f"head {head}")
+    def lr_policy(self, parameter: str) -> LrPolicy:
+        return LrPolicy() if (head := head_of(parameter)) is None else LrPolicy(part=f"head {head}")
 
     def all_but(self, tasks: Collection[int]) -> list[str]:
         return [f"head {head}" for head in set(self.heads) - {self.heads[task] for task in tasks}]
@@ -77,34 +77,34 @@ class SeveralTasks(Stage[StageBatch]):
 class Multitask(SeveralTasks[TaskBatch]):
     def __init__(self, model: SharedEncoder, mix: Mix, settings: MultitaskSettings) -> None:
         super().__init__(model, mix)
-        self.settings, self.optimizer, self._batch_size = settings, settings.optimizer, self.feeds[0].batch_size
+        self.settings, self.optimizer, self._batch_size = settings, settings.optimizer, self.loaders[0].batch_size
         powers = {"proportional": 1, "uniform": 0, "temperature": 1 / (settings.temperature or USUAL_TEMPERATURE)}
         self.order = mix.order(powers[settings.sampling], settings.seed)
-        self.widest = max(feed.widest for feed in self.feeds)
+        self.widest = max(loader.widest for loader in self.loaders)
         speed_up(model, recompute=settings.recompute_activations)
 
     def batch(self, positions: range, progress: float) -> TaskBatch:
         step, first = divmod(positions.start, self._batch_size)
         task, earlier = self.order.at(step)
         first += earlier * self._batch_size
-        return replace(self.feeds[task].batch(range(first, first + len(positions))), task=task)
+        return replace(self.loaders[task].batch(range(first, first + len(positions))), task=task)
 
     def batches(self, parts: Sequence[range], progress: float) -> list[TaskBatch]:
         """Micro-batches are sized for the longest task, so a short one takes several at once."""
-        feed = self.feeds[self.order.at(parts[0].start // self._batch_size)[0]]
-        joined = 1 if self.settings.micro_batch_size else self.widest // feed.widest
+        loader = self.loaders[self.order.at(parts[0].start // self._batch_size)[0]]
+        joined = 1 if self.settings.micro_batch_size else self.widest // loader.widest
         groups = [parts[first : first + joined] for first in range(0, len(parts), joined)]
         return [self.batch(range(group[0].start, group[-1].stop), progress) for group in groups]
 
     def held_out_batches(self, size: int, rank: int, ranks: int) -> Iterator[TaskBatch]:
-        for task, feed in enumerate(self.feeds):
-            yield from (replace(batch, task=task) for batch in feed.held_out_batches(size * self.widest, rank, ranks))
+        for task, loader in enumerate(self.loaders):
+            yield from (replace(batch, task=task) for batch in loader.held_out_batches(size * self.widest, rank, ranks))
 
-    def forward(self, batch: TaskBatch, measure: bool) -> Outcome:
-        feed = self.feeds[batch.task]
-        logits = logits_of(partial(self.model, self.heads[batch.task]), feed.kind, batch.inputs, batch.features)
-        loss = feed.kind.loss(logits, batch.features)
-        return self.outcome(batch.task, loss, batch.counts[LOSS], feed.outputs(logits, batch))
+    def forward(self, batch: TaskBatch, measure: bool) -> StepOutput:
+        loader = self.loaders[batch.task]
+        logits = logits_of(partial(self.model, self.heads[batch.task]), loader.kind, batch.inputs, batch.features)
+        loss = loader.kind.loss(logits, batch.features)
+        return self.outcome(batch.task, loss, batch.counts[LOSS], loader.outputs(logits, batch))
 
     def idle_parts(self, step: int, progress: float) -> list[str]:
         return self.all_but([self.order.at(step - 1)[0]])

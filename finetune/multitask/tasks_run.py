@@ -5,7 +5,7 @@ from typing import Any
 
 from multicourse.finetune.data.training_data import TrainingData
 from multicourse.finetune.kinds.sentences import Regression
-from multicourse.finetune.loader import Feed
+from multicourse.finetune.loader import TaskLoader
 from multicourse.finetune.model.heads import Form, Head, SavedHeads
 from multicourse.finetune.model.networks import rescale_output
 from multicourse.finetune.model.start import first_network, saved_head, training_kind, tune_threshold
@@ -25,11 +25,13 @@ class TasksRun(EncoderRun):
         super().__init__(settings)
         self.fingerprint = [[name, data.fingerprint] for name, data in self.tasks.items()]
         self.findings = {name: Findings(data.findings) for name, data in self.tasks.items()}
-        self.feeds = [self._feed(data) for data in self.tasks.values()]
+        self.loaders = [self._feed(data) for data in self.tasks.values()]
         designs = [self._design(data) for data in self.tasks.values()]
         distinct = list(dict.fromkeys(designs))
         self.mix = Mix(
-            self.feeds, list(map(distinct.index, designs)), [settings.task_weights.get(name, 1) for name in self.tasks]
+            self.loaders,
+            list(map(distinct.index, designs)),
+            [settings.task_weights.get(name, 1) for name in self.tasks],
         )
 
     @abstractmethod
@@ -41,12 +43,12 @@ class TasksRun(EncoderRun):
 
     def heads(self) -> list[Any]:
         heads: list[Any] = []
-        for feed, data, number in zip(self.feeds, self.tasks.values(), self.mix.heads, strict=True):
+        for loader, data, number in zip(self.loaders, self.tasks.values(), self.mix.heads, strict=True):
             if number < len(heads):
                 continue
             saved, form = saved_head(self.origin, data.task), self.form(data)
             saved = saved if saved and form in ("stock", saved.form) else None
-            network, _ = first_network(self.origin, feed.kind, data.task, saved, self.settings.dropout, form)
+            network, _ = first_network(self.origin, loader.kind, data.task, saved, self.settings.dropout, form)
             heads.append(as_head(network))
         return heads
 
@@ -60,15 +62,15 @@ class TasksRun(EncoderRun):
         return {"tasks": tasks}
 
     def settle(self, evaluation: Metrics) -> None:
-        for feed in self.feeds:
-            tune_threshold(feed.kind, feed.task, evaluation, f"{feed.task.name}/")
+        for loader in self.loaders:
+            tune_threshold(loader.kind, loader.task, evaluation, f"{loader.task.name}/")
 
     def saved_heads(self, model: SharedEncoder) -> tuple[SavedHeads, str]:
         heads = {}
-        for feed, network in zip(self.feeds, (model.heads[number] for number in self.mix.heads), strict=True):
-            if isinstance(feed.kind, Regression):
-                rescale_output(network, feed.kind.spread, feed.kind.mean)
-            heads[feed.task.name] = Head.of(network, feed.task, feed.kind.usage)
+        for loader, network in zip(self.loaders, (model.heads[number] for number in self.mix.heads), strict=True):
+            if isinstance(loader.kind, Regression):
+                rescale_output(network, loader.kind.spread, loader.kind.mean)
+            heads[loader.task.name] = Head.from_network(network, loader.task, loader.kind.usage)
         return SavedHeads(heads), "on " + ", ".join(f"`{name}`" for name in heads)
 
     def _design(self, data: TrainingData) -> object:
@@ -77,11 +79,11 @@ class TasksRun(EncoderRun):
         is_shared = self.settings.share_head and task.kind != "regression"
         return (task.kind, *task.outputs, len(data.train[0].texts)) if is_shared else task.name
 
-    def _feed(self, data: TrainingData) -> Feed:
+    def _feed(self, data: TrainingData) -> TaskLoader:
         settings, kind = self.settings, training_kind(self.settings, data.task, data.train, self.origin)
         order: dict[str, Any] = {
             "batch_size": self.batch_size(data),
             "seed": settings.seed,
             "candidates": settings.candidates,
         }
-        return Feed(kind, data.task, data.train, data.dev["dev"], self.findings[data.task.name], **order)
+        return TaskLoader(kind, data.task, data.train, data.dev["dev"], self.findings[data.task.name], **order)

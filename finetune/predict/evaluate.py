@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from multicourse.console import progress_bar
 from multicourse.finetune.data.labelled import LabelledReader, given_task
-from multicourse.finetune.model.task_model import Description, TaskModel
+from multicourse.finetune.model.task_model import SavedModel, TaskModel
 from multicourse.finetune.predict.files import PredictionFile, row_of
 from multicourse.finetune.predict.inference import described, running
 from multicourse.finetune.predict.settings import EvaluateSettings
@@ -18,10 +18,10 @@ from multicourse.finetune.task.subsets import sample
 from multicourse.finetune.task.task import Task
 
 
-class Exam(NamedTuple):
+class EvalSet(NamedTuple):
     """Labelled data, matched with a model that is not loaded yet."""
 
-    model: Description
+    model: SavedModel
     task: Task
     labels: list[str]  # of the model's outputs, in the task's spelling
     examples: list[Example]
@@ -30,7 +30,7 @@ class Exam(NamedTuple):
 
 def evaluate_model(settings: EvaluateSettings) -> dict[str, Any]:
     """Score a model on a task's split or on a file. Under a launcher, every rank calls it."""
-    model, task, labels, examples, findings = read_exam(settings)
+    model, task, labels, examples, findings = read_eval_set(settings)
     out = PredictionFile(Path(settings.out).expanduser(), task.kind, labels) if settings.out else None
     if out:
         out.require_free(settings.overwrite, *{example.source for example in examples})
@@ -44,7 +44,7 @@ def evaluate_model(settings: EvaluateSettings) -> dict[str, Any]:
     return {"task": task.name, "kind": task.kind} | result(task, examples, predictions) | threshold | facts
 
 
-def read_exam(settings: EvaluateSettings) -> Exam:
+def read_eval_set(settings: EvaluateSettings) -> EvalSet:
     given = given_task(settings.task)
     model = described(settings, given, settings.kind)
     reader = LabelledReader(settings, given or model.task.as_hint(), declared=given is not None)
@@ -61,7 +61,7 @@ def read_exam(settings: EvaluateSettings) -> Exam:
             task = task.replace(labels=list(dict.fromkeys(labels)))
     if task.kind == "qa":
         task = task.replace(unanswerable=bool(given and given.unanswerable) or any(not row.target for row in examples))
-    return Exam(model, task, labels, examples, reader.findings)
+    return EvalSet(model, task, labels, examples, reader.findings)
 
 
 def predictions_of(

@@ -4,20 +4,20 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
-from multicourse.finetune.kinds.base import Usage
-from multicourse.finetune.model.task_model import Description, TaskModel, usage_of
+from multicourse.finetune.kinds.base import InferenceConfig
+from multicourse.finetune.model.task_model import SavedModel, TaskModel, inference_config
 from multicourse.finetune.predict.settings import InferenceSettings
 from multicourse.finetune.task.task import KindName, Task
 from multicourse.train.cluster import join_cluster
 from multicourse.train.hardware import choose_precision, explaining_memory_errors, local_device
 
 
-def described(settings: InferenceSettings, task: Task | None, kind: KindName | None) -> Description:
-    return Description.of(settings.model, task.kind if task else kind, settings.head, task.name if task else None)
+def described(settings: InferenceSettings, task: Task | None, kind: KindName | None) -> SavedModel:
+    return SavedModel.open(settings.model, task.kind if task else kind, settings.head, task.name if task else None)
 
 
 @contextmanager
-def running(settings: InferenceSettings, model: Description, task: Task, labels: Sequence[str]) -> Iterator[TaskModel]:
+def running(settings: InferenceSettings, model: SavedModel, task: Task, labels: Sequence[str]) -> Iterator[TaskModel]:
     """`labels` name the model's outputs. Under a launcher, the ranks share the work."""
     precision = choose_precision(settings.precision, local_device())
     usage = usage_for(settings, model, task)
@@ -25,8 +25,8 @@ def running(settings: InferenceSettings, model: Description, task: Task, labels:
         yield model.load(usage, labels, precision, cluster)
 
 
-def usage_for(settings: InferenceSettings, model: Description, task: Task) -> Usage:
-    usage = usage_of(settings, task, model.usage, model.config, model.tokenizer)
+def usage_for(settings: InferenceSettings, model: SavedModel, task: Task) -> InferenceConfig:
+    usage = inference_config(settings, task, model.usage, model.config, model.tokenizer)
     if settings.threshold is not None:
         return replace(usage, threshold=settings.threshold)
     return replace(usage, threshold=0.0) if model.usage is None and task.unanswerable else usage

@@ -74,7 +74,7 @@ def write_submission(settings: SubmissionSettings) -> dict[str, Any]:
 
 def _inputs(run: Path, data: str | None) -> tuple[dict[str, tuple[Any, list[Example]]], list[str]]:
     """For each file, its model and its test examples. All that is missing is named before any model runs."""
-    from multicourse.finetune.model.task_model import Description
+    from multicourse.finetune.model.task_model import SavedModel
 
     inputs, missing, options = {}, [], ReadingSettings()
     for name, entry in ENTRIES.items():
@@ -84,7 +84,7 @@ def _inputs(run: Path, data: str | None) -> tuple[dict[str, tuple[Any, list[Exam
             reader = ExampleReader(table, find_columns(table, options, task, task.kind, labelled=False), task.kind)
             examples = [reader.unlabelled(record) for record in table.read(refuse)]
             guesses = entry.task == "wnli" and not folder.exists()
-            inputs[name] = None if guesses else Description.of(str(folder), task.kind), examples
+            inputs[name] = None if guesses else SavedModel.open(str(folder), task.kind), examples
         except InputError as error:
             warn(f"{name} is left out: {error}")
             missing.append(name)

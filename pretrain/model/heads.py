@@ -58,7 +58,7 @@ class DetectionHeads(nn.Module):
     def names(self, courses: Iterable[str]) -> list[str]:
         return ["shared_head"] if self.shared else [f"{course}_head" for course in courses]
 
-    def of(self, course: str) -> nn.Module:
+    def head_for(self, course: str) -> nn.Module:
         return self.get_submodule(self.names([course])[0])
 
     def save(self, folder: Path) -> None:

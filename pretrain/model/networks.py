@@ -63,14 +63,14 @@ class Networks(nn.Module):
                 if isinstance(table, nn.Embedding):
                     setattr(self.discriminator.embeddings, name, DisentangledEmbedding(table))
 
-    def speed_up(self, execution: Execution, steady: bool) -> None:
+    def speed_up(self, execution: Execution, static_shapes: bool) -> None:
         """No weight changes. `steady` is for a GPU."""
         self._execution = execution
         for model in (self.generator, self.discriminator):
             use_fast_kernels(model)
             if execution.recompute and model.config.model_type == "deberta-v2":  # it runs its own layers
                 recompute_activations(model)
-        if steady:
+        if static_shapes:
             align_outputs(self.generator.get_output_embeddings())
 
     def predict(self, text: Sequences, wanted: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from multicourse.models.packed import longest_input
 from multicourse.models.tokenization import load_tokenizer, text_encoder
 from multicourse.pretrain.tools.settings import DetectSettings
 from multicourse.pretrain.trained_heads import trained_heads
-from multicourse.train.hardware import autocast, choose_precision, local_device, quick_products
+from multicourse.train.hardware import autocast, choose_precision, emulated_matmul, local_device
 
 STYLES = {"replaced": "bold red", "swapped": "bold yellow", "inserted": "bold cyan"}
 
@@ -43,9 +43,9 @@ def detect_tokens(settings: DetectSettings) -> dict[str, Any]:
         scores = []
         for piece in torch.tensor(encoding.ids).split(window):
             ids = torch.tensor([[tokenizer.cls_token_id, *piece.tolist(), tokenizer.sep_token_id]], device=device)
-            with autocast(precision, device), quick_products(precision, device):
+            with autocast(precision, device), emulated_matmul(precision, device):
                 states = encoder(input_ids=ids).last_hidden_state[0, 1:-1]
-                logits = torch.stack([heads.of(course)(states) for course in heads.findings], dim=1)
+                logits = torch.stack([heads.head_for(course)(states) for course in heads.findings], dim=1)
             scores += [dict(zip(heads.findings, row, strict=True)) for row in logits.float().sigmoid().tolist()]
         tokens = []
         for (start, end), by_course in zip(encoding.offsets, scores, strict=True):

@@ -78,4 +78,4 @@ def _courses(settings: IngredientsSettings, parent: PretrainSettings) -> list[st
 
 
 def _trains_generator(settings: PretrainSettings) -> bool:
-    return Curriculum.of(settings, frozen_generator=settings.freeze_generator).trains_generator
+    return Curriculum.from_settings(settings, frozen_generator=settings.freeze_generator).trains_generator

@@ -21,7 +21,7 @@ FREE_TO_CHANGE = {*RunSettings.model_fields, "from_", "step", "only", "corpus", 
 
 
 @dataclass(frozen=True)
-class Pantry:
+class IngredientStore:
     path: Path
     record: dict[str, Any]  # as it was when this job joined
 
@@ -51,7 +51,7 @@ class Pantry:
 
 def join(
     folder: RunFolder, settings: IngredientsSettings, parent: RunFolder, step: int | None, corpus: Corpus
-) -> Pantry:
+) -> IngredientStore:
     """Start the folder, or add this job's ingredients to it. --overwrite with --only spares the others."""
     path, names = folder.path, chosen(settings.only)
     wanted = {
@@ -83,7 +83,7 @@ def join(
     if doomed or not set(names) <= set(record["members"]):
         (path / SUMMARY).unlink(missing_ok=True)
         write_json(path / RECORD, record | {"members": list(dict.fromkeys([*record["members"], *names]))})
-    return Pantry(path, record)
+    return IngredientStore(path, record)
 
 
 def _start(folder: RunFolder, branch: Branch, wanted: dict[str, Any]) -> None:

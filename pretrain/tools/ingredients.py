@@ -42,7 +42,7 @@ def train_ingredients(settings: IngredientsSettings) -> dict[str, Any]:
     names, (run, asked) = chosen(settings.only), pretraining_run(settings.from_, settings.step)
     parent = PretrainSettings.load(run.path / CONFIG)
     trials = [recipe(name, settings, parent, 1) for name in names]  # each is checked before any starts
-    layout, blueprint = Layout.of(trials[0]), _blueprint(run, settings)
+    layout, blueprint = Layout.plan(trials[0]), _blueprint(run, settings)
     if settings.compile:
         compiles(trials[0], layout)  # a refusal must come before any folder is made
 
@@ -74,7 +74,7 @@ def train_ingredients(settings: IngredientsSettings) -> dict[str, Any]:
 
 @dataclass
 class Job:
-    shared: pantry.Pantry
+    shared: pantry.IngredientStore
     blueprint: Blueprint
     corpus: Corpus
     cluster: Cluster
@@ -128,7 +128,7 @@ def _blueprint(run: RunFolder, settings: IngredientsSettings) -> Blueprint:
 def _rehearse(
     own: PretrainSettings, blueprint: Blueprint, corpus: Corpus, branch: Branch, count: int
 ) -> dict[str, Any]:
-    networks, layout = Networks(blueprint), Layout.of(own)
+    networks, layout = Networks(blueprint), Layout.plan(own)
     load_weights(networks, branch.run.checkpoints.weights(branch.step))  # they decide how much there is to correct
     with join_cluster(even_alone=layout.deepspeed is not None) as cluster:
         stage = Pretraining(networks, corpus.sources, own, compile=compiles(own, layout))

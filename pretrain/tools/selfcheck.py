@@ -19,7 +19,7 @@ from multicourse.pretrain.batch import CourseBatch, Decisions
 from multicourse.pretrain.corpus.vocabulary import SPECIAL_TOKENS, numbered_tokenizer
 from multicourse.pretrain.settings import PretrainSettings
 from multicourse.pretrain.stage import Pretraining, compiles
-from multicourse.pretrain.start import Origin, first_networks
+from multicourse.pretrain.start import StartModels, first_networks
 from multicourse.pretrain.step import CourseStep
 from multicourse.pretrain.tools.settings import SelfcheckSettings
 from multicourse.train.cluster import join_cluster, world_size
@@ -56,7 +56,7 @@ def check_gradients(settings: SelfcheckSettings) -> dict[str, Any]:
         micro_batch_size=MICRO_BATCH,
         batch_size=MICRO_BATCH * MICRO_BATCHES * world_size(),
     )
-    layout = Layout.of(run)
+    layout = Layout.plan(run)
     if layout.deepspeed:
         zero = layout.deepspeed["zero_optimization"] | SMALL_BUCKETS
         layout = replace(layout, deepspeed=layout.deepspeed | {"zero_optimization": zero})
@@ -121,7 +121,7 @@ def _relative_errors(found: dict[str, Tensor], norm: float, expected: dict[str, 
 
 
 def _stage(run: PretrainSettings, *, compile: bool = False) -> Pretraining:
-    networks = first_networks(run, Origin(), numbered_tokenizer(VOCABULARY), np.ones(VOCABULARY))
+    networks = first_networks(run, StartModels(), numbered_tokenizer(VOCABULARY), np.ones(VOCABULARY))
     return Pretraining(networks, [], run, compile=compile)
 
 

@@ -16,7 +16,7 @@ from tests.finetune.toys import intents, reviews, toy_tokenizer, write_encoder, 
 
 
 def alike(one, other):
-    return similarities(Cloud.of(one), Cloud.of(other), seed=0)
+    return similarities(Cloud.from_vectors(one), Cloud.from_vectors(other), seed=0)
 
 
 def related(seed, rows=200):

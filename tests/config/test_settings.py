@@ -38,8 +38,8 @@ def test_a_printed_config_reads_back(printed, tmp_path, preset):
     assert printed("--config", tmp_path / "printed.yaml") == first
     settings = PretrainSettings.load(tmp_path / "printed.yaml")
     assert settings.corpus == ["no", "1,2 é.txt"]
-    assert Curriculum.of(settings).weights["rtd"] == 2
-    assert Layout.of(settings).micro_batches * Layout.of(settings).micro_batch_size == settings.batch_size
+    assert Curriculum.from_settings(settings).weights["rtd"] == 2
+    assert Layout.plan(settings).micro_batches * Layout.plan(settings).micro_batch_size == settings.batch_size
 
 
 @pytest.mark.parametrize(
@@ -81,12 +81,12 @@ def test_a_deepspeed_file_as_people_write_it(tmp_path, capfd):
     path = tmp_path / "ds.json"
     zero = '"zero_optimization": {"stage": 2, "reduce_bucket_size": 5e8, "allgather_bucket_size": "auto"}'
     path.write_text(f'{{\n\t{zero},\n\t"bf16": {{"enabled": "auto"}},\n\t"gradient_clipping": 3\n}}', "utf-8-sig")
-    config = Layout.of(PretrainSettings(deepspeed=path)).deepspeed
+    config = Layout.plan(PretrainSettings(deepspeed=path)).deepspeed
     assert config == {"zero_optimization": {"stage": 2, "reduce_bucket_size": 500_000_000}}
     assert capfd.readouterr().err.count("is ignored") == 1
     path.write_text(f"{{{zero}, {zero}}}")
     with pytest.raises(InputError, match="zero_optimization is set twice"):
-        Layout.of(PretrainSettings(deepspeed=path))
+        Layout.plan(PretrainSettings(deepspeed=path))
 
 
 def test_a_config_is_printed_as_utf8_in_any_locale():
@@ -118,7 +118,7 @@ def test_the_recipe_is_for_runs_that_leave_the_courses_to_us(configs):
 @pytest.mark.parametrize(("preset", "losses"), [("electra-small", 2), ("electra-base", 2), ("mcl-base", 9)])
 def test_the_papers_presets_keep_their_method(preset, losses):
     settings = PretrainSettings.load(preset)
-    weights = Curriculum.of(settings).weights
+    weights = Curriculum.from_settings(settings).weights
     assert (settings.schedule, weights["rtd"], len(weights)) == ("full", 50, losses)
 
 

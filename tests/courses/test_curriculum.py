@@ -15,7 +15,7 @@ class Namesake(SwappedTokenDetection):
 
 
 def weights(**settings):
-    return Curriculum.of(CourseSettings(**settings)).weights
+    return Curriculum.from_settings(CourseSettings(**settings)).weights
 
 
 def test_all_five_courses_give_nine_losses():

@@ -2,15 +2,15 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from multicourse.courses.padded_index import Spots, bucket_for
+from multicourse.courses.padded_index import PaddedIndex, bucket_for
 
 
 @given(st.integers(1, 5), st.integers(1, 40), st.floats(0, 1), st.booleans(), st.integers(0, 99))
-def test_spots_read_and_write_as_a_mask_does(rows, length, share, steady, seed):
+def test_spots_read_and_write_as_a_mask_does(rows, length, share, static_shapes, seed):
     where = torch.rand(rows, length, generator=torch.Generator().manual_seed(seed)) < share
     ids = torch.arange(rows * length).view(rows, length)
-    spots = Spots.of(where, bucket_for(where) if steady else None)
-    assert spots.read(ids)[spots.live].tolist() == ids[where].tolist()
+    spots = PaddedIndex.from_mask(where, bucket_for(where) if static_shapes else None)
+    assert spots.read(ids)[spots.valid].tolist() == ids[where].tolist()
     assert len(set(spots.index.tolist())) == len(spots) > 0
     assert torch.equal(spots.written(ids, -1 - spots.read(ids)), torch.where(where, -1 - ids, ids))
 

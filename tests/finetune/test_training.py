@@ -112,7 +112,7 @@ def test_lower_layers_move_less(rows, tmp_path):
 
 def test_the_best_step_is_saved_and_patience_ends_the_run(encoder, rows, tmp_path, monkeypatch):
     accuracies = iter([0.2, 0.9, 0.5, 0.8, 0.95])
-    monkeypatch.setattr(Finetuning, "judge", lambda *_: {"accuracy": next(accuracies), "f1": 0, "mcc": 0})
+    monkeypatch.setattr(Finetuning, "score_outputs", lambda *_: {"accuracy": next(accuracies), "f1": 0, "mcc": 0})
     settings = quick(
         encoder, train=rows, steps=10, eval_every=1, patience=2, save_every=1, keep_checkpoints=9, out=tmp_path / "run"
     )

@@ -159,7 +159,7 @@ def test_an_electra_discriminator_keeps_its_head(corpus, saved):
     folder = saved("electra", AutoModelForPreTraining)
     networks = stage_of(small(corpus, init_from=folder)).model.eval()
     ids = torch.tensor([[0, 7, 30, 9, 2]])
-    logits = networks.heads.of("rtd")(networks.discriminator(ids, attention_mask=torch.zeros(1, 1, 5, 5))[0])
+    logits = networks.heads.head_for("rtd")(networks.discriminator(ids, attention_mask=torch.zeros(1, 1, 5, 5))[0])
     torch.testing.assert_close(logits, AutoModelForPreTraining.from_pretrained(folder)(ids).logits)
 
 

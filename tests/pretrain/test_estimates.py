@@ -12,7 +12,7 @@ from multicourse.pretrain.corpus.store import Documents, Source
 from multicourse.pretrain.corpus.vocabulary import numbered_tokenizer
 from multicourse.pretrain.cost import ACCUSED, CAUGHT, activations_per_token, operations_per_token
 from multicourse.pretrain.stage import Pretraining
-from multicourse.pretrain.start import Origin, first_networks
+from multicourse.pretrain.start import StartModels, first_networks
 
 ROWS, LENGTH = 4, 128
 SHAPES = [
@@ -27,7 +27,7 @@ def full_step(changes):
     settings = PretrainSettings(layers=4, seq_len=LENGTH, dropout=0.1, **{"courses": PAPERS_COURSES} | changes)
     tokens = np.random.default_rng(0).integers(5, 2000, 10 * ROWS * LENGTH)
     text = Documents(tokens, np.array([tokens.size]))
-    networks = first_networks(settings, Origin(), numbered_tokenizer(2000), np.ones(2000))
+    networks = first_networks(settings, StartModels(), numbered_tokenizer(2000), np.ones(2000))
     stage = Pretraining(networks.train(), [Source("random", None, text, text)], settings)
     batch = stage.batch(range(ROWS), 0)
     for name, lesson in batch.lessons.items():

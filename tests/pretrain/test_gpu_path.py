@@ -55,7 +55,7 @@ def test_a_step_reads_nothing_back_keeps_its_shapes_and_follows_its_device(corpu
     monkeypatch.setattr("multicourse.pretrain.stage.local_device", lambda: META)
     settings = small(corpus, **changes, dropout=0.1, sharing="disentangled", seq_len=64)
     stage = stage_of(settings)
-    engine, steps = Stepper(stage, settings, Cluster(META), Layout.of(settings)).engine, []
+    engine, steps = Stepper(stage, settings, Cluster(META), Layout.plan(settings)).engine, []
     for first in (0, 8):
         batch = stage.batch(range(first, first + 8), 0)
         stage.model.zero_grad()
@@ -114,7 +114,7 @@ def test_a_run_may_resume_compiled(corpus, finished_run, tmp_path):
 
 def test_compiling_is_chosen_for_long_runs_on_a_gpu_that_can(corpus, monkeypatch, capfd):
     short, long = small(corpus), small(corpus, steps=10**6)
-    layout = Layout.of(short)
+    layout = Layout.plan(short)
     assert not compiles(long, layout)
     monkeypatch.setattr(compiling, "local_device", lambda: CUDA)
     monkeypatch.setattr(compiling, "_obstacle_to_compiling", lambda _: None)
@@ -168,5 +168,5 @@ def test_tf32_is_on_for_a_gpus_step_alone():
 
 @pytest.mark.parametrize(("given", "expected"), [({}, True), ({"overlap_comm": False}, False)])
 def test_zero_overlaps_its_communication_on_a_gpu_unless_told_not_to(corpus, given, expected):
-    layout = replace(Layout.of(small(corpus)), deepspeed={"zero_optimization": {"stage": 2, **given}})
+    layout = replace(Layout.plan(small(corpus)), deepspeed={"zero_optimization": {"stage": 2, **given}})
     assert zero._completed(layout, small(corpus), Cluster(CUDA))["zero_optimization"]["overlap_comm"] is expected

@@ -82,7 +82,7 @@ def test_clm_also_reads_a_tenth_of_the_untouched_words(corpus, schedule):
     stage = stage_of(small(corpus, courses="rtd,std,itd,clm", schedule=schedule))
     batch = stage.batch(range(400), 0)
     lesson, spots = batch.lessons["rtd"], batch.named["rtd"]
-    named = spots.written(torch.zeros_like(lesson.judged), spots.live)
+    named = spots.written(torch.zeros_like(lesson.judged), spots.valid)
     is_word = lesson.course.ordinary(lesson.corruption.text)
     assert named[lesson.judged & is_word & ~lesson.corruption.chosen].float().mean() == pytest.approx(0.1, abs=0.025)
     assert not named[lesson.judged & ~is_word & ~lesson.corruption.chosen].any()
@@ -90,7 +90,7 @@ def test_clm_also_reads_a_tenth_of_the_untouched_words(corpus, schedule):
 
 
 def test_halves_are_documents_of_their_own():
-    halves = Halves.of(rows_of([[list(range(10, 16))], [[20]], []], 10), TOY_VOCABULARY, range(5, 7))
+    halves = Halves.split(rows_of([[list(range(10, 16))], [[20]], []], 10), TOY_VOCABULARY, range(5, 7))
     assert halves.text.ids[0].tolist() == [CLS, 10, 11, SEP, CLS, 14, 15, SEP, PAD, PAD]
     assert halves.text.documents[0].tolist() == [1, 1, 1, 1, 2, 2, 2, 2, 0, 0]
     pairs = halves.pairs(halves.text.ids[..., None])

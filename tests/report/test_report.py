@@ -17,7 +17,7 @@ class Page(HTMLParser):
     def __init__(self, path):
         super().__init__()
         self.tags, self.links, self.texts = set(), set(), []
-        self.feed(path.read_text(encoding="utf-8"))
+        self.loader(path.read_text(encoding="utf-8"))
 
     def handle_starttag(self, tag, attributes):
         self.tags.add(tag)

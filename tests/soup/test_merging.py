@@ -19,8 +19,8 @@ from transformers import (
 from multicourse import InputError, MulticourseError
 from multicourse.cli import main
 from multicourse.soup.methods import in_proportion
-from multicourse.soup.tensor_merger import Blend
-from multicourse.soup.tensors import Anatomy, Tensors
+from multicourse.soup.tensor_merger import TensorMerger
+from multicourse.soup.tensors import ParameterLayout, Tensors
 from tests.finetune.toys import VOCABULARY, write_encoder
 from tests.soup.models import WEIGHTS, assert_mean, plain_mean, rewritten, sibling, soup, tensors
 from tests.support import hub_model
@@ -37,7 +37,7 @@ def blended(folder, states, weights, dtype):
     files = [folder / f"{number}.safetensors" for number in range(len(states))]
     for state, file in zip(states, files, strict=True):
         save_file(state, file)
-    blend = Blend([Tensors(file.name, [file], Anatomy()) for file in files])
+    blend = TensorMerger([Tensors(file.name, [file], ParameterLayout()) for file in files])
     blend.write(folder / WEIGHTS, in_proportion(weights), dtype or blend.dtype)
     return tensors(folder)
 

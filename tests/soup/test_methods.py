@@ -9,8 +9,8 @@ from transformers import AutoModelForMaskedLM, AutoModelForSequenceClassificatio
 from multicourse import EvaluateSettings, InputError, evaluate_model, finetune_model
 from multicourse.cli import main
 from multicourse.soup import methods
-from multicourse.soup.scorers.task import LabelledJudge
-from multicourse.soup.search import Tasting
+from multicourse.soup.scorers.task import LabelledScorer
+from multicourse.soup.search import WeightSearch
 from tests.finetune.toys import DATA, QUICK, quick, reviews, write_encoder, write_rows
 from tests.soup.models import assert_mean, plain_mean, rewritten, sibling, soup, tensors
 from tests.support import write_stories
@@ -152,25 +152,27 @@ def test_encoders_are_fine_tuned_to_be_scored_and_give_the_right_derivative(
 def test_the_reporting_split_has_no_part_in_choosing(trained, tmp_path, monkeypatch):
     run, seen = trained("classification"), []
     members = [sibling(run.model, tmp_path / str(seed), seed, noise=0.1) for seed in range(3)]
-    choose = Tasting.weights
+    choose = WeightSearch.weights
 
     def blindfolded(self, settings):
-        judge: LabelledJudge = self.judge
-        hidden = judge.splits.pop("reporting")
+        scorer: LabelledScorer = self.scorer
+        hidden = scorer.splits.pop("reporting")
         self.of_members, whole = [{"choosing": own["choosing"]} for own in self.of_members], self.of_members
         weights = choose(self, settings)
-        seen.append([{row.texts for row in rows} for rows in (hidden, judge.splits["choosing"])])
-        judge.splits["reporting"], self.of_members = hidden, whole
+        seen.append([{row.texts for row in rows} for rows in (hidden, scorer.splits["choosing"])])
+        scorer.splits["reporting"], self.of_members = hidden, whole
         return weights
 
-    monkeypatch.setattr(Tasting, "weights", blindfolded)
-    cook = partial(soup, *members, data=run.dev)
+    monkeypatch.setattr(WeightSearch, "weights", blindfolded)
+    merge_into_folder = partial(soup, *members, data=run.dev)
     for method in ("weighted", "greedy", "learned"):
-        assert cook(method=method, out=tmp_path / method)["scores"]["compared_on"] == "reporting"
+        assert merge_into_folder(method=method, out=tmp_path / method)["scores"]["compared_on"] == "reporting"
     assert [(len(hidden), hidden & used) for hidden, used in seen] == [(15, set())] * 3
 
     monkeypatch.undo()
-    assert cook(method="greedy", report_share=0, out=tmp_path / "all")["scores"]["examples"] == {"choosing": 30}
+    assert merge_into_folder(method="greedy", report_share=0, out=tmp_path / "all")["scores"]["examples"] == {
+        "choosing": 30
+    }
     assert "is flattered" in (tmp_path / "all/README.md").read_text()
 
 

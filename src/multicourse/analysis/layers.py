@@ -15,13 +15,13 @@ from transformers import AutoModel
 from multicourse.analysis.settings import LayerSettings
 from multicourse.console import progress_bar, warn
 from multicourse.errors import InputError, MulticourseError
-from multicourse.finetune.kinds.features import Encoder, Feature
-from multicourse.finetune.model.export import Origin
+from multicourse.finetune.kinds.features import Feature, Featurizer
+from multicourse.finetune.model.export import SourceModel
 from multicourse.finetune.model.settings import WindowSettings
-from multicourse.finetune.model.task_model import BATCH_TOKENS, by_length, cut_examples, usage_of
+from multicourse.finetune.model.task_model import BATCH_TOKENS, by_length, cut_examples, inference_config
 from multicourse.finetune.task.task import Task
 from multicourse.models.loading import load_model
-from multicourse.train.hardware import autocast, choose_precision, local_device, quick_products
+from multicourse.train.hardware import autocast, choose_precision, emulated_matmul, local_device
 from multicourse.train.stage import moved
 
 ROWS_AT_ONCE = 4096
@@ -31,17 +31,17 @@ ROWS_AT_ONCE = 4096
 class Subject:
     """An encoder that is looked into. Making one checks it."""
 
-    origin: Origin
-    encoder: Encoder
+    origin: SourceModel
+    encoder: Featurizer
 
     @staticmethod
     def at(location: str, settings: LayerSettings) -> "Subject":
-        origin = Origin.of(location)
+        origin = SourceModel.load(location)
         if getattr(origin.config, "is_encoder_decoder", False) or getattr(origin.config, "is_decoder", False):
             raise InputError(f"{location} is a {origin.config.model_type} model, and not an encoder.")
         asked, task = WindowSettings(seq_len=settings.seq_len), Task(name="layers", kind="classification")
-        length = usage_of(asked, task, None, origin.config, origin.tokenizer).seq_len
-        return Subject(origin, Encoder(origin.tokenizer, origin.config, length))
+        length = inference_config(asked, task, None, origin.config, origin.tokenizer).seq_len
+        return Subject(origin, Featurizer(origin.tokenizer, origin.config, length))
 
     @property
     def width(self) -> int:
@@ -89,7 +89,7 @@ class Layers:
 
 @contextmanager
 def encoded_layers(
-    body: Any, encoder: Encoder, features: Sequence[Feature], settings: LayerSettings, folder: Path
+    body: Any, encoder: Featurizer, features: Sequence[Feature], settings: LayerSettings, folder: Path
 ) -> Iterator[Layers]:
     """The files have no names, so a killed job leaves none in `folder`."""
     device = local_device()
@@ -101,7 +101,7 @@ def encoded_layers(
         with torch.no_grad(), progress_bar("encoding") as show:
             for done, batch in enumerate(batches):
                 inputs = moved(encoder.padded([features[at] for at in batch]), device)
-                with autocast(precision, device), quick_products(precision, device):
+                with autocast(precision, device), emulated_matmul(precision, device):
                     states = body(**inputs, output_hidden_states=True).hidden_states
                 files = files or [stack.enter_context(TemporaryFile(dir=folder)) for _ in states]
                 for file, state in zip(files, states, strict=True):

@@ -16,7 +16,7 @@ class Cloud:
     scatter: np.ndarray  # [width, width]
 
     @staticmethod
-    def of(vectors: np.ndarray) -> "Cloud":
+    def from_vectors(vectors: np.ndarray) -> "Cloud":
         centred = vectors.astype(np.float64)
         floor = NOISE**2 * np.vdot(centred, centred) / centred.shape[1]
         centred -= centred.mean(0)

@@ -24,7 +24,7 @@ from multicourse.finetune.meta.fewshot import SERIES, classes_to_score
 from multicourse.finetune.meta.learner import inner_precision
 from multicourse.finetune.meta.settings import FewshotSettings
 from multicourse.train.cluster import world_size
-from multicourse.train.hardware import choose_precision, explaining_memory_errors, local_device, quick_products
+from multicourse.train.hardware import choose_precision, emulated_matmul, explaining_memory_errors, local_device
 
 FEWEST_FOR_A_DIMENSION, USUAL_FOR_A_DIMENSION = 5, 20  # samples
 CHARACTERS_FOR_A_SAMPLE = 1000
@@ -66,7 +66,7 @@ def _across_inner_loops(subject: Subject, settings: SimilaritySettings) -> dict[
 
     @torch.no_grad()
     def logits(model: Any) -> Cloud:
-        return Cloud.of(
+        return Cloud.from_vectors(
             model.heads[0].classifier(episodic.embedded(model.base_model, kind.encoder, features)).cpu().numpy()
         )
 
@@ -74,7 +74,7 @@ def _across_inner_loops(subject: Subject, settings: SimilaritySettings) -> dict[
     with encoded_layers(model.base_model, subject.encoder, features, settings, _scratch()) as before:
         first_logits = logits(model)
         for number in range(settings.episodes):
-            with quick_products(precision, device):
+            with emulated_matmul(precision, device):
                 _, weights = adapter.fitted(episodes.units(episodes.at(number).support))
             model.load_state_dict({name: finite(weight) for name, weight in weights.items()}, strict=False)
             with encoded_layers(model.base_model, subject.encoder, features, settings, _scratch()) as after:
@@ -106,7 +106,7 @@ def _lines(first: Layers, second: Layers, seed: int) -> list[Line]:
     numbers = (np.floor(np.linspace(0, len(own) - 1, count) + 0.5).astype(int).tolist() for own in (first, second))
     return [
         {"layer": one, "other_layer": other}
-        | similarities(Cloud.of(first.read(one)), Cloud.of(second.read(other)), seed)
+        | similarities(Cloud.from_vectors(first.read(one)), Cloud.from_vectors(second.read(other)), seed)
         for one, other in zip(*numbers, strict=True)
     ]
 

@@ -15,11 +15,11 @@ from multicourse.io.atomic import locked, new_folder, read_versioned_json, remov
 from multicourse.models.loading import load_any_config, load_model
 from multicourse.soup import methods
 from multicourse.soup.members import GENERATOR, Export, Member
-from multicourse.soup.merger import Pot
+from multicourse.soup.merger import ModelMerger
 from multicourse.soup.plot import PLOT, plot_scores
 from multicourse.soup.report import model_card
-from multicourse.soup.scorers.scorer import Judge
-from multicourse.soup.search import Tasting
+from multicourse.soup.scorers.scorer import Scorer
+from multicourse.soup.search import WeightSearch
 from multicourse.soup.settings import MergeSettings
 from multicourse.soup.sources import RECIPE, expanded, short_names
 from multicourse.train.hardware import DTYPES
@@ -28,10 +28,10 @@ FORMAT = 1
 # The options that may be paths, which a recipe should not give away.
 PLACES = {"models", "out", "overwrite", "corpus", "task", "data", "train"}
 
-Appoint = Callable[[Path, Sequence[Member]], Judge]  # gets the folder of the uniform soup
+Appoint = Callable[[Path, Sequence[Member]], Scorer]  # gets the folder of the uniform soup
 
 
-def cook(settings: MergeSettings, export: Export, appoint: Appoint | None) -> dict[str, Any]:
+def merge_into_folder(settings: MergeSettings, export: Export, appoint: Appoint | None) -> dict[str, Any]:
     """Without `appoint`, nothing is scored."""
     locations = expanded(settings.models)
     names = short_names(locations)
@@ -45,20 +45,20 @@ def cook(settings: MergeSettings, export: Export, appoint: Appoint | None) -> di
             Member.at(location, name, export, scratch / f"member-{number}")
             for number, (location, name) in enumerate(zip(locations, names, strict=True))
         ]
-        pot, tasting = Pot(members, encoder_only=settings.encoder_only), None
+        merger, tasting = ModelMerger(members, encoder_only=settings.encoder_only), None
         say(f"Merging {len(members)} members.")
         if appoint:
-            pot.write(scratch / "uniform", methods.in_proportion([1] * len(names)), DTYPES["fp32"])
+            merger.write(scratch / "uniform", methods.in_proportion([1] * len(names)), DTYPES["fp32"])
             try:
-                judge = appoint(scratch / "uniform", members)
+                scorer = appoint(scratch / "uniform", members)
             except InputError as error:  # the user has never heard of that folder
                 raise InputError(str(error).replace(str(scratch / "uniform"), "Each member")) from error
-            say(f"Scoring by {judge.measure}.")
-            tasting = Tasting(pot, judge, scratch / "trial")
+            say(f"Scoring by {scorer.measure}.")
+            tasting = WeightSearch(merger, scorer, scratch / "trial")
             weights = tasting.weights(settings) if settings.chooses_by_score else weights
         else:
-            pot.check_unused(weights)
-        pot.write(folder, weights, DTYPES.get(settings.dtype))
+            merger.check_unused(weights)
+        merger.write(folder, weights, DTYPES.get(settings.dtype))
         _require_loadable(folder)
 
         recipe: dict[str, Any] = {
@@ -69,9 +69,9 @@ def cook(settings: MergeSettings, export: Export, appoint: Appoint | None) -> di
                 | ({"scores": tasting.of_members[number]} if tasting else {})
                 for number, (member, weight) in enumerate(zip(members, weights, strict=True))
             ],
-            "generator": pot.generator is not None,
-            "detection_heads": pot.heads is not None,
-            "warnings": pot.warnings,
+            "generator": merger.generator is not None,
+            "detection_heads": merger.heads is not None,
+            "warnings": merger.warnings,
             "scores": tasting.comparison(folder) if tasting else None,
         }
         if tasting:

@@ -16,11 +16,11 @@ from multicourse.models.loading import HEADS_RECORD, HEADS_WEIGHTS, TASK_RECORD,
 from multicourse.soup import checks as agreement
 from multicourse.soup.members import GENERATOR, Member, Model
 from multicourse.soup.scorers.scorer import Gradients
-from multicourse.soup.tensor_merger import Blend
-from multicourse.soup.tensors import WEIGHTS, Anatomy, Tensors
+from multicourse.soup.tensor_merger import TensorMerger
+from multicourse.soup.tensors import WEIGHTS, ParameterLayout, Tensors
 
 
-class Pot:
+class ModelMerger:
     def __init__(self, members: Sequence[Member], *, encoder_only: bool) -> None:
         self.members, models = members, [member.model for member in members]
         self.body_only = encoder_only or not agreement.have_same_head(models)
@@ -73,7 +73,7 @@ class Pot:
         )
 
     def _write_model(
-        self, folder: Path, first: Model, blend: Blend, weights: Sequence[float], dtype: torch.dtype | None
+        self, folder: Path, first: Model, blend: TensorMerger, weights: Sequence[float], dtype: torch.dtype | None
     ) -> None:
         folder.mkdir(exist_ok=True)
         config = copy.deepcopy(first.config)
@@ -87,7 +87,7 @@ class Pot:
             if self.tokenizer is not None:
                 self.tokenizer.save_pretrained(folder)
 
-    def _generators(self) -> Blend | None:
+    def _generators(self) -> TensorMerger | None:
         generators = [member.generator for member in self.members if member.generator]
         if len(generators) < len(self.members):
             return self._left_out("generator", len(generators), "not all members have one")
@@ -97,13 +97,15 @@ class Pot:
         except InputError as error:  # the encoders may still make a soup
             return self._left_out("generator", len(generators), str(error).rstrip("."))
 
-    def _heads(self) -> Blend | None:
+    def _heads(self) -> TensorMerger | None:
         found = [(member, *member.heads) for member in self.members if member.heads]
         if len(found) < len(self.members) or any(record != found[0][1] for _, record, _ in found):
             return self._left_out("detection heads", len(found), "not all members have the same")
-        return Blend([Tensors(f"a head of {member.model.owner}", [file], Anatomy()) for member, _, file in found])
+        return TensorMerger(
+            [Tensors(f"a head of {member.model.owner}", [file], ParameterLayout()) for member, _, file in found]
+        )
 
-    def _left_out(self, part: str, owners: int, reason: str) -> Blend | None:
+    def _left_out(self, part: str, owners: int, reason: str) -> TensorMerger | None:
         if owners:
             say(f"The soup has no {part}: {reason}.")
         return None
@@ -120,14 +122,14 @@ class Pot:
         return task
 
 
-def _blend(models: Sequence[Model], body_only: bool) -> Blend:
-    anatomies: dict[tuple[str, ...], Anatomy] = {}
+def _blend(models: Sequence[Model], body_only: bool) -> TensorMerger:
+    anatomies: dict[tuple[str, ...], ParameterLayout] = {}
     tensors = []
     for model in models:
         if (head := tuple(model.config.architectures or ())) not in anatomies:
             try:
-                anatomies[head] = Anatomy.of(model.config)
+                anatomies[head] = ParameterLayout.from_config(model.config)
             except (ValueError, TypeError, KeyError, ImportError) as error:
                 raise InputError(f"The config of {model.owner} makes no model: {first_line(error)}") from error
         tensors.append(Tensors(model.owner, model.files, anatomies[head]))
-    return Blend(tensors, body_only=body_only)
+    return TensorMerger(tensors, body_only=body_only)

@@ -11,26 +11,26 @@ import torch
 from multicourse.console import say
 from multicourse.errors import MulticourseError
 from multicourse.soup import methods
-from multicourse.soup.merger import Pot
+from multicourse.soup.merger import ModelMerger
 from multicourse.soup.methods import Weights
-from multicourse.soup.scorers.scorer import Judge, Split
+from multicourse.soup.scorers.scorer import Scorer, Split
 from multicourse.soup.settings import MergeSettings
 
 
 @dataclass
-class Tasting:
+class WeightSearch:
     """Each trial is written to `scratch` as a real model, so what is scored is what a user would load."""
 
-    pot: Pot
-    judge: Judge
+    merger: ModelMerger
+    scorer: Scorer
     scratch: Path
     of_members: list[dict[Split, float]] = field(init=False)
 
     def __post_init__(self) -> None:
         self.of_members = []
-        for number, member in enumerate(self.pot.members):
-            alone = [float(other == number) for other in range(len(self.pot.members))]
-            self.of_members.append(self._scores(self._trial(alone), member.name, list(self.judge.sizes)))
+        for number, member in enumerate(self.merger.members):
+            alone = [float(other == number) for other in range(len(self.merger.members))]
+            self.of_members.append(self._scores(self._trial(alone), member.name, list(self.scorer.sizes)))
 
     def weights(self, settings: MergeSettings) -> Weights:
         merits = [self._merit(scores["choosing"]) for scores in self.of_members]
@@ -42,39 +42,39 @@ class Tasting:
 
     def comparison(self, soup: Path) -> dict[str, Any]:
         """The finished soup beside the best member, on the reporting split if there is one."""
-        judge = self.judge
-        split: Split = "reporting" if "reporting" in judge.sizes else "choosing"
-        own = self._scores(soup, "the soup", list(judge.sizes))
+        scorer = self.scorer
+        split: Split = "reporting" if "reporting" in scorer.sizes else "choosing"
+        own = self._scores(soup, "the soup", list(scorer.sizes))
         best = max(range(len(self.of_members)), key=lambda number: self._merit(self.of_members[number][split]))
         lead = self._merit(own[split]) - self._merit(self.of_members[best][split])
         return {
-            "measure": judge.measure,
-            "lower_is_better": judge.lower_is_better,
-            "examples": judge.sizes,
+            "measure": scorer.measure,
+            "lower_is_better": scorer.lower_is_better,
+            "examples": scorer.sizes,
             "compared_on": split,
             "soup": own,
-            "best_member": self.pot.members[best].name,
+            "best_member": self.merger.members[best].name,
             "winner": "soup" if lead > 0 else "member" if lead < 0 else "tie",
         }
 
     def _merit(self, score: float) -> float:
-        return -score if self.judge.lower_is_better else score
+        return -score if self.scorer.lower_is_better else score
 
     def _merit_of(self, weights: Weights) -> float:
         name = f"a soup of {sum(map(bool, weights))}"
         return self._merit(self._scores(self._trial(weights), name, ["choosing"])["choosing"])
 
     def _loss_of(self, weights: Weights) -> tuple[float, np.ndarray]:
-        loss, gradients = self.judge.gradient(self._trial(weights))
+        loss, gradients = self.scorer.gradient(self._trial(weights))
         say(f"  fitting the weights: loss {loss:.6g}")
-        return _finite(loss, "A trial soup's loss"), self.pot.slopes(gradients)
+        return _finite(loss, "A trial soup's loss"), self.merger.slopes(gradients)
 
     def _trial(self, weights: Weights) -> Path:
-        self.pot.write(self.scratch, weights, torch.float32)
+        self.merger.write(self.scratch, weights, torch.float32)
         return self.scratch
 
     def _scores(self, model: Path, name: str, splits: list[Split]) -> dict[Split, float]:
-        scores = self.judge.scores(model, splits)
+        scores = self.scorer.scores(model, splits)
         say(f"  {name}: " + ", ".join(f"{score:.4f} ({split})" for split, score in scores.items()))
         return {split: _finite(score, f"The score of {name}") for split, score in scores.items()}
 

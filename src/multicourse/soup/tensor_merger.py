@@ -15,7 +15,7 @@ from multicourse.soup.tensors import FLOATS, Tensors
 SAMPLED_MATRICES = 6
 
 
-class Blend:
+class TensorMerger:
     def __init__(self, members: Sequence[Tensors], *, body_only: bool = False) -> None:
         """Checks all that the files' headers can tell."""
         self.members, self.anatomy = members, members[0].anatomy

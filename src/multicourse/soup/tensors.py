@@ -24,7 +24,7 @@ FLOATS = {"F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32, "F
 
 
 @dataclass(frozen=True)
-class Anatomy:
+class ParameterLayout:
     """What an architecture says about its tensors. A *key* is a tensor's name with the encoder's prefix in place."""
 
     prefix: str = ""  # with its dot
@@ -34,7 +34,7 @@ class Anatomy:
     ties: dict[str, tuple[str, ...]] = field(default_factory=dict)  # for a tied key, all that share its tensor
 
     @staticmethod
-    def of(config: Any) -> "Anatomy":
+    def from_config(config: Any) -> "ParameterLayout":
         named: Any = getattr(transformers, (config.architectures or [""])[0], None)
         is_stock = isinstance(config, getattr(named, "config_class", None) or ())
         with quiet_transformers(), torch.device("meta"):
@@ -43,7 +43,7 @@ class Anatomy:
         owners = defaultdict(list)
         for name, parameter in model.named_parameters(remove_duplicate=False):
             owners[id(parameter)].append(prefix * (body is model) + name)
-        return Anatomy(
+        return ParameterLayout(
             prefix,
             type(body).__name__,
             frozenset(name.partition(".")[0] for name in body.state_dict()),
@@ -70,7 +70,7 @@ class Entry(NamedTuple):
 
 
 class Tensors:
-    def __init__(self, owner: str, files: Sequence[Path], anatomy: Anatomy) -> None:
+    def __init__(self, owner: str, files: Sequence[Path], anatomy: ParameterLayout) -> None:
         """Reads only the headers. `owner` names the model in messages."""
         self.owner, self.anatomy = owner, anatomy
         entries = []

@@ -13,10 +13,10 @@ from torch import Tensor, nn
 
 from multicourse.config.training import TrainingSettings
 from multicourse.train.cluster import Cluster
-from multicourse.train.hardware import quick_products
-from multicourse.train.optimizer import MOMENTS, Pace, create_optimizer, first_state
+from multicourse.train.hardware import emulated_matmul
+from multicourse.train.optimizer import MOMENTS, LrPolicy, create_optimizer, first_state
 from multicourse.train.snapshot import Snapshot
-from multicourse.train.stage import Batch, Metrics, Outcome, Stage, moved
+from multicourse.train.stage import Batch, Metrics, Stage, StepOutput, moved
 from multicourse.train.tally import Tally
 
 FIRST_LOSS_SCALE_POWER = 12  # fp16 only. The usual 16 overflows for several steps under a loss weighted 50.
@@ -35,10 +35,10 @@ class Engine(ABC):
             name: weight.detach().clone() for name, weight in parameters.items() if name not in self.trained
         }
         stage.model.to(cluster.device)
-        self.optimizer, self._paces = create_optimizer(self.trained, stage.pace, settings, stage.optimizer)
+        self.optimizer, self._paces = create_optimizer(self.trained, stage.lr_policy, settings, stage.optimizer)
         self.updates = 0  # steps that were not skipped
         self._rests: Counter[str | None] = Counter()  # how many of them each part of the model sat out
-        self._step_counts: list[tuple[Tensor, Pace]] = []  # the optimiser's own
+        self._step_counts: list[tuple[Tensor, LrPolicy]] = []  # the optimiser's own
         self._loss_weights = torch.tensor(list(stage.loss_weights.values()), dtype=torch.float64).to(cluster.device)
         self._objective = _Objective(stage)
         self._wrapped: nn.Module = self._objective
@@ -51,7 +51,7 @@ class Engine(ABC):
         factors = (self._loss_weights * self.cluster.size / counts).float()
         tally = Tally(self.stage, self.cluster)
         self._wrapped.train()
-        with quick_products(self.precision, self.cluster.device):
+        with emulated_matmul(self.precision, self.cluster.device):
             for index, batch in enumerate(batches, 1):
                 with self._micro_step(last=index == len(batches)):
                     self._backward(self._forward(batch, factors, measure, tally))
@@ -60,8 +60,8 @@ class Engine(ABC):
     def update(self, rate: float, step: int, progress: float) -> float:
         """Clip and step. Returns the gradient's norm; if that is not finite, nothing was changed."""
         idle = self.stage.idle_parts(step, progress)
-        for group, pace in zip(self.optimizer.param_groups, self._paces, strict=True):
-            group["lr"], group["idle"] = rate * pace.factor(step, progress), pace.part in idle
+        for group, lr_policy in zip(self.optimizer.param_groups, self._paces, strict=True):
+            group["lr"], group["idle"] = rate * lr_policy.factor(step, progress), lr_policy.part in idle
         if math.isfinite(norm := self._clip_and_step()):
             self.updates += 1
             self._rests.update(idle)
@@ -71,7 +71,7 @@ class Engine(ABC):
     def evaluate(self, batches: Iterable[Batch]) -> Metrics:
         tally = Tally(self.stage, self.cluster)
         self._wrapped.eval()
-        with quick_products(self.precision, self.cluster.device):
+        with emulated_matmul(self.precision, self.cluster.device):
             for batch in batches:
                 self._forward(batch, self._loss_weights, True, tally)
         return tally.evaluation()
@@ -97,8 +97,8 @@ class Engine(ABC):
     def restore(self, snapshot: Snapshot) -> None:
         """Take up a snapshot's optimiser state. The stage's model held its weights when this engine was made."""
         self.updates, self._rests = snapshot.notes["updates"], Counter(snapshot.notes.get("rests", {}))
-        for count, pace in self._step_counts:
-            count.fill_(self.updates - self._rests[pace.part])
+        for count, lr_policy in self._step_counts:
+            count.fill_(self.updates - self._rests[lr_policy.part])
         for name, parameter in self.trained.items():
             for moment in MOMENTS[self.stage.optimizer]:
                 self._set_moment(parameter, moment, snapshot.moments[f"{name}/{moment}"])
@@ -158,7 +158,7 @@ class _Objective(nn.Module):
     def __init__(self, stage: Stage[Any]) -> None:
         super().__init__()
         self.model, self._stage = stage.model, stage
-        self.outcome = Outcome()
+        self.outcome = StepOutput()
 
     def forward(self, batch: Batch, factors: Tensor, measure: bool) -> Tensor:
         outcome = self._stage.forward(batch, measure)

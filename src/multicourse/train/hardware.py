@@ -62,7 +62,7 @@ def tensor_float_32(device: torch.device) -> Iterator[None]:
         products.allow_tf32 = False
 
 
-def quick_products(precision: str, device: torch.device) -> AbstractContextManager[Any]:
+def emulated_matmul(precision: str, device: torch.device) -> AbstractContextManager[Any]:
     """Wrap forward and backward passes in this, in case the CPU has no instructions for their precision."""
     return _WidenedProducts() if is_emulated(precision, device) else nullcontext()
 

@@ -54,7 +54,7 @@ class Layout:
         return ", ".join(filter(None, [processes, engine, self.precision, batches]))
 
     @staticmethod
-    def of(settings: TrainingSettings, room: int = 1) -> "Layout":
+    def plan(settings: TrainingSettings, room: int = 1) -> "Layout":
         """`room` multiplies the usual size of a micro-batch, for a stage that is lighter than pretraining."""
         ranks, device = world_size(), local_device()
         size, count = split_batch(settings, ranks, device.type, room)

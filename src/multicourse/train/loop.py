@@ -5,17 +5,16 @@ import signal
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, nullcontext
-from dataclasses import asdict, dataclass, field, replace
-from typing import Any
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Protocol
 
 from multicourse.console import duration, progress_bar, warn
 from multicourse.errors import MulticourseError
-from multicourse.runs.folder import RunFolder
-from multicourse.runs.metrics_log import MetricsLog, finite_or_none
 from multicourse.train.signals import handling_stop_signals
 from multicourse.train.snapshot import Snapshot
-from multicourse.train.stage import Metrics
+from multicourse.train.stage import Metrics, finite_or_none
 from multicourse.train.stepper import Stepper
 
 EVALUATIONS = 5  # in a run without --eval-every
@@ -44,14 +43,27 @@ class Position:
     evaluations_since_best: int = 0
 
 
+class Recorder(Protocol):
+    """Where the loop's figures and checkpoints go. All ranks call each method."""
+
+    @property
+    def path(self) -> Path: ...
+
+    def logging(self, position: Position) -> AbstractContextManager[None]:
+        """Opens the log as it was at `position`."""
+
+    def log(self, step: int, figures: Metrics) -> None: ...
+
+    def save(self, position: Position, snapshot: Snapshot) -> None: ...
+
+
 class Loop:
-    def __init__(self, stepper: Stepper, folder: RunFolder, resumed: Snapshot | None) -> None:
-        self.stepper, self.folder = stepper, folder
+    def __init__(self, stepper: Stepper, recorder: Recorder, resumed: Snapshot | None) -> None:
+        self.stepper, self.recorder = stepper, recorder
         self.engine, self.settings, self.cluster = stepper.engine, stepper.settings, stepper.cluster
         self.position = Position(**resumed.notes["position"]) if resumed else Position()
         self.best_weights = resumed.best if resumed else {}  # rank 0's count
         self.interrupted = False  # a stop was asked for, if only in the last step
-        self._log: MetricsLog | None = None
         self._skips_in_a_row = 0
         if resumed:
             self.engine.restore(resumed)
@@ -70,9 +82,8 @@ class Loop:
     def run(self, deadline: float) -> dict[str, Any]:
         """Train until the run is finished, a signal comes or time.monotonic() passes `deadline`. Returns a summary."""
         settings, position = self.settings, self.position
-        self.cluster.on_main(self._open_log)
         with (
-            closing(self._log) if self._log else nullcontext(),
+            self.recorder.logging(position),
             _stop_signals() as signalled,
             progress_bar("training", visible=self.cluster.is_main) as show,
         ):
@@ -153,25 +164,13 @@ class Loop:
                 "The checkpoints so far are kept."
             )
 
-    def _open_log(self) -> None:
-        self._log = MetricsLog(self.folder.path, self.position.step, self.position.log_size)
-
     def _write(self, figures: Metrics) -> None:
         position = self.position
         line = figures | {name: getattr(position, name) for name in ("tokens", "seconds", "tokens_per_second")}
-        self.cluster.on_main(lambda: self._log.write(position.step, line) if self._log else None)
+        self.recorder.log(position.step, line)
 
     def _save(self) -> None:
-        snapshot = self.engine.snapshot()
-
-        def write() -> None:
-            assert self._log
-            self.position.log_size = self._log.settle()
-            notes = snapshot.notes | {"position": asdict(self.position)}
-            whole = replace(snapshot, notes=notes, best=self.best_weights)
-            self.folder.checkpoints.save(self.position.step, whole, self.settings.keep_checkpoints)
-
-        self.cluster.on_main(write)
+        self.recorder.save(self.position, replace(self.engine.snapshot(), best=self.best_weights))
 
     def _status(self) -> str:
         position, settings = self.position, self.settings
@@ -188,7 +187,7 @@ class Loop:
         position = self.position
         return {
             "finished": self.finished,
-            "out": str(self.folder.path),
+            "out": str(self.recorder.path),
             "steps": position.step,
             "tokens": position.tokens,
             "seconds": position.seconds,

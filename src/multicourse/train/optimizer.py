@@ -16,7 +16,7 @@ MOMENTS = {"adamw": ("exp_avg", "exp_avg_sq"), "adamax": ("exp_avg", "exp_inf")}
 
 
 @dataclass(frozen=True)
-class Pace:
+class LrPolicy:
     """How a parameter's learning rate departs from the schedule."""
 
     scale: float = 1.0
@@ -39,13 +39,13 @@ def scheduled_rate(settings: TrainingSettings, progress: float, decay: str = "li
 
 
 def create_optimizer(
-    parameters: Mapping[str, nn.Parameter], pace: Callable[[str], Pace], settings: TrainingSettings, name: str
-) -> tuple[torch.optim.Optimizer, list[Pace]]:
+    parameters: Mapping[str, nn.Parameter], lr_policy: Callable[[str], LrPolicy], settings: TrainingSettings, name: str
+) -> tuple[torch.optim.Optimizer, list[LrPolicy]]:
     """The optimiser, and the pace of each of its groups. A step passes over a group whose `idle` is set."""
     members = defaultdict(list)
     for key, parameter in parameters.items():
         is_norm_or_bias = parameter.ndim < 2
-        members[pace(key), 0.0 if is_norm_or_bias else settings.weight_decay].append(parameter)
+        members[lr_policy(key), 0.0 if is_norm_or_bias else settings.weight_decay].append(parameter)
     # Adamax would add its own weight decay to the gradient, so ours is applied before the step, as AdamW's is.
     decay_key = "weight_decay" if name == "adamw" else "shrinkage"
     groups = [{"params": group, decay_key: decay, "idle": False} for (_, decay), group in members.items()]

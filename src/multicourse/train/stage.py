@@ -1,5 +1,6 @@
 """What a stage (pretraining, fine-tuning, ...) hands to the one training loop."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, is_dataclass, replace
@@ -8,7 +9,7 @@ from typing import Any, Generic, Protocol, TypeVar
 import torch
 from torch import Tensor, nn
 
-from multicourse.train.optimizer import Pace
+from multicourse.train.optimizer import LrPolicy
 
 Metrics = dict[str, float | None]
 
@@ -26,7 +27,7 @@ class Batch(Protocol):
 
 
 @dataclass
-class Outcome:
+class StepOutput:
     """Sums over one micro-batch. Sums, unlike means, add up to the same however the batch is split."""
 
     losses: dict[str, Tensor] = field(default_factory=dict)
@@ -62,30 +63,30 @@ class Stage(ABC, Generic[StageBatch]):
         """This rank's share of the fixed evaluation. Every rank gets equally many batches, as ZeRO-3 needs."""
 
     @abstractmethod
-    def forward(self, batch: StageBatch, measure: bool) -> Outcome:
+    def forward(self, batch: StageBatch, measure: bool) -> StepOutput:
         """Must call the same modules in the same order on every rank, whatever the batch holds."""
 
     @abstractmethod
     def metrics(self, tallies: Mapping[str, Tensor]) -> Metrics:
         """Figures from the tallies of a whole step or evaluation."""
 
-    def judge(self, outputs: Mapping[Any, Any]) -> Metrics:
+    def score_outputs(self, outputs: Mapping[Any, Any]) -> Metrics:
         """Figures from the outputs of a whole evaluation, gathered from all ranks."""
         return {}
 
     def conclude(self, evaluation: Metrics) -> Metrics:
-        """An evaluation, with any figures that follow from both `metrics` and `judge`."""
+        """An evaluation, with any figures that follow from both `metrics` and `score_outputs`."""
         return evaluation
 
     def merit(self, evaluation: Metrics) -> list[float] | None:
         """Orders evaluations. If it is not None, the loop keeps the weights that had the highest."""
         return None
 
-    def pace(self, parameter: str) -> Pace:
-        return Pace()
+    def lr_policy(self, parameter: str) -> LrPolicy:
+        return LrPolicy()
 
     def idle_parts(self, step: int, progress: float) -> Collection[str]:
-        """The parts, as `pace` names them, that no rank uses in this step. The optimiser leaves them alone."""
+        """The parts, as `lr_policy` names them, that no rank uses in this step. The optimiser leaves them alone."""
         return ()
 
     def alarm(self, metrics: Metrics, progress: float) -> str | None:
@@ -106,3 +107,8 @@ def with_tensors(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
     if is_dataclass(value) and not isinstance(value, type):
         return replace(value, **{item.name: with_tensors(getattr(value, item.name), change) for item in fields(value)})
     return value
+
+
+def finite_or_none(figures: Mapping[str, Any]) -> dict[str, Any]:
+    """JSON has no NaN."""
+    return {name: value if value is not None and math.isfinite(value) else None for name, value in figures.items()}

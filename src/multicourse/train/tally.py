@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from multicourse.train.cluster import Cluster
-from multicourse.train.stage import Batch, Metrics, Outcome, Stage
+from multicourse.train.stage import Batch, Metrics, Stage, StepOutput
 
 
 class Tally:
@@ -14,7 +14,7 @@ class Tally:
         self._sums: dict[str, Tensor | int] = {}
         self._outputs: dict[int, Any] = {}
 
-    def add(self, batch: Batch, outcome: Outcome) -> None:
+    def add(self, batch: Batch, outcome: StepOutput) -> None:
         self._outputs |= outcome.outputs
         sums: dict[str, Tensor | int] = {**outcome.tallies}
         for loss in self._stage.loss_weights:
@@ -34,4 +34,4 @@ class Tally:
 
     def evaluation(self) -> Metrics:
         """`metrics`, with the stage's judgement of the outputs. All ranks call this together."""
-        return self._stage.conclude(self.metrics() | self._stage.judge(self._cluster.merged(self._outputs)))
+        return self._stage.conclude(self.metrics() | self._stage.score_outputs(self._cluster.merged(self._outputs)))

@@ -20,9 +20,9 @@ from multicourse.finetune.job import finetune_model
 from multicourse.finetune.meta.meta import train_meta
 from multicourse.finetune.meta.on_tasks import TasksMetaRun
 from multicourse.finetune.meta.settings import MetaSettings
-from multicourse.finetune.model.export import Origin
+from multicourse.finetune.model.export import SourceModel
 from multicourse.finetune.model.settings import WindowSettings
-from multicourse.finetune.model.task_model import Description, usage_of
+from multicourse.finetune.model.task_model import SavedModel, inference_config
 from multicourse.finetune.multitask.multitask import MultitaskRun, train_multitask
 from multicourse.finetune.multitask.settings import MixSettings, MultitaskSettings
 from multicourse.finetune.predict.predict import predict_file
@@ -62,10 +62,10 @@ def train_robust(settings: RobustSettings) -> dict[str, Any]:
     deadline = time.monotonic() + 60 * (settings.max_minutes or math.inf)
     protect_inputs(settings, settings.model, *settings.train, *settings.test, *settings.sources)
     with claim_run_folder(settings, COMMAND) as folder:
-        domains, origin = read_domains(settings), Origin.of(settings.model)
-        usage_of(settings, Task(name="qa", kind="qa"), None, origin.config, origin.tokenizer)
+        domains, origin = read_domains(settings), SourceModel.load(settings.model)
+        inference_config(settings, Task(name="qa", kind="qa"), None, origin.config, origin.tokenizer)
         if settings.augment:
-            settings = settings.replace(synonyms=Augmenter.of(settings).source)
+            settings = settings.replace(synonyms=Augmenter.load(settings).source)
         recipe = Recipe(settings, domains, folder.path, deadline)
         data = [_rehearsed(settings, domains), {domain.name: domain.fingerprint for domain in domains}]
         work = Work(COMMAND, settings, origin.fingerprint, data, parts=PARTS)
@@ -79,7 +79,7 @@ def train_robust(settings: RobustSettings) -> dict[str, Any]:
 
 def _rehearsed(settings: RobustSettings, domains: Sequence[Domain]) -> list[str]:
     """Set up every kind of run on a few questions, so that none fails after hours. Gives the sources' checksums."""
-    Layout.of(TrainingSettings.load(**settings.model_dump(include={"batch_size", "micro_batch_size", "precision"})))
+    Layout.plan(TrainingSettings.load(**settings.model_dump(include={"batch_size", "micro_batch_size", "precision"})))
     with TemporaryDirectory() as scratch:
         samples = Path(scratch) / "sources"
         checksums = checked_sources(settings, domains, samples)
@@ -224,6 +224,6 @@ def _remove_weights(run: Path) -> None:
 
 def _answers_questions(model: str) -> bool:
     try:
-        return Description.of(model).task.kind == "qa"
+        return SavedModel.open(model).task.kind == "qa"
     except InputError:
         return False

@@ -14,9 +14,9 @@ from multicourse.finetune.predict.settings import EvaluateSettings
 from multicourse.finetune.settings import FinetuneSettings
 from multicourse.io.hub import FILE_ENDING
 from multicourse.runs.folder import stage_of
-from multicourse.soup.making import cook
+from multicourse.soup.making import merge_into_folder
 from multicourse.soup.members import Member
-from multicourse.soup.scorers.scorer import Judge
+from multicourse.soup.scorers.scorer import Scorer
 from multicourse.train.cluster import world_size
 from multicourse.train.hardware import choose_precision, explaining_memory_errors, local_device
 from multicourse.workflows.settings import SoupSettings
@@ -33,9 +33,9 @@ def make_soup(settings: SoupSettings) -> dict[str, Any]:
     for file in filter(None, [*settings.train, settings.data]):
         if FILE_ENDING.search(file) and not Path(file).expanduser().exists():
             raise InputError(f"{file}: no such file.")
-    judge = partial(_task_judge if settings.names_a_task else _corpus_judge, settings)
+    scorer = partial(_task_scorer if settings.names_a_task else _corpus_scorer, settings)
     with explaining_memory_errors("A soup needs room for one model, and for its gradient too if it is learned."):
-        return cook(settings, _export, judge if settings.is_scored else None)
+        return merge_into_folder(settings, _export, scorer if settings.is_scored else None)
 
 
 def _export(run: Path, step: int, out: Path) -> None:
@@ -44,8 +44,8 @@ def _export(run: Path, step: int, out: Path) -> None:
     export_models(run, step, out)
 
 
-def _corpus_judge(settings: SoupSettings, uniform: Path, members: Sequence[Member]) -> Judge:
-    from multicourse.soup.scorers.corpus import corpus_judge
+def _corpus_scorer(settings: SoupSettings, uniform: Path, members: Sequence[Member]) -> Scorer:
+    from multicourse.soup.scorers.corpus import corpus_scorer
 
     run = members[0].run if members[0].run and stage_of(members[0].run.path) == "pretrain" else None
     if not (run or settings.corpus):
@@ -56,16 +56,18 @@ def _corpus_judge(settings: SoupSettings, uniform: Path, members: Sequence[Membe
         )
     text = settings.model_dump(include={"corpus", "text_field", "encoding", "skip_bad_lines"}, exclude_defaults=True)
     options = settings.model_dump(include={"metric", "sample", "precision", "unseen"})
-    return corpus_judge(uniform, run, text, 1 - settings.report_share, **options)
+    return corpus_scorer(uniform, run, text, 1 - settings.report_share, **options)
 
 
-def _task_judge(settings: SoupSettings, uniform: Path, members: Sequence[Member]) -> Judge:
-    from multicourse.soup.scorers.task import FinetuningJudge, TaskJudge, has_task_head
+def _task_scorer(settings: SoupSettings, uniform: Path, members: Sequence[Member]) -> Scorer:
+    from multicourse.soup.scorers.task import FinetuningScorer, TaskScorer, has_task_head
 
     if has_task_head(uniform) and not (settings.train or settings.finetune):
-        exam = EvaluateSettings(**settings.model_dump(include=FOR_A_TASK), model=str(uniform), sample=settings.sample)
-        return TaskJudge(exam, settings.metric, 1 - settings.report_share)
-    return FinetuningJudge(finetuning_for(settings, uniform), settings.sample, 1 - settings.report_share)
+        eval_set = EvaluateSettings(
+            **settings.model_dump(include=FOR_A_TASK), model=str(uniform), sample=settings.sample
+        )
+        return TaskScorer(eval_set, settings.metric, 1 - settings.report_share)
+    return FinetuningScorer(finetuning_for(settings, uniform), settings.sample, 1 - settings.report_share)
 
 
 def finetuning_for(settings: SoupSettings, model: Path) -> FinetuneSettings:

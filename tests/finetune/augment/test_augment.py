@@ -199,9 +199,9 @@ def test_on_the_fly_each_window_is_edited_and_still_points_at_its_answer(small_w
     rows = write_rows(tmp_path / "qa.jsonl", questions(30, most=40))
     origin, plans = _planned(quick(encoder, train=rows, augment=0.7, seq_len=16, overlap=4, batch_size=500))
     (plan,) = plans.values()
-    feed = SingleRun(plan.first, plan.data, origin).prepared()[0].feed
-    plain = [feature for (feature,) in feed.units]
-    epochs = [feed.batch(range(500 * epoch, 500 * epoch + 500)).features for epoch in range(2)]
+    loader = SingleRun(plan.first, plan.data, origin).prepared()[0].loader
+    plain = [feature for (feature,) in loader.units]
+    epochs = [loader.batch(range(500 * epoch, 500 * epoch + 500)).features for epoch in range(2)]
 
     def answers(features):
         return Counter(toy_tokenizer().decode(own.ids[own.target[0] : own.target[1] + 1]) for own in features)

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from multicourse.finetune.epochs import Epochs
-from multicourse.finetune.kinds.base import Usage
-from multicourse.finetune.kinds.features import Encoder, windows
+from multicourse.finetune.kinds.base import InferenceConfig
+from multicourse.finetune.kinds.features import Featurizer, windows
 from multicourse.finetune.kinds.qa import Answering, best_span
 from multicourse.finetune.kinds.sentences import Classification
 from multicourse.finetune.kinds.tagging import Tagging
@@ -25,8 +25,8 @@ WORDS = st.sampled_from([*FILLERS, "Adabruno", "中", "文", "unheard", "É", "[
 
 
 def kind_of(kind, seq_len, labels=(), tokenizer=TOKENIZER, **usage):
-    encoder = Encoder(tokenizer, SimpleNamespace(type_vocab_size=2), seq_len)
-    return kind(encoder, Usage(seq_len, **usage), list(labels))
+    encoder = Featurizer(tokenizer, SimpleNamespace(type_vocab_size=2), seq_len)
+    return kind(encoder, InferenceConfig(seq_len, **usage), list(labels))
 
 
 def perfect_answer(kind, example):

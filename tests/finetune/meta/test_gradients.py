@@ -119,7 +119,7 @@ def test_second_order_gradients_match_finite_differences(tmp_path, case):
 def test_first_order_gradients_equal_those_of_plain_sgd_on_the_model(tmp_path, changes):
     is_anil = changes["algorithm"] == "anil"
     stage = stage_for(tmp_path, **changes, **{"first_order_share": 1} if is_anil else {"freeze": "1"})
-    found, trial, model, kind = outer_gradient(stage), stage.batch(range(1), 0), stage.model, stage.feeds[0].kind
+    found, trial, model, kind = outer_gradient(stage), stage.batch(range(1), 0), stage.model, stage.loaders[0].kind
     before = {name: own.detach().clone() for name, own in model.named_parameters()}
 
     def backward(units):

@@ -27,11 +27,11 @@ from multicourse.pretrain.branch import corpus_of_run
 from multicourse.pretrain.model.heads import DetectionHeads
 from multicourse.pretrain.settings import PretrainSettings
 from multicourse.pretrain.stage import Pretraining
-from multicourse.pretrain.start import Origin, networks_for
+from multicourse.pretrain.start import StartModels, networks_for
 from multicourse.pretrain.step import CourseStep
 from multicourse.runs.folder import CONFIG, RunFolder
-from multicourse.soup.scorers.scorer import Gradients, Judge, Split, gradients_of
-from multicourse.train.hardware import autocast, choose_precision, keep_freed_memory, local_device, quick_products
+from multicourse.soup.scorers.scorer import Gradients, Scorer, Split, gradients_of
+from multicourse.train.hardware import autocast, choose_precision, emulated_matmul, keep_freed_memory, local_device
 from multicourse.train.layout import MICRO_BATCH_TOKENS
 from multicourse.train.stage import moved
 
@@ -53,7 +53,7 @@ class Question:
         return Question(self.course, self.text[rows], self.answers[rows], self.marked[rows])
 
 
-def corpus_judge(
+def corpus_scorer(
     uniform: Path,
     run: RunFolder | None,
     text: Mapping[str, Any],
@@ -63,19 +63,19 @@ def corpus_judge(
     sample: int | None,
     precision: str,
     unseen: bool,
-) -> Judge:
+) -> Scorer:
     """A member's `run` gives the length, the rates and the corpus, unless the user's `text` options name another."""
     has_heads = (uniform / HEADS_RECORD).is_file() and (uniform / "generator").is_dir()
     taught = DetectionHeads.load(uniform).findings if has_heads else {}
     courses = [course.name for course in BUILT_IN if course.name in taught]
-    judge = DetectionJudge if courses else MaskJudge
+    scorer = DetectionScorer if courses else MaskScorer
     if not courses and load_model(AutoModelForMaskedLM, str(uniform))[1]:
         raise InputError(
             "A corpus can score only members that all have detection heads and a generator, or a masked-language-model "
             "head. Score these on labelled data, with --task or --data."
         )
-    if metric not in (None, judge.usual_metric, "loss"):
-        raise InputError(f"--metric {metric}: on a corpus, these members have {judge.usual_metric} or loss.")
+    if metric not in (None, scorer.usual_metric, "loss"):
+        raise InputError(f"--metric {metric}: on a corpus, these members have {scorer.usual_metric} or loss.")
 
     length = min(USUAL_LENGTH, longest_input(load_config(str(uniform))))
     usual = PretrainSettings.load(run.path / CONFIG) if run else PretrainSettings(seq_len=length)
@@ -83,14 +83,14 @@ def corpus_judge(
     losses = {"courses": courses or ["rtd"], "skip_losses": [], "loss_weights": {}, "discriminator_weight": 1}
     chosen = {"corpus_weights": [], "eval_sequences": sample or USUAL_SAMPLE, "precision": precision}
     settings = usual.replace(**fresh | losses | chosen | dict(text), init_from=uniform, sharing="none")
-    origin = Origin.of(settings)
+    origin = StartModels.load(settings)
     corpus = corpus_of_run(settings, origin.tokenizer, None if "corpus" in text else run)
     sources = [replace(source, held_out=source.train) if unseen else source for source in corpus.sources]
     networks = networks_for(corpus, settings, origin)
-    return judge(Pretraining(networks, sources, settings), metric == "loss", choosing_share)
+    return scorer(Pretraining(networks, sources, settings), metric == "loss", choosing_share)
 
 
-class CorpusJudge(Judge):
+class CorpusScorer(Scorer):
     usual_metric: str
     measures: tuple[str, str]  # by that metric, and by the loss
 
@@ -137,7 +137,7 @@ class CorpusJudge(Judge):
     def gradient(self, model: Path) -> tuple[float, Gradients]:
         parts, total = self._loaded(model), 0.0
         for loss in self._losses(parts, "choosing"):
-            with quick_products(self._precision, self._device):
+            with emulated_matmul(self._precision, self._device):
                 loss.backward()
             total += loss.item()
         return total, {name: gradients_of(part) for name, part in parts.items()}
@@ -156,7 +156,7 @@ class CorpusJudge(Judge):
 
     def _run(self, parts: Parts, question: Question) -> Tensor:
         """The logits of the marked positions."""
-        with autocast(self._precision, self._device), quick_products(self._precision, self._device):
+        with autocast(self._precision, self._device), emulated_matmul(self._precision, self._device):
             return self._logits(parts, question)[question.marked].float()
 
     @abstractmethod
@@ -179,7 +179,7 @@ class CorpusJudge(Judge):
     def _score(self, outputs: Tensor, answers: Tensor) -> float: ...
 
 
-class DetectionJudge(CorpusJudge):
+class DetectionScorer(CorpusScorer):
     usual_metric = "auc"
     measures = "the courses' mean AUC on held-out text", "the courses' mean detection loss on held-out text"
 
@@ -200,7 +200,7 @@ class DetectionJudge(CorpusJudge):
 
     def _logits(self, parts: Any, question: Question) -> Tensor:
         states = encode_packed(parts["model"], question.text.ids, question.text.documents)
-        return parts["heads"].of(question.course)(states)
+        return parts["heads"].head_for(question.course)(states)
 
     def _loss(self, logits: Tensor, answers: Tensor) -> Tensor:
         return detection_loss(logits, answers, torch.ones_like(answers))
@@ -215,7 +215,7 @@ class DetectionJudge(CorpusJudge):
         return float(roc_auc_score(answers, outputs)) if outputs.isfinite().all() else math.nan
 
 
-class MaskJudge(CorpusJudge):
+class MaskScorer(CorpusScorer):
     usual_metric = "accuracy"
     measures = "the accuracy at masks in held-out text", "the loss at masks in held-out text"
 

@@ -10,7 +10,7 @@ Split = Literal["choosing", "reporting"]
 Gradients = dict[str, dict[str, Tensor]]  # under "model" and "heads", by parameter name
 
 
-class Judge(ABC):
+class Scorer(ABC):
     """Holds fixed data in two splits. One chooses the recipe, and the other tells how well that went."""
 
     measure: str  # what a score is, in a few words

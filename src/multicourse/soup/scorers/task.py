@@ -14,18 +14,18 @@ from transformers import AutoModel
 from multicourse.console import hushed
 from multicourse.errors import InputError
 from multicourse.finetune.data.training_data import read_training_data, with_metric
-from multicourse.finetune.model.export import Origin
+from multicourse.finetune.model.export import SourceModel
 from multicourse.finetune.model.networks import has_head
 from multicourse.finetune.model.task_model import (
     BATCH_TOKENS,
     KINDS,
-    Description,
+    SavedModel,
     TaskModel,
+    inference_config,
     logits_of,
     unit_batches,
-    usage_of,
 )
-from multicourse.finetune.predict.evaluate import read_exam
+from multicourse.finetune.predict.evaluate import read_eval_set
 from multicourse.finetune.predict.inference import usage_for
 from multicourse.finetune.predict.settings import EvaluateSettings
 from multicourse.finetune.recipe import planned_runs
@@ -37,9 +37,9 @@ from multicourse.finetune.task.subsets import hold_out, sample
 from multicourse.finetune.task.task import Task
 from multicourse.models.loading import TASK_MODEL, load_any_config, load_model
 from multicourse.runs.folder import RunFolder
-from multicourse.soup.scorers.scorer import Gradients, Judge, Split, gradients_of
+from multicourse.soup.scorers.scorer import Gradients, Scorer, Split, gradients_of
 from multicourse.train.cluster import Cluster
-from multicourse.train.hardware import autocast, choose_precision, local_device, quick_products
+from multicourse.train.hardware import autocast, choose_precision, emulated_matmul, local_device
 from multicourse.train.stage import moved
 
 CANDIDATES = 32  # of a query, in the loss of ranking
@@ -50,7 +50,7 @@ def has_task_head(model: Path) -> bool:
     return any(has_head(config, kind.head) for kind in KINDS.values())
 
 
-class LabelledJudge(Judge):
+class LabelledScorer(Scorer):
     def __init__(self, task: Task, examples: Sequence[Example], choosing_share: float, precision: str) -> None:
         self.task, self.cluster = task, Cluster(local_device())
         self.precision = choose_precision(precision, self.cluster.device)
@@ -79,7 +79,7 @@ class LabelledJudge(Judge):
         count, total = max(sum(map(kind.count, units)), 1), 0.0
         room = BATCH_TOKENS[device.type] // 4  # a backward pass needs more memory
         for features in unit_batches(units, None, room):
-            with quick_products(self.precision, device):
+            with emulated_matmul(self.precision, device):
                 with autocast(self.precision, device):
                     logits = logits_of(model.network, kind, moved(kind.encoder.padded(features), device), features)
                 loss = kind.loss(logits, features) / count
@@ -88,11 +88,11 @@ class LabelledJudge(Judge):
         return total
 
 
-class TaskJudge(LabelledJudge):
+class TaskScorer(LabelledScorer):
     """For members that have the task's head."""
 
     def __init__(self, settings: EvaluateSettings, metric: str | None, choosing_share: float) -> None:
-        _, task, self._labels, examples, _ = read_exam(settings)
+        _, task, self._labels, examples, _ = read_eval_set(settings)
         labelled = [example for example in examples if example.target is not None]
         super().__init__(with_metric(task, metric), labelled, choosing_share, settings.precision)
         self._settings = settings
@@ -105,12 +105,12 @@ class TaskJudge(LabelledJudge):
         return self._backward(loaded), {"model": gradients_of(loaded.network)}
 
     def _loaded(self, model: Path) -> TaskModel:
-        described = Description.of(str(model), self.task.kind)
+        described = SavedModel.open(str(model), self.task.kind)
         usage = usage_for(self._settings, described, self.task)
         return described.load(usage, self._labels, self.precision, self.cluster)
 
 
-class FinetuningJudge(LabelledJudge):
+class FinetuningScorer(LabelledScorer):
     """For encoders. `settings.model` is their uniform soup, and the runs are written beside it."""
 
     def __init__(self, settings: FinetuneSettings, most: int | None, choosing_share: float) -> None:
@@ -119,8 +119,8 @@ class FinetuningJudge(LabelledJudge):
         super().__init__(data.task, dev, choosing_share, settings.precision)
         self.measure += " after fine-tuning"
         self._data = replace(data, dev={"dev": self.splits["choosing"]})  # it chooses each run's checkpoint too
-        origin = Origin.of(settings.model)
-        usage = usage_of(settings, data.task, None, origin.config, origin.tokenizer)
+        origin = SourceModel.load(settings.model)
+        usage = inference_config(settings, data.task, None, origin.config, origin.tokenizer)
         self._settings, *others = planned_runs(settings, data, origin.config, usage).values()
         if others:
             raise InputError("--finetune takes one rate and one number of epochs.")
@@ -149,11 +149,11 @@ class FinetuningJudge(LabelledJudge):
         path = self._uniform.with_name("finetuned")
         shutil.rmtree(path, ignore_errors=True)
         path.mkdir()
-        run = SingleRun(self._settings, self._data, Origin.of(str(model)))
+        run = SingleRun(self._settings, self._data, SourceModel.load(str(model)))
         with hushed():
             if not run.run(RunFolder(path), math.inf)["finished"] or run.interrupted:
                 raise KeyboardInterrupt
-        saved = Description.of(str(path / TASK_MODEL))
+        saved = SavedModel.open(str(path / TASK_MODEL))
         return saved.load(run.kind.usage, self.task.labels, self.precision, self.cluster)
 
 

@@ -18,7 +18,7 @@ from multicourse.finetune.data.training_data import read_training_data
 from multicourse.finetune.meta.classes import Classes, split_classes
 from multicourse.finetune.meta.learner import frozen_layers
 from multicourse.finetune.meta.run import layout_of
-from multicourse.finetune.model.export import Origin
+from multicourse.finetune.model.export import SourceModel
 from multicourse.finetune.model.networks import longest_input
 from multicourse.finetune.multitask.mix import read_mix
 from multicourse.finetune.task.task import task_names
@@ -52,7 +52,7 @@ class Inputs:
     used: dict[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self._start = Origin.of(self.pipeline.model) if self.pipeline.model else None
+        self._start = SourceModel.load(self.pipeline.model) if self.pipeline.model else None
         self._pretraining: Any = next((step.settings for step in self.steps if step.name == "pretrain"), None)
 
     def key(self, step: Step) -> str:
@@ -71,9 +71,9 @@ class Inputs:
         return self._text(settings)
 
     def _pretrain(self, settings: Any, is_fed: bool) -> Any:
-        Curriculum.of(settings, frozen_generator=settings.freeze_generator)
-        start.Origin.of(settings)
-        models = [own and Origin.of(own).fingerprint for own in (settings.init_from, settings.generator)]
+        Curriculum.from_settings(settings, frozen_generator=settings.freeze_generator)
+        start.StartModels.load(settings)
+        models = [own and SourceModel.load(own).fingerprint for own in (settings.init_from, settings.generator)]
         return [
             models,
             sorted(set(settings.courses)),
@@ -116,7 +116,7 @@ class Inputs:
                 require_editable(data.task.kind)
             fingerprints.append([name and data.task.name, data.task.seq_len, data.task.epochs, data.fingerprint])
         if settings.augment:
-            Augmenter.of(settings)
+            Augmenter.load(settings)
         return [self._encoder(settings, is_fed), fingerprints]
 
     def _probe(self, settings: Any, _: bool) -> Any:
@@ -136,14 +136,14 @@ class Inputs:
             options["precision"] = "auto"
         if step.name == "meta" or not options["batch_size"]:
             options |= {"batch_size": 1, "micro_batch_size": 1}
-        Layout.of(TrainingSettings.load(**options))
+        Layout.plan(TrainingSettings.load(**options))
 
     def _shape(self) -> tuple[int, int]:
         """The encoder's layers, and its longest input."""
         new = self._pretraining
         if new and not new.init_from:
             return new.layers, new.max_positions
-        origin = Origin.of(new.init_from) if new else self._start
+        origin = SourceModel.load(new.init_from) if new else self._start
         assert origin
         return origin.config.num_hidden_layers, longest_input(origin.config, origin.tokenizer)
 

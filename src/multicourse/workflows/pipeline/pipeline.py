@@ -22,7 +22,7 @@ from multicourse.workflows.pipeline.inputs import Inputs
 from multicourse.workflows.pipeline.launching import launch, launcher_words
 from multicourse.workflows.pipeline.plan import COMMANDS, TRAINING, Step, in_stage, own_options, planned
 from multicourse.workflows.pipeline.settings import REPORT, PipelineSettings
-from multicourse.workflows.pipeline.shelf import COMMAND, Shelf, is_finished, whole_key
+from multicourse.workflows.pipeline.shelf import COMMAND, StageCache, is_finished, whole_key
 
 PAGE, DEMO_DATA = "report.html", "demo-data"
 
@@ -34,7 +34,7 @@ def run_pipeline(settings: PipelineSettings) -> dict[str, Any]:
     deadline = time.monotonic() + 60 * (settings.max_minutes or math.inf)
     protect_inputs(settings, settings.model, settings.data, *settings.corpus)
     with ExitStack() as afterwards, claim_run_folder(settings, COMMAND) as folder:
-        out, shelf = folder.path, Shelf(folder.path)
+        out, shelf = folder.path, StageCache(folder.path)
         with TemporaryDirectory() as scratch:
             inputs = Inputs(settings, planned(settings, out, Path(scratch)), shelf.checksums)
             keys, report = _checked(settings, inputs, out)
@@ -92,7 +92,7 @@ def _try_to_report(settings: ReportSettings) -> None:
         write_report(settings)
 
 
-def _forecast(steps: Sequence[Step], keys: Mapping[str, str], shelf: Shelf, settings: PipelineSettings) -> Any:
+def _forecast(steps: Sequence[Step], keys: Mapping[str, str], shelf: StageCache, settings: PipelineSettings) -> Any:
     states: dict[str, str] = {}
     for step in steps:
         is_fed = all(states[own.name] == "kept" for own in step.reads) and not settings.overwrite
@@ -107,7 +107,7 @@ def _forecast(steps: Sequence[Step], keys: Mapping[str, str], shelf: Shelf, sett
 
 
 def _run(
-    steps: Sequence[Step], keys: Mapping[str, str], shelf: Shelf, settings: PipelineSettings, deadline: float
+    steps: Sequence[Step], keys: Mapping[str, str], shelf: StageCache, settings: PipelineSettings, deadline: float
 ) -> dict[str, dict[str, str]]:
     states = dict.fromkeys(keys, "to do")
     for step in steps:

@@ -16,7 +16,7 @@ COMMAND, OUTDATED = "pipeline", "outdated"
 GIVEN = (MANIFEST, "*.safetensors", "encoder/*.safetensors", "model/*.safetensors")
 
 
-class Shelf:
+class StageCache:
     def __init__(self, path: Path) -> None:
         record = RunFolder(path).record() if is_run(path) else {}
         self.path = path

@@ -1,0 +1,72 @@
+"""What a run keeps of its training: metrics.jsonl, TensorBoard and checkpoints."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager, nullcontext, suppress
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from torch.utils.tensorboard import SummaryWriter
+
+from multicourse.runs.folder import METRICS, TENSORBOARD, RunFolder
+from multicourse.train.cluster import Cluster
+from multicourse.train.loop import Position
+from multicourse.train.snapshot import Snapshot
+from multicourse.train.stage import Metrics, finite_or_none
+
+
+class FolderRecorder:
+    """The loop's `Recorder` for a run folder. Only rank 0 writes."""
+
+    def __init__(self, folder: RunFolder, cluster: Cluster, keep_checkpoints: int) -> None:
+        self.path, self.checkpoints = folder.path, folder.checkpoints
+        self.cluster, self.keep_checkpoints = cluster, keep_checkpoints
+        self._log: MetricsLog
+
+    @contextmanager
+    def logging(self, position: Position) -> Iterator[None]:
+        def open_log() -> None:
+            self._log = MetricsLog(self.path, position.step, position.log_size)
+
+        self.cluster.on_main(open_log)
+        with closing(self._log) if self.cluster.is_main else nullcontext():
+            yield
+
+    def log(self, step: int, figures: Metrics) -> None:
+        self.cluster.on_main(lambda: self._log.write(step, figures))
+
+    def save(self, position: Position, snapshot: Snapshot) -> None:
+        def write() -> None:
+            position.log_size = self._log.settle()
+            notes = snapshot.notes | {"position": asdict(position)}
+            self.checkpoints.save(position.step, replace(snapshot, notes=notes), self.keep_checkpoints)
+
+        self.cluster.on_main(write)
+
+
+class MetricsLog:
+    def __init__(self, folder: Path, step: int, size: int) -> None:
+        """Go on after `step`, when the file was `size` bytes long. What a killed job logged past that is dropped."""
+        self._file = (folder / METRICS).open("ab", buffering=0)
+        self._file.truncate(min(size, self._file.tell()))
+        self._board = SummaryWriter(folder / TENSORBOARD, purge_step=step + 1 if step else None, flush_secs=10)
+
+    def write(self, step: int, figures: Mapping[str, Any]) -> None:
+        figures = finite_or_none(figures)
+        self._file.write(json.dumps({"step": step, **figures}).encode() + b"\n")
+        for name, value in figures.items():
+            if value is not None:
+                self._board.add_scalar(name, value, step)
+
+    def settle(self) -> int:
+        """Force the log onto the disk, and return its size for a checkpoint to remember."""
+        self._board.flush()
+        os.fsync(self._file.fileno())
+        return self._file.seek(0, os.SEEK_END)
+
+    def close(self) -> None:
+        self._file.close()
+        with suppress(OSError):  # a full disk has been reported already
+            self._board.close()
