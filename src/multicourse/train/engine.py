@@ -105,6 +105,10 @@ class Engine(ABC):
         if self.precision == "fp16" and snapshot.notes["loss_scale"]:
             self.set_loss_scale(**snapshot.notes["loss_scale"])
 
+    def close(self) -> None:
+        """All ranks call this when the run is over, so that its memory can be freed. Collect the weights first."""
+        return
+
     def _forward(self, batch: Batch, factors: Tensor, measure: bool, tally: Tally) -> Tensor:
         with self._autocast():
             loss = self._wrapped(moved(batch, self.cluster.device), factors, measure)

@@ -55,6 +55,9 @@ class ZeroEngine(Engine):
             # Left to itself, DeepSpeed links parameters to their moments when only the first group has any.
             self._zero._lazy_init_hp_params_optimizer_state()
 
+    def close(self) -> None:
+        self._deepspeed.destroy()  # or its hooks keep the optimiser alive for good
+
     def _set_moment(self, parameter: nn.Parameter, key: str, whole: Tensor) -> None:
         self._set(parameter, whole, key)
 
