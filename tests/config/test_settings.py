@@ -66,7 +66,7 @@ def test_a_config_as_people_save_it(tmp_path, content):
         (b"steps: 2.5\n", "--steps 2.5"),
         (b"steps: yes\n", "--steps True"),
         (b"- lr\n", "name: value"),
-        (b"format: 2\n", "newer multicourse"),
+        (b"format: 3\n", "newer multicourse"),
         (b"lr: !!python/object/apply:os.getcwd []\n", "line 1"),
         (CONFIG.encode("cp1252"), "UTF-8"),
     ],
@@ -120,6 +120,24 @@ def test_the_papers_presets_keep_their_method(preset, losses):
     settings = PretrainSettings.load(preset)
     weights = Curriculum.from_settings(settings).weights
     assert (settings.schedule, weights["rtd"], len(weights)) == ("full", 50, losses)
+
+
+@pytest.mark.parametrize("configs", [(), ("tiny",)], ids=str)
+def test_replacing_is_giving_the_last_flag(configs):
+    plain, continued = PretrainSettings.load(*configs), PretrainSettings.load(*configs, init_from="a/b")
+    assert plain.replace(init_from="a/b") == continued
+    assert continued.replace(init_from=None) == plain
+    assert plain.replace(lr=0.5).replace(init_from="a/b").lr == 0.5
+
+
+def test_settings_know_what_was_given(tmp_path):
+    (tmp_path / "mine.yaml").write_text("train_minutes: 5\nseed: 0")
+    assert PretrainSettings().given == set()
+    assert PretrainSettings(init_from="a/b").given == {"init_from"}
+    settings = PretrainSettings.load(tmp_path / "mine.yaml", clip=2)
+    assert settings.given == {"train_minutes", "seed", "clip"}
+    assert settings.replace(steps=3).given == {"steps", "seed", "clip"}
+    assert {"width", "lr"} <= PretrainSettings.load("tiny").given
 
 
 def test_steps_replace_an_earlier_layers_minutes(tmp_path):

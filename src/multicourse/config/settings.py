@@ -5,7 +5,8 @@ import json
 import keyword
 import os
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from importlib import resources
 from pathlib import Path
@@ -25,7 +26,7 @@ from pydantic_core import ErrorDetails
 
 from multicourse.errors import InputError, did_you_mean, first_line
 
-CONFIG_FORMAT = 1
+CONFIG_FORMAT = 2
 MAX_CONFIG_BYTES = 1 << 20
 
 Item = TypeVar("Item")
@@ -79,8 +80,21 @@ def spelled_as_field(key: Any) -> str:
     return name + "_" * keyword.iskeyword(name)  # the field of --from is from_
 
 
+@dataclass(frozen=True)
+class _Given:
+    """What presets and the user said, before any default is filled in. It plays no part in comparing settings."""
+
+    values: Mapping[str, Any] = field(default_factory=dict, compare=False)
+    by_user: frozenset[str] = field(default=frozenset(), compare=False)  # in a file, a flag or a keyword
+    presets: tuple[str, ...] = field(default=(), compare=False)
+
+
 class Settings(BaseModel):
-    """A command's options. Each field is a flag and a YAML key, and its docstring is its help."""
+    """A command's options. Each field is a flag and a YAML key, and its docstring is its help.
+
+    From weakest to strongest, a value comes from the field's default, `defaults_for`, a preset, `implied_by`, a file,
+    and a flag or keyword. The constructor, `load` and `replace` all resolve them in `_resolve`.
+    """
 
     model_config = ConfigDict(
         extra="forbid",
@@ -96,39 +110,46 @@ class Settings(BaseModel):
     positional: ClassVar[str | None] = None  # the field that the command line takes without a flag
     supersedes: ClassVar[dict[str, str]] = {}  # giving the key unsets what an earlier layer gave for the value
 
+    _given: _Given = _Given()
+
     def __init__(self, **values: Any) -> None:
-        try:
-            super().__init__(**(self.implied_by(values) | values))
-        except ValidationError as error:
-            raise InputError("\n".join(self._explain(fault) for fault in error.errors())) from None
+        self._resolve(_Given(values, frozenset(values)))
 
     @classmethod
     def load(cls, *configs: str | os.PathLike[str], **overrides: Any) -> Self:
         """Layer presets and YAML files, in order, with keyword overrides on top."""
-        presets = cls.presets()
-        values: dict[str, Any] = {}
-        chosen_by_user = set(overrides)
+        presets, given = cls.presets(), _Given()
         for config in (os.fspath(config) for config in configs):
-            layer = cls._read_layer(config, presets)
-            values = cls._layered(values, layer)
-            if config not in presets:
-                chosen_by_user |= set(layer)
-        values = cls._layered(values, overrides)
-        implied = {name: value for name, value in cls.implied_by(values).items() if name not in chosen_by_user}
-        return cls(**(values | implied))
+            given = cls._with_layer(given, cls._read_layer(config, presets), config if config in presets else None)
+        return cls.__new__(cls)._resolve(cls._with_layer(given, overrides))
+
+    def replace(self, **changes: Any) -> Self:
+        """A checked copy, as if these had been the last flags."""
+        return self.__new__(type(self))._resolve(self._with_layer(self._given, changes))
+
+    @property
+    def given(self) -> frozenset[str]:
+        """The fields that a named preset, a file, a flag or a keyword gave, as opposed to a default of any kind."""
+        return frozenset(self._given.values)
+
+    @classmethod
+    def defaults_for(cls, values: Mapping[str, Any], presets: Sequence[str]) -> dict[str, Any]:
+        """Defaults that follow from the given values, which are still unchecked. A preset beats them."""
+        return {}
 
     @classmethod
     def implied_by(cls, values: Mapping[str, Any]) -> dict[str, Any]:
-        """Defaults that follow from other settings. They beat presets, and lose to the user's files and flags."""
+        """The same, for what a preset cannot have foreseen. They beat it, and lose to the user's files and flags."""
         return {}
+
+    @classmethod
+    def upgraded(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Settings that were stored in config format 1, as today's. Today's come back unchanged."""
+        return dict(values)
 
     @classmethod
     def presets(cls) -> dict[str, Path]:
         return packaged_files(cls.preset_package, ".yaml") if cls.preset_package else {}
-
-    def replace(self, **changes: Any) -> Self:
-        """A checked copy with some settings changed."""
-        return type(self)(**self._layered(self.model_dump(), changes))
 
     def to_yaml(self) -> str:
         values = {name.removesuffix("_"): value for name, value in self.model_dump().items()}
@@ -145,6 +166,23 @@ class Settings(BaseModel):
             raise ValueError("it takes a value, and is not a switch")  # `dropout: yes` would otherwise be 1
         return value
 
+    def _resolve(self, given: _Given) -> Self:
+        implied = {name: value for name, value in self.implied_by(given.values).items() if name not in given.by_user}
+        try:
+            super().__init__(**{**self.defaults_for(given.values, given.presets), **given.values, **implied})
+        except ValidationError as error:
+            raise InputError("\n".join(self._explain(fault) for fault in error.errors())) from None
+        # The checked values are kept, since the caller may go on to change a list that it passed.
+        checked = self.model_dump(include=set(given.by_user))
+        self._given = _Given({**given.values, **checked}, given.by_user, given.presets)
+        return self
+
+    @classmethod
+    def _with_layer(cls, below: _Given, layer: Mapping[str, Any], preset: str | None = None) -> _Given:
+        values = cls._layered(below.values, layer)
+        by_user = below.by_user.difference(layer) if preset else below.by_user.union(layer)
+        return _Given(values, by_user.intersection(values), (*below.presets, preset) if preset else below.presets)
+
     @classmethod
     def _layered(cls, below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
         superseded = {cls.supersedes.get(name) for name in above}
@@ -157,8 +195,11 @@ class Settings(BaseModel):
             known = f" The presets are {', '.join(presets)}." if presets else ""
             raise InputError(f"--config {config}: no such preset or file.{known}")
         layer = {spelled_as_field(key): value for key, value in read_mapping(path).items()}
-        if layer.pop("format", CONFIG_FORMAT) != CONFIG_FORMAT:
+        version = layer.pop("format", CONFIG_FORMAT)
+        if version not in range(1, CONFIG_FORMAT + 1):
             raise InputError(f"{config} has a format from a newer multicourse. Upgrade to read it.")
+        if version < CONFIG_FORMAT:
+            layer = cls.upgraded(layer)
         for key in layer:
             if key not in cls.model_fields:
                 raise InputError(f"{config}: unknown setting {key}.{did_you_mean(key, cls.model_fields)}")
