@@ -3,7 +3,7 @@
     python benchmarks/continuing.py DATA --out runs/continuing --jobs 2 --max-minutes 30
 
 DATA, the tasks and the fine-tuning are those of downstream.py. An arm is `untouched`, `default` for what --init-from
-does by itself, or a list of courses, with any changes: rtd,clm+lr=3e-4.
+does by itself, or a list of courses under the paper's recipe, with any changes: rtd,clm+lr=3e-4.
 """
 
 import argparse
@@ -22,7 +22,9 @@ UNTOUCHED, DEFAULT = "untouched", "default"
 
 def settings_of(arm: str, options: argparse.Namespace, **more: Any) -> multicourse.PretrainSettings:
     courses, *changes = arm.split("+")
-    values = dict(change.split("=", 1) for change in changes) | ({} if courses == DEFAULT else {"courses": courses})
+    values = dict(change.split("=", 1) for change in changes) | (
+        {} if courses == DEFAULT else {"recipe": "paper", "courses": courses}
+    )
     return multicourse.PretrainSettings.load(init_from=options.model, train_minutes=options.minutes, **values, **more)
 
 

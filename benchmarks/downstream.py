@@ -24,7 +24,7 @@ import multicourse
 
 THREE, FIVE = "rtd,std,itd", "rtd,std,itd,re-rtd,re-std"
 RANDOM, FAR_MARK, YARDSTICK = "random", "far-mark", "rtd"  # the far mark is --model
-PRESET = "tiny"  # as an arm, with the default recipe
+PRESET = "tiny"  # as an arm, it has the default recipe, and all other arms have the paper's
 ARMS: dict[str, dict[str, Any]] = {
     PRESET: {},
     RANDOM: {"courses": "rtd", "lr": 1e-12},
@@ -44,7 +44,7 @@ TURNS, STEPS_IN_A_TURN = 12, 4
 
 def settings_of(arm: str, options: argparse.Namespace, **more: Any) -> multicourse.PretrainSettings:
     name, *changes = arm.split("+")
-    base = multicourse.PretrainSettings.load(PRESET, **ARMS[name])
+    base = multicourse.PretrainSettings.load(PRESET, recipe="default" if name == PRESET else "paper", **ARMS[name])
     values: dict[str, Any] = dict(change.split("=", 1) for change in changes if "=" in change)
     values.setdefault("courses", [*base.courses, *(change for change in changes if "=" not in change)])
     return base.replace(**values, corpus=options.out / "corpus", **more)

@@ -36,6 +36,7 @@ def is_correction(loss: str) -> bool:
 @dataclass(frozen=True)
 class Curriculum:
     courses: tuple[type[Course], ...]
+    auxiliary: list[str]
     weights: dict[str, float]  # of the losses that are switched on
 
     @property
@@ -50,7 +51,16 @@ class Curriculum:
     def from_settings(settings: CourseSettings, *, frozen_generator: bool = False) -> "Curriculum":
         entries = [entry for entry in settings.courses if entry.lower() not in (CORRECTIVE, REPEATS)]
         courses, corrected = _resolve(entries) if entries or not settings.courses else ((), set())
-        _require_distinct_losses(courses, [loss for loss in (CORRECTIVE, REPEATS) if settings.teaches(loss)])
+        auxiliary = []
+        for loss, needs, applies in (
+            (CORRECTIVE, "rtd or std", any(course.detects and course.generator_loss for course in courses)),
+            (REPEATS, "rtd, std or itd", any(course.detects for course in courses)),
+        ):
+            if loss in map(str.lower, settings.courses) and not applies:
+                raise InputError(f"--courses: {loss} needs {needs} as well. {ALLOWED}")
+            if applies and loss in settings.canonical_courses()["auxiliary_losses"]:
+                auxiliary.append(loss)
+        _require_distinct_losses(courses, auxiliary)
         if settings.schedule == "mixed" and set(courses) - {*BUILT_IN, MaskedLanguageModelling}:
             raise InputError("--schedule mixed cannot blend in a course of your own. Use split or full.")
         weights: dict[str, float] = {}
@@ -61,14 +71,7 @@ class Curriculum:
             weights |= first
             if course in corrected:
                 weights |= {second(loss): weight for loss, weight in first.items()}
-        if settings.teaches(CORRECTIVE):
-            if not any(course.detects and course.generator_loss for course in courses):
-                raise InputError(f"--courses: {CORRECTIVE} needs rtd or std as well. {ALLOWED}")
-            weights[CORRECTIVE] = 1.0
-        if settings.teaches(REPEATS):
-            if not any(course.detects for course in courses):
-                raise InputError(f"--courses: {REPEATS} needs rtd, std or itd as well. {ALLOWED}")
-            weights[REPEATS] = 1.0
+        weights |= dict.fromkeys(auxiliary, 1.0)
         for option, losses in (("--loss-weights", settings.loss_weights), ("--skip-losses", settings.skip_losses)):
             if unknown := [loss for loss in losses if loss not in weights]:
                 raise InputError(f"{option}: these courses have no loss {unknown[0]}, only {', '.join(weights)}.")
@@ -80,7 +83,7 @@ class Curriculum:
                 weights[course.generator_loss] = 0.0  # still worth logging
         if not any(weights.values()):
             raise InputError("--skip-losses and --loss-weights leave no loss to train on.")
-        return Curriculum(courses, weights)
+        return Curriculum(courses, auxiliary, weights)
 
 
 def _generator_losses(course: type[Course]) -> list[str]:

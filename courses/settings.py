@@ -2,25 +2,28 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field, NonNegativeFloat
+from pydantic import Field, NonNegativeFloat, field_validator
 
 from multicourse.config.settings import CommaList, NamedValues, Settings
 
 Rate = Annotated[float, Field(gt=0, le=0.5)]
 
-PAPERS_COURSES = ["rtd", "std", "itd", "re-rtd", "re-std"]
+AUXILIARY_NAMES = ("clm", "rep")  # of the classes in curriculum.AUXILIARY_LOSSES, which --help must not import
+SELF_CORRECTION_OPTIONS = ("correction_share", "correction_start", "mask_swaps_again")
 
 
 class CourseSettings(Settings):
     """Courses."""
 
-    courses: CommaList[str] = PAPERS_COURSES
+    courses: CommaList[str] = ["rtd", "std", "itd"]
     """What to teach: rtd, std and itd (replaced, swapped and inserted token detection), re-rtd and re-std
-    (self-correction), clm (corrective language modelling), rep (repeat detection), or your own course as module:Class.
-    mlm, alone, is BERT's masked language modelling. An option of self-correction makes the default the paper's five."""
-    schedule: Literal["full", "split", "mixed"] = "full"
+    (self-correction), or your own course as module:Class. mlm, alone, is BERT's masked language modelling."""
+    auxiliary_losses: CommaList[str] = ["clm", "rep"]
+    """Further losses of the encoder: clm (corrective language modelling), rep (repeat detection), or none. Each is
+    left out if the courses give it nothing to work on. Naming one in --courses adds it."""
+    schedule: Literal["full", "split", "mixed"] = "mixed"
     """full gives every sequence every course, as in the paper. split gives each sequence one course, and mixed puts all
-    corruptions into it at a share of their rates. Both cost one pass. With --courses, the default is full."""
+    corruptions into it at a share of their rates. Those two cost one pass."""
     correction_share: Annotated[float, Field(gt=0, le=1)] = 1.0
     """The share of sequences that self-correction applies to."""
     correction_start: Annotated[float, Field(ge=0, lt=1)] = 0.0
@@ -30,8 +33,8 @@ class CourseSettings(Settings):
     generator (weight 1), and rtd, std, itd, re-rtd, re-std, and clm and rep (weight 1), for the discriminator."""
     skip_losses: CommaList[str] = []
     """Losses to switch off, as in re-mlm,re-std."""
-    discriminator_weight: NonNegativeFloat = 50.0
-    """The weight of each detection loss that --loss-weights does not name. With --courses, the default is 50."""
+    discriminator_weight: NonNegativeFloat = 3.0
+    """The weight of each detection loss that --loss-weights does not name."""
     mask_rate: Rate = 0.15
     """The share of tokens that rtd chooses."""
     swap_rate: Rate = 0.15
@@ -45,5 +48,22 @@ class CourseSettings(Settings):
     mask_swaps_again: bool = False
     """In re-slm, show the generator a mask in place of the swapped-in token."""
 
-    def teaches(self, entry: str) -> bool:
-        return entry in map(str.lower, self.courses)
+    def canonical_courses(self) -> dict[str, list[str]]:
+        """The three lists of names, in one form for all the ways of writing them, so that runs can be compared."""
+        entries = {entry if ":" in entry else entry.lower() for entry in self.courses}
+        return {
+            "courses": sorted(entries.difference(AUXILIARY_NAMES)),
+            "auxiliary_losses": sorted(entries.intersection(AUXILIARY_NAMES).union(self.auxiliary_losses)),
+            "skip_losses": sorted(set(self.skip_losses)),
+        }
+
+    @field_validator("auxiliary_losses")
+    @classmethod
+    def _check_auxiliary(cls, names: list[str]) -> list[str]:
+        names = [name.lower() for name in names]
+        if names == ["none"]:
+            return []
+        for name in names:
+            if name not in AUXILIARY_NAMES:
+                raise ValueError(f"choose from {', '.join(AUXILIARY_NAMES)}, or give none alone")
+        return names

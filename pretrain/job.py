@@ -17,7 +17,7 @@ from multicourse.pretrain.report import announce, conclude
 from multicourse.pretrain.settings import PretrainSettings
 from multicourse.pretrain.single_run import LESS_MEMORY, SingleRun, require_same_settings
 from multicourse.pretrain.stage import Pretraining, compiles
-from multicourse.pretrain.start import fresh_start
+from multicourse.pretrain.start import check_new_run, fresh_start
 from multicourse.runs.folder import RunFolder, claim_run_folder, protect_inputs
 from multicourse.train.cluster import join_cluster
 from multicourse.train.dry_run import dry_run
@@ -52,6 +52,8 @@ def pretrain_encoder(settings: PretrainSettings) -> dict[str, Any]:
                 raise InputError(
                     f"{folder.path} is an ingredient. Resume it with its `multicourse ingredients` command."
                 )
+            if not folder.has_work:
+                check_new_run(settings)
             # Everything slow comes before the ranks meet, so that none times out waiting for another.
             corpus, networks = _resumable(settings, folder) if folder.has_work else fresh_start(settings)
             summary = SingleRun(settings, corpus, folder).train(networks, deadline)

@@ -31,7 +31,7 @@ def announce(stage: Pretraining, corpus: Corpus, layout: Layout) -> dict[str, An
     say(
         f"Encoder: {encoder.model_type}, {_shape(encoder)}, {sizes['encoder_parameters']:,} parameters "
         f"({sizes['parameters']:,} with {others}).\n"
-        f"Losses: {', '.join(stage.loss_weights)}.\n"
+        f"{_recipe(stage)}\n"
         f"Running on {layout.describe()}."
     )
     rows = sum(map(len, stage.train_rows))
@@ -86,6 +86,21 @@ def conclude_ingredients(summary: dict[str, Any]) -> None:
             f"{len(summary['unfinished'])} of {len(summary['unfinished']) + len(finished)} ingredients are not "
             f"finished. Unless other jobs are at them, run the same command with --out {out}"
         )
+
+
+def _recipe(stage: Pretraining) -> str:
+    """The recipe's name, and what it came to once the user's options were applied."""
+    settings, weights = stage.settings, stage.loss_weights
+    if "discriminator" in stage.model.blueprint.inherited:
+        start = "trained weights"
+    else:
+        start = "word vectors" if settings.start_at_word_vectors else "random weights"
+    losses = ", ".join(name if weight == 1 else f"{name} x {weight:g}" for name, weight in weights.items())
+    return (
+        f"Recipe: {settings.recipe}, with the {settings.schedule} schedule, starting from {start}. "
+        f"Batches of {settings.batch_size:,} x {settings.seq_len} tokens, learning rate {settings.lr:g}.\n"
+        f"Losses: {losses}."
+    )
 
 
 def _count(module: nn.Module) -> int:

@@ -1,45 +1,45 @@
 """The options of the pretraining commands. Imports nothing heavy, so `--help` is quick."""
 
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import cache
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from multicourse.config.settings import Location, Settings, read_mapping
-from multicourse.config.training import (
-    TrainingSettings,
-)
-from multicourse.courses.settings import PAPERS_COURSES, CourseSettings
-from multicourse.errors import InputError
+from multicourse.config.settings import Location, Settings, packaged_files, read_mapping
+from multicourse.config.training import TrainingSettings
+from multicourse.courses.settings import SELF_CORRECTION_OPTIONS, CourseSettings
 from multicourse.pretrain.corpus.settings import TRAIN, CorpusSettings
 from multicourse.pretrain.model.settings import Depth, ShapeSettings
 from multicourse.train.gpus import known_gpu
 
-# What a run gets that leaves the courses to us. It gave the best encoder for its time: see docs/performance.md.
-RECIPE = {
-    "courses": ["rtd", "std", "itd", "clm", "rep"],
-    "schedule": "mixed",
-    "discriminator_weight": 3.0,
-    "global_every": 3,
-    "start_at_word_vectors": True,
-}
-SELF_CORRECTION_OPTIONS = {"correction_share", "correction_start", "mask_swaps_again"}
 # What --init-from changes in the defaults and presets, which are made for random weights.
 CONTINUING = {"lr": 1e-4, "sharing": "auto", "generator_layers": None}
+NARROW = 128  # the largest width at which the demo's attention window, initialisation and learning rate were tried
+LR_TIMES_WIDTH = 0.128  # gives ELECTRA's 5e-4 at width 256, and about its 2e-4 at 768
 
 
-def _takes_the_recipe(values: Mapping[str, Any]) -> bool:
-    named_losses = f"{values.get('loss_weights')} {values.get('skip_losses')}"
-    if "re-" in named_losses or not values.keys().isdisjoint({"courses", *SELF_CORRECTION_OPTIONS}):
-        return False
-    if not values.get("out") or values.get("overwrite"):
-        return True
-    # The paper's courses were once the default, and the command that began such a run must still resume it.
-    try:
-        return read_mapping(Path(str(values["out"])).expanduser() / "config.yaml").get("courses") != PAPERS_COURSES
-    except InputError:
-        return True
+@cache
+def _recipes() -> dict[str, dict[str, Any]]:
+    return {name: read_mapping(path) for name, path in packaged_files("multicourse.configs.recipes", ".yaml").items()}
+
+
+def _recipe_defaults(name: str, presets: Sequence[str] = ()) -> dict[str, Any]:
+    values = dict(_recipes().get(name, {}))  # an unknown name is reported when the settings are checked
+    by_preset = values.pop("with_preset", {})
+    for preset in presets:
+        values |= by_preset.get(preset, {})
+    return values
+
+
+def _width_defaults(values: Mapping[str, Any]) -> dict[str, Any]:
+    """A wide encoder starts as the published ones do."""
+    with suppress(TypeError, ValueError, OverflowError):  # a bad width is reported when the settings are checked
+        if (width := float(values.get("width", NARROW))) > NARROW:
+            window = {"local_window": 128} if values.get("architecture", "modernbert") == "modernbert" else {}
+            return {"init_std": 0.02, "lr": float(f"{LR_TIMES_WIDTH / int(width):.1e}"), **window}
+    return {}
 
 
 class CompileSettings(Settings):
@@ -62,10 +62,13 @@ class EstimateSettings(Settings):
 class PretrainSettings(
     CourseSettings, CorpusSettings, ShapeSettings, TrainingSettings, CompileSettings, EstimateSettings
 ):
-    """Starting weights and the generator."""
+    """The recipe, starting weights and the generator."""
 
     preset_package: ClassVar[str | None] = "multicourse.configs.pretrain"
 
+    recipe: Literal["default", "paper"] = "default"
+    """The defaults of the method. paper has --courses rtd,std,itd,re-rtd,re-std, --auxiliary-losses none, --schedule
+    full, --discriminator-weight 50 and --no-start-at-word-vectors."""
     init_from: Location | None = None
     """Continue this encoder: a hub name, a model folder or one of our runs. It lowers the default --lr to 1e-4."""
     generator: Location | None = None
@@ -83,17 +86,43 @@ class PretrainSettings(
     """One detection head for all courses, in place of one each."""
     start_at_priors: bool = True
     """Start new output layers at the corpus's token frequencies and the usual share of tampered tokens."""
-    start_at_word_vectors: bool = False
-    """Start a new encoder's embeddings from which tokens stand near which in the corpus. With --courses, the default
-    is not to."""
+    start_at_word_vectors: bool = True
+    """Start a new encoder's embeddings from word vectors that are counted from the corpus."""
     settle_steps: NonNegativeInt = 200
     """With --init-from, the steps in which only new heads and the generator learn; at most a tenth of the run."""
     eval_sequences: PositiveInt | None = None
-    """The most held-out sequences to evaluate on. Without it 512, or fewer if the run trains on fewer."""
+    """The most held-out sequences to evaluate on. Without it 512, or fewer in a short run."""
+
+    @property
+    def self_correction_options(self) -> list[str]:
+        """Those that differ from their defaults."""
+        fields = CourseSettings.model_fields
+        return [name for name in SELF_CORRECTION_OPTIONS if getattr(self, name) != fields[name].default]
+
+    @classmethod
+    def defaults_for(cls, values: Mapping[str, Any], presets: Sequence[str]) -> dict[str, Any]:
+        return _recipe_defaults(str(values.get("recipe", "default")), presets) | _width_defaults(values)
 
     @classmethod
     def implied_by(cls, values: Mapping[str, Any]) -> dict[str, Any]:
-        return (RECIPE if _takes_the_recipe(values) else {}) | (CONTINUING if values.get("init_from") else {})
+        return CONTINUING if values.get("init_from") else {}
+
+    @classmethod
+    def upgraded(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Format 1 had no recipe. Its `courses` held the auxiliary losses, and brought the paper's defaults with it."""
+        if "recipe" in values or "courses" not in values:
+            return dict(values)
+        paper = _recipe_defaults("paper")
+        values = paper | dict(values)
+        lists = {name: values.get(name, []) for name in ("courses", "auxiliary_losses", "skip_losses")}
+        canonical = CourseSettings(**lists).canonical_courses()
+        default = CourseSettings(skip_losses=lists["skip_losses"])
+        was_default = canonical == default.canonical_courses() and any(
+            values[name] != paper[name] for name in paper.keys() - lists.keys()
+        )
+        if was_default:
+            return values | {"recipe": "default"} | default.model_dump(include={"courses", "auxiliary_losses"})
+        return values | {"recipe": "paper"}
 
     @model_validator(mode="after")
     def _check_generator(self) -> Self:

@@ -101,7 +101,7 @@ def require_same_settings(folder: RunFolder, settings: PretrainSettings) -> None
 def _decisive(settings: PretrainSettings) -> dict[str, Any]:
     """The settings that decide the result."""
     chosen = settings.model_dump(exclude=FREE_TO_CHANGE - TOKENIZER_RECIPE)  # a resumed run reuses its tokenizer
-    return chosen | {"courses": sorted(set(settings.courses)), "skip_losses": sorted(set(settings.skip_losses))}
+    return chosen | settings.canonical_courses()
 
 
 def data_record(corpus: Corpus) -> dict[str, Any]:

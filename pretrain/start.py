@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 from transformers import AutoModel, AutoModelForMaskedLM
 
-from multicourse.courses.curriculum import CORRECTIVE, REPEATS, Curriculum
+from multicourse.config.settings import flag
+from multicourse.courses.curriculum import CORRECTIVE, REPEATS, Curriculum, is_correction
 from multicourse.courses.repeats import start_looking_for_repeats
 from multicourse.errors import InputError
 from multicourse.models.kernels import layer_stack
@@ -28,6 +29,7 @@ from multicourse.pretrain.settings import PretrainSettings
 from multicourse.pretrain.trained_heads import trained_heads
 
 USUAL_TAMPERED_SHARE = 0.12
+LARGEST_DEMO = 4 * 128**2  # layers times the squared width: the `tiny` preset
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,7 @@ class StartModels:
             raise InputError("With --courses mlm, the encoder is its own generator. Give only --init-from.")
         if source and not (given or is_masked_only or was_masked_only) and _has_generator(source):
             given = source  # one of our runs
-        _require_room(settings, [(source, "encoder"), (given, "generator")])
+        _require_positions(settings, [(source, "encoder"), (given, "generator")])
         tokenizers = [
             load_tokenizer(locate(name, part)) for name, part in ((source, "encoder"), (given, "generator")) if name
         ]
@@ -77,6 +79,20 @@ class StartModels:
         return StartModels(
             encoder, generator, is_whole, not missing, trained_heads(source) if source else None, tokenizers[0]
         )
+
+
+def check_new_run(settings: PretrainSettings) -> None:
+    """Refuse what cannot have been meant. It reads only the configs of any trained models."""
+    _require_positions(settings, [(settings.init_from, "encoder")])
+    options = settings.self_correction_options
+    corrects = any(is_correction(entry.lower()) for entry in settings.courses)
+    # The paper's method goes on to ingredients, which take these options from their parent.
+    if options and not corrects and settings.recipe != "paper":
+        raise InputError(f"{flag(options[0])} needs re-rtd or re-std in --courses, or --recipe paper.")
+    is_large = settings.layers * settings.width**2 > LARGEST_DEMO
+    if not (settings.corpus or settings.dry_run) and (settings.init_from or is_large):
+        subject = "continuing a trained encoder" if settings.init_from else "an encoder of this size"
+        raise InputError(f"Give the text to train on with --corpus. The demo text is far too little for {subject}.")
 
 
 def fresh_start(settings: PretrainSettings) -> tuple[Corpus, Networks]:
@@ -147,7 +163,7 @@ def blueprint_of(settings: PretrainSettings, origin: StartModels, tokenizer: Any
         inherited += [f"heads.{name}" for name, _ in origin.heads.named_children()]
     sharing = "whole" if curriculum.is_masked_only else _sharing(settings, origin)
     shared_head = settings.shared_head and bool(findings)
-    word_head, repeat_head = settings.teaches(CORRECTIVE), settings.teaches(REPEATS)
+    word_head, repeat_head = CORRECTIVE in curriculum.auxiliary, REPEATS in curriculum.auxiliary
     return Blueprint(encoder, generator, tokenizer, sharing, findings, shared_head, inherited, word_head, repeat_head)
 
 
@@ -179,7 +195,7 @@ def _is_mlm_run(source: str) -> bool:
     return (encoder.num_hidden_layers, encoder.hidden_size) == (generator.num_hidden_layers, generator.hidden_size)
 
 
-def _require_room(settings: PretrainSettings, models: list[tuple[str | None, str]]) -> None:
+def _require_positions(settings: PretrainSettings, models: list[tuple[str | None, str]]) -> None:
     limits = {name: longest_input(load_config(name, part)) for name, part in models if name}
     if not settings.init_from:
         limits["--max-positions"] = settings.max_positions

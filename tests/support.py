@@ -45,7 +45,7 @@ CLS, PAD, SEP, UNK, MASK = range(5)
 TOY_VOCABULARY = Vocabulary(CLS, SEP, PAD, MASK, torch.arange(1000) < 5, starts_word=torch.arange(1000) % 3 != 0)
 
 SMALL = {
-    "courses": "rtd,std,itd,re-rtd,re-std",
+    "recipe": "paper",
     "layers": 2,
     "width": 16,
     "heads": 2,

@@ -53,15 +53,6 @@ def test_a_stopped_run_ends_as_it_did_then(stored):
     assert_same_training(stored / "stopped", stored / "finished")
 
 
-def test_a_run_of_the_former_default_courses_resumes_without_naming_them(stored):
-    command = {"corpus": "prepared", "layers": 2, "width": 8, "global_every": 2, "sharing": "disentangled", "steps": 4}
-    command |= {"batch_size": 8, "seq_len": 24, "precision": "fp32", "start_at_priors": False, "out": "stopped"}
-    assert PretrainSettings(**command, overwrite=True).schedule == "mixed"
-    with stop_after(None) as steps:
-        pretrain_encoder(PretrainSettings(**command))
-    assert steps == [3, 4]
-
-
 def test_a_run_from_before_there_were_schedules_refuses_another(stored):
     run = stored / "stopped"
     with pytest.raises(InputError, match=r"--schedule full \(now split\)"):

@@ -1,4 +1,5 @@
 # ELECTRA-Base (Clark et al. 2020). Add `--tokenizer google-bert/bert-base-uncased` for the paper's own vocabulary.
+recipe: paper
 courses: [rtd]
 architecture: electra
 layers: 12

@@ -1,4 +1,5 @@
 # The base setting of MCL (Chen et al. 2023), with all five courses.
+recipe: paper
 courses: [rtd, std, itd, re-rtd, re-std]
 layers: 12
 width: 768

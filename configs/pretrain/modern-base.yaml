@@ -1,4 +1,4 @@
-# The default courses on a body of ModernBERT-base's shape. The recipe is ours, and has not been run to its end.
+# The default recipe on a body of ModernBERT-base's shape. The settings are ours, and have not been run to their end.
 layers: 22
 width: 768
 heads: 12

@@ -2,7 +2,6 @@
 layers: 4
 width: 128
 heads: 4
-global_every: 4  # under the default recipe, 3
 sharing: disentangled
 steps: 3500
 lr: 1.5e-3

@@ -13,7 +13,6 @@ from torch import Tensor
 
 from multicourse.console import say
 from multicourse.courses.sequences import Sequences
-from multicourse.courses.settings import PAPERS_COURSES
 from multicourse.errors import MulticourseError
 from multicourse.pretrain.batch import CourseBatch, Decisions
 from multicourse.pretrain.corpus.vocabulary import SPECIAL_TOKENS, numbered_tokenizer
@@ -45,7 +44,7 @@ def check_gradients(settings: SelfcheckSettings) -> dict[str, Any]:
     """
     run = PretrainSettings(
         **settings.model_dump(),
-        courses=PAPERS_COURSES,
+        recipe="paper",
         layers=2,
         width=32,
         heads=2,

@@ -101,27 +101,6 @@ def test_continuing_lowers_a_presets_rate_but_not_the_users(tmp_path):
     assert PretrainSettings.load("mcl-base", tmp_path / "mine.yaml", init_from="a/b").lr == 0.5
 
 
-@pytest.mark.parametrize("configs", [(), ("demo",), ("tiny",), ("modern-base",)], ids=str)
-def test_the_recipe_is_for_runs_that_leave_the_courses_to_us(configs):
-    def method(**given):
-        settings = PretrainSettings.load(*configs, **given)
-        courses = ",".join(settings.courses)
-        return courses, settings.schedule, settings.discriminator_weight, settings.start_at_word_vectors
-
-    assert method() == method(loss_weights="rep=2") == ("rtd,std,itd,clm,rep", "mixed", 3, True)
-    assert method(schedule="split") == ("rtd,std,itd,clm,rep", "split", 3, True)
-    assert method(courses="rtd,mine:Course") == ("rtd,mine:Course", "full", 50, False)
-    for given in ({"skip_losses": "re-mlm"}, {"loss_weights": {"re-std": 2}}, {"correction_share": 0.5}):
-        assert method(**given) == ("rtd,std,itd,re-rtd,re-std", "full", 50, False)
-
-
-@pytest.mark.parametrize(("preset", "losses"), [("electra-small", 2), ("electra-base", 2), ("mcl-base", 9)])
-def test_the_papers_presets_keep_their_method(preset, losses):
-    settings = PretrainSettings.load(preset)
-    weights = Curriculum.from_settings(settings).weights
-    assert (settings.schedule, weights["rtd"], len(weights)) == ("full", 50, losses)
-
-
 @pytest.mark.parametrize("configs", [(), ("tiny",)], ids=str)
 def test_replacing_is_giving_the_last_flag(configs):
     plain, continued = PretrainSettings.load(*configs), PretrainSettings.load(*configs, init_from="a/b")
@@ -137,7 +116,7 @@ def test_settings_know_what_was_given(tmp_path):
     settings = PretrainSettings.load(tmp_path / "mine.yaml", clip=2)
     assert settings.given == {"train_minutes", "seed", "clip"}
     assert settings.replace(steps=3).given == {"steps", "seed", "clip"}
-    assert {"width", "lr"} <= PretrainSettings.load("tiny").given
+    assert PretrainSettings.load(tmp_path / "mine.yaml", "tiny", lr=1).given == {"seed", "lr"}
 
 
 def test_steps_replace_an_earlier_layers_minutes(tmp_path):

@@ -3,9 +3,8 @@ import sys
 
 import pytest
 
-from multicourse import InputError, pretrain_encoder
+from multicourse import InputError, PretrainSettings, pretrain_encoder
 from multicourse.courses.curriculum import Curriculum
-from multicourse.courses.settings import CourseSettings
 from multicourse.courses.std import SwappedTokenDetection
 from tests.support import ROOT, logged, small
 
@@ -15,7 +14,7 @@ class Namesake(SwappedTokenDetection):
 
 
 def weights(**settings):
-    return Curriculum.from_settings(CourseSettings(**settings)).weights
+    return Curriculum.from_settings(PretrainSettings(**{"recipe": "paper"} | settings)).weights
 
 
 def test_all_five_courses_give_nine_losses():

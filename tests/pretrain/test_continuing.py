@@ -218,7 +218,7 @@ def test_a_public_encoder_learns_to_detect_and_keeps_what_it_knew(tmp_path):
     name, run = hub_model("google/bert_uncased_L-2_H-128_A-2"), tmp_path / "run"
     corpus = write_stories(tmp_path / "stories.jsonl", 400)
     settings = PretrainSettings(
-        init_from=name, corpus=corpus, courses="rtd", steps=200, batch_size=8, seq_len=32, out=run
+        init_from=name, corpus=corpus, recipe="paper", courses="rtd", steps=200, batch_size=8, seq_len=32, out=run
     )
     assert pretrain_encoder(settings)["eval"]["rtd/auc"] > 0.7
 

@@ -7,7 +7,6 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from multicourse import InputError, PretrainSettings, pretrain_encoder
 from multicourse.cli import main
-from multicourse.courses.settings import PAPERS_COURSES
 from multicourse.pretrain.corpus.store import Documents, Source
 from multicourse.pretrain.corpus.vocabulary import numbered_tokenizer
 from multicourse.pretrain.cost import ACCUSED, CAUGHT, activations_per_token, operations_per_token
@@ -24,7 +23,7 @@ SHAPES = [
 
 def full_step(changes):
     """Rows without padding, and the verdicts that the counts assume."""
-    settings = PretrainSettings(layers=4, seq_len=LENGTH, dropout=0.1, **{"courses": PAPERS_COURSES} | changes)
+    settings = PretrainSettings(layers=4, seq_len=LENGTH, dropout=0.1, **{"recipe": "paper"} | changes)
     tokens = np.random.default_rng(0).integers(5, 2000, 10 * ROWS * LENGTH)
     text = Documents(tokens, np.array([tokens.size]))
     networks = first_networks(settings, StartModels(), numbered_tokenizer(2000), np.ones(2000))

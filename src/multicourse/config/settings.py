@@ -129,8 +129,8 @@ class Settings(BaseModel):
 
     @property
     def given(self) -> frozenset[str]:
-        """The fields that a named preset, a file, a flag or a keyword gave, as opposed to a default of any kind."""
-        return frozenset(self._given.values)
+        """The fields that the user gave in a file, a flag or a keyword, and not those of a preset or a default."""
+        return self._given.by_user
 
     @classmethod
     def defaults_for(cls, values: Mapping[str, Any], presets: Sequence[str]) -> dict[str, Any]:

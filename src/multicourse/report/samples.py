@@ -43,7 +43,12 @@ def samples_of(run: Run, count: int) -> Samples:
     if not (courses := [course.name for course in BUILT_IN if course.name in blueprint.findings]):
         raise InputError("It has only courses of your own, whose code a report does not import.")
     settings = settings.replace(
-        courses=courses, skip_losses=[], loss_weights={}, discriminator_weight=1, eval_sequences=count
+        courses=courses,
+        auxiliary_losses=[],
+        skip_losses=[],
+        loss_weights={},
+        discriminator_weight=1,
+        eval_sequences=count,
     )
     # A pipeline's corpus lies beside the run, wherever that has moved.
     beside = run.path.resolve().parents[run.is_branch] / "prepare"

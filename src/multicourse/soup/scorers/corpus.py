@@ -82,7 +82,9 @@ def corpus_scorer(
     fresh = {"generator": None, "generator_layers": None, "freeze_generator": False, "tokenizer": None}
     losses = {"courses": courses or ["rtd"], "skip_losses": [], "loss_weights": {}, "discriminator_weight": 1}
     chosen = {"corpus_weights": [], "eval_sequences": sample or USUAL_SAMPLE, "precision": precision}
-    settings = usual.replace(**fresh | losses | chosen | dict(text), init_from=uniform, sharing="none")
+    settings = usual.replace(
+        **fresh | losses | chosen | dict(text), init_from=uniform, sharing="none", auxiliary_losses=[]
+    )
     origin = StartModels.load(settings)
     corpus = corpus_of_run(settings, origin.tokenizer, None if "corpus" in text else run)
     sources = [replace(source, held_out=source.train) if unseen else source for source in corpus.sources]

@@ -60,14 +60,12 @@ def planned(pipeline: PipelineSettings, out: Path, demo_data: Path) -> list[Step
     steps: dict[str, Step] = {}
     for name in (name for name in STAGES if name in pipeline.sections):
         with in_stage(name):
-            settings, reads = _settings(name, pipeline, steps, out / name, demo_data)
+            settings, reads = _settings(name, pipeline, steps, demo_data)
             steps[name] = Step(COMMANDS[name], settings.replace(out=out / name), [steps[own] for own in reads])
     return list(steps.values())
 
 
-def _settings(
-    name: str, pipeline: PipelineSettings, before: dict[str, Step], out: Path, demo_data: Path
-) -> tuple[Any, list[str]]:
+def _settings(name: str, pipeline: PipelineSettings, before: dict[str, Step], demo_data: Path) -> tuple[Any, list[str]]:
     def load(stage: str, **given: Any) -> Any:
         options, kind = placed(own_options(pipeline, stage), demo_data), COMMANDS[stage].settings
         configs = options.pop("config", [])
@@ -87,7 +85,7 @@ def _settings(
         text = later.model_dump(include=set(CorpusSettings.model_fields), exclude_defaults=True)
         return load(name, **text | {"tokenizer": later.tokenizer or later.init_from or later.generator}), []
     if name == "pretrain":
-        settings = load(name, corpus=pipeline.corpus, init_from=pipeline.model, out=not pipeline.overwrite and out)
+        settings = load(name, corpus=pipeline.corpus, init_from=pipeline.model)
         if not prepared:
             return settings, []
         return settings.replace(corpus=prepared, corpus_weights=[], tokenizer=None), ["prepare"]

@@ -1,0 +1,1 @@
+"""The recipes of `pretrain --recipe`."""
