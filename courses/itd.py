@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from multicourse.courses.choosing import Draws, Queue
-from multicourse.courses.course import NO_TOKEN, Corruption, Course
+from multicourse.courses.course import NO_TOKEN, Corruption, Course, Draws, Queue
 from multicourse.courses.sequences import Sequences
 from multicourse.models.packed import positions_in_document
 

@@ -2,8 +2,7 @@
 
 import torch
 
-from multicourse.courses.choosing import Draws
-from multicourse.courses.course import Corruption
+from multicourse.courses.course import Corruption, Draws
 from multicourse.courses.rtd import ReplacedTokenDetection
 from multicourse.courses.sequences import Sequences
 

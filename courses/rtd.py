@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from multicourse.courses.choosing import Draws, Queue
-from multicourse.courses.course import Corruption, Course
+from multicourse.courses.course import Corruption, Course, Draws, Queue
 from multicourse.courses.sequences import Sequences
 
 MASKED_SHARE = 0.85  # of the chosen positions; the rest stay as they are

@@ -7,8 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from multicourse.courses.choosing import Draws
-from multicourse.courses.course import NO_TOKEN, Corruption, Course
+from multicourse.courses.course import NO_TOKEN, Corruption, Course, Draws
 from multicourse.courses.itd import InsertedTokenDetection
 from multicourse.courses.sequences import Sequences
 

@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from multicourse.courses.choosing import Draws, Queue
-from multicourse.courses.course import Corruption, Course
+from multicourse.courses.course import Corruption, Course, Draws, Queue
 from multicourse.courses.sequences import Sequences
 
 

@@ -11,7 +11,7 @@ from torch import nn
 from multicourse.console import say, table, warn
 from multicourse.courses.curriculum import Curriculum
 from multicourse.pretrain.corpus.store import Corpus
-from multicourse.pretrain.matching import BASELINE, SCORE, forgetting
+from multicourse.pretrain.monitors import BASELINE, SCORE, forgetting
 from multicourse.pretrain.stage import Pretraining
 from multicourse.train.layout import Layout
 

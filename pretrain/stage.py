@@ -9,19 +9,23 @@ import torch
 from torch import Tensor
 
 from multicourse.courses.curriculum import Curriculum, is_correction
-from multicourse.courses.scores import detection_scores, ratio
-from multicourse.courses.sequences import Sequences
+from multicourse.courses.sequences import Sequences, vocabulary_of
 from multicourse.models.packed import Execution
-from multicourse.pretrain.batch import CourseBatch
-from multicourse.pretrain.collapse import CollapseWatch
+from multicourse.pretrain.batch import Corrupter, CourseBatch
 from multicourse.pretrain.corpus.packing import PackedRows
 from multicourse.pretrain.corpus.store import Source
-from multicourse.pretrain.corrupting import Corrupter
-from multicourse.pretrain.matching import MOST_SEQUENCES, Halves, Pair, matching_scores
 from multicourse.pretrain.model.networks import Networks
+from multicourse.pretrain.monitors import (
+    MOST_SEQUENCES,
+    CollapseWatch,
+    Halves,
+    Pair,
+    detection_scores,
+    matching_scores,
+    ratio,
+)
 from multicourse.pretrain.settings import PretrainSettings
 from multicourse.pretrain.step import CourseStep
-from multicourse.pretrain.words import vocabulary_of
 from multicourse.train.compiling import choose_compiling
 from multicourse.train.hardware import limit_kept_kernels, local_device
 from multicourse.train.layout import Layout

@@ -13,7 +13,7 @@ from transformers import AutoModel, AutoModelForMaskedLM
 
 from multicourse.config.settings import flag
 from multicourse.courses.curriculum import CORRECTIVE, REPEATS, Curriculum, is_correction
-from multicourse.courses.repeats import start_looking_for_repeats
+from multicourse.courses.rep import start_looking_for_repeats
 from multicourse.errors import InputError
 from multicourse.models.kernels import layer_stack
 from multicourse.models.loading import HEADS_RECORD, load_config, load_model, locate, set_dropout
@@ -22,11 +22,10 @@ from multicourse.models.tokenization import load_tokenizer, tokenizer_fingerprin
 from multicourse.pretrain.corpus.prepare import open_corpus
 from multicourse.pretrain.corpus.store import Corpus
 from multicourse.pretrain.model.blueprint import Blueprint, new_config
-from multicourse.pretrain.model.heads import DetectionHead, DetectionHeads
+from multicourse.pretrain.model.heads import DetectionHead, DetectionHeads, trained_heads
 from multicourse.pretrain.model.networks import Networks
 from multicourse.pretrain.model.word_vectors import start_at_word_vectors
 from multicourse.pretrain.settings import PretrainSettings
-from multicourse.pretrain.trained_heads import trained_heads
 
 USUAL_TAMPERED_SHARE = 0.12
 LARGEST_DEMO = 4 * 128**2  # layers times the squared width: the `tiny` preset

@@ -10,13 +10,13 @@ from torch import Tensor
 from multicourse.courses.curriculum import CORRECTIVE, REPEATS, second
 from multicourse.courses.losses import detection_loss, vocabulary_loss
 from multicourse.courses.notebook import Notebook
-from multicourse.courses.padded_index import PaddedIndex
-from multicourse.courses.repeats import repeated
+from multicourse.courses.rep import repeated
 from multicourse.courses.schedules import restored
-from multicourse.courses.scores import score_histogram
 from multicourse.courses.sequences import Sequences
+from multicourse.courses.views import PaddedIndex
 from multicourse.pretrain.batch import CourseBatch, CourseView, Decisions
 from multicourse.pretrain.model.networks import Networks
+from multicourse.pretrain.monitors import score_histogram
 from multicourse.train.stage import StepOutput
 
 Sheet = list[CourseView]  # the lessons that have one text

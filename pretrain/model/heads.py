@@ -8,10 +8,12 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
+from transformers import AutoModelForPreTraining
 
+from multicourse.courses.rtd import ReplacedTokenDetection
 from multicourse.errors import first_line
 from multicourse.io.atomic import DamagedFileError, read_versioned_json, write_json
-from multicourse.models.loading import HEADS_RECORD, HEADS_WEIGHTS
+from multicourse.models.loading import HEADS_RECORD, HEADS_WEIGHTS, load_config, load_model, locate
 
 FORMAT = 1
 INITIAL_SPREAD = 0.02
@@ -77,3 +79,20 @@ class DetectionHeads(nn.Module):
         except (OSError, KeyError, RuntimeError, SafetensorError) as error:
             raise DamagedFileError(f"{folder / HEADS_WEIGHTS} is missing or damaged ({first_line(error)}).") from error
         return heads
+
+
+def trained_heads(location: str) -> DetectionHeads | None:
+    """Ours, or the one head of an ELECTRA discriminator."""
+    folder = Path(locate(location))
+    if (folder / HEADS_RECORD).is_file():
+        return DetectionHeads.load(folder)
+    config = load_config(location)
+    if config.model_type != "electra" or config.hidden_act != "gelu":
+        return None
+    model, missing = load_model(AutoModelForPreTraining, location)
+    if missing:
+        return None
+    course = ReplacedTokenDetection
+    heads = DetectionHeads({course.name: course.finding}, config.hidden_size, shared=False)
+    heads.head_for(course.name).load_state_dict(model.discriminator_predictions.state_dict())
+    return heads

@@ -13,8 +13,8 @@ from multicourse.io.text import is_unicode
 from multicourse.models.loading import load_model, locate
 from multicourse.models.packed import longest_input
 from multicourse.models.tokenization import load_tokenizer, text_encoder
+from multicourse.pretrain.model.heads import trained_heads
 from multicourse.pretrain.tools.settings import DetectSettings
-from multicourse.pretrain.trained_heads import trained_heads
 from multicourse.train.hardware import autocast, choose_precision, emulated_matmul, local_device
 
 STYLES = {"replaced": "bold red", "swapped": "bold yellow", "inserted": "bold cyan"}

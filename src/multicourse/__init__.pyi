@@ -2,10 +2,10 @@ from .analysis.probing import probe_layers as probe_layers
 from .analysis.settings import ProbeSettings as ProbeSettings
 from .analysis.settings import SimilaritySettings as SimilaritySettings
 from .analysis.similarity import compare_layers as compare_layers
-from .courses.choosing import Draws as Draws
 from .courses.course import NO_TOKEN as NO_TOKEN
 from .courses.course import Corruption as Corruption
 from .courses.course import Course as Course
+from .courses.course import Draws as Draws
 from .courses.sequences import Sequences as Sequences
 from .errors import InputError as InputError
 from .errors import MulticourseError as MulticourseError

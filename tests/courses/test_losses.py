@@ -8,7 +8,7 @@ from sklearn.metrics import precision_score, recall_score, roc_auc_score
 from torch.nn.functional import cross_entropy
 
 from multicourse.courses.losses import sample, vocabulary_loss
-from multicourse.courses.scores import detection_scores, score_histogram
+from multicourse.pretrain.monitors import detection_scores, score_histogram
 
 
 @pytest.mark.parametrize("spread", [1, 300])

@@ -9,7 +9,7 @@ from transformers import AutoModel, AutoModelForMaskedLM, AutoTokenizer
 
 from multicourse import MulticourseError, PretrainSettings, pretrain_encoder
 from multicourse.cli import main
-from multicourse.pretrain.collapse import CollapseWatch
+from multicourse.pretrain.monitors import CollapseWatch
 from multicourse.pretrain.stage import Pretraining
 from tests.support import (
     assert_identical,

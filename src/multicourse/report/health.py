@@ -5,8 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
 from multicourse.finetune.summaries import upwards
-from multicourse.pretrain.collapse import LEARNED, CollapseWatch
-from multicourse.pretrain.matching import forgetting
+from multicourse.pretrain.monitors import LEARNED, CollapseWatch, forgetting
 from multicourse.report.runs import Run
 from multicourse.train.loop import MOST_SKIPS_IN_A_ROW
 

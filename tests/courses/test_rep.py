@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from multicourse.courses.repeats import repeated
+from multicourse.courses.rep import repeated
 from tests.support import TOY_VOCABULARY, rows_of, small, stage_of
 
 FIRST_WORD = int(TOY_VOCABULARY.is_special.sum())

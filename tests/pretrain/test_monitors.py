@@ -15,7 +15,7 @@ from multicourse import (
     train_ingredients,
     write_report,
 )
-from multicourse.pretrain.matching import BASELINE, SCORE, Halves, Pair, forgetting, matching_scores
+from multicourse.pretrain.monitors import BASELINE, SCORE, Halves, Pair, forgetting, matching_scores
 from tests.support import CLS, PAD, SEP, TOY_VOCABULARY, rows_of, small, stage_of
 
 

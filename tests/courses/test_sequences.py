@@ -6,9 +6,9 @@ import torch
 
 from multicourse import Draws, PretrainSettings, Sequences
 from multicourse.courses.rtd import ReplacedTokenDetection
+from multicourse.courses.sequences import vocabulary_of
 from multicourse.models.tokenization import load_tokenizer
 from multicourse.pretrain.corpus.vocabulary import train_tokenizer
-from multicourse.pretrain.words import vocabulary_of
 from tests.support import hub_model, stories
 
 TEXT = "the gardener repainted boats, and a sailor forgot unwatched lighthouses."

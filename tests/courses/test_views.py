@@ -2,7 +2,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from multicourse.courses.padded_index import PaddedIndex, bucket_for
+from multicourse.courses.views import PaddedIndex, bucket_for
 
 
 @given(st.integers(1, 5), st.integers(1, 40), st.floats(0, 1), st.booleans(), st.integers(0, 99))

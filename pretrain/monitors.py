@@ -1,11 +1,9 @@
-"""A quick check of what an encoder keeps of its words: can it match the two halves of each held-out sequence?
+"""How well the discriminator detects, from counts that add up over micro-batches and ranks."""
 
-It needs no labels and no training. Random word vectors do fairly well, by the words that the halves share. An encoder
-that has learned to detect by forgetting which word it reads does worse.
-"""
-
+from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +13,60 @@ from torch import Tensor
 from multicourse.courses.sequences import Sequences, Vocabulary
 from multicourse.randomness import hashed
 from multicourse.train.stage import Metrics
+
+BINS = 8192
+LOGIT_RANGE = 16.0  # a bin is 0.004 of a logit wide, and zero is an edge
+
+
+def score_histogram(logits: Tensor, tampered: Tensor, where: Tensor) -> Tensor:
+    """[2, BINS]: how many original and how many tampered tokens of `where` got each logit."""
+    scaled = logits.detach().float().nan_to_num() * (BINS / 2 / LOGIT_RANGE)
+    bins = (scaled.ceil() + (BINS // 2 - 1)).clamp(0, BINS - 1).long() + BINS * tampered
+    return bins.new_zeros(2 * BINS).scatter_add_(0, bins.flatten(), where.flatten().long()).view(2, BINS)
+
+
+def detection_scores(histogram: Tensor) -> dict[str, float | None]:
+    """A score with nothing to divide by is None."""
+    originals, tampered = histogram.to(torch.float64)
+    caught, accused = tampered[BINS // 2 :].sum(), originals[BINS // 2 :].sum()
+    ordered_pairs = (tampered * (originals.cumsum(0) - originals / 2)).sum()  # a tie counts a half
+    return {
+        "positive_rate": ratio(tampered.sum(), histogram.sum()),
+        "precision": ratio(caught, caught + accused),
+        "recall": ratio(caught, tampered.sum()),
+        "auc": ratio(ordered_pairs, tampered.sum() * originals.sum()),
+    }
+
+
+def ratio(part: Tensor, whole: Tensor) -> float | None:
+    return float(part) / float(whole) if whole else None
+
+
+WINDOW = 10  # logged steps
+CHANCE, LEARNED = 0.53, 0.6  # AUC
+PATIENCE = 0.3  # the share of the run by which it should have left chance
+
+
+class CollapseWatch:
+    def __init__(self, courses: list[str]) -> None:
+        self._courses = courses
+        self._recent: deque[float] = deque(maxlen=WINDOW)
+        self._has_learned = False
+
+    def look(self, metrics: Metrics, progress: float) -> str | None:
+        aucs = [auc for course in self._courses if (auc := metrics.get(f"{course}/auc")) is not None]
+        if aucs:
+            self._recent.append(fmean(aucs))
+        if len(self._recent) < WINDOW:
+            return None
+        self._has_learned |= fmean(self._recent) > LEARNED
+        if fmean(self._recent) < CHANCE and (self._has_learned or progress > PATIENCE):
+            return (
+                "The discriminator has collapsed: its AUC is at chance. Start again with a third of the --lr, a longer "
+                "--warmup or a weaker generator (fewer --generator-layers). If it never left chance, try more --steps."
+            )
+        return None
+
 
 SCORE, BASELINE = "matching/encoder", "matching/random_vectors"
 MOST_SEQUENCES, FEWEST_SEQUENCES = 512, 32
