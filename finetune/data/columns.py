@@ -11,7 +11,7 @@ from multicourse.finetune.data import names
 from multicourse.finetune.data.names import named
 from multicourse.finetune.data.settings import ReadingSettings
 from multicourse.finetune.data.table import SAMPLE_ROWS, Table
-from multicourse.finetune.data.task_kind import is_qa
+from multicourse.finetune.task.kind import KindSpec, LabelColumn, kind_specs
 from multicourse.finetune.task.task import Task
 from multicourse.io.cells import as_label, as_list, is_number
 from multicourse.io.records import folded, listing
@@ -25,11 +25,10 @@ class Columns:
     text: list[str]
     label: str | None
     id: str | None = None
-    answer_start: str | None = None
 
 
 def find_columns(
-    table: Table, options: ReadingSettings, task: Task | None, kind: str | None, *, labelled: bool = True
+    table: Table, options: ReadingSettings, task: Task | None, spec: KindSpec | None, *, labelled: bool = True
 ) -> Columns:
     """The user's options come first, then the task's names, and then what the names and the cells suggest."""
     columns = table.columns
@@ -39,22 +38,36 @@ def find_columns(
         expected = [_of_task(table, choices) for choices in task.text]
         text = text or (list(filter(None, expected)) if all(expected) else [])
         label = label or _of_task(table, task.label)
-    if kind == "qa" or (kind is None and is_qa(table, text, label)):
-        text = text or _question_and_context(table)
-        label = label or named(columns, *names.ANSWERS)
+    spec = spec or next((spec for spec in kind_specs() if has_columns_of(table, spec, text, label)), None)
+    if spec and spec.text_columns:
+        if not (text := text or _named_texts(table, spec)):
+            wanted = spec.text_names
+            raise _ask(table, f"found no {' and '.join(wanted)}", f"--text-field {' '.join(wanted).upper()}")
+        label = label or named(columns, *spec.label_columns)
     elif label is None:
         label = _named_label(table, text, strict=labelled)
-    text = text or _text_columns(table, label, kind, may_be_pair=not task or len(task.text) == 2)
+    text = text or _text_columns(table, label, task, has_queries=bool(spec and spec.has_candidates))
     if label is None and labelled:
-        label = _unnamed_label(table, text, kind)
+        if spec and spec.label_columns:
+            raise _ask(table, "found no labels", "--label-field")
+        label = _unnamed_label(table, text)
 
-    wanted = 2 if kind in ("qa", "ranking") else 1 if kind == "tagging" else len(task.text) if task else 0
-    if wanted and len(text) != wanted:
-        needs = "a pair of texts" if wanted == 2 else "one text"
+    count = (spec and spec.text_count) or (len(task.text) if task else 0)
+    if count and len(text) != count:
+        needs = "a pair of texts" if count == 2 else "one text"
         raise _ask(table, f"the task takes {needs}, and found {_quoted(text)}", "--text-field")
     if label in text:
         raise _ask(table, f'"{label}" cannot be both the text and the label', "--text-field and --label-field")
-    return Columns(text, label, named(columns, *names.IDS), named(columns, "answer_start", "start"))
+    return Columns(text, label, named(columns, *names.IDS))
+
+
+def has_columns_of(table: Table, spec: KindSpec, text: Sequence[str] = (), label: str | None = None) -> bool:
+    """Whether a kind whose columns go by name finds them, and recognises their cells."""
+    text, label = text or _named_texts(table, spec), label or named(table.columns, *spec.label_columns)
+    if not (spec.text_columns and text and label):
+        return False
+    texts = [[row.get(name) for name in text] for row in table.sample]
+    return spec.recognises(LabelColumn(table.name, label, [row.get(label) for row in table.sample], text, texts))
 
 
 def _split(asked: list[str], columns: list[str]) -> list[str]:
@@ -72,11 +85,9 @@ def _of_task(table: Table, choices: list[str]) -> str | None:
     return named(table.columns, *(name for name in choices if name.isdecimal() != table.has_header))
 
 
-def _question_and_context(table: Table) -> list[str]:
-    question, context = named(table.columns, *names.QUESTIONS), named(table.columns, *names.CONTEXTS)
-    if not (question and context):
-        raise _ask(table, "found no question and context", "--text-field QUESTION CONTEXT")
-    return [question, context]
+def _named_texts(table: Table, spec: KindSpec) -> list[str]:
+    found = [name for choices in spec.text_columns if (name := named(table.columns, *choices))]
+    return found if len(found) == len(spec.text_columns) else []
 
 
 def _named_label(table: Table, text: list[str], *, strict: bool) -> str | None:
@@ -89,34 +100,50 @@ def _named_label(table: Table, text: list[str], *, strict: bool) -> str | None:
     return None
 
 
-def _text_columns(table: Table, label: str | None, kind: str | None, *, may_be_pair: bool) -> list[str]:
+def _text_columns(table: Table, label: str | None, task: Task | None, *, has_queries: bool) -> list[str]:
+    may_be_pair = has_queries or not task or len(task.text) != 1
     free = [column for column in table.columns if column != label]
     for first, second in names.PAIRS:
         if len(pair := list(filter(None, (named(free, first), named(free, second))))) == 2:
             return pair
     worded = [column for column in free if _holds_words(table, column)]
     prose = [column for column in worded if _holds_prose(table, column)]
-    if kind == "ranking":  # a query is repeated for each of its candidates
+    if has_queries:  # a query is repeated for each of its candidates
         prose = [column for column in worded if column in prose or _mean_words(table, column) >= 2]
     else:
         for tier in names.TEXTS:
             found = [column for column in free if folded(column) in tier and (column in worded or not worded)]
             # Beside other prose, only the plainest names settle it.
-            if len(found) == 1 and (tier is names.TEXTS[0] or set(prose) <= set(found) or not may_be_pair):
+            if len(found) == 1 and (tier is names.TEXTS[0] or set(prose) <= set(found)):
                 return found
     candidates = prose or [column for column in worded if not ID_NAME.fullmatch(folded(column))]
     if all(_mean_words(table, column) < 5 for column in candidates):  # names, beside a text that is mostly blank?
         candidates = [column for column in worded if column in candidates or _mean_words(table, column) >= 5]
-    if len(candidates) == 1 or (len(prose) == len(candidates) == 2 and (may_be_pair or kind == "ranking")):
+    if len(candidates) == 1 and not (task and task.text and _has_rival(candidates[0], worded)):
         return candidates
+    if len(candidates) == 1:
+        candidates = worded
+    elif len(prose) == len(candidates) == 2 and may_be_pair:
+        if not (task and any(task.text) and table.has_header):
+            return candidates
+        order = " and then ".join(f'"{choices[0]}"' for choices in task.text if choices)
+        raise _ask(
+            table, f"the task reads {order}, which {_quoted(candidates)} could be in either order", "--text-field"
+        )
     fault = f"the text could be {_quoted(candidates, 'or')}" if candidates else "found no column of text"
     raise _ask(table, fault, "--text-field")
 
 
-def _unnamed_label(table: Table, text: list[str], kind: str | None) -> str:
+def _has_rival(column: str, others: Sequence[str]) -> bool:
+    """Whether a column was chosen by its cells alone, and another has a name that texts usually have."""
+    usual = {name for tier in names.TEXTS for name in tier}
+    return folded(column) not in usual and any(folded(other) in usual for other in others)
+
+
+def _unnamed_label(table: Table, text: list[str]) -> str:
     def could_be(column: str) -> bool:
         cells = table.cells(column)
-        if column in text or not cells or ID_NAME.fullmatch(folded(column)) or kind == "qa":
+        if column in text or not cells or ID_NAME.fullmatch(folded(column)):
             return False
         distinct = len(set(map(str, cells)))
         if sum(map(is_number, cells)) >= 0.7 * len(cells):

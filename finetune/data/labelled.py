@@ -2,23 +2,25 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from multicourse.console import say
 from multicourse.errors import InputError
 from multicourse.finetune.data.answer_sentences import as_candidates
-from multicourse.finetune.data.columns import Columns, find_columns
+from multicourse.finetune.data.columns import Columns, find_columns, has_columns_of
 from multicourse.finetune.data.names import LABELS, named
-from multicourse.finetune.data.reading import cell, labelled_examples, offering_to_skip, wanted_cells
+from multicourse.finetune.data.reading import ExampleReader, cell
 from multicourse.finetune.data.settings import LabelledSettings, ReadingSettings
 from multicourse.finetune.data.sources import Splits, find_splits
 from multicourse.finetune.data.table import Table, open_file
-from multicourse.finetune.data.task_kind import find_kind, is_qa
+from multicourse.finetune.kinds import qa
 from multicourse.finetune.task.examples import Example
 from multicourse.finetune.task.findings import Findings
+from multicourse.finetune.task.kind import KindSpec, LabelColumn, kind_spec, kind_specs
 from multicourse.finetune.task.labels import found_labels, labels_of, respelled, shown
 from multicourse.finetune.task.task import Task, load_task, task_file
+from multicourse.io.records import Record
 from multicourse.io.text import BadLineError, refuse
 
 MOST_LABELS = 50_000
@@ -27,11 +29,23 @@ MOST_LABELS = 50_000
 class LabelledReader:
     """The first tables that it reads settle whatever the task leaves open: its kind, its columns and its labels."""
 
-    def __init__(self, options: ReadingSettings, task: Task | None, *, declared: bool = True) -> None:
-        """A task that is not `declared` only suggests its columns and labels, as the one saved with a model does."""
+    def __init__(
+        self,
+        options: ReadingSettings,
+        task: Task | None,
+        *,
+        declared: bool = True,
+        model_labels: Sequence[str] = (),
+        kinds: Sequence[KindSpec] = (),
+    ) -> None:
+        """A task that is not `declared` only suggests its columns and labels, as the one saved with a model does.
+
+        Without a task, the kind is the first of `kinds`, or else of all, that recognises the table.
+        """
         if task and options.kind not in (None, task.kind):
             raise InputError(f"--kind {options.kind} contradicts the task, which is {task.kind}.")
         self.options, self._task = options, task
+        self._model_labels, self._kinds, self._is_declared = model_labels, kinds, bool(declared and task)
         self.declares_labels = bool(declared and task and task.labels)
         self.findings = Findings()
 
@@ -54,12 +68,14 @@ class LabelledReader:
 
     def read(self, tables: Sequence[Table]) -> list[Example]:
         """Every row, in order, also those without a label."""
-        with offering_to_skip():
+        try:
             examples = [example for table in tables for example in self._read(table)]
+        except BadLineError as error:
+            raise InputError(f"{error} Mend it, or pass --skip-bad-lines.") from None
         if self.task.has_labels:
             examples = self._with_settled_labels(examples)
         if all(example.target is None for example in examples) or (
-            self.task.kind == "qa" and not self.task.unanswerable and not any(row.target for row in examples)
+            self.task.spec.has_answers and not self.task.unanswerable and not any(row.target for row in examples)
         ):
             raise InputError(f"{tables[0].name} has no labels. For a test set, use `multicourse predict`.")
         unlabelled = [example for example in examples if example.target is None]
@@ -72,31 +88,54 @@ class LabelledReader:
         options, task = self.options, self._task
         skipped: list[BadLineError] = []
         on_bad_line = skipped.append if options.skip_bad_lines or (task and task.ragged) else refuse
-        kind = task.kind if task else options.kind
-        by_sentence = kind == "ranking" and not options.label_field and _has_only_answers(table)
-        columns = find_columns(table, options, None if by_sentence else task, "qa" if by_sentence else kind)
-        records = wanted_cells(table, columns, on_bad_line)
-        if kind is None:
-            rows = [(cell(row.values, columns.text[0]), cell(row.values, columns.label)) for row in records]
-            kind = find_kind(table, columns.text, columns.label or "", rows)
-        examples = labelled_examples(
-            table, columns, records, "qa" if by_sentence else kind, options.decimal, on_bad_line
-        )
+        spec = task.spec if task else kind_spec(options.kind) if options.kind else None
+        by_sentence = bool(spec and spec.has_candidates and not options.label_field and _has_only_answers(table))
+        columns = find_columns(table, options, *((None, qa.SPEC) if by_sentence else (task, spec)))
+        records = _without_long_unused_cells(table.read(on_bad_line), columns)
+        column = self._label_column(table, columns, records)
+        spec = spec or self._recognised(column)
+
+        reader, examples = ExampleReader(table.name, columns, qa.SPEC if by_sentence else spec, task), []
+        parse_target = reader.spec.target_parser(column)
+        for record in records:
+            try:
+                examples.append(reader.example(record, parse_target))
+            except BadLineError as error:
+                on_bad_line(error)
         if by_sentence:
             say(f"{table.name}: each of {len(examples):,} questions is to rank the sentences of its context.")
             examples = list(as_candidates(examples))
         if skipped:
             self.findings.add("bad_lines", len(skipped), f"Skipped {len(skipped):,} bad lines. The first: {skipped[0]}")
 
-        task = task or Task(name=name_of_file(table.name), kind=kind)
+        task = task or Task(name=name_of_file(table.name), kind=spec.name)
         if not task.text:
             # A column's number says nothing about the next file.
             text = [[name] if table.has_header else [] for name in columns.text]
             label = [columns.label] if table.has_header and not by_sentence else []
             task = task.replace(text=[[], []] if by_sentence else text, label=task.label or label)
         self._task = task
-        say(_described(table, columns, len(examples), kind))
+        say(_described(table, columns, len(examples), spec.name))
         return examples
+
+    def _label_column(self, table: Table, columns: Columns, records: Sequence[Record]) -> LabelColumn:
+        return LabelColumn(
+            table.name,
+            columns.label or "",
+            [cell(values, columns.label) for _, values in records],
+            columns.text,
+            [[cell(values, name) for name in columns.text] for _, values in records],
+            self.options.decimal,
+            (self._task and self._task.labels) or self._model_labels,
+            is_kind_stated=bool(self.options.kind) or self._is_declared,
+        )
+
+    def _recognised(self, column: LabelColumn) -> KindSpec:
+        for spec in self._kinds or kind_specs():
+            if spec.recognises(column):
+                return spec
+        names = " or ".join(f"--kind {spec.name}" for spec in self._kinds)
+        raise InputError(f'{column.source}: "{column.name}" does not show what the model is to do. Pass {names}.')
 
     def _with_settled_labels(self, examples: list[Example]) -> list[Example]:
         found = found_labels(examples)
@@ -116,9 +155,18 @@ class LabelledReader:
         return examples
 
 
+def _without_long_unused_cells(records: Iterable[Record], columns: Columns) -> list[Record]:
+    """The table is held whole. Short cells stay, since a kind may want one, such as where an answer starts."""
+    used = {name.casefold() for name in (*columns.text, columns.label, columns.id) if name}
+    return [
+        Record(line, {name: value for name, value in values.items() if name.casefold() in used or len(str(value)) < 20})
+        for line, values in records
+    ]
+
+
 def _has_only_answers(table: Table) -> bool:
     """A table that also has labels may be ranking its own candidates, in a column called answer."""
-    return is_qa(table, [], None) and not any(named(table.columns, *tier) for tier in LABELS)
+    return has_columns_of(table, qa.SPEC) and not any(named(table.columns, *tier) for tier in LABELS)
 
 
 def name_of_file(path: str | Path) -> str:
@@ -134,11 +182,8 @@ def _described(table: Table, columns: Columns, rows: int, kind: str) -> str:
     def quoted(names: Sequence[str]) -> str:
         return ", ".join(f'"{name}"' if table.has_header else f"column {name}" for name in names)
 
-    used = {*columns.text, columns.label, columns.id, columns.answer_start}
+    used = {*columns.text, columns.label, columns.id, "answer_start"}
     unused = [name[:30] for name in table.columns if name not in used and table.cells(name)]
-    return (
-        f"{table.name}: {rows:,} rows{' and no header' * (not table.has_header)}, for {kind}. "
-        f"Text: {quoted(columns.text)}. Label: {quoted([columns.label or ''])}."
-        + f" Not used: {quoted(unused[:8])}{', ...' * (len(unused) > 8)}."
-        * bool(unused)
-    )
+    size = f"{rows:,} rows" if table.has_header else f"{rows:,} rows and no header"
+    found = f"{table.name}: {size}, for {kind}. Text: {quoted(columns.text)}. Label: {quoted([columns.label or ''])}."
+    return f"{found} Not used: {shown([quoted([name]) for name in unused])}." if unused else found

@@ -1,5 +1,6 @@
 """The names that people give their columns. Of two tiers, the first wins."""
 
+from multicourse.finetune.kinds.qa import ANSWERS, CONTEXTS
 from multicourse.io.records import folded
 
 PAIRS = (
@@ -25,12 +26,9 @@ LABELS = (
         *("category", "sentiment", "intent", "topic", "polarity", "emotion", "tag", "tags", "is_duplicate", "quality"),
         *("target", "stance", "score", "rating", "stars", "similarity", "relevance", "relevant"),
     ),
+    ("spans", "entities"),
 )
-QUESTIONS, CONTEXTS = ("question", "query"), ("context", "passage", "paragraph", "document", "text")
-ANSWERS = ("answers", "answer", "answer_text")
 IDS = ("id", "qid", "idx", "index")
-CLASS_NAMES = {"class", "category", "intent", "topic", "tag"}
-QUANTITY_NAMES = {"score", "rating", "similarity", "price", "age", "value", "amount", "count"}
 
 USUAL = frozenset(
     name for names in (*PAIRS, *TEXTS, *LABELS, CONTEXTS, ANSWERS, IDS, ("prediction",)) for name in names

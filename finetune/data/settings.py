@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from multicourse.config.settings import Encoding, Location, Settings, Several
-from multicourse.finetune.task.task import KindName
+from multicourse.finetune.task.kind import KindName
 
 
 class ReadingSettings(Settings):
@@ -16,7 +16,7 @@ class ReadingSettings(Settings):
     label_field: str | None = None
     """The column that holds the label, the number, the tags or the answer."""
     kind: KindName | None = None
-    """The kind of task: classification, regression, ranking, tagging or qa."""
+    """The kind of task."""
     encoding: Encoding | None = None
     """The encoding of files that are not Unicode or Windows-1252, such as cp1251."""
     decimal: Literal["auto", "point", "comma"] = "auto"

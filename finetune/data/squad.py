@@ -1,7 +1,6 @@
 """SQuAD and MRQA files as rows of one question each, and the many ways in which a row gives its answers."""
 
 import json
-import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from itertools import groupby
@@ -9,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from multicourse.errors import InputError
-from multicourse.finetune.data.names import LABELS, QUESTIONS, TEXTS
+from multicourse.finetune.data.names import LABELS, TEXTS
+from multicourse.finetune.kinds.qa import QUESTIONS, located, transposed
 from multicourse.finetune.task.examples import Answer, Example
 from multicourse.io.atomic import new_file
-from multicourse.io.cells import CellError, as_label, as_text, is_blank, parsed
 from multicourse.io.records import Record
 
 ROW_KEYS = {*TEXTS[0], *TEXTS[1], *LABELS[0], *QUESTIONS} - {"description"}  # with one, "data" is only a column
@@ -49,35 +48,12 @@ def _question(question: Mapping[str, Any], context: str) -> dict[str, Any]:
     if question.get("is_impossible") is True:
         return row | {"answers": []}
     answers = question.get("answers")
-    if found := _transposed(question.get("detected_answers")):
+    if found := transposed(question.get("detected_answers")):
         # A span includes its end, and its text can differ from the answer's, which is what gets scored.
-        spans = [span for answer in found for span in _transposed(answer["char_spans"])]
+        spans = [span for answer in found for span in transposed(answer["char_spans"])]
         start, last = spans[0].values() if isinstance(spans[0], dict) else spans[0]
         answers = [{"text": text, "span": [start, last + 1]} for text in answers or [found[0]["text"]]]
     return row if answers is None else row | {"answers": answers}
-
-
-def _transposed(value: Any) -> list[Any]:
-    """`datasets` stores a list of objects as an object of lists."""
-    if isinstance(value, dict) and all(isinstance(column, list) for column in value.values()):
-        columns = {name: column for name, column in value.items() if column}
-        return [dict(zip(columns, cells, strict=False)) for cells in zip(*columns.values(), strict=False)]
-    return [] if is_blank(value) else value if isinstance(value, list) else [value]
-
-
-def as_answers(cell: Any, start: Any, context: str) -> tuple[Answer, ...]:
-    """From a text, a list of texts, SQuAD's list of objects or the hub's object of lists. A blank is no answer."""
-    if isinstance(cell, str) and cell.strip()[:1] in ("[", "{") and cell.strip() not in context:
-        cell = parsed(cell)
-    answers = []
-    for item in _transposed(cell):
-        if isinstance(item, dict) and "text" not in item:
-            raise CellError(f'the answer {repr(item)[:40]} has no "text"')
-        given = item if isinstance(item, dict) else {"text": item, "answer_start": start}
-        if text := as_text(given["text"]).strip():
-            span = tuple(given["span"]) if "span" in given else _located(text, given.get("answer_start"), context)
-            answers.append(Answer(text, span if span and 0 <= span[0] < span[1] <= len(context) else None))
-    return tuple(answers)
 
 
 def exactly_placed(example: Example) -> Example:
@@ -85,7 +61,7 @@ def exactly_placed(example: Example) -> Example:
     context, answers = example.texts[1], []
     for text, span in example.target:
         if span and context[slice(*span)] != text:
-            span = _located(text, span[0], context) or span
+            span = located(text, span[0], context) or span
         answers.append(Answer(context[slice(*span)] if span else text, span))
     return replace(example, target=tuple(dict.fromkeys(answers)))
 
@@ -109,16 +85,3 @@ def write_squad(path: Path, examples: Iterable[Example]) -> None:
             article = {"title": str(number), "paragraphs": [{"context": context, "qas": list(map(entry, own))}]}
             file.write(f"{',' * bool(number)}\n{json.dumps(article)}")
         file.write("\n]}\n")
-
-
-def _located(text: str, start: Any, context: str) -> tuple[int, int] | None:
-    """Where the file says, or else the nearest place that has the text: offsets shift when a file is edited."""
-    stated = int(number) if (number := as_label(start) or "").isdecimal() else None
-    if stated is not None and context.startswith(text, stated):
-        return stated, stated + len(text)
-    words = r"\s+".join(map(re.escape, text.split()))
-    whole = rf"(?<!\w){words}(?!\w)"
-    for pattern in (whole, f"(?i){whole}", f"(?i){words}"):
-        if spans := [match.span() for match in re.finditer(pattern, context)]:
-            return min(spans, key=lambda span: abs(span[0] - (stated or 0)))
-    return None

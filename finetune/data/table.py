@@ -15,6 +15,7 @@ from multicourse.finetune.data.conll import conll_records, looks_like_conll
 from multicourse.finetune.data.names import USUAL
 from multicourse.finetune.data.settings import ReadingSettings
 from multicourse.finetune.data.squad import flattened
+from multicourse.finetune.kinds import tagging
 from multicourse.finetune.task.task import Task
 from multicourse.io.cells import as_label, is_blank, is_number
 from multicourse.io.legacy_encoding import guess_encoding
@@ -91,7 +92,7 @@ def _opened(path: Path, encoding: str | None, options: ReadingSettings, task: Ta
         kind = table_kind(file)
         is_text = kind in ("CSV", None)
         lines = [line for line in file.head_lines if line.strip()] if is_text else []
-        if lines and _is_conll(file, lines, (options.kind or (task and task.kind)) == "tagging", labelled):
+        if lines and _is_conll(file, lines, (options.kind or (task and task.kind)) == tagging.SPEC.name, labelled):
             return Table.from_reader(str(path), partial(_read_text, conll_records, path, encoding))
         if is_text and not labelled and _is_lines(file, lines, hints):
             return Table.from_reader(str(path), partial(_read_text, _line_records, path, encoding), is_grid=True)
@@ -122,11 +123,11 @@ def _opened(path: Path, encoding: str | None, options: ReadingSettings, task: Ta
     return headed
 
 
-def _is_conll(file: InputFile, lines: list[str], tagging: bool, labelled: bool) -> bool:
+def _is_conll(file: InputFile, lines: list[str], has_tags: bool, labelled: bool) -> bool:
     """Without B- and I- tags to go by, it takes a tagging task, and short lines in blocks."""
     most_fields = 4 if labelled or all("\t" in line for line in lines) else 1
     in_blocks = "\n\n" in file.head.strip() and all(len(line.split()) <= most_fields for line in lines)
-    return looks_like_conll(file) or (tagging and in_blocks and file.suffix != ".csv")
+    return looks_like_conll(file) or (has_tags and in_blocks and file.suffix != ".csv")
 
 
 def _is_lines(file: InputFile, lines: list[str], hints: Hints) -> bool:

@@ -14,9 +14,8 @@ from multicourse.finetune.data.settings import TrainingDataSettings
 from multicourse.finetune.task.examples import Example
 from multicourse.finetune.task.findings import Findings
 from multicourse.finetune.task.labels import found_labels, labels_of, shown
-from multicourse.finetune.task.metrics import has_entities
-from multicourse.finetune.task.subsets import by_query, hold_out
-from multicourse.finetune.task.task import METRICS, Task
+from multicourse.finetune.task.subsets import hold_out
+from multicourse.finetune.task.task import Task
 
 
 @dataclass(frozen=True)
@@ -55,12 +54,12 @@ def read_training_data(settings: TrainingDataSettings, task_name: str | None) ->
         dev = {}
     held_out = not dev
     if held_out:
-        _require_contrast(train, reader.task)
+        reader.task.spec.require_signal(train)
         train, dev["dev"] = hold_out(train, reader.task.kind, settings.dev_share)
         say(f"Holding out {len(dev['dev']):,} of the {len(train) + len(dev['dev']):,} rows as dev.")
-    _require_contrast(train, reader.task)
+    reader.task.spec.require_signal(train)
 
-    task = _completed(reader.task, train, dev["dev"], settings.metric)
+    task = reader.task.spec.completed(with_metric(reader.task, settings.metric), train, list(dev.values()))
     _report(task, train, dev["dev"], reader.findings)
     return TrainingData(task, train, dev, held_out, reader.findings)
 
@@ -70,49 +69,16 @@ def _labelled(examples: Sequence[Example]) -> list[Example]:
 
 
 def _learnable(examples: Sequence[Example], task: Task, findings: Findings) -> list[Example]:
-    kept = [example for example in examples if all(map(str.strip, example.texts))]
-    if task.kind == "qa":
-        lost = {at for at, row in enumerate(kept) if row.target and not any(answer.span for answer in row.target)}
-        fault = "with an answer that is not in the context, not trained on"
-        findings.about("answers_not_found", [kept[at] for at in sorted(lost)], fault)
-    elif task.kind == "ranking":
-        lost = {at for group in by_query(kept) if len({kept[at].target for at in group}) < 2 for at in group}
-        fault = "of queries that lack a relevant or an irrelevant candidate, not trained on"
-        findings.about("one_sided_queries", [kept[at] for at in sorted(lost)], fault)
-    else:
-        lost = set()
-    if len(lost) == len(kept):
+    with_text = [example for example in examples if all(map(str.strip, example.texts))]
+    if not (kept := task.spec.learnable(with_text, findings)):
         raise InputError(f"{examples[0].source} has no row to train on.")
-    return [example for at, example in enumerate(kept) if at not in lost]
-
-
-def _require_contrast(train: Sequence[Example], task: Task) -> None:
-    source = train[0].source
-    targets = set(labels_of(train)) if task.has_labels else {example.target for example in train}
-    if task.kind == "qa":
-        if targets == {()}:
-            raise InputError(f"{source} has no answers to learn from.")
-    elif len(targets) < 2:
-        raise InputError(f"Every row of {source} has the same label, {targets.pop()}. Training needs two or more.")
-    elif task.kind == "classification" and len(targets) > max(0.9 * len(train), 50):
-        raise InputError(
-            f"Nearly every row of {source} has a label of its own: {shown(sorted(targets)[:3])}, ... "
-            "Check --label-field, and write a quantity as a plain number."
-        )
-
-
-def _completed(task: Task, train: Sequence[Example], dev: Sequence[Example], metric: str | None) -> Task:
-    if task.kind == "qa" and not task.unanswerable:
-        task = task.replace(unanswerable=any(not example.target for example in (*train, *dev)))
-    if task.kind == "tagging" and not task.metrics and not has_entities(task.labels):
-        task = task.replace(metrics=["accuracy"])
-    return with_metric(task, metric)
+    return kept
 
 
 def with_metric(task: Task, metric: str | None) -> Task:
     """The task with `--metric` as its headline."""
-    if metric and metric not in METRICS[task.kind]:
-        raise InputError(f"--metric {metric}: the metrics of {task.kind} are {', '.join(METRICS[task.kind])}.")
+    if metric and metric not in task.spec.metrics:
+        raise InputError(f"--metric {metric}: the metrics of {task.kind} are {', '.join(task.spec.metrics)}.")
     return task.replace(metrics=list(dict.fromkeys([metric, *task.scored_by]))) if metric else task
 
 
@@ -123,11 +89,5 @@ def _report(task: Task, train: Sequence[Example], dev: Sequence[Example], findin
         if counts.keys().isdisjoint(labels_of(dev)):
             raise InputError(f"{dev[0].source} has none of the training labels, only {shown(found_labels(dev))}.")
         findings.unknown_labels(dev, list(counts), "train lacks")
-    if task.kind == "classification":
-        findings.doubtful_classes(train)
-    if task.kind == "regression":
-        targets = [example.target for example in train]
-        say(f"The numbers run from {min(targets):g} to {max(targets):g}.")
-    if task.unanswerable:
-        say(f"{sum(not example.target for example in train):,} of the training questions have no answer.")
+    task.spec.describe(task, train, findings)
     findings.overlap(train, dev)

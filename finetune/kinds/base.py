@@ -1,15 +1,23 @@
-"""What a kind of task must say about itself. Training, evaluating and predicting know nothing else of it."""
+"""The model's side of a kind of task: its inputs, its loss, and how its outputs become predictions.
+
+A kind is one module beside this, with a `KindSpec` as SPEC and a `Kind` as KIND. `score` and `vote` import these
+modules, so they import torch only inside the functions that need it.
+"""
+
+from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
-
-from torch import Tensor
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from multicourse.finetune.kinds.features import Feature, Featurizer
 from multicourse.finetune.task.examples import Example, Prediction
 from multicourse.finetune.task.findings import Findings
+from multicourse.finetune.task.kind import kind_module
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 IGNORED = -100  # torch's target for no loss
 
@@ -31,7 +39,15 @@ class Kind(ABC):
     usage: InferenceConfig
     labels: list[str] = field(default_factory=list)  # one for each of the model's outputs; two may share a name
 
+    # The network is trained on (target - mean) / spread, and saving folds both into its head.
+    mean: float = 0.0
+    spread: float = 1.0
+
     head: ClassVar[str] = "SequenceClassification"  # as in AutoModelFor...
+
+    def fit(self, train: Sequence[Example]) -> None:
+        """Take what is needed from the training examples, before any feature is made."""
+        return
 
     @abstractmethod
     def features(self, examples: Sequence[Example]) -> list[Feature]:
@@ -73,3 +89,24 @@ class Kind(ABC):
     def held_out_loss(self, examples: Sequence[Example], predictions: Sequence[Prediction]) -> float | None:
         """For a loss that is not a sum over single features."""
         return None
+
+
+class WholeText(Kind):
+    """One row of outputs for a text or a pair."""
+
+    def features(self, examples: Sequence[Example]) -> list[Feature]:
+        ids = self.encoder.ids(text for example in examples for text in example.texts)
+        return [
+            self.encoder.framed(number, *[next(ids) for _ in example.texts], target=self.target(example))
+            for number, example in enumerate(examples)
+        ]
+
+    @abstractmethod
+    def target(self, example: Example) -> Any: ...
+
+    def outputs(self, logits: Tensor, features: Sequence[Feature]) -> list[Any]:
+        return logits[:, 0].tolist()
+
+
+def kind_class(name: str) -> type[Kind]:
+    return kind_module(name).KIND

@@ -1,16 +1,18 @@
 """Model inputs: tokens in their template, long texts in windows, and rows padded into a batch."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from multicourse.errors import InputError
-from multicourse.models.tokenization import text_encoder
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 TEXTS_AT_ONCE = 512
 PROBE = 2**32 - 1  # an id that no vocabulary has
@@ -40,6 +42,8 @@ class Featurizer:
     """Tokenises texts, in which "[SEP]" is only text, and frames them as the model's own tokenizer would."""
 
     def __init__(self, tokenizer: Any, config: Any, seq_len: int) -> None:
+        from multicourse.models.tokenization import text_encoder
+
         self.seq_len, self.pad_id = seq_len, tokenizer.pad_token_id
         self.uses_types = "token_type_ids" in tokenizer.model_input_names and getattr(config, "type_vocab_size", 0) > 1
         self._backend = text_encoder(tokenizer)
@@ -80,6 +84,8 @@ class Featurizer:
 
     def padded(self, features: Sequence[Feature]) -> dict[str, Tensor]:
         """With no features, one row that counts for nothing: under ZeRO, every rank must run the model."""
+        import torch
+
         features = features or [self.framed(0, [])]
         lengths = np.array([len(feature.ids) for feature in features])
         places = np.arange(lengths.max())

@@ -1,22 +1,152 @@
 """Answers as spans of the context, which is read in overlapping windows. The opening token stands for no answer."""
 
+from __future__ import annotations
+
 import math
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
-from torch.nn import functional
 
+from multicourse.console import say
+from multicourse.errors import InputError
 from multicourse.finetune.kinds.base import Kind
 from multicourse.finetune.kinds.features import Feature, Tokens, windows
-from multicourse.finetune.task.examples import Example, Prediction
+from multicourse.finetune.task.examples import Answer, Example, Prediction
 from multicourse.finetune.task.findings import Findings
+from multicourse.finetune.task.kind import KindSpec, LabelColumn, Scores, TargetParser
+from multicourse.finetune.task.squad_scores import answer_scores
+from multicourse.finetune.task.task import Task
+from multicourse.io.cells import (
+    CellError,
+    as_label,
+    as_text,
+    is_blank,
+    parsed,
+)
+from multicourse.io.records import folded
+from multicourse.io.writers import unguarded
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
+QUESTIONS, CONTEXTS = ("question", "query"), ("context", "passage", "paragraph", "document", "text")
+ANSWERS = ("answers", "answer", "answer_text")
+FEWEST_ANSWERS = 20  # different ones, in a column of another name: fewer may be labels that the texts mention
 LONGEST_QUESTION = 64  # tokens
 NO_SPAN = -1e9  # the score of a window without text
+
+
+class AnsweringSpec(KindSpec):
+    head = "QuestionAnswering"
+    metrics, score_scale = ("f1", "exact"), 100
+    priority = 10
+    options = ("overlap", "max_answer_tokens", "threshold")
+    seq_len = 384
+    text_names, text_count = ("question", "context"), 2
+    text_columns, label_columns = (QUESTIONS, CONTEXTS), ANSWERS
+    has_answers = is_editable = is_votable = True
+
+    def recognises(self, column: LabelColumn) -> bool:
+        """Whether the labels are cut out of the second text."""
+        if len(column.text_names) != 2:
+            return False
+        name = folded(column.name)
+        pairs = [(cell, texts[1]) for cell, texts in zip(column.cells, column.texts, strict=True) if not is_blank(cell)]
+        if name == "answers" or any(isinstance(cell, dict) for cell, _ in pairs):
+            return True
+        inside = [str(cell) for cell, context in pairs if str(cell).strip().casefold() in str(context).casefold()]
+        return len(inside) > 0.7 * len(pairs) and (name in ANSWERS or len(set(inside)) > FEWEST_ANSWERS)
+
+    def target_parser(self, column: LabelColumn) -> TargetParser:
+        def parse(cell: Any, example: Example, row: Mapping[str, Any]) -> tuple[Answer, ...]:
+            cells = {folded(name): value for name, value in row.items()}
+            return as_answers(cell, cells.get("answer_start", cells.get("start")), example.texts[1])
+
+        return parse
+
+    def prediction_parser(self, column: LabelColumn) -> TargetParser:
+        return lambda cell, *_: unguarded(as_text(cell))
+
+    def split_texts(self, example: Example) -> Sequence[str]:
+        return example.texts[1:]
+
+    def learnable(self, examples: Sequence[Example], findings: Findings) -> list[Example]:
+        def is_lost(example: Example) -> bool:
+            return bool(example.target) and not any(answer.span for answer in example.target)
+
+        fault = "with an answer that is not in the context, not trained on"
+        findings.about("answers_not_found", list(filter(is_lost, examples)), fault)
+        return [example for example in examples if not is_lost(example)]
+
+    def require_signal(self, train: Sequence[Example]) -> None:
+        if not any(example.target for example in train):
+            raise InputError(f"{train[0].source} has no answers to learn from.")
+
+    def completed(self, task: Task, train: Sequence[Example], dev: Sequence[Sequence[Example]]) -> Task:
+        lacks_answer = any(not example.target for examples in (train, *dev) for example in examples)
+        return task.replace(unanswerable=bool(task.unanswerable) or lacks_answer)
+
+    def describe(self, task: Task, train: Sequence[Example], findings: Findings) -> None:
+        if task.unanswerable:
+            say(f"{sum(not example.target for example in train):,} of the training questions have no answer.")
+
+    def output_names(self, labels: Sequence[str]) -> list[str]:
+        return ["start", "end"]
+
+    def scores(self, task: Task, examples: Sequence[Example], predictions: Sequence[Prediction]) -> Scores:
+        abstains = bool(task.unanswerable) or any(not example.target for example in examples)
+        return answer_scores(examples, predictions, abstains=abstains)
+
+    def shown_metrics(self, scores: Iterable[str]) -> list[str]:
+        return ["exact", "f1"]
+
+    def baseline(self, examples: Sequence[Example]) -> tuple[str, str] | None:
+        return ("abstaining", "") if any(not example.target for example in examples) else None
+
+    def output_columns(self, labels: Sequence[str]) -> dict[str, type]:
+        return {"prediction": str, "confidence": float, "start": int, "end": int, "no_answer_score": float}
+
+    def target_columns(self, target: Any) -> dict[str, Any]:
+        return {"answers": [answer.text for answer in target]}
+
+
+def transposed(value: Any) -> list[Any]:
+    """`datasets` stores a list of objects as an object of lists."""
+    if isinstance(value, dict) and all(isinstance(column, list) for column in value.values()):
+        columns = {name: column for name, column in value.items() if column}
+        return [dict(zip(columns, cells, strict=False)) for cells in zip(*columns.values(), strict=False)]
+    return [] if is_blank(value) else value if isinstance(value, list) else [value]
+
+
+def as_answers(cell: Any, start: Any, context: str) -> tuple[Answer, ...]:
+    """From a text, a list of texts, SQuAD's list of objects or the hub's object of lists. A blank is no answer."""
+    if isinstance(cell, str) and cell.strip()[:1] in ("[", "{") and cell.strip() not in context:
+        cell = parsed(cell)
+    answers = []
+    for item in transposed(cell):
+        if isinstance(item, dict) and "text" not in item:
+            raise CellError(f'the answer {repr(item)[:40]} has no "text"')
+        given = item if isinstance(item, dict) else {"text": item, "answer_start": start}
+        if text := as_text(given["text"]).strip():
+            span = tuple(given["span"]) if "span" in given else located(text, given.get("answer_start"), context)
+            answers.append(Answer(text, span if span and 0 <= span[0] < span[1] <= len(context) else None))
+    return tuple(answers)
+
+
+def located(text: str, start: Any, context: str) -> tuple[int, int] | None:
+    """Where the file says, or else the nearest place that has the text: offsets shift when a file is edited."""
+    stated = int(number) if (number := as_label(start) or "").isdecimal() else None
+    if stated is not None and context.startswith(text, stated):
+        return stated, stated + len(text)
+    words = r"\s+".join(map(re.escape, text.split()))
+    whole = rf"(?<!\w){words}(?!\w)"
+    for pattern in (whole, f"(?i){whole}", f"(?i){words}"):
+        if spans := [match.span() for match in re.finditer(pattern, context)]:
+            return min(spans, key=lambda span: abs(span[0] - (stated or 0)))
+    return None
 
 
 class Span(NamedTuple):
@@ -49,21 +179,25 @@ class Answering(Kind):
 
     def check(self, examples: Sequence[Example], features: Sequence[Feature], findings: Findings) -> None:
         longest = self.usage.max_answer_tokens
-        fitting = {own.example for own in features if own.target[0] and own.target[1] - own.target[0] < longest}
+        fitting = {row.example for row in features if row.target[0] and row.target[1] - row.target[0] < longest}
         long = [example for number, example in enumerate(examples) if example.target and number not in fitting]
         fault = f"with an answer of over --max-answer-tokens {longest}, or that no window of --seq-len holds whole"
         findings.about("long_answers", long, fault)
 
     def logits(self, output: Any) -> Tensor:
+        import torch
+
         return torch.stack([output.start_logits, output.end_logits], dim=-1)
 
     def loss(self, logits: Tensor, features: Sequence[Feature]) -> Tensor:
         """Padding is left out of the softmax, or the loss would depend on the rest of the batch."""
+        import torch
+
         lengths = torch.tensor([len(feature.ids) for feature in features], device=logits.device)
         padding = torch.arange(logits.shape[1], device=logits.device) >= lengths[:, None]
         targets = torch.tensor([feature.target for feature in features], dtype=torch.long, device=logits.device)
         masked = logits.masked_fill(padding[..., None], -math.inf)
-        return functional.cross_entropy(masked, targets.view(-1, 2), reduction="sum") / 2
+        return torch.nn.functional.cross_entropy(masked, targets.view(-1, 2), reduction="sum") / 2
 
     def outputs(self, logits: Tensor, features: Sequence[Feature]) -> list[Any]:
         spans = []
@@ -79,7 +213,7 @@ class Answering(Kind):
         self, examples: Sequence[Example], features: Sequence[Feature], outputs: Sequence[Any]
     ) -> list[Prediction]:
         by_example = groupby(zip(features, outputs, strict=True), lambda pair: pair[0].example)
-        return [self._prediction(examples[number].texts[1], list(own)) for number, own in by_example]
+        return [self._prediction(examples[number].texts[1], list(read)) for number, read in by_example]
 
     def _prediction(self, context: str, read: list[tuple[Feature, Span]]) -> Prediction:
         """A question has no answer only if no window has one, so the lowest of their scores for that counts."""
@@ -119,3 +253,6 @@ def _answer_tokens(example: Example, context: Tokens) -> tuple[int, int] | None:
     first = int(np.searchsorted(context.offsets[:, 1], span[0], side="right"))
     last = int(np.searchsorted(context.offsets[:, 0], span[1], side="left")) - 1
     return (first, last) if first <= last else None
+
+
+SPEC, KIND = AnsweringSpec(), Answering

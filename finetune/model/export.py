@@ -10,7 +10,6 @@ from safetensors import SafetensorError
 
 from multicourse.errors import InputError, MulticourseError, first_line
 from multicourse.finetune.kinds.base import Kind
-from multicourse.finetune.kinds.sentences import Regression
 from multicourse.finetune.model.heads import Head, SavedHeads, form_of
 from multicourse.finetune.model.networks import body_fingerprint, longest_input, rescale_output
 from multicourse.finetune.model.task_model import write_record
@@ -89,7 +88,7 @@ def export_model(
     summary: Mapping[str, Any],
     evaluation: Metrics,
 ) -> None:
-    if isinstance(kind, Regression):
+    if task.spec.has_scale:
         rescale_output(network, kind.spread, kind.mean)
     abstains, is_stock = kind.usage.threshold is not None, form_of(network) == "stock"
     card = CARD.format(

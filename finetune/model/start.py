@@ -2,18 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from statistics import fmean, pstdev
 from typing import Any
 
 from multicourse.errors import InputError
-from multicourse.finetune.kinds.base import Kind
+from multicourse.finetune.kinds.base import Kind, kind_class
 from multicourse.finetune.kinds.features import Featurizer
-from multicourse.finetune.kinds.sentences import Regression
 from multicourse.finetune.model.export import SourceModel
 from multicourse.finetune.model.heads import Form, Head, SavedHeads, new_network
 from multicourse.finetune.model.networks import NEW_HEAD_SPREAD, output_layer, renew_output, rescale_output
 from multicourse.finetune.model.settings import WindowSettings
-from multicourse.finetune.model.task_model import KINDS, inference_config
+from multicourse.finetune.model.task_model import inference_config
 from multicourse.finetune.task.examples import Example
 from multicourse.finetune.task.labels import label_positions, shown
 from multicourse.finetune.task.task import Task
@@ -25,10 +23,8 @@ FARTHEST_MEAN, WIDEST_SCALE = 10, 100
 def training_kind(settings: WindowSettings, task: Task, train: Sequence[Example], origin: SourceModel) -> Kind:
     usage = inference_config(settings, task, None, origin.config, origin.tokenizer)
     usage = replace(usage, threshold=0.0 if task.unanswerable else None)
-    kind = KINDS[task.kind](Featurizer(origin.tokenizer, origin.config, usage.seq_len), usage, list(task.labels))
-    if isinstance(kind, Regression):
-        targets = [example.target for example in train]
-        kind.mean, kind.spread = fmean(targets), pstdev(targets) or 1.0
+    kind = kind_class(task.kind)(Featurizer(origin.tokenizer, origin.config, usage.seq_len), usage, list(task.labels))
+    kind.fit(train)
     return kind
 
 
@@ -38,11 +34,11 @@ def saved_head(origin: SourceModel, task: Task, asked: str | None = None) -> Hea
     if (asked == NEW and NEW not in saved.heads) or not (head := saved.chosen(origin.location, asked, task.name)):
         return None
     known = [place for place in label_positions(task.outputs, head.task.outputs) if place is not None]
-    if KINDS[head.task.kind].head != KINDS[task.kind].head or head.task.has_labels != task.has_labels:
+    if head.task.spec.head != task.spec.head or head.task.has_labels != task.has_labels:
         fault = f"is for {head.task.kind}, and the task is {task.kind}"
     elif head.form == "san" and len(task.text) != 2:
         fault = "reads a pair of texts, and the task has one"
-    elif task.kind == "regression" and not asked and head.task.name != task.name:
+    elif task.spec.has_scale and not asked and head.task.name != task.name:
         fault = "is for another quantity"
     elif not known or not (asked or len(known) == len(task.outputs) == len(head.task.outputs)):
         fault = f"has the labels {shown(head.task.labels)}, and the task {shown(task.labels)}"
@@ -59,9 +55,10 @@ def first_network(
     """The network, and whether its head is trained. `form` is that of a new one, which torch's seed decides."""
     form = head.form if head else form
     network, is_trained = new_network(origin.location, form, kind.head, task.outputs, origin.tokenizer, dropout)
+    network.config.problem_type = task.spec.problem_type()
     if head:
         head.copy_into(network, task.outputs)
-    if (head or is_trained) and isinstance(kind, Regression):
+    if (head or is_trained) and task.spec.has_scale:
         rescale_output(network, 1 / kind.spread, -kind.mean / kind.spread)
         if _is_in_other_units(output_layer(network)):
             renew_output(network)

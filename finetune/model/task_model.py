@@ -9,11 +9,8 @@ import torch
 from torch import Tensor
 
 from multicourse.errors import InputError, MulticourseError, first_line
-from multicourse.finetune.kinds.base import InferenceConfig, Kind
+from multicourse.finetune.kinds.base import InferenceConfig, Kind, kind_class
 from multicourse.finetune.kinds.features import Feature, Featurizer
-from multicourse.finetune.kinds.qa import Answering
-from multicourse.finetune.kinds.sentences import Classification, Ranking, Regression
-from multicourse.finetune.kinds.tagging import Tagging
 from multicourse.finetune.model.heads import Head, SavedHeads, new_network
 from multicourse.finetune.model.networks import (
     auto_class,
@@ -26,8 +23,9 @@ from multicourse.finetune.model.networks import (
 )
 from multicourse.finetune.model.settings import WindowSettings
 from multicourse.finetune.task.examples import Example, Prediction
+from multicourse.finetune.task.kind import KIND_NAMES, KindName, KindSpec, kind_spec, kind_specs
 from multicourse.finetune.task.labels import shown
-from multicourse.finetune.task.task import KindName, Task
+from multicourse.finetune.task.task import Task
 from multicourse.io.atomic import DamagedFileError, read_versioned_json, write_json
 from multicourse.models.loading import TASK_RECORD, load_any_config, load_model, locate, model_file
 from multicourse.models.tokenization import load_tokenizer
@@ -36,14 +34,7 @@ from multicourse.train.hardware import autocast, emulated_matmul, keep_freed_mem
 from multicourse.train.stage import moved
 
 FORMAT = 1
-KINDS: dict[KindName, type[Kind]] = {
-    "classification": Classification,
-    "regression": Regression,
-    "ranking": Ranking,
-    "tagging": Tagging,
-    "qa": Answering,
-}
-USUAL_LENGTH, USUAL_QA_LENGTH = 512, 384
+KINDS = {name: kind_class(name) for name in KIND_NAMES}
 BATCH_TOKENS = {"cpu": 2048, "cuda": 32768}
 
 
@@ -67,13 +58,13 @@ class SavedModel:
         usage: InferenceConfig | None
         if chosen := beside.chosen(location, head, name):
             task, usage = chosen.task, chosen.usage
-            config = labelled_config(location, KINDS[task.kind].head, task.outputs)
+            config = labelled_config(location, task.spec.head, task.outputs)
         elif beside.heads:
             raise InputError(f"{location} has heads for {shown(list(beside.heads))}. Choose one with --head.")
         else:
-            task, usage = _saved(folder) or (Task(name="task", kind=_kind_of(config, location)), None)
+            task, usage = _saved(folder) or (Task(name="task", kind=_kinds_of(config, location)[-1].name), None)
         if kind and kind != task.kind:
-            if {kind, task.kind} != {"regression", "ranking"}:  # both give one number
+            if not _have_same_outputs(kind_spec(kind), task.spec):
                 raise InputError(f"{location} is a model for {task.kind}, and the task is {kind}.")
             task = Task(name=task.name, kind=kind)
         return SavedModel(location, config, load_tokenizer(folder), task, usage, chosen)
@@ -82,8 +73,13 @@ class SavedModel:
     def labels(self) -> list[str]:
         return output_names(self.config) if self.task.has_labels else []
 
+    @property
+    def possible_kinds(self) -> list[KindSpec]:
+        """Someone else's model may serve several: one number may be a quantity, or a score to rank by."""
+        return [self.task.spec] if self.usage else _kinds_of(self.config, self.location)
+
     def load(self, usage: InferenceConfig, labels: Sequence[str], precision: str, cluster: Cluster) -> "TaskModel":
-        kind = KINDS[self.task.kind](Featurizer(self.tokenizer, self.config, usage.seq_len), usage, list(labels))
+        kind = kind_class(self.task.kind)(Featurizer(self.tokenizer, self.config, usage.seq_len), usage, list(labels))
         network = self._network(kind.head)
         keep_output_exact(network)
         if cluster.device.type == "cpu":
@@ -120,8 +116,8 @@ class TaskModel:
         work, done = sum(len(features[at].ids) for batch in batches for at in batch), 0
         for batch in filter(None, batches):
             rows = [features[at] for at in batch]
-            with autocast(self.precision, cluster.device), emulated_matmul(self.precision, cluster.device):
-                logits = logits_of(self.network, self.kind, moved(self.kind.encoder.padded(rows), cluster.device), rows)
+            with emulated_matmul(self.precision, cluster.device):
+                logits = self._logits(rows)
             if not logits.isfinite().all():
                 raise MulticourseError(f"The model's outputs are not finite in {self.precision}. Try --precision fp32.")
             outputs |= zip(batch, self.kind.outputs(logits, rows), strict=True)
@@ -131,6 +127,23 @@ class TaskModel:
         outputs = cluster.merged(outputs)
         predictions = self.kind.predictions(examples, features, [outputs[at] for at in range(len(features))])
         return predictions, cut_examples(features)
+
+    def backward(self, examples: Sequence[Example], candidates: int = 32) -> float:
+        """Add the gradient of the examples' mean loss to the network's, and return that loss. One process."""
+        kind, device = self.kind, self.cluster.device
+        units = [kind.drawn(unit, candidates, 0) for unit in kind.units(examples, kind.features(examples))]
+        count, total = max(sum(map(kind.count, units)), 1), 0.0
+        for features in unit_batches(units, None, BATCH_TOKENS[device.type] // 4):  # gradients need more memory
+            with emulated_matmul(self.precision, device):
+                loss = kind.loss(self._logits(features), features) / count
+                loss.backward()
+            total += loss.item()
+        return total
+
+    def _logits(self, features: Sequence[Feature]) -> Tensor:
+        device = self.cluster.device
+        with autocast(self.precision, device):
+            return logits_of(self.network, self.kind, moved(self.kind.encoder.padded(features), device), features)
 
 
 def logits_of(network: Any, kind: Kind, inputs: dict[str, Tensor], features: Sequence[Feature]) -> Tensor:
@@ -173,7 +186,7 @@ def inference_config(
     limit = longest_input(config, tokenizer)
     if settings.seq_len and settings.seq_len > limit:
         raise InputError(f"--seq-len {settings.seq_len} is more than the {limit} tokens that the model takes.")
-    usual = task.seq_len or (USUAL_QA_LENGTH if task.kind == "qa" else USUAL_LENGTH)
+    usual = task.seq_len or task.spec.seq_len
     asked = settings.model_dump(include=set(WindowSettings.model_fields), exclude_none=True)
     return replace(saved or InferenceConfig(min(usual, limit)), **asked, bounds=task.bounds)
 
@@ -193,10 +206,21 @@ def _saved(folder: str) -> tuple[Task, InferenceConfig] | None:
         raise DamagedFileError(f"{found} is damaged ({first_line(error)}).") from None
 
 
-def _kind_of(config: Any, location: str) -> KindName:
-    if getattr(config, "problem_type", None) == "multi_label_classification":
-        raise InputError(f"{location} gives several labels for a text, and only one is supported.")
-    for name, kind in KINDS.items():
-        if has_head(config, kind.head):
-            return "regression" if name == "classification" and config.num_labels == 1 else name
-    raise InputError(f"{location} has no head for a task. Train one with `multicourse finetune --model {location}`.")
+def has_task_head(config: Any) -> bool:
+    return any(has_head(config, spec.head) for spec in kind_specs())
+
+
+def _kinds_of(config: Any, location: str) -> list[KindSpec]:
+    if not has_task_head(config):
+        raise InputError(
+            f"{location} has no head for a task. Train one with `multicourse finetune --model {location}`."
+        )
+    if found := [spec for spec in kind_specs() if has_head(config, spec.head) and spec.recognises_model(config)]:
+        return found
+    raise InputError(
+        f"{location} is a model for {config.problem_type} with {config.num_labels} outputs, which no --kind is."
+    )
+
+
+def _have_same_outputs(one: KindSpec, other: KindSpec) -> bool:
+    return (one.head, one.problem_type()) == (other.head, other.problem_type())

@@ -12,6 +12,7 @@ from multicourse.finetune.predict.inference import described, running
 from multicourse.finetune.predict.settings import EvaluateSettings
 from multicourse.finetune.task.examples import Example, Prediction
 from multicourse.finetune.task.findings import Findings
+from multicourse.finetune.task.kind import require_applicable
 from multicourse.finetune.task.labels import found_labels, match_outputs, renamed
 from multicourse.finetune.task.metrics import result
 from multicourse.finetune.task.subsets import sample
@@ -40,15 +41,20 @@ def evaluate_model(settings: EvaluateSettings) -> dict[str, Any]:
         if out:
             ready.cluster.on_main(lambda: write_all(out, examples, predictions))
     facts = {"precision": ready.precision, "world_size": ready.cluster.size, "data": findings}
-    threshold = {"threshold": ready.kind.usage.threshold} if task.kind == "qa" else {}
+    threshold = {"threshold": ready.kind.usage.threshold} if task.spec.has_answers else {}
     return {"task": task.name, "kind": task.kind} | result(task, examples, predictions) | threshold | facts
 
 
 def read_eval_set(settings: EvaluateSettings) -> EvalSet:
     given = given_task(settings.task)
     model = described(settings, given, settings.kind)
-    reader = LabelledReader(settings, given or model.task.as_hint(), declared=given is not None)
+    is_open = not (given or settings.kind) and len(model.possible_kinds) > 1
+    hint = given or (None if is_open else model.task.as_hint())
+    reader = LabelledReader(settings, hint, declared=bool(given), model_labels=model.labels, kinds=model.possible_kinds)
     examples = reader.chosen(settings)
+    require_applicable(settings, reader.task.spec)
+    if is_open:
+        model = described(settings, None, reader.task.kind)
     if settings.sample:
         labelled = [example for example in examples if example.target is not None]
         examples = sample(labelled, reader.task.kind, settings.seed, settings.sample)
@@ -59,7 +65,7 @@ def read_eval_set(settings: EvaluateSettings) -> EvalSet:
         reader.findings.unknown_labels(examples, labels, "the model lacks")
         if not reader.declares_labels and len(set(labels)) > 1:
             task = task.replace(labels=list(dict.fromkeys(labels)))
-    if task.kind == "qa":
+    if task.spec.has_answers:
         task = task.replace(unanswerable=bool(given and given.unanswerable) or any(not row.target for row in examples))
     return EvalSet(model, task, labels, examples, reader.findings)
 

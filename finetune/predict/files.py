@@ -9,18 +9,11 @@ from typing import Any
 
 from multicourse.errors import InputError
 from multicourse.finetune.task.examples import Example, Prediction
-from multicourse.finetune.task.metrics import has_entities
+from multicourse.finetune.task.kind import kind_spec
 from multicourse.io.atomic import new_file, require_free
 from multicourse.io.records import folded
 from multicourse.io.writers import as_text, require_writable, table_writer
 
-ADDED: dict[str, dict[str, type]] = {
-    "classification": {"prediction": str, "confidence": float},
-    "regression": {"prediction": float},
-    "ranking": {"prediction": float},
-    "tagging": {"words": list, "prediction": list, "entities": list},
-    "qa": {"prediction": str, "confidence": float, "start": int, "end": int, "no_answer_score": float},
-}
 BESIDE_ANSWERS = {"confidence": "confidences", "no_answer_score": "no-answer"}
 
 Row = Mapping[str, Any]
@@ -42,7 +35,7 @@ class PredictionFile:
 
     @property
     def is_official(self) -> bool:
-        return self.kind == "qa" and self.path.suffix.lower() == ".json"
+        return kind_spec(self.kind).has_answers and self.path.suffix.lower() == ".json"
 
     @property
     def paths(self) -> list[Path]:
@@ -79,9 +72,9 @@ class PredictionFile:
 
     @contextmanager
     def _table(self) -> Iterator[Write]:
-        added = {name: own for name, own in ADDED[self.kind].items() if name != "entities" or has_entities(self.labels)}
-        chances = [f"probability_{label}" for label in dict.fromkeys(self.labels) if self.with_probabilities]
-        added |= dict.fromkeys(chances, float)
+        added = kind_spec(self.kind).output_columns(self.labels)
+        probabilities = [f"probability_{label}" for label in dict.fromkeys(self.labels) if self.with_probabilities]
+        added |= dict.fromkeys(probabilities, float)
         names = {}
         for column in self._columns:  # one that has a name of ours is kept, under another
             names[column] = column
@@ -93,10 +86,10 @@ class PredictionFile:
 
         def completed(row: Row, prediction: Prediction) -> dict[str, Any]:
             cells = {"prediction": prediction.value, **prediction.details}
-            cells |= zip(chances, prediction.probabilities.tolist() if chances else (), strict=True)
+            cells |= zip(probabilities, prediction.probabilities.tolist() if probabilities else (), strict=True)
             return {names[column]: value for column, value in row.items()} | {name: cells[name] for name in added}
 
-        with table_writer(self.path, columns | {name: {own} for name, own in added.items()}) as write:
+        with table_writer(self.path, columns | {name: {type_} for name, type_ in added.items()}) as write:
             yield lambda rows, _, predictions: write(list(map(completed, rows, predictions)))
 
     @contextmanager
@@ -126,7 +119,5 @@ def question_id(example: Example, position: int) -> str:
 
 def row_of(example: Example, kind: str) -> dict[str, Any]:
     """An example, for a file that shows it beside its prediction."""
-    names = {"qa": ("question", "context"), "ranking": ("query", "candidate")}.get(kind, ("text", "text_pair"))
-    target = {"answers": [answer.text for answer in example.target]} if kind == "qa" else {"label": example.target}
-    identity = {} if example.id is None else {"id": example.id}
-    return identity | dict(zip(names, example.texts, strict=False)) | target
+    spec, identity = kind_spec(kind), {} if example.id is None else {"id": example.id}
+    return identity | dict(zip(spec.text_names, example.texts, strict=False)) | spec.target_columns(example.target)

@@ -7,7 +7,8 @@ from dataclasses import replace
 from multicourse.finetune.kinds.base import InferenceConfig
 from multicourse.finetune.model.task_model import SavedModel, TaskModel, inference_config
 from multicourse.finetune.predict.settings import InferenceSettings
-from multicourse.finetune.task.task import KindName, Task
+from multicourse.finetune.task.kind import KindName
+from multicourse.finetune.task.task import Task
 from multicourse.train.cluster import join_cluster
 from multicourse.train.hardware import choose_precision, explaining_memory_errors, local_device
 

@@ -17,6 +17,7 @@ from multicourse.finetune.predict.inference import described, running
 from multicourse.finetune.predict.settings import PredictSettings
 from multicourse.finetune.task.examples import Example
 from multicourse.finetune.task.findings import Findings
+from multicourse.finetune.task.kind import require_applicable
 from multicourse.finetune.task.labels import match_outputs, renamed
 from multicourse.io.text import refuse
 
@@ -32,16 +33,15 @@ def predict_file(settings: PredictSettings) -> dict[str, Any]:
     task, labels = given or model.task.as_hint(), renamed(model.labels, settings.label_map)
     if given and given.labels:
         labels = match_outputs(labels, given.labels, declared=True)
-    if settings.probabilities and task.kind != "classification":
-        raise InputError(f"--probabilities is for classification, and this is a model for {task.kind}.")
+    require_applicable(settings, task.spec)
     out = PredictionFile(Path(settings.out).expanduser(), task.kind, labels, settings.probabilities)
     out.require_free(settings.overwrite, settings.input)
 
     table = open_file(settings.input, settings, task, labelled=False)
-    columns = find_columns(table, settings, task, task.kind, labelled=False)
-    reader, findings = ExampleReader(table, columns, task.kind), Findings()
+    columns = find_columns(table, settings, task, task.spec, labelled=False)
+    reader, findings = ExampleReader(table.name, columns, task.spec, task), Findings()
     _look_through(table, reader, out, findings)
-    size_and_header = counted(out.rows, "row") + " and no header" * (not table.has_header)
+    size_and_header = counted(out.rows, "row") + ("" if table.has_header else " and no header")
     say(f"{table.name}: {size_and_header}. Text: {', '.join(columns.text)}.")
 
     with (
@@ -72,7 +72,7 @@ def _look_through(table: Table, reader: ExampleReader, out: PredictionFile, find
         if table.is_grid:
             blank += max(record.line - next_line, 0)
             next_line = record.line + 1 + sum(str(value).count("\n") for value in record.values.values())
-        example = reader.unlabelled(record)
+        example = reader.example(record)
         out.expect(record.values, example)
         if not all(map(str.strip, example.texts)):
             empty, first = empty + 1, first or example.place
@@ -86,7 +86,7 @@ def _chunks(table: Table, reader: ExampleReader) -> Iterator[tuple[list[Row], li
     characters = 0
     for record in table.read(refuse):
         rows.append(record.values)
-        examples.append(reader.unlabelled(record))
+        examples.append(reader.example(record))
         characters += sum(len(value) for value in record.values.values() if isinstance(value, str | list))
         if len(rows) == CHUNK_ROWS or characters > CHUNK_CHARACTERS:
             yield rows, examples

@@ -9,16 +9,17 @@ from multicourse.errors import InputError
 from multicourse.finetune.data import names
 from multicourse.finetune.data.labelled import LabelledReader, given_task
 from multicourse.finetune.data.names import named
-from multicourse.finetune.data.reading import as_tags, cell
+from multicourse.finetune.data.reading import cell
 from multicourse.finetune.data.settings import ReadingSettings
 from multicourse.finetune.data.table import Table, open_file
 from multicourse.finetune.predict.settings import ScoreSettings
 from multicourse.finetune.task.examples import Example, Prediction
 from multicourse.finetune.task.findings import Findings
+from multicourse.finetune.task.kind import LabelColumn, TargetParser
 from multicourse.finetune.task.labels import found_labels, labels_of, respelled, shown
 from multicourse.finetune.task.metrics import result
 from multicourse.finetune.task.task import Task
-from multicourse.io.cells import CellError, as_label, as_number, as_text, decimal_mark
+from multicourse.io.cells import CellError, as_label, decimal_mark
 from multicourse.io.records import Record, folded, listing
 from multicourse.io.text import refuse
 from multicourse.io.writers import unguarded
@@ -37,9 +38,11 @@ def score_predictions(settings: ScoreSettings) -> dict[str, Any]:
 
     pairs = [(example, guess) for example, guess in zip(examples, guesses, strict=True) if example.target is not None]
     cells = [guess.target for _, guess in pairs if guess]
-    # The predictions need not be written as the data is.
-    mark = decimal_mark(cells, "auto") or decimal_mark(cells, settings.decimal)
-    read = [guess and _read(guess, example, task, mark) for example, guess in pairs]
+    # The predictions need not have the data's decimal mark.
+    decimal = "auto" if decimal_mark(cells, "auto") else settings.decimal
+    column = LabelColumn(table.name, "prediction", cells, decimal=decimal, known=task.labels, is_kind_stated=True)
+    parse = task.spec.prediction_parser(column)
+    read = [guess and _read(guess, example, task, parse) for example, guess in pairs]
     if task.has_labels:
         read = [*_in_the_tasks_spelling(list(filter(None, read)), task, reader)]
     predictions = [Prediction(guess and guess.target) for guess in read]
@@ -59,7 +62,7 @@ def _guesses(table: Table, task: Task, asked: str | None) -> list[Example]:
     text = named([name for name in others if name != column], *(task.text[0] if task.text else ()), "text")
     return [
         Example(
-            (str(cell(values, text)),) * bool(text),
+            (str(cell(values, text)),) if text else (),
             cell(values, column),
             table.name,
             line,
@@ -78,12 +81,12 @@ def with_lone_header(table: Table, records: list[Record]) -> list[Record]:
     """In a file with a label on each line, what was taken for a header is the first."""
     name, *others = table.columns
     is_label = not others and table.has_header and folded(name) not in LONE_HEADERS
-    return [Record(1, {name: name})] * is_label + records
+    return [Record(1, {name: name}), *records] if is_label else records
 
 
 def prediction_column(table: Table, columns: list[str], text: Sequence[Sequence[str]], asked: str | None) -> str:
     """A column called `label` may be the truth, so it counts only where nothing else could be the prediction."""
-    texts = {folded(name) for own in (*text, *names.TEXTS, *names.PAIRS) for name in own}
+    texts = {folded(name) for group in (*text, *names.TEXTS, *names.PAIRS) for name in group}
     others = [column for column in columns if folded(column) not in texts] or columns
     column = named(columns, asked) if asked else named(columns, *COLUMNS) or (others[0] if len(others) == 1 else None)
     if column is None:
@@ -108,16 +111,16 @@ def _aligned(
     if has_ids and len(by_id) < len(guesses):
         ((twice, _),) = Counter(guess.id for guess in guesses).most_common(1)
         raise InputError(f"{source} has the id {twice} twice.")
-    if has_ids and task.kind == "qa":
-        missing = [example for example, own in zip(examples, ids, strict=True) if own not in by_id]
+    if has_ids and task.spec.has_answers:
+        missing = [example for example, key in zip(examples, ids, strict=True) if key not in by_id]
         if len(missing) == len(examples):
             raise InputError(f"None of the ids in {source} is that of a question in {examples[0].source}.")
         findings.about("missing_predictions", missing, "without a prediction, counted as wrong")
         extra = len(by_id.keys() - known)
         findings.add("extra_predictions", extra, f"{extra:,} predictions are for other questions, and were ignored.")
-        return [by_id.get(own) for own in ids]
+        return [by_id.get(key) for key in ids]
     if has_ids and by_id.keys() == known:
-        return [by_id[own] for own in ids]
+        return [by_id[key] for key in ids]
     return _in_order(examples, guesses, known if has_ids else set())
 
 
@@ -138,17 +141,12 @@ def _differ(written: str, original: str) -> bool:
     return bool(original.strip()) and original.split() not in (written.split(), unguarded(written).split())
 
 
-def _read(guess: Example, example: Example, task: Task, mark: str | None) -> Example:
-    if guess.texts and task.kind not in ("tagging", "qa") and _differ(guess.texts[0], example.texts[0]):
+def _read(guess: Example, example: Example, task: Task, parse: TargetParser) -> Example:
+    is_comparable = not (example.words or task.spec.has_answers)  # words may be listed, and answers go by id
+    if guess.texts and is_comparable and _differ(guess.texts[0], example.texts[0]):
         raise InputError(f"{guess.place} has another text than {example.place}. The rows should be in one order.")
-    value: Any
     try:
-        if task.kind == "qa":
-            value = unguarded(as_text(guess.target))
-        elif task.kind == "tagging":
-            value = as_tags(guess.target, len(example.words))
-        else:
-            value = as_label(guess.target) if task.has_labels else as_number(guess.target, mark)
+        value = parse(guess.target, example, {})
         if value is None:
             raise CellError("has no prediction")
     except CellError as error:

@@ -8,6 +8,7 @@ from multicourse.config.settings import Location, NamedValues, Settings, Several
 from multicourse.config.training import MOST_SEEDS, BatchSize, Precision, Seed
 from multicourse.finetune.data.settings import LabelledSettings, ReadingSettings
 from multicourse.finetune.model.settings import WindowSettings
+from multicourse.finetune.task.kind import kind_spec
 
 
 class InferenceSettings(WindowSettings):
@@ -86,8 +87,8 @@ class VoteSettings(ReadingSettings):
 
     @model_validator(mode="after")
     def _check_vote(self) -> Self:
-        if self.kind not in (None, "qa", "classification"):
-            raise ValueError(f"A vote is for --kind qa or classification, and not {self.kind}.")
+        if self.kind and not kind_spec(self.kind).is_votable:
+            raise ValueError(f"A vote is for labels and answers, and not for --kind {self.kind}.")
         if self.beside and not (self.task or self.data):
             raise ValueError("--beside is for comparing scores, so it needs --data or --task.")
         return self

@@ -81,8 +81,8 @@ def _inputs(run: Path, data: str | None) -> tuple[dict[str, tuple[Any, list[Exam
         task, folder = load_task(entry.task), run / ("mnli" if entry.task == "ax" else entry.task)
         try:
             (table,) = find_splits(task, data, options).open(entry.split)
-            reader = ExampleReader(table, find_columns(table, options, task, task.kind, labelled=False), task.kind)
-            examples = [reader.unlabelled(record) for record in table.read(refuse)]
+            reader = ExampleReader(table.name, find_columns(table, options, task, task.spec, labelled=False), task.spec)
+            examples = [reader.example(record) for record in table.read(refuse)]
             guesses = entry.task == "wnli" and not folder.exists()
             inputs[name] = None if guesses else SavedModel.open(str(folder), task.kind), examples
         except InputError as error:

@@ -12,9 +12,11 @@ from multicourse.errors import InputError
 from multicourse.finetune.data import names
 from multicourse.finetune.data.labelled import LabelledReader, given_task
 from multicourse.finetune.data.settings import ReadingSettings
+from multicourse.finetune.kinds import classification, qa
 from multicourse.finetune.predict.score import score_predictions
 from multicourse.finetune.predict.settings import ScoreSettings, VoteSettings
 from multicourse.finetune.predict.vote_members import Ballot, Voter, member_files, read_member, require_labels
+from multicourse.finetune.task.kind import kind_spec
 from multicourse.finetune.task.labels import shown
 from multicourse.finetune.task.squad_scores import normalised
 from multicourse.io.atomic import require_free, write_json
@@ -86,7 +88,11 @@ def vote_predictions(settings: VoteSettings) -> dict[str, Any]:
     else:
         _write_table(out, verdicts, cast, any(member.has_ids for member in members))
 
-    result = {"examples": len(ids), "members": list(map(str, files)), "kind": "qa" if is_qa else "classification"}
+    result = {
+        "examples": len(ids),
+        "members": list(map(str, files)),
+        "kind": (qa if is_qa else classification).SPEC.name,
+    }
     result |= {"agreement": _agreement(list(verdicts.values())), "missing": missing, "out": str(out)}
     return result | ({"metrics": _scored(out, settings, None), "others": scores} if is_scored else {})
 
@@ -98,10 +104,11 @@ def _is_qa(settings: VoteSettings, members: Sequence[Voter]) -> bool:
         reader = LabelledReader(settings, given_task(settings.task))
         with hushed():
             reader.chosen(ScoreSettings.load(**_scoring(settings), predictions=members[0].name))
-        if (kind := reader.task.kind) not in ("qa", "classification"):
+        kind = reader.task.kind
+        if not reader.task.spec.is_votable:
             raise InputError(f"The data is for {kind}, and a vote is for labels and answers.")
     if kind:
-        return kind == "qa"
+        return kind_spec(kind).has_answers
     if any(member.holds_answers for member in members):
         return True
     for member in members:

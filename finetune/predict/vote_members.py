@@ -12,13 +12,14 @@ from multicourse.finetune.data import names
 from multicourse.finetune.data.reading import cell
 from multicourse.finetune.data.settings import ReadingSettings
 from multicourse.finetune.data.table import Table, open_file
+from multicourse.finetune.kinds import qa
 from multicourse.finetune.predict.score import is_one_object, prediction_column, with_lone_header
 from multicourse.finetune.predict.settings import VoteSettings
 from multicourse.io.cells import CellError, are_quantities, as_label, as_list, as_number, as_text, decimal_mark
 from multicourse.io.text import refuse
 from multicourse.io.writers import unguarded
-from multicourse.runs.folder import SUMMARY, is_run
 
+SUMMARY = "summary.json"  # of a run. `runs.folder` has this name too, but imports torch
 FEW_LABELS = 20
 TAGS = re.compile(r"(?:(?:O|[BIESLU]-\S+) )+(?:O|[BIESLU]-\S+)")
 
@@ -41,7 +42,7 @@ def member_files(locations: Sequence[str]) -> list[Path]:
     """A fine-tuning run stands for its dev predictions, and one with several seeds for those of each."""
     files = []
     for path in (Path(location).expanduser() for location in locations):
-        if not is_run(path):
+        if not path.is_dir():
             files.append(path)
             continue
         summary = json.loads((path / SUMMARY).read_text(encoding="utf-8")) if (path / SUMMARY).is_file() else {}
@@ -100,7 +101,7 @@ def _of_table(name: str, table: Table, records: Sequence[Any], asked: str | None
         row = {title: own for title, own in values.items() if title not in (column, confidence)}
         ballots[key] = Ballot(_value(cell(values, column)), as_number(cell(values, confidence), mark), row)
     holds_answers = names.named(table.columns, "no_answer_score", "prediction_text", "answers") is not None
-    if names.named(table.columns, *names.QUESTIONS) and names.named(table.columns, *names.CONTEXTS):
+    if names.named(table.columns, *qa.QUESTIONS) and names.named(table.columns, *qa.CONTEXTS):
         holds_answers |= _are_answers([ballot.value for ballot in ballots.values()])
     return Voter(name, ballots, identity is not None, holds_answers)
 

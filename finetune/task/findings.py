@@ -1,6 +1,5 @@
 """What a user should know about their data. Each finding is a warning, and a count in the result."""
 
-from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -55,20 +54,6 @@ class Findings(dict[str, int]):
         seen = set(map(text_key, train))
         shared = [example for example in dev if text_key(example) in seen]
         self.about("overlap", shared, "in dev with the same text as in train, which flatters the score")
-
-    def doubtful_classes(self, train: Sequence[Example]) -> None:
-        counts = Counter(example.target for example in train)
-        lone = [example for example in train if counts[example.target] == 1]
-        self.about(
-            "lone_labels",
-            lone,
-            f"with a label that no other has, perhaps a slip: {shown([row.target for row in lone])}",
-        )
-        labels = defaultdict(set)
-        for example in train:
-            labels[text_key(example)].add(example.target)
-        torn = [example for example in train if len(labels[text_key(example)]) > 1]
-        self.about("conflicting_labels", torn, "with a text that is also there with another label")
 
 
 def text_key(example: Example) -> int:

@@ -2,13 +2,13 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from multicourse.console import warn
 from multicourse.errors import InputError, did_you_mean
 from multicourse.finetune.task.examples import Example
-from multicourse.io.cells import label_key
+from multicourse.io.cells import is_number, label_key
 
 NO_LABEL = ("-", "-1")  # in a task that does not have them as labels
 SYNONYMS = {
@@ -19,6 +19,7 @@ SYNONYMS = {
     "neg": "negative",
 }
 LABELS_SHOWN = 12
+LIST_SEPARATORS, NAME_SEPARATORS = "|;,", " /+&"  # the latter are also usual within one name
 
 
 def labels_of(examples: Iterable[Example]) -> Iterator[str]:
@@ -123,3 +124,30 @@ def shown(labels: Sequence[str]) -> str:
 
 def _meaning(label: str) -> str:
     return SYNONYMS.get(label_key(label), label_key(label))
+
+
+def joined_labels(labels: Collection[str]) -> str | None:
+    """One of a column's different labels that looks like several of the others, joined."""
+    alone = set(labels)
+    for separator in LIST_SEPARATORS + NAME_SEPARATORS:
+        split = {label: {part.strip() for part in label.split(separator)} - {""} for label in labels}
+        uses = Counter(part for parts in split.values() for part in parts)
+        for label, parts in split.items():
+            if len(parts) < 2 or is_number(label):
+                continue
+            is_list = separator in LIST_SEPARATORS and (parts & alone or all(uses[part] > 1 for part in parts))
+            if is_list or parts <= alone:
+                return label
+    return None
+
+
+def joined_numbers(labels: Sequence[str], column: str) -> str | None:
+    """One of a column's labels, such as 0,3, that may be two classes' numbers as well as a decimal."""
+    joined = [label for label in labels if not label.isdecimal()]
+    if not all(re.fullmatch(r"\d{1,4}(?:, ?(?:0|[1-9]\d{0,3}))+", label) for label in joined):
+        return None
+    are_halves = all(label.partition(",")[2] in ("0", "5") for label in joined)
+    are_thousands = all(re.fullmatch(r"\d{1,3}(?:,\d{3})+", label) for label in joined)
+    # Few measurements are whole numbers, but many rows have a single label.
+    is_likely = 3 * len(joined) <= 2 * len(labels) or label_key(column) in ("labels", "tags", "classes")
+    return joined[0] if is_likely and not (are_halves or are_thousands) else None

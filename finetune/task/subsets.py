@@ -7,6 +7,7 @@ import xxhash
 
 from multicourse.errors import InputError
 from multicourse.finetune.task.examples import COPY_MARK, Example
+from multicourse.finetune.task.kind import kind_spec
 
 Group = list[int]  # the positions of examples that stay together
 
@@ -19,16 +20,18 @@ def hold_out(examples: Sequence[Example], kind: str, share: float | None) -> tup
     So do an example's copies from `augment`.
     """
     share = share or (0.2 if len(examples) < FEW else min(0.1, MOST_HELD_OUT / len(examples)))
-    parts = {"qa": slice(1, 2), "ranking": slice(1)}.get(kind, slice(None))
+    spec = kind_spec(kind)
     firsts: dict[tuple[str, str], Example] = {}
     for example in examples:
         if example.id and COPY_MARK in example.id:
             firsts.setdefault(_family(example), example)
     firsts |= {_family(own): own for own in examples if own.id and COPY_MARK not in own.id and _family(own) in firsts}
-    groups = _grouped(examples, lambda example: _plain(firsts.get(_family(example), example).texts[parts]))
+    groups = _grouped(examples, lambda example: _plain(spec.split_texts(firsts.get(_family(example), example))))
     held: set[int] = set()
     # The first of each class is left for training.
-    for group in _interleaved([groups[1:] for groups in _strata(examples, groups, kind, seed=0)], first_of_each=False):
+    for group in _interleaved(
+        [groups[1:] for groups in _strata(examples, groups, spec.has_classes, seed=0)], first_of_each=False
+    ):
         if len(held) >= max(round(share * len(examples)), 1):
             break
         held.update(group)
@@ -45,7 +48,7 @@ def subset(
     """Classes keep their shares, and each has an example. With one seed, a smaller subset lies within a larger."""
     if not (fraction or shots):
         return list(examples)
-    strata = _strata(examples, _units(examples, kind), kind, seed)
+    strata = _strata(examples, _units(examples, kind), kind_spec(kind).has_classes, seed)
     if shots:
         return _taken(examples, [group for groups in strata for group in groups[:shots]])
     ordered = _interleaved(strata, first_of_each=True)
@@ -53,7 +56,7 @@ def subset(
 
 
 def sample(examples: Sequence[Example], kind: str, seed: int, size: int) -> list[Example]:
-    (groups,) = _strata(examples, _units(examples, kind), "any", seed)
+    (groups,) = _strata(examples, _units(examples, kind), False, seed)
     return _taken(examples, groups[:size])
 
 
@@ -67,7 +70,12 @@ def without_copies(examples: Sequence[Example]) -> list[Example]:
 
 
 def by_query(examples: Sequence[Example]) -> list[Group]:
-    return list(_units(examples, "ranking").values())
+    return list(_queries(examples).values())
+
+
+def unit_count(examples: Sequence[Example], kind: str) -> int:
+    """How many of what --batch-size counts: queries where there are candidates, and otherwise examples."""
+    return len(_queries(examples)) if kind_spec(kind).has_candidates else len(examples)
 
 
 def passage_key(question: Example) -> str:
@@ -82,9 +90,13 @@ def _family(example: Example) -> tuple[str, str]:
     return example.source, (example.id or "").partition(COPY_MARK)[0]
 
 
+def _queries(examples: Sequence[Example]) -> dict[str, Group]:
+    return _grouped(examples, lambda example: example.texts[0].strip())
+
+
 def _units(examples: Sequence[Example], kind: str) -> dict[str, Group]:
-    if kind == "ranking":
-        return _grouped(examples, lambda example: example.texts[0].strip())
+    if kind_spec(kind).has_candidates:
+        return _queries(examples)
     repeats: dict[int, int] = defaultdict(int)
 
     def unique(example: Example) -> str:
@@ -102,11 +114,11 @@ def _grouped(examples: Sequence[Example], key: Callable[[Example], str]) -> dict
     return groups
 
 
-def _strata(examples: Sequence[Example], groups: dict[str, Group], kind: str, seed: int) -> list[list[Group]]:
+def _strata(examples: Sequence[Example], groups: dict[str, Group], by_class: bool, seed: int) -> list[list[Group]]:
     """The groups of each class, or all as one class, in the seed's shuffle."""
     strata = defaultdict(list)
     for key in sorted(groups, key=lambda key: xxhash.xxh3_64_intdigest(key.encode(), seed)):
-        strata[min(examples[at].target for at in groups[key]) if kind == "classification" else ""].append(groups[key])
+        strata[min(examples[at].target for at in groups[key]) if by_class else ""].append(groups[key])
     return list(strata.values())
 
 

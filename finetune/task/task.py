@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
@@ -14,17 +14,9 @@ from multicourse.config.settings import (
 )
 from multicourse.config.training import BatchSize, Length
 from multicourse.errors import InputError, did_you_mean
-
-KindName = Literal["classification", "regression", "ranking", "tagging", "qa"]
+from multicourse.finetune.task.kind import KindName, KindSpec, kind_spec
 
 GLUE = ("cola", "sst2", "mrpc", "stsb", "qqp", "mnli", "qnli", "rte")
-METRICS: dict[str, tuple[str, ...]] = {
-    "classification": ("accuracy", "f1", "mcc"),
-    "regression": ("spearman", "pearson", "rmse"),
-    "ranking": ("mrr", "map", "accuracy"),
-    "tagging": ("f1", "precision", "recall", "accuracy"),
-    "qa": ("f1", "exact"),
-}
 
 
 class Task(Settings):
@@ -40,6 +32,7 @@ class Task(Settings):
     metrics: Several[str] = []
     bounds: tuple[float, float] | None = None
     unanswerable: bool | None = None
+    split_hyphens: bool = False
 
     folder: str | None = None
     files: dict[str, Several[str]] = {}
@@ -56,18 +49,22 @@ class Task(Settings):
     seq_len: Length | None = None
 
     @property
+    def spec(self) -> KindSpec:
+        return kind_spec(self.kind)
+
+    @property
     def scored_by(self) -> Sequence[str]:
         """The first is the headline."""
-        return self.metrics or METRICS[self.kind]
+        return self.metrics or self.spec.metrics
 
     @property
     def has_labels(self) -> bool:
-        return self.kind in ("classification", "tagging")
+        return self.spec.has_labels
 
     @property
     def outputs(self) -> list[str]:
         """The names of its head's outputs."""
-        return self.labels if self.has_labels else ["start", "end"] if self.kind == "qa" else ["score"]
+        return self.spec.output_names(self.labels)
 
     def facts(self, sizes: Mapping[str, int]) -> dict[str, Any]:
         """For the summary of a run that had splits of these sizes."""
@@ -90,8 +87,8 @@ class Task(Settings):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if unknown := [name for name in self.metrics if name not in METRICS[self.kind]]:
-            raise ValueError(f"The metrics of {self.kind} are {', '.join(METRICS[self.kind])}, and not {unknown[0]}.")
+        if unknown := [name for name in self.metrics if name not in self.spec.metrics]:
+            raise ValueError(f"The metrics of {self.kind} are {', '.join(self.spec.metrics)}, and not {unknown[0]}.")
         if len(set(self.labels)) < len(self.labels) or len(self.labels) == 1:
             raise ValueError("labels should hold two or more, all different.")
         if self.bounds and self.bounds[0] >= self.bounds[1]:
@@ -141,5 +138,6 @@ def load_task(name: str) -> Task:
     try:
         return Task.load(path, **named)
     except InputError as error:
-        hint = " Put yes, no, true and false in quotes." * any(word in str(error) for word in ("True:", "False:"))
+        has_switch = any(word in str(error) for word in ("True:", "False:"))
+        hint = " Put yes, no, true and false in quotes." if has_switch else ""
         raise InputError(str(error) if str(error).startswith(str(path)) else f"{path}: {error}{hint}") from None

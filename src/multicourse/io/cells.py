@@ -16,6 +16,10 @@ WHOLE_WITH_ZEROS = re.compile(r"([+-]?\d+)[.,]0{1,2}")
 THOUSANDS = {mark: re.compile(rf"[+-]?[1-9]\d{{0,2}}(?:\{mark}\d{{3}})+") for mark in ".,"}
 GROUPING_SPACE = re.compile(r"(?<=\d)[\s'\u2019](?=\d{3}(?!\d))")
 UNIT = re.compile(r"^[$\u20ac\u00a3\u00a5]\s?|\s?[%$\u20ac\u00a3\u00a5]$")
+SPREADSHEET_ERRORS = {"#N/A", "#NV", "#NULL!", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!", "#ERROR!"}
+ARRAY_ITEM = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|-?\d++\.?\d*+|\.\.\.""")
+NUMPY_ARRAY = re.compile(rf"\[\s*+(?:(?:{ARRAY_ITEM.pattern})(?:\s++|(?=\])))++\]")
+NESTED_ARRAY = re.compile(r"array\((\[.*?\])(?:,\s*dtype=[\w'<]+)?\)", re.DOTALL)
 INVISIBLE = dict.fromkeys(map(ord, "\u200b\ufeff\u2060"))
 
 
@@ -36,36 +40,64 @@ def as_text(cell: Any) -> str:
     return cell if isinstance(cell, str) else "" if is_blank(cell) else str(cell)
 
 
-def as_label(cell: Any) -> str | None:
+def is_missing(cell: Any) -> bool:
+    """Blank, or a spreadsheet's error in place of a value. "NA" and "None" may be labels."""
+    return is_blank(cell) or (isinstance(cell, str) and cell.strip() in SPREADSHEET_ERRORS)
+
+
+def exact_label(cell: Any) -> str | None:
+    """As it is spelled, but for stray spaces."""
     if isinstance(cell, list | dict | bytes):
         raise CellError(f"{repr(cell)[:40]} is not one label")
-    if is_blank(cell):
+    if is_missing(cell):
         return None
     if isinstance(cell, bool):
         return str(cell).lower()
-    label = " ".join(unicodedata.normalize("NFC", unguarded(str(cell))).translate(INVISIBLE).split())
-    whole = WHOLE_WITH_ZEROS.fullmatch(label)  # pandas writes 1.0 once a column has a gap
-    return whole[1] if whole else label or None
+    if isinstance(cell, float) and cell.is_integer():
+        return str(int(cell))
+    return " ".join(unicodedata.normalize("NFC", unguarded(str(cell))).translate(INVISIBLE).split()) or None
+
+
+def as_label(cell: Any) -> str | None:
+    label = exact_label(cell)
+    return label and without_zeros(label)
+
+
+def without_zeros(label: str) -> str:
+    """pandas writes 1 as 1.0 once a column has a gap."""
+    whole = WHOLE_WITH_ZEROS.fullmatch(label)
+    return whole[1] if whole else label
 
 
 def label_key(label: str) -> str:
-    """Equal for spellings of one label, such as "Not entailment." and not_entailment."""
-    plain = re.sub(r"(?<=[^\W\d]{2})\.$", "", unicodedata.normalize("NFKC", label).casefold())
+    """Equal for what may be spellings of one label, such as "Not entailment." and not_entailment."""
+    plain = re.sub(r"(?<=[^\W\d]{2})\.$", "", unicodedata.normalize("NFKC", without_zeros(label)).casefold())
     return re.sub(r"(?<=[^\W\d])[ _-]+(?=[^\W\d])", "_", plain)
 
 
 def as_list(cell: Any) -> list[Any] | None:
-    """A list, also one that was written into a cell as JSON or by Python. None for anything else."""
+    """A list, also one that was written into a cell as JSON, by Python or by numpy. None for anything else."""
     if isinstance(cell, str) and cell.strip().startswith("[") and cell.strip().endswith("]"):
         cell = parsed(cell)
     return cell if isinstance(cell, list) else None
 
 
 def parsed(text: str) -> Any:
-    for parse in (json.loads, ast.literal_eval):
+    """The list or object that a cell spells, or else the text."""
+    for parse in (json.loads, _literal):
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             return parse(text.strip())
     return text
+
+
+def _literal(text: str) -> Any:
+    """`Dataset.to_csv` prints numpy's arrays, which have no commas. Python would join their strings into one."""
+    if NUMPY_ARRAY.fullmatch(text):
+        items = [ast.literal_eval(item) for item in ARRAY_ITEM.findall(text)]
+        if ... in items:
+            raise ValueError("numpy left out the middle of a long array")
+        return items
+    return ast.literal_eval(NESTED_ARRAY.sub(r"\1", text) if "array(" in text else text)
 
 
 def is_number(cell: Any) -> bool:
@@ -93,7 +125,7 @@ def decimal_mark(cells: Iterable[Any], asked: str) -> str | None:
 
 
 def as_number(cell: Any, mark: str | None) -> float | None:
-    if is_blank(cell):
+    if is_missing(cell):
         return None
     if isinstance(cell, str) and mark is None and _is_grouped(cell):
         raise CellError(f"{cell} may have a decimal mark or a thousands mark (pass --decimal comma or point)")

@@ -12,9 +12,9 @@ from transformers import AutoTokenizer
 
 from multicourse.finetune.epochs import Epochs
 from multicourse.finetune.kinds.base import InferenceConfig
+from multicourse.finetune.kinds.classification import Classification
 from multicourse.finetune.kinds.features import Featurizer, windows
 from multicourse.finetune.kinds.qa import Answering, best_span
-from multicourse.finetune.kinds.sentences import Classification
 from multicourse.finetune.kinds.tagging import Tagging
 from multicourse.finetune.task.examples import Answer, Example
 from tests.finetune.toys import FILLERS, toy_tokenizer

@@ -7,8 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from multicourse import InputError, ScoreSettings, score_predictions
+from multicourse.finetune.kinds.tagging import entities
 from multicourse.finetune.task.examples import Answer, Example, Prediction
-from multicourse.finetune.task.metrics import entities, scores
+from multicourse.finetune.task.metrics import scores
 from multicourse.finetune.task.task import Task
 from tests.finetune.toys import questions, reviews, write_rows
 

@@ -1,0 +1,175 @@
+"""What a kind of task says about its data. Each kind is one module of `finetune.kinds`, found by its file's name."""
+
+from __future__ import annotations
+
+import pkgutil
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from importlib import import_module
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
+
+from multicourse.config.settings import Settings, flag
+from multicourse.errors import InputError
+from multicourse.finetune.task.examples import Example, Prediction
+from multicourse.finetune.task.findings import Findings
+from multicourse.io.cells import as_text, is_missing
+
+PACKAGE, SHARED_MODULES = "multicourse.finetune.kinds", ("base", "features", "sentences")
+# Listing the modules imports none of them, so `--help` stays quick.
+KIND_NAMES = tuple(
+    module.name for module in pkgutil.iter_modules(import_module(PACKAGE).__path__) if module.name not in SHARED_MODULES
+)
+
+if TYPE_CHECKING:
+    from multicourse.finetune.task.task import Task
+
+    KindName = str
+else:
+    KindName = Literal[KIND_NAMES]
+
+Scores = dict[str, float]
+Spans = tuple[tuple[int, int], ...]
+# From a label's cell, its example and its whole row to the target. Raises CellError.
+TargetParser = Callable[[Any, Example, Mapping[str, Any]], Any]
+
+
+@dataclass(frozen=True)
+class LabelColumn:
+    """A table's labels beside its texts, all still cells."""
+
+    source: str
+    name: str
+    cells: Sequence[Any]
+    text_names: Sequence[str] = ()
+    texts: Sequence[Sequence[Any]] = ()
+    decimal: str = "auto"
+    known: Sequence[str] = ()  # the labels of the task or the model, if it has any yet
+    is_kind_stated: bool = False  # by --kind or a task file
+
+    @property
+    def filled(self) -> list[Any]:
+        return [cell for cell in self.cells if not is_missing(cell)]
+
+
+class KindSpec(ABC):
+    """Reading, splitting, checking and scoring. None of it needs torch; `kinds.base.Kind` has the model's side."""
+
+    head: ClassVar[str] = "SequenceClassification"  # as in AutoModelFor...
+    metrics: ClassVar[tuple[str, ...]]  # the first is the headline
+    score_scale: ClassVar[int] = 1  # a perfect score
+    priority: ClassVar[int]  # kinds are asked from the lowest whether they recognise a table or a model
+    options: ClassVar[tuple[str, ...]] = ()  # the settings that apply to this kind and not to every other
+    seq_len: ClassVar[int] = 512
+    batch_size: ClassVar[int] = 32
+
+    text_names: ClassVar[tuple[str, ...]] = ("text", "text_pair")  # in the files that we write
+    text_count: ClassVar[int | None] = None  # None: one or two
+    text_columns: ClassVar[tuple[tuple[str, ...], ...]] = ()  # if its columns are found by name alone
+    label_columns: ClassVar[tuple[str, ...]] = ()
+
+    has_labels: ClassVar[bool] = False  # its outputs are named by the data
+    has_classes: ClassVar[bool] = False  # a target is one of those labels, so draws are stratified
+    has_candidates: ClassVar[bool] = False  # the rows of a query are trained on and scored together
+    has_answers: ClassVar[bool] = False  # a target is cut from the second text, and may be empty
+    has_scale: ClassVar[bool] = False  # its output has units, so a head serves one task only
+    is_editable: ClassVar[bool] = False  # a target survives `augment`'s edits of the words
+    is_votable: ClassVar[bool] = False
+
+    @property
+    def name(self) -> str:
+        return type(self).__module__.rpartition(".")[2]
+
+    @abstractmethod
+    def recognises(self, column: LabelColumn) -> bool:
+        """Whether the table is of this kind. Raises InputError if it may be and the user has to say."""
+
+    def recognises_model(self, config: Any) -> bool:
+        """Whether someone else's model, which has this kind's `head`, is for this kind."""
+        return True
+
+    def problem_type(self) -> str | None:
+        """As transformers' configs have it."""
+        return None
+
+    def inputs(self, cells: Sequence[Any], label: Any, task: Task | None) -> tuple[tuple[str, ...], Spans]:
+        """An example's texts and words."""
+        return tuple(map(as_text, cells)), ()
+
+    @abstractmethod
+    def target_parser(self, column: LabelColumn) -> TargetParser:
+        """It gives None for a row without a label."""
+
+    def prediction_parser(self, column: LabelColumn) -> TargetParser:
+        """For a file of predictions, as `score` reads it."""
+        return self.target_parser(column)
+
+    def split_texts(self, example: Example) -> Sequence[str]:
+        """Examples that share these stay on one side of a split."""
+        return example.texts
+
+    def learnable(self, examples: Sequence[Example], findings: Findings) -> list[Example]:
+        """The examples that training can use."""
+        return list(examples)
+
+    def require_signal(self, train: Sequence[Example]) -> None:
+        """Refuse examples from which nothing can be learned."""
+        if len(targets := {example.target for example in train}) < 2:
+            raise same_label_error(train, targets.pop())
+
+    def completed(self, task: Task, train: Sequence[Example], dev: Sequence[Sequence[Example]]) -> Task:
+        """The task with what only its examples can tell. Refuses dev sets that cannot be scored."""
+        return task
+
+    def describe(self, task: Task, train: Sequence[Example], findings: Findings) -> None:
+        """Tell the user what the training examples hold."""
+        return
+
+    def output_names(self, labels: Sequence[str]) -> list[str]:
+        return list(labels) if self.has_labels else ["score"]
+
+    @abstractmethod
+    def scores(self, task: Task, examples: Sequence[Example], predictions: Sequence[Prediction]) -> Scores: ...
+
+    def shown_metrics(self, scores: Iterable[str]) -> list[str]:
+        """Those of a result's scores that a table shows."""
+        return list(scores)
+
+    def baseline(self, examples: Sequence[Example]) -> tuple[str, Any] | None:
+        """The best constant prediction: its description and its value."""
+        return None
+
+    def output_columns(self, labels: Sequence[str]) -> dict[str, type]:
+        """What `predict` adds to a row: "prediction", and keys of `Prediction.details`."""
+        return {"prediction": float}
+
+    def target_columns(self, target: Any) -> dict[str, Any]:
+        """A target, as it is written beside its prediction."""
+        return {"label": target}
+
+
+def kind_module(name: str) -> ModuleType:
+    return import_module(f"{PACKAGE}.{name}")
+
+
+@cache
+def kind_spec(name: str) -> KindSpec:
+    return kind_module(name).SPEC
+
+
+def kind_specs() -> list[KindSpec]:
+    return sorted(map(kind_spec, KIND_NAMES), key=lambda spec: spec.priority)
+
+
+def require_applicable(settings: Settings, *specs: KindSpec) -> None:
+    """Refuse an option that none of these kinds would act on."""
+    for name, field in type(settings).model_fields.items():
+        users = [spec.name for spec in kind_specs() if name in spec.options]
+        if users and getattr(settings, name) != field.default and not any(name in spec.options for spec in specs):
+            raise InputError(f"{flag(name)} is for {' and '.join(users)}, and this is {specs[0].name}. Leave it out.")
+
+
+def same_label_error(train: Sequence[Example], label: object) -> InputError:
+    return InputError(f"Every row of {train[0].source} has the same label, {label}. Training needs two or more.")
