@@ -3,6 +3,7 @@ import gzip
 import io
 import json
 
+import datasets
 import pyarrow
 import pytest
 from hypothesis import given
@@ -81,7 +82,12 @@ def test_a_long_json_array_is_streamed_with_its_line_numbers(tmp_path, monkeypat
     (tmp_path / "a.json").write_text(json.dumps(rows, indent=indent))
     lines, values = zip(*read_table(tmp_path / "a.json"), strict=True)
     assert list(values) == rows
-    assert lines[-1] == (2 + 4 * 4999 if indent else 1)
+    assert lines[-1] == (1 + 4 * 5000 if indent else 1)
+
+
+def test_nan_in_a_json_array_is_a_missing_value(tmp_path):
+    (tmp_path / "a.json").write_text(json.dumps([{"text": 'say "a": NaN', "label": float("nan")}]))
+    assert list(read_table(tmp_path / "a.json")) == [(1, {"text": 'say "a": NaN', "label": None})]
 
 
 def write_arrow_stream(table, path):
@@ -100,6 +106,18 @@ def test_parquet_and_arrow(tmp_path, write, compress):
         list(read_table(path, ["body"]))
     with pytest.raises(InputError, match="Cannot read"):
         texts_of(path, data[: len(data) // 2])
+
+
+@pytest.mark.parametrize("write", [parquet.write_table, feather.write_feather, write_arrow_stream])
+def test_stored_class_names_stand_for_their_numbers(tmp_path, write):
+    label = datasets.ClassLabel(names=["bad", "good"])
+    features = datasets.Features(label=label, tags=datasets.List(label), count=datasets.Value("int64"))
+    table = pyarrow.table({"label": [1, -1], "tags": [[0, 1], []], "count": [1, 0]}, features.arrow_schema)
+    write(table, str(tmp_path / "shard"))
+    assert [record.values for record in read_table(tmp_path / "shard")] == [
+        {"label": "good", "tags": ["bad", "good"], "count": 1},
+        {"label": None, "tags": [], "count": 0},
+    ]
 
 
 def test_a_tsv_without_quoting_keeps_its_quotation_marks(tmp_path):
@@ -132,7 +150,6 @@ def test_a_cell_may_be_longer_than_the_head_of_the_file(tmp_path):
         ("a.jsonl", b"[" * 100_000, "nested too deeply"),
         ("a.jsonl", b"[1]", "expected a JSON object"),
         ("a.jsonl", b'{"body": "x"}', 'no "text"'),
-        ("a.jsonl", b'{"text": "x", "text": "y"}', "appears 2 times"),
         ("a.jsonl", b'{"text": "half \\ud83d"}', "not valid UTF-8"),
     ],
     ids=lambda value: repr(value)[:30],
@@ -155,7 +172,7 @@ def test_a_bad_first_line_of_json_lines_can_be_skipped(tmp_path):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.json", '[\n{"text": "a"},\n{"text": "b"}\n', "line 4: not valid JSON"),
+        ("a.json", '[\n{"text": "a"},\n{"text": "b"}\n', "line 3: not valid JSON"),
         ("a.json", '[\n{"text": "a"}\n{"text": "b"}]', "line 3: not valid JSON"),
         ("a.csv", "Title\nid,body\n1,a\n", 'no "text" among the fields "id", "body"'),
         ("a.csv", "text,text\na,b\n", '"text" appears 2 times'),

@@ -49,6 +49,12 @@ def test_unicode_needs_no_byte_order_mark(tmp_path, encoding):
     assert lines_of(tmp_path / "a", TEXT.encode(encoding)) == LINES
 
 
+def test_the_content_and_not_the_name_gives_the_compression(tmp_path):
+    assert (
+        lines_of(tmp_path / "a.gz", TEXT.encode()) == lines_of(tmp_path / "a.xz", gzip.compress(TEXT.encode())) == LINES
+    )
+
+
 @pytest.mark.parametrize("compression", COMPRESSORS)
 def test_files_joined_with_cat_are_read_whole(tmp_path, compression):
     assert lines_of(tmp_path / "a", COMPRESSORS[compression](TEXT.encode("utf-8-sig")) * 2) == LINES * 2
@@ -59,12 +65,24 @@ def test_a_truncated_download_is_an_error(tmp_path, compression):
     data = COMPRESSORS[compression](" ".join(map(str, range(100_000))).encode())
     with pytest.raises(InputError, match=r"Cannot read .*cut short"):
         lines_of(tmp_path / "a", data[:-20])
+    with pytest.raises(InputError, match=r"Cannot read .*damaged"):
+        lines_of(tmp_path / "a", data[:10] + b"\xff" * 200 + data[210:])
 
 
-def test_a_named_encoding_spares_files_that_are_utf8(tmp_path):
-    lines = ["plain"] * 60_000 + ["café"]
-    for encoding in ("cp1252", "utf-8"):
-        assert lines_of(tmp_path / "a", "\n".join(lines).encode(encoding), "cp1252") == lines
+@pytest.mark.parametrize(
+    ("line", "encoding"),
+    [("nedoporučuji", "cp1250"), ("kitűnő", "cp1250"), ("très bon", "cp1252"), ("美味しい", "shift_jis")],
+)
+def test_another_encoding_is_asked_for_and_never_guessed(tmp_path, line, encoding):
+    assert lines_of(tmp_path / "a", line.encode(encoding), encoding) == [line]
+    with pytest.raises(BadLineError, match=r"line 1: not valid UTF-8.*--encoding"), open_input(tmp_path / "a") as file:
+        list(file.checked_fragments())
+    assert lines_of(tmp_path / "a", line.encode("utf-8-sig"), encoding) == [line]
+
+
+def test_damaged_utf16_is_an_error(tmp_path):
+    with pytest.raises(InputError, match=r"Cannot read .*--encoding"):
+        lines_of(tmp_path / "a", TEXT.encode("utf-16")[:-1])
 
 
 @pytest.mark.parametrize(("bad", "fault"), [(b"caf\xe9", "not valid UTF-8.*--encoding"), (b"a\x00b", "holds a NUL")])

@@ -1,235 +1,188 @@
-"""CSV and TSV as records, with the separator, header row and quoting worked out. Reached through core.tables."""
+"""CSV and TSV as records, with the separator and the quoting worked out, and a bad row named by its line."""
 
 import csv
 import re
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from itertools import islice
+from typing import NamedTuple
 
-from multicourse.io.records import (
-    LINES_ABOVE_HEADER,
-    TITLE_LINES,
-    Hints,
-    MissingColumnError,
-    Record,
-    column_positions,
-    is_title,
-    names_all,
-    numbered,
-)
-from multicourse.io.text import MAX_RECORD_CHARACTERS, BadLineError, BadLineHandler, InputFile
+from multicourse.io.header import ROWS_SAMPLED, Row, expecting, find_header, likeliest_header, usual_names_in
+from multicourse.io.records import Hints, Record
+from multicourse.io.text import MAX_RECORD_CHARACTERS, BadLineError, BadLineHandler, InputFile, is_unicode
+from multicourse.io.writers import CSV_ENCODING, unguarded
 
-SEPARATORS = "\t,;|"
-NO_SEPARATOR = "\udcfe"  # for a table of one column: decoded text never holds it
+SEPARATORS = "\t;,|"  # of two that fit equally well, the first is the rarer in text
+NO_SEPARATOR = "\ud800"  # for a table of one column: decoded text never holds it
+UNFINISHED_CELL = "a quoted cell is not closed before the end of the file"
+STRAY_QUOTE = "a quoted cell is not closed properly"
 MARKUP_SUFFIXES = (".md", ".rst", ".tex", ".html")
-PROSE = re.compile(r"^(?:\S+ ){5}|[.!?]$")
-COLUMN_NAME = re.compile(r"[^\W\d][\w.-]{0,30}|")
-CELL = r'(?:"(?:[^"]|"")*+"|[^",;|\n]*+)'
-QUOTED_ROW = re.compile(rf"{CELL}(?:[,;|]{CELL})*+")
-
-Row = tuple[int, list[str] | str]  # its first line, and its cells or what is wrong with it
+SENTENCE = re.compile(r"^(?:\S+ ){5}|[.!?]$")
+IDENTIFIER = re.compile(r"[^\W\d][\w.-]{0,30}|")
 
 
-@dataclass(frozen=True)
-class CsvLayout:
-    header_line: int  # 0 if there is none
-    header: list[str]
+class Dialect(NamedTuple):
     separator: str
-    padded: bool  # a space follows each separator
     quoted: bool = True
-    ends_align: bool = False  # a row of another width still has the last column in its last cell
-
-    @property
-    def width(self) -> int:
-        """The columns that have a name."""
-        return sum(1 for name in self.header if name.strip())
-
-    def rows(self, lines: Iterable[tuple[int, str]]) -> Iterator[Row]:
-        """The rows below the header, but for empty ones and the header's repeats in files that were joined."""
-        feed = _Feed(line for line in lines if line[0] > self.header_line)
-        csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARACTERS))
-        quote = '"' if self.quoted else None
-        reader = csv.reader(feed, delimiter=self.separator, quotechar=quote, skipinitialspace=self.padded, strict=True)
-        while True:
-            feed.taken.clear()
-            try:
-                cells = next(reader)
-            except StopIteration:
-                return
-            except csv.Error as error:
-                yield feed.give_back_all_but_first(), f"a quoted cell is not closed properly ({error})"
-                continue
-            if self._swallows_rows(feed.taken):
-                yield feed.give_back_all_but_first(), "a quotation mark seems to be left open, and takes in other rows"
-            elif any(map(str.strip, cells)) and not self._is_header(cells):
-                if self.ends_align and len(cells) != len(self.header):
-                    cells = [*(cells[:-1] + [""] * len(self.header))[: len(self.header) - 1], cells[-1]]
-                yield feed.taken[0][0], self._width_fault(cells) or cells
-
-    def _is_header(self, cells: list[str]) -> bool:
-        return len(cells) > 1 and cells == self.header and self.header_line > 0
-
-    def _swallows_rows(self, lines: list[tuple[int, str]]) -> bool:
-        """Prose has commas, but a cell whose every line has a row's worth of tabs is really several rows."""
-        tabs = len(self.header) - 1
-        return len(lines) > 1 and self.separator == "\t" and all(line.count("\t") == tabs for _, line in lines)
-
-    def _width_fault(self, cells: list[str]) -> str | None:
-        width = len(self.header)
-        if any(map(str.strip, cells[width:])) or any(map(str.strip, self.header[len(cells) :])):
-            hint = " (a cell that holds the separator needs quotes)" if len(cells) > width else ""
-            return f"the header has {width} cells and this row {len(cells)}{hint}"
-        return None
+    padded: bool = False  # a space follows each separator
 
 
-class _Feed:
-    """Hands lines to the csv module and can take them back, so that one stray quote costs only its own line."""
+class Sample(NamedTuple):
+    """The start of a file, as one dialect reads it."""
 
-    def __init__(self, lines: Iterator[tuple[int, str]]) -> None:
-        self._lines = lines
-        self._returned: deque[tuple[int, str]] = deque()
-        self.taken: list[tuple[int, str]] = []
-
-    def __iter__(self) -> "_Feed":
-        return self
-
-    def __next__(self) -> str:
-        self.taken.append(self._returned.popleft() if self._returned else next(self._lines))
-        return self.taken[-1][1]
-
-    def give_back_all_but_first(self) -> int:
-        self._returned.extendleft(reversed(self.taken[1:]))
-        return self.taken[0][0]
+    dialect: Dialect
+    rows: list[Row]
+    header: Row  # the likeliest, or the first row if there is none
+    known: int  # the usual names in it
+    good: int  # the rows below it that are as wide
+    bad: int
 
 
 def csv_records(file: InputFile, columns: Sequence[str], hints: Hints, on_bad_line: BadLineHandler) -> Iterator[Record]:
     if not file.head.strip():
         return
-    if hints.has_header:
-        layout = _familiar_layout(file, hints) or _find_layout(file, columns) or _find_layout(file, ())
-    else:
-        layout = _headless_layout(file)
-    if layout is None:
-        raise MissingColumnError(f"{file.path}: found no header row.")
-    if hints.plain_tabs and layout.separator == "\t":
-        layout = replace(layout, quoted=False)
-    layout = replace(layout, ends_align=layout.header[-1] == hints.last_column)
-    positions = column_positions(columns, layout.header, hints, file.path)
-    for line, cells in layout.rows(file.lines(on_bad_line)):
+    sample = _best_sample(file, expecting(columns, hints))
+    if not is_unicode("".join(sample.header.cells)):
+        raise BadLineError(file.place(sample.header.line), file.encoding_fault())
+    header = find_header(sample.rows, expecting(columns, hints), file.path)
+    may_be_ours = file.encoding == CSV_ENCODING and sample.dialect.quoted
+    names = header.names
+    if may_be_ours:
+        header = header._replace(names=list(map(unguarded, names)))
+    positions = header.positions(columns, hints, file.path)
+    lines = (line for line in file.lines(on_bad_line) if line[0] > header.last_line)
+    for line, _, cells in _parse(lines, sample.dialect):
         if isinstance(cells, str):
             on_bad_line(BadLineError(file.place(line), cells))
-        else:
-            yield Record(line, {name: cells[position] for name, position in positions.items()})
+            continue
+        if len(names) > 1 and header.last_line and cells[0].strip() == names[0] and _stripped(cells) == names:
+            continue  # files that were joined repeat their header
+        if names[-1] == hints.last_column and len(cells) != len(names):
+            cells = [*(cells[:-1] + [""] * len(names))[: len(names) - 1], cells[-1]]
+        if not _fits(cells, names):
+            first = "the header" if header.last_line else "the first row"
+            hint = " (a cell that holds the separator needs quotes)" if len(cells) > len(names) else ""
+            fault = f"{first} has {len(names)} cells and this row {len(cells)}{hint}"
+            on_bad_line(BadLineError(file.place(line), fault))
+            continue
+        values = {name: cells[position] for name, position in positions.items()}
+        yield Record(line, {name: unguarded(cell) for name, cell in values.items()} if may_be_ours else values)
 
 
 def looks_like_csv(file: InputFile, columns: Sequence[str]) -> bool:
     """Whether a file without a telling extension has a header, and rows of its width below."""
-    layout = _find_layout(file, columns)
-    if layout is None and file.suffix != ".txt":  # a table that lacks the columns is an error, and not prose
-        layout = next(filter(_is_plainly_a_header, _candidates(file.head_lines[:1])), None)
-    if layout is None or file.suffix in MARKUP_SUFFIXES or any(map(PROSE.search, layout.header)):
+    if file.suffix in MARKUP_SUFFIXES or not "".join(file.head_lines).strip():
         return False
-    if len(layout.header) == 1 and (file.suffix == ".txt" or layout.header_line > 1):
+    hints = expecting(columns, Hints())
+    dialect, _, header, known, good, bad = _best_sample(file, hints)
+    if any(map(SENTENCE.search, header.cells)) or not (good > bad or not (bad or file.fits_in_head)):
         return False
-    return _is_regular(_with_quoting(layout, file), file)
+    is_named = known == len(hints.usual_names)
+    if len(header.cells) == 1:
+        return is_named and file.suffix != ".txt" and header.line == 1
+    # A table that lacks the wanted columns is an error, and not prose.
+    is_plain = header.line == 1 and not dialect.padded and all(map(IDENTIFIER.fullmatch, header.cells))
+    return is_named or (is_plain and file.suffix != ".txt")
 
 
-def _is_plainly_a_header(layout: CsvLayout) -> bool:
-    return len(layout.header) > 1 and not layout.padded and all(map(COLUMN_NAME.fullmatch, layout.header))
+def _best_sample(file: InputFile, hints: Hints) -> Sample:
+    """Try each separator. The right one shows the usual names, or else gives rows of one width."""
+    lines = list(enumerate(file.head_lines or [file.head], 1))
+    if "\ufffd" in file.head:  # keep undecodable bytes as such, to report them
+        lines = list(islice(file.fragments(), len(lines)))
+
+    def merit(sample: Sample) -> tuple[int, bool, bool, float]:
+        is_split = len(sample.header.cells) > 1
+        # In a single column of prose the commas come and go, but tabs are always meant.
+        tolerated = sample.good if sample.dialect.separator == "\t" or _is_names(sample.header) else 0
+        is_table = is_split and sample.bad <= max(tolerated, sample.good / 10)
+        return sample.known, is_table, is_table or sample.dialect.separator == NO_SEPARATOR, sample.good - sample.bad
+
+    def read_with(separator: str) -> Sample:
+        quoted = _sample(lines, Dialect(separator), hints)
+        if separator != "\t" and not (separator == NO_SEPARATOR and file.suffix == ".tsv"):
+            return quoted
+        literal = _sample(lines, Dialect(separator, quoted=False), hints)
+        return literal if hints.plain_tabs or _quotes_are_text(quoted, literal) else quoted
+
+    best = max(map(read_with, [*(mark for mark in SEPARATORS if mark in file.head), NO_SEPARATOR]), key=merit)
+    separator = best.dialect.separator
+    if separator != "\t" and f"{separator} " in lines[best.header.line - 1][1] and _is_names(best.header):
+        return _sample(lines, Dialect(separator, padded=True), hints)
+    return best
 
 
-def _find_layout(file: InputFile, columns: Sequence[str]) -> CsvLayout | None:
-    """The first line that names the wanted columns, or with none wanted the one that most rows agree with."""
-    candidates = list(_candidates(file.head_lines))
-    if columns:
-        candidates = [layout for layout in candidates if names_all(layout.header, columns)]
-        # Above a wider header, a lone "Text" is a title.
-        wide = [layout for layout in candidates if len(layout.header) > 1 and _is_regular(layout, file)]
-        chosen = next(iter(wide + candidates), None)
-    else:
-        named = [layout for layout in candidates if layout.width > 1 and _could_be_header(layout, candidates)]
-        chosen = next((layout for layout in named if _is_regular(layout, file)), next(iter(named + candidates), None))
-    return chosen and _with_quoting(chosen, file)
+def _sample(lines: Sequence[tuple[int, str]], dialect: Dialect, hints: Hints) -> Sample:
+    parsed = list(islice(_parse(lines, dialect), ROWS_SAMPLED))
+    rows = [Row(first, last, _stripped(cells)) for first, last, cells in parsed if isinstance(cells, list)]
+    rows = rows or [Row(1, 1, [""])]
+    index = 0 if hints.has_header is False else likeliest_header(rows, hints)
+    header, known = rows[index], 0 if hints.has_header is False else usual_names_in(rows, index, hints)
+    below = [cells for first, _, cells in parsed if first > header.line]
+    # The sample may stop inside a quoted cell, whose lines would then be taken for rows.
+    if UNFINISHED_CELL in below and sum(len(line) for _, line in lines) > 1 << 15:
+        below = below[: below.index(UNFINISHED_CELL)]
+    good = sum(isinstance(cells, list) and _fits(cells, header.cells) for cells in below)
+    return Sample(dialect, rows, header, known, good, len(below) - good)
 
 
-def _could_be_header(layout: CsvLayout, candidates: Sequence[CsvLayout]) -> bool:
-    above = {other.header_line for other in candidates if other.header_line < layout.header_line}
-    below = [other for other in candidates if other.header_line > layout.header_line]
-    if any(other.header_line == below[0].header_line and is_title(layout.header, other.header) for other in below):
-        return False
-    return len(above) <= TITLE_LINES or layout.header_line - 1 not in above
+def _quotes_are_text(quoted: Sample, literal: Sample) -> bool:
+    """Spreadsheets quote the cells of a TSV file. Most scripts do not."""
+    if (quoted.good, quoted.bad) != (literal.good, literal.bad):
+        return literal.bad < quoted.bad
+    return any('"' in cell and not cell.startswith('"') for row in literal.rows for cell in row.cells)
 
 
-def _familiar_layout(file: InputFile, hints: Hints) -> CsvLayout | None:
-    """The line with the most of the usual names, unless it stands below what may be rows: they may be labels."""
-    candidates = list(_candidates(file.head_lines))
-    best = max(candidates, key=lambda layout: hints.known(layout.header), default=None)
-    if best is None or not hints.known(best.header):
-        return None
-    above = [layout for layout in candidates if layout.header_line < best.header_line]
-    alike = [own for own in above if best.width == 1 or (own.separator == best.separator and own.width >= best.width)]
-    follows_a_gap = bool(above) and above[-1].header_line < best.header_line - 1
-    is_sure = hints.known(best.header) > 1
-    if alike and not (is_sure and follows_a_gap) and (len(alike) > TITLE_LINES or not (is_sure or follows_a_gap)):
-        return None
-    return _with_quoting(best, file)
+def _parse(lines: Iterable[tuple[int, str]], dialect: Dialect) -> Iterator[tuple[int, int, list[str] | str]]:
+    """Each row that is not empty: its first and last line, and its cells or what is wrong with it.
+
+    The lines that a stray quotation mark took in are parsed again, so that it costs only its own row.
+    """
+    source = iter(lines)
+    taken: list[tuple[int, str]] = []
+    again: deque[tuple[int, str]] = deque()
+
+    def next_line() -> str | None:
+        if line := again.popleft() if again else next(source, None):
+            taken.append(line)
+        return line[1] if line else None
+
+    def new_reader() -> Iterator[list[str]]:
+        quote = '"' if dialect.quoted else None
+        options = {"delimiter": dialect.separator, "quotechar": quote, "skipinitialspace": dialect.padded}
+        return csv.reader(iter(next_line, None), strict=True, **options)  # type: ignore[arg-type]
+
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARACTERS))
+    reader = new_reader()
+    while True:
+        taken.clear()
+        try:
+            if (cells := next(reader, None)) is None:
+                return
+            # Prose has commas, but a cell whose every line has a row's worth of tabs is really several rows.
+            if len(taken) > 1 and dialect.separator == "\t" and _are_rows(taken, len(cells)):
+                raise csv.Error("it takes in other rows")
+        except csv.Error as error:
+            again.extendleft(reversed(taken[1:]))
+            reader = new_reader()
+            yield taken[0][0], taken[0][0], UNFINISHED_CELL if "end of data" in str(error) else STRAY_QUOTE
+        else:
+            if any(map(str.strip, cells)):
+                yield taken[0][0], taken[-1][0], cells
 
 
-def _headless_layout(file: InputFile) -> CsvLayout | None:
-    """From the first line alone, since nothing would tell a title from a row that is passed over."""
-    found = list(_candidates(file.head_lines))
-    first = [layout for layout in found if layout.header_line == found[0].header_line]
-    layouts = [_with_quoting(CsvLayout(0, numbered(len(at.header)), at.separator, False), file) for at in first]
-    if not layouts:
-        return None
-    # In a single column of prose, the commas come and go.
-    whole = next((layout for layout in layouts if not _trial(layout, file)[1]), None)
-    mostly = next((layout for layout in layouts if layout.separator == "\t" and _is_regular(layout, file)), None)
-    return whole or mostly or _with_quoting(CsvLayout(0, numbered(1), NO_SEPARATOR, False), file)
+def _are_rows(lines: Sequence[tuple[int, str]], width: int) -> bool:
+    return width > 1 and all(line.count("\t") == width - 1 for _, line in lines)
 
 
-def _candidates(lines: Sequence[str]) -> Iterator[CsvLayout]:
-    number = 0
-    while number < min(len(lines), LINES_ABOVE_HEADER + 1):
-        row = _whole_row(lines[number : number + LINES_ABOVE_HEADER])
-        number += len(row)
-        if (text := "".join(row)).strip() and len(text) < 1 << 16:
-            for separator in [separator for separator in SEPARATORS if separator in text] or [NO_SEPARATOR]:
-                cells = csv.reader([*row[:-1], row[-1].rstrip("\n")], delimiter=separator, skipinitialspace=True)
-                yield CsvLayout(number, next(cells), separator, padded=f"{separator} " in text)
+def _fits(cells: Sequence[str], names: Sequence[str]) -> bool:
+    """Whether a row is as wide as the header, but for empty cells at the end of either."""
+    return not any(map(str.strip, cells[len(names) :])) and not any(names[len(cells) :])
 
 
-def _whole_row(lines: Sequence[str]) -> Sequence[str]:
-    """The first line, with those that a quoted cell runs on into."""
-    if lines[0].count('"') % 2 and "\t" not in lines[0]:
-        for count in range(2, len(lines) + 1):
-            if QUOTED_ROW.fullmatch("".join(lines[:count]).removesuffix("\n")):
-                return lines[:count]
-    return lines[:1]
+def _is_names(row: Row) -> bool:
+    return all(len(cell.split()) <= 3 and not SENTENCE.search(cell) for cell in row.cells)
 
 
-def _is_regular(layout: CsvLayout, file: InputFile) -> bool:
-    good, bad = _trial(layout, file)
-    return good > bad or not (bad or file.fits_in_head)
-
-
-def _with_quoting(layout: CsvLayout, file: InputFile) -> CsvLayout:
-    """Spreadsheets quote the cells of a TSV file. Most scripts do not, and then a quotation mark is text."""
-    if layout.separator != "\t" and not (layout.separator == NO_SEPARATOR and file.suffix == ".tsv"):
-        return layout
-    literal = replace(layout, quoted=False)
-    (quoted_good, quoted_bad), (literal_good, literal_bad) = _trial(layout, file), _trial(literal, file)
-    if (quoted_good, quoted_bad) != (literal_good, literal_bad):
-        return literal if literal_bad < quoted_bad else layout
-    cells = (cell.strip() for line in file.head_lines for cell in line.split("\t"))
-    return literal if any('"' in cell and not cell.startswith('"') for cell in cells) else layout
-
-
-def _trial(layout: CsvLayout, file: InputFile) -> tuple[int, int]:
-    """How many rows at the start of the file the layout reads, and how many it cannot."""
-    faults = []
-    for _, cells in layout.rows(enumerate(file.head_lines, 1)):
-        if isinstance(cells, str) and "end of data" in cells and not file.fits_in_head:
-            break  # the head ends inside a cell
-        faults.append(isinstance(cells, str))
-    return faults.count(False), faults.count(True)
+def _stripped(cells: Iterable[str]) -> list[str]:
+    return [cell.strip() for cell in cells]

@@ -1,7 +1,7 @@
 """What every kind of table is read into, and how a wanted column is found in it."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,14 +9,11 @@ from multicourse.errors import InputError
 from multicourse.io.text import BadLineError
 
 NAMES_SHOWN = 12
-LINES_ABOVE_HEADER = 30
 TITLE_LINES = 3  # more lines than this, of the table's own shape, are rows
-DATED = re.compile(r"\b(?:19|20)\d\d\b|\d[./-]\d+[./-]\d")
-PLAIN_NAME = re.compile(r"[^\W\d][^\s.!]*(?: [^\s.!]+){0,3}|")
 
 
 class Record(NamedTuple):
-    line: int  # where the record starts in a text file, or its row in Parquet and Arrow, from 1
+    line: int  # its line in a text file or a sheet, or its row in Parquet and Arrow, from 1
     values: dict[str, Any]  # under the names that were asked for
 
 
@@ -24,17 +21,23 @@ class Record(NamedTuple):
 class Hints:
     """What the caller knows of a table, which then need not be guessed."""
 
-    usual_names: frozenset[str] = frozenset()  # folded. They tell the header from a title above it
-    has_header: bool = True  # without one, the columns are named 1, 2, ...
+    usual_names: frozenset[str] = frozenset()  # folded. They tell the header from a title and from a row
+    has_header: bool | None = True  # None lets the file decide. Without a header, the columns are named 1, 2, ...
+    by_number: bool = False  # the user chose columns by number, so a first line without a usual name is a row
     plain_tabs: bool = False  # in a tab-separated file, a quotation mark is always text
     last_column: str | None = None  # if the header ends with this, so does every row, however many cells it has
     sheet: str | None = None
 
     def known(self, cells: Iterable[str]) -> int:
+        """How many of the usual names are among the cells."""
         return len({folded(cell) for cell in cells} & self.usual_names)
 
 
 NO_HINTS = Hints()
+
+
+class UnclearHeaderError(InputError):
+    """A table's first line could be its header or its first row."""
 
 
 class MissingColumnError(InputError):
@@ -54,30 +57,6 @@ def numbered(width: int) -> list[str]:
     return [str(number) for number in range(1, width + 1)]
 
 
-def is_title(cells: Sequence[str], below: Sequence[str]) -> bool:
-    """Whether a line such as "Exported, 1 March 2024" stands above the real header."""
-    if not all(PLAIN_NAME.fullmatch(cell.strip()) and not DATED.search(cell) for cell in below):
-        return False
-    width, width_below = (sum(1 for cell in row if cell.strip()) for row in (cells, below))
-    return width_below > 1 and (width < width_below or any(map(DATED.search, cells)))
-
-
-def column_positions(wanted: Sequence[str], header: Sequence[str], hints: Hints, origin: object) -> dict[str, int]:
-    """Where each wanted column is, or every column. Given hints, those without a name of their own get one."""
-    names = list(header)
-    if hints.usual_names and not wanted:
-        last = max((at for at, name in enumerate(header) if name.strip()), default=0)
-        for at, name in enumerate(header[: last + 1]):
-            if not name.strip() or (name in header[:at] and not hints.known([name])):
-                names[at] = f"{name.strip() or 'unnamed'} ({at + 1})"
-    found = column_names(wanted, [name for name in names if name.strip()], origin)
-    return {name: names.index(own) for name, own in found.items()}
-
-
-def names_all(header: Iterable[str], columns: Iterable[str]) -> bool:
-    return {folded(name) for name in columns} <= {folded(name) for name in header}
-
-
 def find_columns(wanted: Sequence[str], present: Sequence[str]) -> list[int]:
     """Where each wanted name is. An exact match beats a loose one. Raises LookupError with a phrase for users."""
     positions = []
@@ -93,7 +72,7 @@ def find_columns(wanted: Sequence[str], present: Sequence[str]) -> list[int]:
 
 
 def column_names(wanted: Sequence[str], present: Sequence[str], origin: object) -> dict[str, str]:
-    """Map each wanted name, or every name if none is wanted, to the table's own spelling of it."""
+    """Map each wanted name, or every name if none is wanted, to the table's spelling of it."""
     wanted = wanted or present
     try:
         return {name: present[index] for name, index in zip(wanted, find_columns(wanted, present), strict=True)}
@@ -104,3 +83,25 @@ def column_names(wanted: Sequence[str], present: Sequence[str], origin: object) 
 def listing(names: Iterable[str]) -> str:
     quoted = [f'"{name[:40]}"' for name in names]
     return f"the fields {', '.join(quoted[:NAMES_SHOWN]) or '(none)'}{', ...' if len(quoted) > NAMES_SHOWN else ''}"
+
+
+def with_class_names(value: Any, feature: Any) -> Any:
+    """Spell out the class numbers in a value, given its feature as the `datasets` library serialises it.
+
+    A negative number, which hides a test label, becomes None.
+    """
+    if isinstance(value, list):
+        return [with_class_names(item, _item_feature(feature)) for item in value]
+    names = feature.get("names") if isinstance(feature, Mapping) and feature.get("_type") == "ClassLabel" else None
+    if names and isinstance(value, int) and value < len(names):
+        return names[value] if value >= 0 else None
+    return value
+
+
+def class_features(features: Mapping[str, Any]) -> dict[str, Any]:
+    """The features of the columns that hold classes, or lists of them."""
+    return {column: feature for column, feature in features.items() if "'ClassLabel'" in repr(feature)}
+
+
+def _item_feature(feature: Any) -> Any:
+    return feature[0] if isinstance(feature, list) else feature.get("feature", {})

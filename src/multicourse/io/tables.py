@@ -1,16 +1,18 @@
 """The one way to read CSV, TSV, JSON, JSON Lines, Parquet, Arrow and xlsx: as a stream of numbered records."""
 
+import json
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
+from io import FileIO
 from pathlib import Path
 from typing import Any, Literal
 
 from multicourse.errors import InputError, first_line
 from multicourse.io.delimited import csv_records, looks_like_csv
 from multicourse.io.json_rows import json_records, looks_like_json
-from multicourse.io.records import NO_HINTS, Hints, Record, column_names
+from multicourse.io.records import NO_HINTS, Hints, Record, class_features, column_names, with_class_names
 from multicourse.io.text import BadLineError, BadLineHandler, InputFile, is_unicode, open_input, refuse
 from multicourse.io.workbooks import is_workbook, workbook_records
 
@@ -89,32 +91,42 @@ def _columnar_records(file: InputFile, kind: TableKind, columns: Sequence[str]) 
 
     row = 0
     try:
-        for batch in _batches(file, kind, columns):
-            names = column_names(columns, batch.schema.names, file.path)
-            for start in range(0, batch.num_rows, ROWS_AT_ONCE):
-                cells = [batch[own].slice(start, ROWS_AT_ONCE).to_pylist() for own in names.values()]
-                for values in zip(*cells, strict=True):
-                    row += 1
-                    yield Record(row, dict(zip(names, values, strict=True)))
-    except (pyarrow.ArrowException, UnicodeDecodeError) as error:
+        with ExitStack() as stack:
+            schema, batches = _open_columnar(file, kind, columns, stack)
+            names = column_names(columns, schema.names, file.path)
+            classes = class_features(_stored_features(schema))
+            for batch in batches:
+                for start in range(0, batch.num_rows, ROWS_AT_ONCE):
+                    cells = {name: batch[name].slice(start, ROWS_AT_ONCE).to_pylist() for name in names.values()}
+                    for name in classes.keys() & cells.keys():
+                        cells[name] = [with_class_names(value, classes[name]) for value in cells[name]]
+                    for values in zip(*(cells[name] for name in names.values()), strict=True):
+                        row += 1
+                        yield Record(row, dict(zip(names, values, strict=True)))
+    except (pyarrow.ArrowException, UnicodeDecodeError, json.JSONDecodeError) as error:
         raise InputError(f"Cannot read {file.path} as {kind}, after row {row}: {first_line(error)}") from error
 
 
-def _batches(file: InputFile, kind: TableKind, columns: Sequence[str]) -> Iterator[Any]:
+def _open_columnar(file: InputFile, kind: TableKind, columns: Sequence[str], stack: ExitStack) -> tuple[Any, Any]:
+    """The schema, and the batches of rows."""
     from pyarrow import ipc, parquet
 
-    with ExitStack() as stack:
-        stream = file.stream()
-        if file.head_bytes.startswith(b"\xff"):
-            yield from ipc.open_stream(stream)
-            return
-        if file.is_compressed:  # the other layouts are read from their end
-            compressed, stream = stream, stack.enter_context(tempfile.TemporaryFile())
-            shutil.copyfileobj(compressed, stream)
-        if kind == "Arrow":
-            reader = ipc.open_file(stream)
-            yield from map(reader.get_batch, range(reader.num_record_batches))
-        else:
-            reader = parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
-            names = column_names(columns, reader.schema_arrow.names, file.path)
-            yield from reader.iter_batches(ROWS_AT_ONCE, columns=list(names.values()), use_threads=False)
+    stream = file.stream()
+    if file.head_bytes.startswith(b"\xff"):
+        reader = ipc.open_stream(stream)
+        return reader.schema, reader
+    if not isinstance(getattr(stream, "raw", None), FileIO):  # it is compressed, and these are read from their end
+        compressed, stream = stream, stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        shutil.copyfileobj(compressed, stream)
+    if kind == "Arrow":
+        reader = ipc.open_file(stream)
+        return reader.schema, map(reader.get_batch, range(reader.num_record_batches))
+    reader = parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
+    names = column_names(columns, reader.schema_arrow.names, file.path)
+    return reader.schema_arrow, reader.iter_batches(ROWS_AT_ONCE, columns=list(names.values()), use_threads=False)
+
+
+def _stored_features(schema: Any) -> dict[str, Any]:
+    """What the `datasets` library wrote about the columns, if it made the file."""
+    stored = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
+    return stored.get("info", {}).get("features") or {}

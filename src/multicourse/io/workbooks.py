@@ -1,35 +1,29 @@
-"""Excel workbooks as records. Reached through core.tables."""
+"""Excel workbooks as records."""
 
 import datetime
+import re
 import warnings
 import zipfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, suppress
 from itertools import chain, islice
 from typing import Any
 
 from multicourse.errors import InputError, did_you_mean, first_line
-from multicourse.io.records import (
-    LINES_ABOVE_HEADER,
-    TITLE_LINES,
-    Hints,
-    Record,
-    column_positions,
-    folded,
-    is_title,
-    names_all,
-    numbered,
-)
+from multicourse.io.header import ROWS_ABOVE_HEADER, ROWS_SAMPLED, Row, expecting, find_header
+from multicourse.io.records import Hints, Record, folded
 from multicourse.io.text import InputFile
+from multicourse.io.writers import FormattedCell
 
 MAX_UNPACKED_BYTES = 4 << 30
+ZERO_PADDED = re.compile(r"0{2,}")  # the number format of a postcode or an article number
 
-Row = tuple[int, list[Any]]
+SheetRow = tuple[int, list[Any]]
 
 
 def is_workbook(file: InputFile) -> bool:
     with suppress(zipfile.BadZipFile):
-        if file.head_bytes.startswith(b"PK\x03\x04") and not file.is_compressed:
+        if file.head_bytes.startswith(b"PK\x03\x04"):
             with zipfile.ZipFile(file.path) as archive:
                 return "xl/workbook.xml" in archive.namelist()
     return False
@@ -49,7 +43,7 @@ def workbook_records(file: InputFile, columns: Sequence[str], hints: Hints) -> I
                     openpyxl.load_workbook(stack.enter_context(file.path.open("rb")), read_only=True, data_only=only)
                     for only in (True, False)
                 )
-            sheet = _chosen_sheet(file, values, hints)
+            sheet = _chosen_sheet(file, values, expecting(columns, hints))
             yield from _records(file, _rows(values[sheet], formulas[sheet]), columns, hints)
     except InputError:
         raise
@@ -66,7 +60,7 @@ def _chosen_sheet(file: InputFile, book: Any, hints: Hints) -> str:
     heads = {}
     for sheet in (sheet for sheet in book.worksheets if sheet.sheet_state == "visible"):
         with closing(_rows(sheet, sheet)) as rows:
-            heads[sheet.title] = [_as_names(cells) for _, cells in islice(rows, LINES_ABOVE_HEADER)]
+            heads[sheet.title] = [_as_texts(cells) for _, cells in islice(rows, ROWS_ABOVE_HEADER)]
     filled = [title for title, head in heads.items() if head]
     likely = [title for title in filled if any(map(hints.known, heads[title]))] or filled
     if len(likely) > 1:
@@ -74,14 +68,33 @@ def _chosen_sheet(file: InputFile, book: Any, hints: Hints) -> str:
     return (likely or titles)[0]
 
 
-def _rows(values: Any, formulas: Any) -> Any:
-    """The numbered rows that are not empty."""
+def _records(file: InputFile, rows: Iterator[SheetRow], columns: Sequence[str], hints: Hints) -> Iterator[Record]:
+    head = list(islice(rows, ROWS_SAMPLED))
+    if not head:
+        return
+    width = max(len(cells) for _, cells in head)
+
+    def padded(cells: list[Any]) -> list[Any]:
+        return cells + [None] * (width - len(cells))
+
+    sample = [Row(number, number, _as_texts(padded(cells))) for number, cells in head]
+    header = find_header(sample, expecting(columns, hints), file.path)
+    positions = header.positions(columns, hints, file.path)
+    for number, cells in chain(head, rows):
+        cells = padded(cells)
+        repeats_header = header.last_line and len(positions) > 1 and _as_texts(cells) == header.names
+        if number > header.last_line and not repeats_header:
+            yield Record(number, {name: cells[position] for name, position in positions.items()})
+
+
+def _rows(values: Any, formulas: Any) -> Generator[SheetRow, None, None]:
+    """The numbered rows that are not empty, each up to its last value."""
     for sheet in (values, formulas):
         sheet.reset_dimensions()  # some programs state too small a size, which would hide rows
     for number, pair in enumerate(zip(values.iter_rows(), formulas.values, strict=True), 1):
         cells = [_value(cell, formula) for cell, formula in zip(*pair, strict=True)]
-        if any(_as_names(cells)):
-            yield number, cells
+        if filled := [index for index, text in enumerate(_as_texts(cells)) if text]:
+            yield number, cells[: filled[-1] + 1]
 
 
 def _value(cell: Any, formula: Any) -> Any:
@@ -91,36 +104,11 @@ def _value(cell: Any, formula: Any) -> Any:
     if value is None and isinstance(formula, str) and cell.data_type != "str":  # "str": the formula gave ""
         value = formula
     if isinstance(value, datetime.date | datetime.time | datetime.timedelta):
-        return str(value).removesuffix(" 00:00:00")
+        return FormattedCell.showing(str(value).removesuffix(" 00:00:00"), value, cell.number_format)
+    if isinstance(value, int) and ZERO_PADDED.fullmatch(cell.number_format):
+        return FormattedCell.showing(str(value).zfill(len(cell.number_format)), value, cell.number_format)
     return unescape(value) if isinstance(value, str) else value
 
 
-def _as_names(cells: list[Any]) -> list[str]:
+def _as_texts(cells: Iterable[Any]) -> list[str]:
     return ["" if cell is None else str(cell).strip() for cell in cells]
-
-
-def _records(file: InputFile, rows: Iterator[Row], columns: Sequence[str], hints: Hints) -> Iterator[Record]:
-    head = list(islice(rows, LINES_ABOVE_HEADER + 1))
-    if not head:
-        return
-    if hints.has_header:
-        index = _header_index([_as_names(cells) for _, cells in head], columns, hints)
-        header, head = _as_names(head[index][1]), head[index + 1 :]
-    else:
-        header = numbered(max(len(cells) for _, cells in head))
-    positions = column_positions(columns, header, hints, file.path)
-    for number, cells in chain(head, rows):
-        if len(header) == 1 or _as_names(cells) != header:
-            yield Record(number, {name: cells[at] if at < len(cells) else None for name, at in positions.items()})
-
-
-def _header_index(head: list[list[str]], columns: Sequence[str], hints: Hints) -> int:
-    """The first row that names what is wanted, or has the usual names, or is wider than a title."""
-    widths = [sum(map(bool, row)) for row in head]
-    tests: tuple[Callable[[int], bool], ...] = (
-        lambda at: bool(columns) and names_all(head[at], columns) and widths[at] >= min(max(widths), 2),
-        lambda at: hints.known(head[at]) > 1,
-        lambda at: widths[at] > 1 and not any(is_title(head[at], below) for below in head[at + 1 : at + 2]),
-        lambda at: hints.known(head[at]) > 0 and at <= TITLE_LINES,
-    )
-    return next((at for test in tests for at in range(len(head)) if test(at)), 0)

@@ -1,25 +1,42 @@
 """Writing rows as they come, in the format that the file's name asks for. Users' text stays text."""
 
 import csv
+import datetime
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
+from itertools import chain, repeat
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from multicourse.errors import InputError
+from multicourse.errors import InputError, MulticourseError, first_line
 from multicourse.io.atomic import new_file
 
 Rows = Sequence[Mapping[str, Any]]
 Write = Callable[[Rows], None]
 Columns = Mapping[str, set[type]]  # for each, the types of its values
 
-FORMULA_START = re.compile(r"\s*[=+\-@]|[\t\r]")
+CSV_ENCODING = "utf-8-sig"  # without a byte-order mark, Excel garbles accents
+# Apostrophes that were there already get one more, so that reading can always take one away.
+FORMULA_START = re.compile(r"'*(?:\s*[=+\-@]|[\t\r])")
 PLAIN_NUMBER = re.compile(r"[+-]?\d+(?:[.,]\d+)*(?:[eE][+-]?\d+)?")
 NOT_XML = re.compile(r"[\x00-\x08\x0b-\x1f\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")
 SHEET_ROWS, CELL_CHARACTERS = 1_048_575, 32_767
+
+
+class FormattedCell(str):
+    """A workbook's date or zero-padded number. It reads as text, and goes back into a workbook as it was."""
+
+    value: Any
+    number_format: str
+
+    @classmethod
+    def showing(cls, text: str, value: Any, number_format: str) -> Self:
+        cell = cls(text)
+        cell.value, cell.number_format = value, number_format
+        return cell
 
 
 def require_writable(path: Path, rows: int = 0, longest_cell: int = 0) -> None:
@@ -36,9 +53,25 @@ def require_writable(path: Path, rows: int = 0, longest_cell: int = 0) -> None:
 @contextmanager
 def table_writer(path: Path, columns: Columns) -> Iterator[Write]:
     """Yield `write(rows)`. The file appears when the block ends without an error."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with new_file(path) as partial_file, WRITERS[path.suffix.lower()](partial_file, columns) as write:
-        yield write
+    with naming_write_errors(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with new_file(path) as partial_file, WRITERS[path.suffix.lower()](partial_file, columns) as write:
+            yield write
+
+
+@contextmanager
+def naming_write_errors(path: Path, remedy: str = "") -> Iterator[None]:
+    """Turn a full disk, or another failure to write, into one line that names the file."""
+    try:
+        yield
+    except BrokenPipeError:  # that is the log's, and not the file's
+        raise
+    except Exception as error:
+        # The tokenizers library and lxml report the system's errors in classes of their own.
+        if not (isinstance(error, OSError) or re.search(r"\(os error \d+\)|^IO_E", str(error))):
+            raise
+        reason = getattr(error, "strerror", None) or first_line(error)
+        raise MulticourseError(f"Cannot write {path}: {reason.rstrip('.')}. {remedy}".rstrip()) from error
 
 
 def guarded(text: str) -> str:
@@ -47,6 +80,7 @@ def guarded(text: str) -> str:
 
 
 def unguarded(text: str) -> str:
+    """The inverse of `guarded`."""
     return text[1:] if text.startswith("'") and guarded(text[1:]) == text else text
 
 
@@ -63,7 +97,7 @@ def _as_json(value: Any) -> str:
 
 @contextmanager
 def _delimited(path: Path, columns: Columns, separator: str) -> Iterator[Write]:
-    with path.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
+    with path.open("w", encoding=CSV_ENCODING, errors="backslashreplace", newline="") as file:
         writer = csv.writer(file, delimiter=separator)
         writer.writerow(map(guarded, columns))
         yield lambda rows: writer.writerows([guarded(as_text(row.get(name))) for name in columns] for row in rows)
@@ -79,7 +113,8 @@ def _json_lines(path: Path, _: Columns) -> Iterator[Write]:
 def _json_array(path: Path, _: Columns) -> Iterator[Write]:
     with path.open("w", encoding="utf-8", errors="backslashreplace") as file:
         file.write("[")
-        yield lambda rows: file.writelines(f"{',' * (file.tell() > 1)}\n{_as_json(row)}" for row in rows)
+        separators = chain([""], repeat(","))
+        yield lambda rows: file.writelines(f"{next(separators)}\n{_as_json(row)}" for row in rows)
         file.write("\n]\n")
 
 
@@ -92,6 +127,7 @@ def _parquet(path: Path, columns: Columns) -> Iterator[Write]:
         ({bool}, pyarrow.bool_()),
         ({int}, pyarrow.int64()),
         ({int, float}, pyarrow.float64()),
+        ({datetime.date}, pyarrow.date32()),
     ]
     kept = {
         name: next((arrow for kinds, arrow in plain if types and types <= kinds), None)
@@ -119,6 +155,12 @@ def _workbook(path: Path, columns: Columns) -> Iterator[Write]:
     def cell(value: Any) -> Any:
         if value is None or (isinstance(value, int | float) and abs(value) < 1e15):  # Excel rounds longer numbers
             return value
+        if isinstance(value, datetime.date) and not getattr(value, "tzinfo", None):
+            return value
+        if isinstance(value, FormattedCell):
+            formatted = WriteOnlyCell(sheet, value.value)
+            formatted.number_format = value.number_format
+            return formatted
         text = WriteOnlyCell(sheet, NOT_XML.sub(lambda match: f"_x{ord(match[0]):04X}_", as_text(value)))
         text.data_type = "s"
         return text
