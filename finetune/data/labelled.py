@@ -47,7 +47,7 @@ class LabelledReader:
         self.options, self._task = options, task
         self._model_labels, self._kinds, self._is_declared = model_labels, kinds, bool(declared and task)
         self.declares_labels = bool(declared and task and task.labels)
-        self.findings = Findings()
+        self.findings, self.is_published = Findings(), False
 
     @property
     def task(self) -> Task:
@@ -64,7 +64,9 @@ class LabelledReader:
         """The file, or the split, that `evaluate` and `score` were given."""
         if settings.data and Path(settings.data).expanduser().is_file():
             return self.read(self.open([settings.data]))
-        return self.read(self.splits(settings.data, settings.task).open(settings.split))
+        splits = self.splits(settings.data, settings.task)
+        self.is_published = splits.is_published
+        return self.read(splits.open(settings.split))
 
     def read(self, tables: Sequence[Table]) -> list[Example]:
         """Every row, in order, also those without a label."""

@@ -10,7 +10,7 @@ from typing import Any
 from multicourse.errors import InputError, did_you_mean, first_line
 from multicourse.finetune.data.settings import ReadingSettings
 from multicourse.finetune.data.table import Table, open_file
-from multicourse.finetune.task.task import Task
+from multicourse.finetune.task.task import Task, is_built_in, load_task
 from multicourse.io.hub import could_be_on_hub, has_hub_layout, load_splits
 from multicourse.io.records import Record
 from multicourse.io.text import BadLineHandler
@@ -31,6 +31,7 @@ class Splits:
     where: str
     openers: dict[str, Callable[[], list[Table]]]
     expected: dict[str, list[str]]  # the files that would be a split, to name one that is missing
+    is_published: bool  # a built-in task's, or on the hub
 
     def open(self, split: str) -> list[Table]:
         split = "dev" if split in HUB_DEV else split
@@ -79,11 +80,15 @@ def _folder_splits(task: Task | None, root: Path, options: ReadingSettings) -> S
             break
     if folder == root and task and task.folder and not openers and _bare(root.resolve().name) not in own_names:
         folder = root / task.folder
-    return Splits(str(folder), openers, expected)
+    return Splits(str(folder), openers, expected, _is_built_in(task))
 
 
 def _open_files(paths: list[Path], options: ReadingSettings, task: Task | None) -> list[Table]:
     return [open_file(path, options, task) for path in paths]
+
+
+def _is_built_in(task: Task | None) -> bool:
+    return task is not None and is_built_in(task.name) and task.files == load_task(task.name).files
 
 
 def _own_names(task: Task) -> set[str]:
@@ -112,7 +117,7 @@ def _hub_splits(task: Task | None, name: str, config: str) -> Splits:
     openers: dict[str, Callable[[], list[Table]]] = {
         ours.get(split, str(split)): partial(_open_split, f"{name} ({split})", rows) for split, rows in splits.items()
     }
-    return Splits(name, openers, {})
+    return Splits(name, openers, {}, _is_built_in(task) or not Path(name).exists())
 
 
 def _open_split(name: str, rows: Any) -> list[Table]:

@@ -1,9 +1,10 @@
 """A task's training and dev examples, read and checked before any training starts."""
 
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
 
 import xxhash
 
@@ -12,10 +13,13 @@ from multicourse.errors import InputError
 from multicourse.finetune.data.labelled import LabelledReader, given_task
 from multicourse.finetune.data.settings import TrainingDataSettings
 from multicourse.finetune.task.examples import Example
-from multicourse.finetune.task.findings import Findings
+from multicourse.finetune.task.findings import Findings, is_expected
 from multicourse.finetune.task.labels import found_labels, labels_of, shown
+from multicourse.finetune.task.leakage import NOTHING, TrainedOn, without_rows
 from multicourse.finetune.task.subsets import hold_out
 from multicourse.finetune.task.task import Task
+
+NEW_DEV = "Give --dev with rows that it has not seen, or start from the encoder that it came from."
 
 
 @dataclass(frozen=True)
@@ -26,24 +30,41 @@ class TrainingData:
     held_out: bool  # whether dev was cut from the training files
     findings: Findings
     sampled: Sequence[str] = ()  # the dev sets of which only a part was kept
+    is_published: bool = False  # whether train and dev are those of a public data set, to be used as they are
+    train_as_read: Sequence[Example] = ()  # with the rows that were left out for being scored, if there are any
 
     @cached_property
     def fingerprint(self) -> str:
         digest = xxhash.xxh3_128(repr((self.task.kind, self.task.labels, list(self.task.scored_by))).encode())
-        for examples in (self.train, *self.dev.values()):
+        for examples in (self.train_as_read or self.train, *self.dev.values()):
             digest.update(b"split")
             for example in examples:
                 digest.update(repr((example.texts, example.words, example.target)).encode())
         return digest.hexdigest()
 
+    def without(self, scored: Iterable[Example], where: str) -> "TrainingData":
+        """Without the training rows that are also scored, in a set that the user knows as `where`."""
+        train = without_rows(self.train, scored, self.findings, where)
+        if len(train) == len(self.train):
+            return self
+        train = _learnable(train, self.task, self.findings)  # a query may have lost its relevant candidate
+        self.task.spec.require_signal(train)
+        return replace(self, train=train, train_as_read=self.train_as_read or self.train)
 
-def read_training_data(settings: TrainingDataSettings, task_name: str | None) -> TrainingData:
+
+def read_training_data(
+    settings: TrainingDataSettings, task_name: str | None, seen: TrainedOn = NOTHING
+) -> TrainingData:
+    """`seen` is what the model to be trained has trained on before, none of which is scored."""
+    if settings.dev and settings.dev_share:
+        raise InputError("Give --dev or --dev-share, not both.")
     reader = LabelledReader(settings, given_task(task_name))
     splits = reader.splits(settings.data, task_name) if settings.data or not settings.train else None
     train = _labelled(
         reader.read(splits.open("train") if splits and not settings.train else reader.open(settings.train))
     )
-    train = _learnable(train, reader.task, reader.findings)
+    train, spec = _learnable(train, reader.task, reader.findings), reader.task.spec
+    spec.require_signal(train)
 
     names = sorted(name for name in splits.openers if name.startswith("dev")) if splits else []
     if settings.dev:
@@ -52,16 +73,38 @@ def read_training_data(settings: TrainingDataSettings, task_name: str | None) ->
         dev = {name: _labelled(reader.read(splits.open(name))) for name in dict.fromkeys(["dev", *names])}
     else:
         dev = {}
-    held_out = not dev
+    held_out, is_checked = not dev, not is_expected("overlap")
+    is_published = bool(dev and splits and splits.is_published and not (settings.train or settings.dev))
     if held_out:
-        reader.task.spec.require_signal(train)
-        train, dev["dev"] = hold_out(train, reader.task.kind, settings.dev_share)
+        train, dev["dev"] = hold_out(train, spec.name, settings.dev_share, seen)
         say(f"Holding out {len(dev['dev']):,} of the {len(train) + len(dev['dev']):,} rows as dev.")
-    reader.task.spec.require_signal(train)
+        spec.require_signal(train)
+    elif is_checked:
+        for name, examples in dev.items():
+            dev[name] = seen.unseen(reader.task, examples, reader.findings, NEW_DEV, is_published=is_published)
 
-    task = reader.task.spec.completed(with_metric(reader.task, settings.metric), train, list(dev.values()))
-    _report(task, train, dev["dev"], reader.findings)
-    return TrainingData(task, train, dev, held_out, reader.findings)
+    task = spec.completed(with_metric(reader.task, settings.metric), train, list(dev.values()))
+    data = TrainingData(task, train, dev, held_out, reader.findings, is_published=is_published)
+    if is_published:
+        trained = TrainedOn.from_examples(task, train)
+        shared = [example for example in dev["dev"] if example in trained and example not in seen]
+        data.findings.about("published_overlap", shared, "in dev with the same text as in train, kept as published")
+    elif is_checked:
+        data = data.without(chain(*dev.values()), "dev")
+    _report(task, data.train, dev["dev"], reader.findings)
+    return data
+
+
+def kept_apart(tasks: Mapping[str, TrainingData]) -> dict[str, TrainingData]:
+    """For tasks that train one model: none trains on another's dev rows, unless both are published."""
+    apart = {}
+    for name, data in tasks.items():
+        others = [
+            other for other in tasks.values() if other is not data and not (data.is_published and other.is_published)
+        ]
+        scored = [example for other in others for examples in other.dev.values() for example in examples]
+        apart[name] = data.without(scored, "another task's dev set") if scored else data
+    return apart
 
 
 def _labelled(examples: Sequence[Example]) -> list[Example]:
@@ -90,4 +133,3 @@ def _report(task: Task, train: Sequence[Example], dev: Sequence[Example], findin
             raise InputError(f"{dev[0].source} has none of the training labels, only {shown(found_labels(dev))}.")
         findings.unknown_labels(dev, list(counts), "train lacks")
     task.spec.describe(task, train, findings)
-    findings.overlap(train, dev)

@@ -10,9 +10,10 @@ from safetensors import SafetensorError
 
 from multicourse.errors import InputError, MulticourseError, first_line
 from multicourse.finetune.kinds.base import Kind
-from multicourse.finetune.model.heads import Head, SavedHeads, form_of
+from multicourse.finetune.model.heads import Head, SavedHeads, form_of, read_trained_on
 from multicourse.finetune.model.networks import body_fingerprint, longest_input, rescale_output
 from multicourse.finetune.model.task_model import write_record
+from multicourse.finetune.task.leakage import NOTHING, TrainedOn
 from multicourse.finetune.task.task import Task
 from multicourse.io.atomic import new_folder
 from multicourse.models.loading import load_any_config, locate, quiet_transformers
@@ -58,6 +59,7 @@ class SourceModel:
     config: Any
     tokenizer: Any
     fingerprint: str
+    trained_on: TrainedOn
 
     @staticmethod
     def load(location: str) -> "SourceModel":
@@ -66,7 +68,7 @@ class SourceModel:
             raise InputError(
                 f"{location} has a tokenizer of {len(tokenizer):,} tokens and embeds only {config.vocab_size:,}."
             )
-        return SourceModel(location, config, tokenizer, body_fingerprint(location))
+        return SourceModel(location, config, tokenizer, body_fingerprint(location), read_trained_on(location))
 
     @property
     def public_name(self) -> str:
@@ -87,6 +89,7 @@ def export_model(
     origin: SourceModel,
     summary: Mapping[str, Any],
     evaluation: Metrics,
+    trained_on: TrainedOn = NOTHING,
 ) -> None:
     if task.spec.has_scale:
         rescale_output(network, kind.spread, kind.mean)
@@ -112,31 +115,36 @@ def export_model(
             SavedHeads({task.name: Head.from_network(network, task, kind.usage)}),
             origin,
             card,
+            trained_on,
         )
         return
-    with _model_folder(path, network, origin, card) as folder:
+    with _model_folder(path, network, origin, card, trained_on) as folder:
         parent = {"name": origin.public_name, "fingerprint": origin.fingerprint, "head_seed": summary["head_seed"]}
         write_record(folder, task, kind.usage, parent)
 
 
-def export_encoder(path: Path, body: Any, heads: SavedHeads, origin: SourceModel, card: str) -> None:
+def export_encoder(
+    path: Path, body: Any, heads: SavedHeads, origin: SourceModel, card: str, trained_on: TrainedOn = NOTHING
+) -> None:
     """A bare encoder, with its heads beside it."""
     body.config.id2label, body.config.label2id = {0: "LABEL_0", 1: "LABEL_1"}, {"LABEL_0": 0, "LABEL_1": 1}
     body.config.problem_type = None
     seen = dict.fromkeys([*heads.seen_classes, *SavedHeads.read(origin.location).seen_classes])
     heads = replace(heads, seen_classes=list(seen))
-    with _model_folder(path, body, origin, card) as folder:
+    with _model_folder(path, body, origin, card, trained_on) as folder:
         heads.write(folder, {"name": origin.public_name, "fingerprint": origin.fingerprint})
 
 
 @contextmanager
-def _model_folder(path: Path, network: Any, origin: SourceModel, card: str) -> Iterator[Path]:
+def _model_folder(path: Path, network: Any, origin: SourceModel, card: str, trained_on: TrainedOn) -> Iterator[Path]:
+    """`trained_on` is what this run trained on. What `origin` had trained on is added."""
     origin.tokenizer.model_max_length = longest_input(origin.config, origin.tokenizer)
     try:
         with quiet_transformers(), new_folder(path) as folder:
             network.save_pretrained(folder)
             origin.tokenizer.save_pretrained(folder)
             (folder / "README.md").write_text(card, encoding="utf-8")
+            (trained_on | origin.trained_on).write(folder)
             yield folder
     except (OSError, SafetensorError) as error:
         raise MulticourseError(f"Cannot write the model: {first_line(error)}. The checkpoint is safe.") from error

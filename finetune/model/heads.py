@@ -15,7 +15,9 @@ from multicourse.errors import InputError, did_you_mean, first_line
 from multicourse.finetune.kinds.base import InferenceConfig
 from multicourse.finetune.model.networks import head_parameters, labelled_config, output_layer, with_head
 from multicourse.finetune.model.own_heads import AnswerNetwork, MeanClassifier
+from multicourse.finetune.task import leakage
 from multicourse.finetune.task.labels import label_positions, shown
+from multicourse.finetune.task.leakage import TrainedOn
 from multicourse.finetune.task.task import Task
 from multicourse.io.atomic import DamagedFileError, read_versioned_json, write_json
 from multicourse.models.loading import TASK_HEADS_RECORD, TASK_HEADS_WEIGHTS, load_model, locate, model_file
@@ -83,7 +85,7 @@ class SavedHeads:
             tensors = load_file(model_file(folder, TASK_HEADS_WEIGHTS) or found.with_name(TASK_HEADS_WEIGHTS))
             if not all(tensor.isfinite().all() for tensor in tensors.values()):
                 raise ValueError("some weights are NaN or infinite")
-            heads = {name: _head(own, _under(tensors, f"heads/{name}/")) for name, own in record["heads"].items()}
+            heads = {name: _head(entry, _under(tensors, f"heads/{name}/")) for name, entry in record["heads"].items()}
             learned: dict[str, Any] = {part: _under(tensors, f"episodes/{part}/") for part in ("head", "rates")}
             adaptation = Adaptation(**record["episodes"], **learned) if "episodes" in record else None
             return SavedHeads(heads, adaptation, list(map(str, record["seen_classes"])))
@@ -109,9 +111,18 @@ class SavedHeads:
         if self.adaptation:
             record["episodes"] = facts = dict(vars(self.adaptation))
             parts |= {f"episodes/{part}": facts.pop(part) for part in ("head", "rates")}
-        tensors = {f"{part}/{name}": own.detach().cpu().clone() for part in parts for name, own in parts[part].items()}
+        tensors = {
+            f"{part}/{name}": tensor.detach().cpu().clone() for part in parts for name, tensor in parts[part].items()
+        }
         save_file(tensors, folder / TASK_HEADS_WEIGHTS)
         write_json(folder / TASK_HEADS_RECORD, {"format": FORMAT, **record, "parent": parent})
+
+
+def read_trained_on(location: str) -> TrainedOn:
+    """What a model's folder records of its training. Someone else's model records nothing."""
+    found = model_file(locate(location), leakage.RECORD)
+    in_episodes = TrainedOn(classes=frozenset(SavedHeads.read(location).seen_classes))
+    return TrainedOn.read(found) | in_episodes if found else in_episodes
 
 
 def new_network(

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from multicourse.console import progress_bar
 from multicourse.finetune.data.labelled import LabelledReader, given_task
+from multicourse.finetune.model.heads import read_trained_on
 from multicourse.finetune.model.task_model import SavedModel, TaskModel
 from multicourse.finetune.predict.files import PredictionFile, row_of
 from multicourse.finetune.predict.inference import described, running
@@ -14,9 +15,12 @@ from multicourse.finetune.task.examples import Example, Prediction
 from multicourse.finetune.task.findings import Findings
 from multicourse.finetune.task.kind import require_applicable
 from multicourse.finetune.task.labels import found_labels, match_outputs, renamed
+from multicourse.finetune.task.leakage import NOTHING, TrainedOn
 from multicourse.finetune.task.metrics import result
 from multicourse.finetune.task.subsets import sample
 from multicourse.finetune.task.task import Task
+
+OTHER_DATA = "Give --data with other rows. To see how well it fits these, use `predict` and then `score`."
 
 
 class EvalSet(NamedTuple):
@@ -45,7 +49,8 @@ def evaluate_model(settings: EvaluateSettings) -> dict[str, Any]:
     return {"task": task.name, "kind": task.kind} | result(task, examples, predictions) | threshold | facts
 
 
-def read_eval_set(settings: EvaluateSettings) -> EvalSet:
+def read_eval_set(settings: EvaluateSettings, also_seen: TrainedOn = NOTHING) -> EvalSet:
+    """Without the rows that the model has trained on, or that other models to be scored have `also_seen`."""
     given = given_task(settings.task)
     model = described(settings, given, settings.kind)
     is_open = not (given or settings.kind) and len(model.possible_kinds) > 1
@@ -55,6 +60,8 @@ def read_eval_set(settings: EvaluateSettings) -> EvalSet:
     require_applicable(settings, reader.task.spec)
     if is_open:
         model = described(settings, None, reader.task.kind)
+    seen = read_trained_on(settings.model) | also_seen
+    examples = seen.unseen(reader.task, examples, reader.findings, OTHER_DATA, is_published=reader.is_published)
     if settings.sample:
         labelled = [example for example in examples if example.target is not None]
         examples = sample(labelled, reader.task.kind, settings.seed, settings.sample)

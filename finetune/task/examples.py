@@ -27,6 +27,10 @@ class Example:
     words: tuple[tuple[int, int], ...] = ()  # for tagging: each word's characters in the text
 
     @property
+    def is_copy(self) -> bool:
+        return COPY_MARK in (self.id or "")
+
+    @property
     def place(self) -> str:
         return f"{self.source}, " + (f"line {self.line}" if self.line else f"id {self.id}")
 

@@ -1,8 +1,11 @@
 """What a user should know about their data. Each finding is a warning, and a count in the result."""
 
+import unicodedata
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+
+import xxhash
 
 from multicourse.console import counted, warn
 from multicourse.finetune.task.examples import Example
@@ -13,7 +16,7 @@ _EXPECTED: ContextVar[str | None] = ContextVar("expected", default=None)
 
 @contextmanager
 def expecting(key: str) -> Iterator[None]:
-    """This finding is counted, with no warning."""
+    """This finding is no fault: it gets no warning, and its rows are kept."""
     before = _EXPECTED.set(key)
     try:
         yield
@@ -21,20 +24,22 @@ def expecting(key: str) -> Iterator[None]:
         _EXPECTED.reset(before)
 
 
+def is_expected(key: str) -> bool:
+    return key == _EXPECTED.get()
+
+
 class Findings(dict[str, int]):
     def add(self, key: str, count: int, message: str) -> None:
         if count:
             self[key] = self.get(key, 0) + count
-            if key != _EXPECTED.get():
+            if not is_expected(key):
                 warn(message)
 
     def about(self, key: str, examples: Sequence[Example], fault: str) -> None:
         """`fault` completes "3 rows ..."."""
         if examples:
-            rows = counted(len(examples), "row")
-            self.add(
-                key, len(examples), f"{rows} {fault} ({'the first is ' * (len(examples) > 1)}{examples[0].place})."
-            )
+            first = examples[0].place if len(examples) == 1 else f"the first is {examples[0].place}"
+            self.add(key, len(examples), f"{counted(len(examples), 'row')} {fault} ({first}).")
 
     def unknown_labels(self, examples: Sequence[Example], known: Sequence[str], lacking: str) -> None:
         if unknown := set(labels_of(examples)) - set(known):
@@ -50,12 +55,8 @@ class Findings(dict[str, int]):
             f"{cut:,} of {total:,} {rows} ({cut / total:.1%}) were truncated to fit --seq-len {seq_len}.",
         )
 
-    def overlap(self, train: Sequence[Example], dev: Sequence[Example]) -> None:
-        seen = set(map(text_key, train))
-        shared = [example for example in dev if text_key(example) in seen]
-        self.about("overlap", shared, "in dev with the same text as in train, which flatters the score")
-
 
 def text_key(example: Example) -> int:
-    """Equal, within one process, for texts that differ only in case and spacing."""
-    return hash(tuple(" ".join(text.casefold().split()) for text in example.texts))
+    """Equal for texts that differ only in case, spacing or Unicode form. Models store it, so it must not change."""
+    texts = (" ".join(unicodedata.normalize("NFC", text).casefold().split()) for text in example.texts)
+    return xxhash.xxh3_64_intdigest("\0".join(texts).encode())

@@ -1,7 +1,7 @@
 """Drawing examples: a held-out part, a fraction, K shots or a sample. No draw depends on the order of the rows."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 
 import xxhash
 
@@ -11,33 +11,41 @@ from multicourse.finetune.task.kind import kind_spec
 
 Group = list[int]  # the positions of examples that stay together
 
-MOST_HELD_OUT, FEW = 5000, 500
+MOST_HELD_OUT, FEW, FEWEST_UNSEEN = 5000, 500, 50
 
 
-def hold_out(examples: Sequence[Example], kind: str, share: float | None) -> tuple[list[Example], list[Example]]:
+def hold_out(
+    examples: Sequence[Example], kind: str, share: float | None, seen: Container[Example] = ()
+) -> tuple[list[Example], list[Example]]:
     """Train and dev, the same for every seed. Equal texts, a query's candidates and a passage stay on one side.
 
-    So do an example's copies from `augment`.
+    So do an example's copies from `augment`. Dev has none of the rows that the model has `seen` in training.
     """
     share = share or (0.2 if len(examples) < FEW else min(0.1, MOST_HELD_OUT / len(examples)))
-    spec = kind_spec(kind)
-    firsts: dict[tuple[str, str], Example] = {}
+    wanted, spec = max(round(share * len(examples)), 1), kind_spec(kind)
+    originals: dict[tuple[str, str], Example] = {}
     for example in examples:
-        if example.id and COPY_MARK in example.id:
-            firsts.setdefault(_family(example), example)
-    firsts |= {_family(own): own for own in examples if own.id and COPY_MARK not in own.id and _family(own) in firsts}
-    groups = _grouped(examples, lambda example: _plain(spec.split_texts(firsts.get(_family(example), example))))
-    held: set[int] = set()
+        if example.is_copy:
+            originals.setdefault(family(example), example)
+    originals |= {family(row): row for row in examples if row.id and not row.is_copy and family(row) in originals}
+    groups = _grouped(examples, lambda example: _plain(spec.split_texts(originals.get(family(example), example))))
     # The first of each class is left for training.
-    for group in _interleaved(
-        [groups[1:] for groups in _strata(examples, groups, spec.has_classes, seed=0)], first_of_each=False
-    ):
-        if len(held) >= max(round(share * len(examples)), 1):
-            break
-        held.update(group)
-    if not held:
+    strata = [groups[1:] for groups in _strata(examples, groups, spec.has_classes, seed=0)]
+    if not any(strata):
         raise InputError(
             f"{examples[0].source} has too few different examples to hold any out. Add some, or give --dev."
+        )
+    unseen = [[group for group in groups if not any(examples[at] in seen for at in group)] for groups in strata]
+    held: set[int] = set()
+    for group in _interleaved(unseen, first_of_each=False):
+        if len(held) >= wanted:
+            break
+        held.update(group)
+    if unseen != strata and len(held) < min(wanted / 2, FEWEST_UNSEEN):
+        raise InputError(
+            f"The model has already trained on {sum(example in seen for example in examples):,} of the "
+            f"{len(examples):,} rows of {examples[0].source}, which leaves too few to hold out as dev. Give --dev with "
+            "rows that it has not seen, or start from the encoder that it came from."
         )
     return [row for at, row in enumerate(examples) if at not in held], [examples[at] for at in sorted(held)]
 
@@ -62,10 +70,10 @@ def sample(examples: Sequence[Example], kind: str, seed: int, size: int) -> list
 
 def without_copies(examples: Sequence[Example]) -> list[Example]:
     """One of each example that `augment` copied: the original, if it is there."""
-    copied = {_family(example) for example in examples if COPY_MARK in (example.id or "")}
+    copied = {family(example) for example in examples if example.is_copy}
     kept: dict[object, Example] = {}
     for at, example in sorted(enumerate(examples), key=lambda pair: pair[1].id or ""):
-        kept.setdefault(_family(example) if _family(example) in copied else at, example)
+        kept.setdefault(family(example) if family(example) in copied else at, example)
     return list(kept.values())
 
 
@@ -86,7 +94,8 @@ def _plain(texts: Sequence[str]) -> str:
     return " ".join("\0".join(texts).casefold().split())
 
 
-def _family(example: Example) -> tuple[str, str]:
+def family(example: Example) -> tuple[str, str]:
+    """Equal for an example and its copies."""
     return example.source, (example.id or "").partition(COPY_MARK)[0]
 
 

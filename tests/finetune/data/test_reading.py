@@ -231,7 +231,7 @@ def test_what_is_odd_in_the_data_is_reported(tmp_path, capsys):
     assert data.findings == dict.fromkeys(
         ["respelled_labels", "unlabelled", "empty_texts", "unseen_labels", "overlap"], 1
     )
-    assert (data.task.labels, len(data.train), len(data.dev["dev"])) == (["bad", "fair", "good"], 13, 2)
+    assert (data.task.labels, len(data.train), len(data.dev["dev"])) == (["bad", "fair", "good"], 12, 2)
     assert "train.csv, line 14" in capsys.readouterr().err
 
 
@@ -302,7 +302,7 @@ def test_a_shifted_answer_is_found_again_and_a_lost_one_is_reported(tmp_path):
         }
 
     path = write_rows(tmp_path / "a.jsonl", [row("Lima", 20), row("Oslo", 0)])
-    data = training_data(train=path, dev=path)
+    data = training_data(train=path, dev=write_rows(tmp_path / "b.jsonl", questions(3)))
     assert [example.target for example in data.train] == [(Answer("Lima", (22, 26)),)]
     assert data.findings["answers_not_found"] == 1
 
@@ -369,11 +369,11 @@ def test_a_data_set_in_the_hubs_layout_gives_labels_by_name(tmp_path, monkeypatc
         rows.to_parquet(tmp_path / f"glue/mnli/{split}-00000-of-00001.parquet")
     files = "".join(f"  - split: {split}\n    path: mnli/{split}-*\n" for split in splits)
     (tmp_path / "glue/README.md").write_text(f"---\nconfigs:\n- config_name: mnli\n  data_files:\n{files}---\n")
-    datasets.DatasetDict(train=rows, validation=rows).save_to_disk(tmp_path / "saved")
+    datasets.DatasetDict(train=rows, validation=rows.map(lambda _: {"premise": "x"})).save_to_disk(tmp_path / "saved")
 
     data = training_data("mnli", data=tmp_path / "glue")
     assert ([example.target for example in data.train], list(data.dev)) == (names, ["dev", "dev_mismatched"])
-    assert content(training_data(data=tmp_path / "saved").dev["dev"]) == content(data.train)
+    assert content(training_data(data=tmp_path / "saved").train) == content(data.train)
 
 
 def test_a_task_file_finds_the_data_beside_it(tmp_path):

@@ -1,0 +1,93 @@
+"""A score never comes from rows that the model trained on: what a model has seen, and how rows are kept apart."""
+
+import base64
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from multicourse.errors import InputError, first_line
+from multicourse.finetune.task.examples import Example
+from multicourse.finetune.task.findings import Findings, text_key
+from multicourse.finetune.task.labels import labels_of
+from multicourse.finetune.task.subsets import by_query, family
+from multicourse.finetune.task.task import Task
+from multicourse.io.atomic import DamagedFileError, read_versioned_json, write_json
+from multicourse.io.cells import is_number
+
+RECORD, FORMAT = "trained_on.json", 1
+DIGEST = np.dtype("<u8")
+# Published splits repeat a few of their training rows. More than this share means that the split was trained on.
+MOST_PUBLISHED_OVERLAP = 0.05
+
+
+@dataclass(frozen=True)
+class TrainedOn:
+    """The rows and classes that a model and its ancestors trained on. A row is a digest of its texts."""
+
+    rows: frozenset[int] = frozenset()
+    classes: frozenset[str] = frozenset()
+
+    @staticmethod
+    def from_examples(task: Task, examples: Sequence[Example]) -> "TrainedOn":
+        """Classes that are only numbers are left out, since every data set has a class 0."""
+        labels = set(labels_of(examples)) if task.spec.has_classes else set()
+        return TrainedOn(frozenset(map(text_key, examples)), frozenset(name for name in labels if not is_number(name)))
+
+    @staticmethod
+    def read(path: Path) -> "TrainedOn":
+        record = read_versioned_json(path, FORMAT)
+        try:
+            rows = np.frombuffer(base64.b64decode(record["rows"], validate=True), DIGEST)
+            return TrainedOn(frozenset(rows.tolist()), frozenset(map(str, record["classes"])))
+        except (KeyError, TypeError, ValueError) as error:
+            raise DamagedFileError(f"{path} is damaged ({first_line(error)}).") from None
+
+    def write(self, model_folder: Path) -> None:
+        rows = base64.b64encode(np.array(sorted(self.rows), DIGEST).tobytes()).decode()
+        write_json(model_folder / RECORD, {"format": FORMAT, "classes": sorted(self.classes), "rows": rows})
+
+    def __or__(self, other: "TrainedOn") -> "TrainedOn":
+        return TrainedOn(self.rows | other.rows, self.classes | other.classes)
+
+    def __contains__(self, example: object) -> bool:
+        return bool(self.rows) and isinstance(example, Example) and text_key(example) in self.rows
+
+    def unseen(
+        self, task: Task, examples: Sequence[Example], findings: Findings, remedy: str, *, is_published: bool = False
+    ) -> list[Example]:
+        """The rows that may be scored. Without any, raises an error that ends in `remedy`."""
+        seen = {at for at, example in enumerate(examples) if example in self}
+        if is_published and len(seen) <= MOST_PUBLISHED_OVERLAP * len(examples):
+            fault = "that the model has trained on, scored all the same, as the split was published"
+            findings.about("published_overlap", [examples[at] for at in sorted(seen)], fault)
+            return list(examples)
+        if task.spec.has_candidates:  # a query without some of its candidates would be easier
+            seen = {at for group in by_query(examples) if not seen.isdisjoint(group) for at in group}
+        kept = [example for at, example in enumerate(examples) if at not in seen]
+        if seen and all(example.target is None for example in kept):
+            raise InputError(
+                f"The model has trained on every row of {examples[0].source}, so a score on them would mean nothing. "
+                + remedy
+            )
+        findings.about("trained_on", [examples[at] for at in sorted(seen)], "that the model has trained on, not scored")
+        return kept
+
+
+NOTHING = TrainedOn()
+
+
+def without_rows(train: Sequence[Example], scored: Iterable[Example], findings: Findings, where: str) -> list[Example]:
+    """The training rows that are not among those `scored` in `where`, and are no copies of such a row."""
+    keys = set(map(text_key, scored))
+    is_shared = [text_key(example) in keys for example in train]
+    copied = {family(example) for example in train if example.is_copy}
+    families = copied & {family(example) for example, shared in zip(train, is_shared, strict=True) if shared}
+    kept, left_out = list[Example](), list[Example]()
+    for example, shared in zip(train, is_shared, strict=True):
+        (left_out if shared or family(example) in families else kept).append(example)
+    if left_out and not kept:
+        raise InputError(f"Every row of {train[0].source} is also in {where}. Score on other rows than the training's.")
+    findings.about("overlap", left_out, f"with the same text as in {where}, not trained on")
+    return kept

@@ -1,0 +1,118 @@
+"""A score never comes from rows that the model trained on."""
+
+import json
+import shutil
+from dataclasses import replace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import multicourse
+from multicourse import InputError
+from multicourse.finetune.data.settings import TrainingDataSettings
+from multicourse.finetune.data.training_data import kept_apart, read_training_data
+from multicourse.finetune.model.export import SourceModel, export_encoder
+from multicourse.finetune.model.heads import SavedHeads, new_network, read_trained_on
+from multicourse.finetune.task.examples import Example
+from multicourse.finetune.task.findings import Findings, text_key
+from multicourse.finetune.task.leakage import NOTHING, TrainedOn
+from multicourse.finetune.task.subsets import hold_out
+from multicourse.finetune.task.task import Task
+from tests.finetune.toys import json_lines, read, reviews, searches, write_rows
+
+MOODS = Task(name="moods", kind="classification")
+
+
+def training_data(task=None, seen=NOTHING, **options):
+    return read_training_data(TrainingDataSettings(**options), task, seen)
+
+
+def texts(examples):
+    return [example.texts[0] for example in examples]
+
+
+def test_dev_rows_and_their_copies_are_left_out_of_training(tmp_path):
+    rows = [row | {"id": at} for at, row in enumerate(reviews(12))]
+    copy = {"text": "lovely edited soup", "label": "good", "id": "0#copy1"}
+    dev = [rows[0] | {"text": rows[0]["text"].upper() + " "}, *(row | {"id": "x"} for row in reviews(3, 1))]
+    files = {"train": write_rows(tmp_path / "a.csv", [*rows, copy]), "dev": write_rows(tmp_path / "b.csv", dev)}
+    data = training_data(**files)
+    assert (texts(data.train), data.findings) == ([row["text"] for row in rows[1:]], {"overlap": 2})
+    assert data.fingerprint == replace(data, train=read(files["train"])[1], train_as_read=()).fingerprint
+    with pytest.raises(InputError, match="is also in dev"):
+        training_data(train=files["train"], dev=files["train"])
+
+
+def test_a_published_split_stays_as_published(glue, tmp_path):
+    folder = shutil.copytree(glue / "SST-2", tmp_path / "SST-2")
+    with (folder / "train.tsv").open("a") as file:
+        file.write((folder / "dev.tsv").read_text().splitlines()[1] + "\n")
+    published, mine = training_data("sst2", data=folder), training_data("sst2", data=folder, dev=folder / "dev.tsv")
+    assert (len(published.train), len(published.dev["dev"]), published.findings) == (13, 12, {"published_overlap": 1})
+    assert (len(mine.train), len(mine.dev["dev"]), mine.findings) == (12, 12, {"overlap": 1})
+    with pytest.raises(InputError, match="has trained on every row"):
+        training_data("sst2", TrainedOn.from_examples(MOODS, published.dev["dev"]), data=folder)
+
+
+def test_no_task_trains_on_the_dev_rows_of_another(tmp_path):
+    other = [row | {"label": "ab"[at % 2]} for at, row in enumerate(reviews(60))]
+    tasks = {
+        name: training_data(train=write_rows(tmp_path / f"{name}.csv", rows))
+        for name, rows in {"moods": reviews(60), "other": other}.items()
+    }
+    scored = {text for data in tasks.values() for text in texts(data.dev["dev"])}
+    assert not scored.isdisjoint(texts(tasks["moods"].train))
+    for data in kept_apart(tasks).values():
+        assert set(texts(data.train)) == {row["text"] for row in other} - scored
+
+
+@given(st.sets(st.integers(0, 99), max_size=80))
+def test_dev_is_held_out_from_rows_that_the_model_has_not_seen(numbers):
+    examples = [Example((str(number),), "ab"[number % 2]) for number in range(100)]
+    seen = [examples[number] for number in numbers]
+    train, dev = hold_out(examples, "classification", None, TrainedOn.from_examples(MOODS, seen))
+    assert set(dev).isdisjoint(seen)
+    assert len(train) + len(dev) == 100
+    assert len(dev) >= 18
+
+
+def test_a_file_that_was_trained_on_whole_needs_another_dev(tmp_path):
+    path = write_rows(tmp_path / "a.csv", reviews(30))
+    first = training_data(train=path)
+    assert training_data(seen=TrainedOn.from_examples(MOODS, first.train), train=path).dev == first.dev
+    everything = TrainedOn.from_examples(MOODS, read(path)[1])
+    with pytest.raises(InputError, match=r"already trained on 30 of the 30 rows.*Give --dev"):
+        training_data(seen=everything, train=path)
+    data = training_data(seen=everything, train=path, dev=write_rows(tmp_path / "b.csv", reviews(2) + reviews(6, 1)))
+    assert (len(data.train), len(data.dev["dev"]), data.findings) == (30, 6, {"trained_on": 2})
+
+
+def test_a_query_is_scored_whole_or_not_at_all(tmp_path):
+    reader, examples = read(write_rows(tmp_path / "a.csv", searches(3)))
+    kept = TrainedOn.from_examples(reader.task, examples[:1]).unseen(reader.task, examples, Findings(), "")
+    assert kept == [example for example in examples if example.texts[0] != examples[0].texts[0]]
+
+
+def test_evaluate_leaves_out_what_the_model_or_its_ancestors_trained_on(trained, tmp_path):
+    run = trained("classification")
+    model = shutil.copytree(run.model, tmp_path / "model")
+    TrainedOn.from_examples(MOODS, read(run.train)[1]).write(model)
+    mixed = write_rows(tmp_path / "a.jsonl", json_lines(run.train)[:5] + json_lines(run.dev))
+    result = multicourse.evaluate_model(multicourse.EvaluateSettings(model=model, data=mixed))
+    assert (result["examples"], result["data"]) == (30, {"trained_on": 5})
+    with pytest.raises(InputError, match="has trained on every row"):
+        multicourse.evaluate_model(multicourse.EvaluateSettings(model=model, data=run.train))
+
+    origin, new = SourceModel.load(str(model)), Example(("a secret",), "private")
+    body = new_network(origin.location, "mean", "", ["a", "b"], origin.tokenizer)[0].base_model
+    export_encoder(tmp_path / "child", body, SavedHeads({}), origin, "", TrainedOn.from_examples(MOODS, [new]))
+    child = read_trained_on(str(tmp_path / "child"))
+    assert all(example in child for example in [new, *read(run.train)[1]])
+    assert child.classes == {"bad", "fair", "good", "private"}
+    assert "secret" not in (tmp_path / "child/trained_on.json").read_text()
+
+
+def test_a_stored_record_keeps_its_meaning(tmp_path):
+    (tmp_path / "a.json").write_text(json.dumps({"format": 1, "classes": ["good"], "rows": "j7SKCDsbHxM="}))
+    assert TrainedOn.read(tmp_path / "a.json").rows == {text_key(Example(("Cafe\u0301  au lait", "Yes")))}
