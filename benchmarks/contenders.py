@@ -38,7 +38,7 @@ class WithFullNotebook(Pretraining):
         started = time.perf_counter()
         batch = super().batch(positions, progress)
         self.data_seconds += time.perf_counter() - started
-        flagged = {name: baselines.trained_verdicts(own.corruption.chosen) for name, own in batch.lessons.items()}
+        flagged = {name: baselines.trained_verdicts(own.corruption.chosen) for name, own in batch.views.items()}
         return replace(batch, replay=Decisions(flagged=flagged))
 
 

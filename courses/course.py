@@ -1,4 +1,4 @@
-"""What every course is: a way to corrupt clean text, and the names of its losses."""
+"""What every course is: a way to corrupt clean text, the names of its losses, and a head that detects it."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from typing import ClassVar
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 
 from multicourse.courses.sequences import Sequences, Vocabulary
 from multicourse.courses.settings import CourseSettings
@@ -15,11 +15,12 @@ from multicourse.randomness import hashed
 
 NO_TOKEN = -1  # the "original" of an inserted position. No sample equals it.
 FLOAT32_BITS = 24
+HEAD_INIT_STD = 0.02
 
 
 @dataclass(frozen=True)
 class Draws:
-    """A course's only source of chance. A row's numbers follow from the seed, example, epoch and course alone."""
+    """A course's only source of randomness. A row's numbers depend on the seed, example, epoch and course alone."""
 
     keys: NDArray[np.uint64]  # [rows]
     length: int
@@ -59,12 +60,13 @@ class Corruption:
 
 
 class Course(ABC):
-    """The generator reads the corrupted text and writes at the chosen positions. The discriminator judges that."""
+    """The generator reads the corrupted text and writes at the chosen positions. The discriminator reads that."""
 
     name: ClassVar[str]  # also names the discriminator's loss and head
     generator_loss: ClassVar[str | None] = None  # a course that has one can also be self-corrected, as re-<name>
     finding: ClassVar[str] = "tampered"  # what `multicourse detect` calls a flagged token
     detects: ClassVar[bool] = True  # false only for the baseline
+    rate_setting: ClassVar[str] = ""  # the setting that holds its rate, which the mixed schedule needs to lower
 
     def __init__(self, settings: CourseSettings, vocabulary: Vocabulary) -> None:
         self.settings = settings
@@ -72,7 +74,7 @@ class Course(ABC):
 
     @abstractmethod
     def corrupt(self, clean: Sequences, draws: Draws) -> Corruption:
-        """Keep the shape of `clean`, treat each row on its own, and take all chance from `draws`."""
+        """Keep the shape of `clean`, treat each row on its own, and take all randomness from `draws`."""
 
     def tampered(self, corruption: Corruption, filled: Tensor) -> Tensor:
         """The discriminator's labels. A sample that equals the original counts as original."""
@@ -84,4 +86,19 @@ class Course(ABC):
 
     def ordinary(self, text: Sequences) -> Tensor:
         """[rows, length] bool: neither padding nor a special token."""
-        return text.real & ~self.vocabulary.is_special[text.ids]
+        return text.real & ~self.vocabulary.is_special.to(text.ids.device)[text.ids]
+
+
+class DetectionHead(nn.Module):
+    """ELECTRA's head, with its parameter names: one logit for each token."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.dense, self.dense_prediction = nn.Linear(width, width), nn.Linear(width, 1)
+        for layer in (self.dense, self.dense_prediction):
+            nn.init.normal_(layer.weight, std=HEAD_INIT_STD)
+            nn.init.zeros_(layer.bias)
+
+    def forward(self, states: Tensor) -> Tensor:
+        """[rows, length, width] -> logits [rows, length]"""
+        return self.dense_prediction(nn.functional.gelu(self.dense(states))).squeeze(-1)

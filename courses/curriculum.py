@@ -6,37 +6,40 @@ import re
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+from multicourse.courses.auxiliary import AuxiliaryLoss
+from multicourse.courses.clm import CorrectiveLanguageModelling
 from multicourse.courses.course import Course
 from multicourse.courses.itd import InsertedTokenDetection
 from multicourse.courses.mlm import MaskedLanguageModelling
+from multicourse.courses.rep import RepeatDetection
 from multicourse.courses.rtd import ReplacedTokenDetection
 from multicourse.courses.settings import CourseSettings
 from multicourse.courses.std import SwappedTokenDetection
 from multicourse.errors import InputError, did_you_mean, first_line
 
 BUILT_IN: tuple[type[Course], ...] = (ReplacedTokenDetection, SwappedTokenDetection, InsertedTokenDetection)
-CORRECTIVE, REPEATS = "clm", "rep"  # further losses of the encoder, on the texts of the courses
-NAMED_UNTOUCHED = 0.1  # the share that it also reads. At tampered tokens alone, it would pay to ignore one's own word
-ALLOWED = (
-    "Choose from rtd, std, itd, re-rtd (with rtd), re-std (with std), clm (with either), rep (with any of them), "
-    "mlm (alone), and your own as module:Class."
-)
+AUXILIARY_LOSSES: dict[str, AuxiliaryLoss[Any]] = {
+    loss.name: loss for loss in (CorrectiveLanguageModelling(), RepeatDetection())
+}
+CORRECTION_PREFIX = "re-"
+ALLOWED = "Choose from rtd, std, itd, re-rtd (with rtd), re-std (with std), mlm (alone), and your own as module:Class."
 
 
-def second(loss: str | None) -> str:
+def correction_name(loss: str | None) -> str:
     """The name of a loss's self-correction."""
-    return f"re-{loss}"
+    return f"{CORRECTION_PREFIX}{loss}"
 
 
 def is_correction(loss: str) -> bool:
-    return loss.startswith(second(""))
+    return loss.startswith(CORRECTION_PREFIX)
 
 
 @dataclass(frozen=True)
 class Curriculum:
     courses: tuple[type[Course], ...]
-    auxiliary: list[str]
+    auxiliary: tuple[str, ...]  # the auxiliary losses that get a head, even if they are skipped
     weights: dict[str, float]  # of the losses that are switched on
 
     @property
@@ -45,75 +48,82 @@ class Curriculum:
 
     @property
     def trains_generator(self) -> bool:
-        return any(self.weights.get(loss) for course in self.courses for loss in _generator_losses(course))
+        losses = [course.generator_loss for course in self.courses if course.generator_loss]
+        return any(self.weights.get(loss) or self.weights.get(correction_name(loss)) for loss in losses)
 
     @staticmethod
     def from_settings(settings: CourseSettings, *, frozen_generator: bool = False) -> "Curriculum":
-        entries = [entry for entry in settings.courses if entry.lower() not in (CORRECTIVE, REPEATS)]
-        courses, corrected = _resolve(entries) if entries or not settings.courses else ((), set())
-        auxiliary = []
-        for loss, needs, applies in (
-            (CORRECTIVE, "rtd or std", any(course.detects and course.generator_loss for course in courses)),
-            (REPEATS, "rtd, std or itd", any(course.detects for course in courses)),
-        ):
-            if loss in map(str.lower, settings.courses) and not applies:
-                raise InputError(f"--courses: {loss} needs {needs} as well. {ALLOWED}")
-            if applies and loss in settings.canonical_courses()["auxiliary_losses"]:
-                auxiliary.append(loss)
+        courses, corrected = _resolve(settings.canonical_courses()["courses"])
+        auxiliary = _auxiliary_losses(settings, courses)
+        if not courses:
+            raise InputError(f"--courses is empty. {ALLOWED}")
         _require_distinct_losses(courses, auxiliary)
-        if settings.schedule == "mixed" and set(courses) - {*BUILT_IN, MaskedLanguageModelling}:
-            raise InputError("--schedule mixed cannot blend in a course of your own. Use split or full.")
+
         weights: dict[str, float] = {}
         for course in courses:
-            first = {course.generator_loss: 1.0} if course.generator_loss else {}
+            first_pass = {course.generator_loss: 1.0} if course.generator_loss else {}
             if course.detects:
-                first[course.name] = settings.discriminator_weight
-            weights |= first
+                first_pass[course.name] = settings.discriminator_weight
+            weights |= first_pass
             if course in corrected:
-                weights |= {second(loss): weight for loss, weight in first.items()}
-        weights |= dict.fromkeys(auxiliary, 1.0)
-        for option, losses in (("--loss-weights", settings.loss_weights), ("--skip-losses", settings.skip_losses)):
-            if unknown := [loss for loss in losses if loss not in weights]:
-                raise InputError(f"{option}: these courses have no loss {unknown[0]}, only {', '.join(weights)}.")
-        weights |= settings.loss_weights
-        weights = {loss: weight for loss, weight in weights.items() if loss not in settings.skip_losses}
-        for course in courses if frozen_generator else ():
-            weights.pop(second(course.generator_loss), None)
-            if course.generator_loss in weights:
-                weights[course.generator_loss] = 0.0  # still worth logging
+                weights |= {correction_name(loss): weight for loss, weight in first_pass.items()}
+        weights = _as_asked(weights | dict.fromkeys(auxiliary, 1.0), settings)
+        if frozen_generator:
+            for loss in (course.generator_loss for course in courses if course.generator_loss):
+                weights.pop(correction_name(loss), None)
+                if loss in weights:
+                    weights[loss] = 0.0  # still worth logging
         if not any(weights.values()):
             raise InputError("--skip-losses and --loss-weights leave no loss to train on.")
         return Curriculum(courses, auxiliary, weights)
 
 
-def _generator_losses(course: type[Course]) -> list[str]:
-    return [course.generator_loss, second(course.generator_loss)] if course.generator_loss else []
+def _auxiliary_losses(settings: CourseSettings, courses: tuple[type[Course], ...]) -> tuple[str, ...]:
+    """Those of --auxiliary-losses that apply to these courses. One that --courses names must apply."""
+    names = []
+    for name, loss in AUXILIARY_LOSSES.items():
+        is_required, applies = name in map(str.lower, settings.courses), any(map(loss.applies_to, courses))
+        if is_required and not applies:
+            raise InputError(f"--courses: {name} needs {loss.needs} as well. {ALLOWED}")
+        if applies and (is_required or name in settings.auxiliary_losses):
+            names.append(name)
+    return tuple(names)
+
+
+def _as_asked(weights: dict[str, float], settings: CourseSettings) -> dict[str, float]:
+    """With --loss-weights and --skip-losses applied."""
+    for option, losses in (("--loss-weights", settings.loss_weights), ("--skip-losses", settings.skip_losses)):
+        if unknown := [loss for loss in losses if loss not in weights]:
+            hint = " Self-correction needs re-rtd or re-std in --courses." if is_correction(unknown[0]) else ""
+            raise InputError(f"{option}: these courses have no loss {unknown[0]}, only {', '.join(weights)}.{hint}")
+    return {
+        loss: weight for loss, weight in (weights | settings.loss_weights).items() if loss not in settings.skip_losses
+    }
 
 
 def _resolve(entries: list[str]) -> tuple[tuple[type[Course], ...], set[type[Course]]]:
-    """The courses, in an order that does not depend on how they were listed, and those to self-correct."""
-    names = {entry.lower() for entry in entries if ":" not in entry}
-    if MaskedLanguageModelling.name in names:
-        if len({entry.lower() for entry in entries}) > 1:
+    """From canonical entries, the courses, with the built-in ones first, and those to self-correct."""
+    if MaskedLanguageModelling.name in entries:
+        if len(entries) > 1:
             raise InputError(f"--courses: mlm is a baseline, and goes with no other course. {ALLOWED}")
         return (MaskedLanguageModelling,), set()
-    own = [_imported_course(entry) for entry in sorted(set(entries)) if ":" in entry]
-    courses = (*(course for course in BUILT_IN if course.name in names), *own)
-    corrections = {second(course.name): course for course in (*BUILT_IN, *courses) if course.generator_loss}
-    for name in sorted(names - {course.name for course in courses}):
+    names = [entry for entry in entries if ":" not in entry]
+    custom = [_imported_course(entry) for entry in entries if ":" in entry]
+    courses = (*(course for course in BUILT_IN if course.name in names), *custom)
+    taught = {course.name for course in courses}
+    corrections = {correction_name(course.name): course for course in (*BUILT_IN, *courses) if course.generator_loss}
+    for name in (name for name in names if name not in taught):
         if name not in corrections:
             hint = did_you_mean(name, [course.name for course in BUILT_IN])
             raise InputError(f"--courses: there is no course {name}.{hint} {ALLOWED}")
-        if corrections[name].name not in {course.name for course in courses}:
+        if corrections[name].name not in taught:
             raise InputError(f"--courses: {name} needs {corrections[name].name} as well. {ALLOWED}")
-    if not courses:
-        raise InputError(f"--courses is empty. {ALLOWED}")
     return courses, {corrections[name] for name in names if name in corrections}
 
 
-def _require_distinct_losses(courses: tuple[type[Course], ...], further: list[str]) -> None:
-    own = [(course.name if course.detects else None, course.generator_loss) for course in courses]
-    losses = [loss for pair in own for loss in pair if loss] + further
+def _require_distinct_losses(courses: tuple[type[Course], ...], auxiliary: tuple[str, ...]) -> None:
+    losses = [course.name for course in courses if course.detects]
+    losses += [*(course.generator_loss for course in courses if course.generator_loss), *auxiliary]
     if repeated := [loss for loss in losses if losses.count(loss) > 1]:
         raise InputError(f"--courses: two losses are called {repeated[0]}. Rename the one in your course.")
 

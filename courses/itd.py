@@ -13,6 +13,7 @@ class InsertedTokenDetection(Course):
 
     name = "itd"
     finding = "inserted"
+    rate_setting = "insert_rate"
 
     def corrupt(self, clean: Sequences, draws: Draws) -> Corruption:
         length = clean.ids.shape[1]
@@ -34,11 +35,11 @@ class InsertedTokenDetection(Course):
         text = Sequences(ids.masked_fill(inserted, self.vocabulary.mask_id), kept.documents.gather(1, source))
         return Corruption(text, inserted, ids.masked_fill(inserted, NO_TOKEN))
 
-    def _shortened(self, clean: Sequences, room: Tensor) -> Sequences:
-        """Cut each row to `room` [rows, 1] and close its last document, dropping one that has no text left."""
+    def _shortened(self, clean: Sequences, limit: Tensor) -> Sequences:
+        """Cut each row to `limit` [rows, 1] and close its last document, dropping one that has no text left."""
         places = torch.arange(clean.ids.shape[1])
-        overfull = clean.real.sum(1, keepdim=True) > room
-        last_piece = positions_in_document(clean.documents).gather(1, room - 1) + 1
-        end = torch.where(overfull & (last_piece <= 2), room - last_piece, room)
+        overfull = clean.real.sum(1, keepdim=True) > limit
+        last_piece = positions_in_document(clean.documents).gather(1, limit - 1) + 1
+        end = torch.where(overfull & (last_piece <= 2), limit - last_piece, limit)
         ids = clean.ids.masked_fill(overfull & (places == end - 1), self.vocabulary.sep_id)
         return Sequences(ids.masked_fill(places >= end, self.vocabulary.pad_id), clean.documents * (places < end))

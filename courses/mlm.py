@@ -16,10 +16,10 @@ class MaskedLanguageModelling(ReplacedTokenDetection):
     detects = False
 
     def corrupt(self, clean: Sequences, draws: Draws) -> Corruption:
-        chosen, lots = super().corrupt(clean, draws).chosen, draws.uniform("treatment")
+        chosen, treatment = super().corrupt(clean, draws).chosen, draws.uniform("treatment")
         ordinary = (~self.vocabulary.is_special).nonzero().flatten()
         any_token = ordinary[(draws.uniform("token").double() * len(ordinary)).long()]
-        shown = torch.where(lots < MASKED, self.vocabulary.mask_id, any_token)
+        shown = torch.where(treatment < MASKED, self.vocabulary.mask_id, any_token)
         return Corruption(
-            clean.with_ids(torch.where(chosen & (lots < MASKED + RANDOM), shown, clean.ids)), chosen, clean.ids
+            clean.with_ids(torch.where(chosen & (treatment < MASKED + RANDOM), shown, clean.ids)), chosen, clean.ids
         )

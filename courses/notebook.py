@@ -1,4 +1,4 @@
-"""The correction notebook: the discriminator's first verdicts, sorted by whether they were right."""
+"""The correction notebook: the discriminator's first predictions, sorted by whether they were right."""
 
 from dataclasses import dataclass
 
@@ -10,7 +10,7 @@ from torch import Tensor
 class Notebook:
     """All tensors are [rows, length] bool."""
 
-    real: Tensor
+    real: Tensor  # the positions that it covers
     tampered: Tensor
     flagged: Tensor
 
@@ -37,7 +37,7 @@ class Notebook:
     @property
     def misjudged(self) -> Tensor:
         """pos2 and pos3. Re-discrimination judges these again."""
-        return self.missed | self.accused
+        return self.real & (self.tampered != self.flagged)
 
     def cells(self) -> Tensor:
         """[4]: the sizes of pos1 to pos4."""

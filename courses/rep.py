@@ -1,18 +1,46 @@
-"""Repeat detection: does a token stand elsewhere in its document too?
+"""Repeat detection: does a token occur elsewhere in its document too?
 
 Comparing two texts starts from the words that they share. Detecting corruptions does not teach a small encoder to look
 for those, and a few thousand labelled pairs do not either.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from multicourse.courses.auxiliary import AuxiliaryLoss, Targets
+from multicourse.courses.course import Course, DetectionHead
+from multicourse.courses.losses import detection_loss
+from multicourse.courses.schedules import DrawsByName
 from multicourse.courses.sequences import Sequences
+from multicourse.courses.views import ViewGroup
 
 FAST_SHARE = 5 / 16  # of a head's rotary pairs, which turn far enough within a few tokens to tell near from here
 SHARPNESS = 10.4  # a token's attention logit for itself, if all pairs agreed
+
+
+class RepeatDetection(AuxiliaryLoss[Targets]):
+    name, head_name, needs = "rep", "repeat_head", "rtd, std or itd"
+    detection_heads = 1
+
+    def applies_to(self, course: type[Course] | Course) -> bool:
+        return course.detects
+
+    def new_head(self, encoder: Any) -> nn.Module:
+        return DetectionHead(encoder.config.hidden_size)
+
+    def start_encoder(self, encoder: Any) -> None:
+        if encoder.config.model_type == "modernbert":
+            _attend_to_repeats(encoder)
+
+    def targets(self, groups: Sequence[ViewGroup], draws: DrawsByName, static_shapes: bool) -> Targets:
+        """The labels have to wait for the generator's samples."""
+        return Targets(count=sum(int(group.text.real.sum()) for group in groups))
+
+    def loss(self, head: nn.Module, encoder: Any, text: Sequences, states: Tensor, targets: Targets) -> Tensor:
+        return detection_loss(head(states), repeated(text), text.real)
 
 
 def repeated(text: Sequences) -> Tensor:
@@ -24,11 +52,11 @@ def repeated(text: Sequences) -> Tensor:
 
 
 @torch.no_grad()
-def start_looking_for_repeats(encoder: Any) -> None:
+def _attend_to_repeats(encoder: Any) -> None:
     """Make a new ModernBERT's first global layer attend from each token to its repeats, and less to itself.
 
-    Keys that equal the queries find like tokens. In the fast rotary pairs they are negated, which counts against a
-    token's own place, and averages out further away.
+    Keys that equal the queries match equal tokens. In the fast rotary pairs they are negated, which counts against a
+    token's own position, and averages out further away.
     """
     config = encoder.config
     heads, width = config.num_attention_heads, config.hidden_size

@@ -16,6 +16,7 @@ class ReplacedTokenDetection(Course):
     name = "rtd"
     generator_loss = "mlm"
     finding = "replaced"
+    rate_setting = "mask_rate"
 
     def corrupt(self, clean: Sequences, draws: Draws) -> Corruption:
         eligible = self.ordinary(clean)

@@ -1,59 +1,67 @@
-"""Which sequences take which course, and which of them get a second try."""
+"""Which sequences take which course, and which of them are self-corrected.
+
+A schedule returns lists of views. The views in one list share a text.
+"""
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from multicourse.courses.course import NO_TOKEN, Corruption, Course, Draws
+from multicourse.courses.course import Corruption, Course, Draws
 from multicourse.courses.itd import InsertedTokenDetection
 from multicourse.courses.sequences import Sequences
+from multicourse.courses.views import CourseView
 
-RATES = "mask_rate", "swap_rate", "insert_rate"
-
-
-@dataclass(frozen=True)
-class Assignment:
-    corruption: Corruption
-    judged: Tensor  # [rows, length] bool: where the course's detection loss counts
+DrawsByName = Callable[[str], Draws]
 
 
-def full(courses: Sequence[Course], clean: Sequences, draws: Callable[[str], Draws]) -> list[Assignment]:
-    """Every sequence takes every course, in a copy of its own."""
+def full(courses: Sequence[Course], clean: Sequences, draws: DrawsByName) -> list[list[CourseView]]:
+    """Every sequence takes every course, each in a separate copy."""
+    corruptions = {course: course.corrupt(clean, draws(course.name)) for course in courses}
+    return [[CourseView.from_corruption(course, each, each.text.real)] for course, each in corruptions.items()]
+
+
+def split(courses: Sequence[Course], clean: Sequences, draws: DrawsByName) -> list[list[CourseView]]:
+    """Each sequence takes one course, at random. A course chooses and counts positions only in its rows."""
+    taken = (draws("the schedule").uniform("course")[:, :1].double() * len(courses)).long()  # [rows, 1]
     corruptions = [course.corrupt(clean, draws(course.name)) for course in courses]
-    return [Assignment(own, own.text.real) for own in corruptions]
+    parts = zip(*((each.text.ids, each.text.documents, each.original) for each in corruptions), strict=True)
+    ids, documents, original = (torch.stack(part)[taken[:, 0], torch.arange(len(clean))] for part in parts)
+    text, views = Sequences(ids, documents), []
+    for number, (course, corruption) in enumerate(zip(courses, corruptions, strict=True)):
+        rows = taken == number
+        views.append(
+            CourseView.from_corruption(course, Corruption(text, corruption.chosen & rows, original), text.real & rows)
+        )
+    return [views]
 
 
-def split(courses: Sequence[Course], clean: Sequences, draws: Callable[[str], Draws]) -> list[Assignment]:
-    """Each sequence takes one course, by lot. All get the same text, and choose and judge only in their own rows."""
-    lots = (draws("the schedule").uniform("course")[:, :1].double() * len(courses)).long()
-    wholes = [own.corruption for own in full(courses, clean, draws)]
-    parts = zip(*((own.text.ids, own.text.documents, own.original) for own in wholes), strict=True)
-    ids, documents, original = (torch.stack(part)[lots[:, 0], torch.arange(len(clean))] for part in parts)
-    text = Sequences(ids, documents)
-    return [
-        Assignment(Corruption(text, own.chosen & (lots == lot), original), text.real & (lots == lot))
-        for lot, own in enumerate(wholes)
-    ]
+def mixed(courses: Sequence[Course], clean: Sequences, draws: DrawsByName) -> list[list[CourseView]]:
+    """The courses corrupt one text together. One whose rate cannot be lowered gets a separate copy, as under `full`."""
+    blended = [course for course in courses if course.rate_setting]
+    separate = full([course for course in courses if not course.rate_setting], clean, draws)
+    return [_blend(blended, clean, draws), *separate] if blended else separate
 
 
-def mixed(courses: Sequence[Course], clean: Sequences, draws: Callable[[str], Draws]) -> list[Assignment]:
-    """All courses corrupt one text, each at its share of its rate. None touches or judges what another chose."""
+def _blend(courses: Sequence[Course], clean: Sequences, draws: DrawsByName) -> list[CourseView]:
+    """Each course works at its share of its rate. None touches or counts a position that another chose."""
     text, original, taken, chosen = clean, clean.ids, torch.zeros_like(clean.real), {}
-    # Insertion goes first, since it moves the rest.
+    # Insertion goes first, since it moves the other tokens.
     for course in sorted(courses, key=lambda course: not isinstance(course, InsertedTokenDetection)):
-        rates = {rate: getattr(course.settings, rate) / len(courses) for rate in RATES}
-        gentler = type(course)(course.settings.model_copy(update=rates), course.vocabulary)
-        own = gentler.corrupt(text.with_ids(text.ids.masked_fill(taken, course.vocabulary.mask_id)), draws(course.name))
-        text = own.text.with_ids(torch.where(taken, text.ids, own.text.ids))
-        original, chosen[course.name] = torch.where(taken, original, own.original), own.chosen
-        taken = taken | own.chosen
-    whole = Corruption(text, taken, original)
+        rate = {course.rate_setting: getattr(course.settings, course.rate_setting) / len(courses)}
+        gentler = type(course)(course.settings.model_copy(update=rate), course.vocabulary)
+        free = text.with_ids(text.ids.masked_fill(taken, course.vocabulary.mask_id))  # no course chooses a mask
+        corruption = gentler.corrupt(free, draws(course.name))
+        text = corruption.text.with_ids(torch.where(taken, text.ids, corruption.text.ids))
+        original = torch.where(taken, original, corruption.original)
+        chosen[course], taken = corruption.chosen, taken | corruption.chosen
     return [
-        Assignment(replace(whole, chosen=own), text.real & (own | ~taken))
-        for own in (chosen[course.name] for course in courses)
+        CourseView.from_corruption(
+            course, Corruption(text, chosen[course], original), text.real & (chosen[course] | ~taken)
+        )
+        for course in courses
     ]
 
 
@@ -63,8 +71,3 @@ SCHEDULES = {"full": full, "split": split, "mixed": mixed}
 def rows_to_correct(positions: range, share: float) -> Tensor:
     """[rows] bool: evenly spaced in the data order, so that every micro-batch has its share, to within a row."""
     return torch.tensor([math.floor((place + 1) * share) > math.floor(place * share) for place in positions])
-
-
-def restored(corruption: Corruption) -> Tensor:
-    """The text with all put right that can be. An insertion stays a mask."""
-    return torch.where(corruption.original == NO_TOKEN, corruption.text.ids, corruption.original)

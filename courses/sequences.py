@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -67,3 +68,11 @@ def vocabulary_of(tokenizer: Any) -> Vocabulary:
 
 def _is_punctuation(piece: str) -> bool:
     return piece.isascii() and not any(character.isalnum() for character in piece)
+
+
+@torch.no_grad()
+def start_at_frequencies(bias: Tensor, token_counts: np.ndarray) -> None:
+    """Make the bias of an output layer over the vocabulary predict how common each token is."""
+    counts = torch.full_like(bias, 0.5)
+    counts[: len(token_counts)] += torch.from_numpy(token_counts)
+    bias.copy_((counts / counts.sum()).log())

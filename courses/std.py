@@ -13,6 +13,7 @@ class SwappedTokenDetection(Course):
     name = "std"
     generator_loss = "slm"
     finding = "swapped"
+    rate_setting = "swap_rate"
 
     def corrupt(self, clean: Sequences, draws: Draws) -> Corruption:
         eligible = self.ordinary(clean)

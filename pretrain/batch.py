@@ -1,36 +1,25 @@
-"""A micro-batch of pretraining. Unless stated, tensors are [rows, length]."""
+"""From clean rows to a micro-batch: each course's view, each loss's denominator, and any static shapes.
+
+All of it is done on the CPU before the networks run. Unless stated, tensors are [rows, length].
+"""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from multicourse.courses.course import Corruption, Course, Draws
-from multicourse.courses.curriculum import BUILT_IN, CORRECTIVE, NAMED_UNTOUCHED, REPEATS, second
-from multicourse.courses.schedules import SCHEDULES, Assignment, rows_to_correct
+from multicourse.courses.auxiliary import Targets
+from multicourse.courses.course import Course, Draws
+from multicourse.courses.curriculum import AUXILIARY_LOSSES, BUILT_IN, correction_name
+from multicourse.courses.schedules import SCHEDULES, rows_to_correct
 from multicourse.courses.sequences import Sequences
-from multicourse.courses.views import PaddedIndex, bucket_for
+from multicourse.courses.views import CourseView, PaddedIndex, ViewGroup, bucket_for, union
 from multicourse.pretrain.monitors import Halves
 from multicourse.randomness import hashed
 from multicourse.train.order import Example
-
-
-@dataclass(frozen=True)
-class CourseView:
-    """One course's part of a batch."""
-
-    course: Course
-    corruption: Corruption
-    judged: Tensor  # bool: where its detection loss counts
-    scored: Tensor  # bool: the tokens that precision, recall and AUC are taken over
-    uniforms: Tensor  # for sampling the generator's tokens
-    # For steady shapes: the most positions of its text that the generator may write at, in its first try and in its
-    # second. The step then reads nothing back from the device.
-    room: int | None = None
-    second_room: int | None = None
 
 
 @dataclass(frozen=True)
@@ -38,85 +27,104 @@ class Decisions:
     """The discrete choices of a step, by course. Replaying them makes runs in different precisions comparable."""
 
     filled: dict[str, Tensor] = field(default_factory=dict)  # the discriminator's input
-    flagged: dict[str, Tensor] = field(default_factory=dict)  # its verdicts
+    flagged: dict[str, Tensor] = field(default_factory=dict)  # its predictions
 
 
 @dataclass(frozen=True)
 class CourseBatch:
-    lessons: dict[str, CourseView]
-    counts: Mapping[str, int]
+    groups: dict[str, ViewGroup]  # by their first course
+    auxiliary: dict[str, Targets]  # by loss
+    weights: Mapping[str, float]  # of the losses to compute
+    counts: Mapping[str, int]  # this micro-batch's part of each loss's denominator
     tokens: int
-    shares_text: bool  # all lessons have one text, and differ in where they choose and judge
-    retried: Tensor | None  # [rows, 1] bool: the rows that get a second try. None before self-correction starts
-    second_rows: Tensor | None = None  # for steady shapes: the numbers of those rows, and perhaps of a spare one
-    named: dict[str, PaddedIndex] = field(default_factory=dict)  # for `clm`, under the first course of each text
+    retried: Tensor | None  # [rows, 1] bool: the rows that are self-corrected. None before self-correction starts
+    second_rows: Tensor | None = None  # with static shapes: the numbers of those rows, and perhaps of one more
     halves: Halves | None = None  # in an evaluation
     temperature: float = 1.0
     replay: Decisions = field(default_factory=Decisions)
 
+    @property
+    def views(self) -> dict[str, CourseView]:
+        return {view.name: view for group in self.groups.values() for view in group}
 
-NAMED_BUCKET = 5  # sixteenths, which hold the usual share
+    def groups_of(self, keep: Callable[[Course], bool]) -> list[ViewGroup]:
+        return _groups_of(self.groups.values(), keep)
+
+    def corrects(self, loss: str | None) -> bool:
+        return correction_name(loss) in self.weights
+
+    def rows_to_reread(self, positions: Tensor) -> Tensor:
+        """The rows for a second pass over these positions. There is always one: all ranks must make the same calls."""
+        if self.second_rows is not None:
+            return self.second_rows
+        rows = positions.any(dim=1)
+        rows[0] |= ~rows.any()
+        return rows
 
 
 @dataclass(frozen=True)
 class Corrupter:
+    """With `static_shapes`, every size is fixed here, so that the step reads nothing back from the device."""
+
     courses: Sequence[Course]
-    losses: Collection[str]
+    weights: Mapping[str, float]
     static_shapes: bool
     schedule: str = "full"
     correction_share: float = 1
 
     def __call__(self, clean: Sequences, examples: list[Example], seed: int, position: int = 0) -> CourseBatch:
         """`position` is the first row's, in the data order."""
-        keys, shares_text = hashed(seed, *np.array(examples).T), self.schedule != "full"
+        keys = hashed(seed, *np.array(examples).T)
 
         def draws(name: str) -> Draws:
             return Draws(hashed(keys, name), clean.ids.shape[1])
 
-        assignments = SCHEDULES[self.schedule](self.courses, clean, draws)
         retried = rows_to_correct(range(position, position + len(clean)), self.correction_share)[:, None]
         most_rows = max(math.ceil(self.correction_share * len(clean)), int(retried.sum()))
         second_rows = PaddedIndex.from_mask(retried, most_rows).index if self.static_shapes else None
 
-        lessons, named, assigned = {}, {}, list(zip(self.courses, assignments, strict=True))
-        for course, own in assigned:
-            sheet = assigned if shares_text else [(course, own)]
-            # Untouched special tokens are left out of the scores, which they would flatter.
-            scored = own.judged & (course.ordinary(own.corruption.text) | own.corruption.chosen)
-            uniforms = draws(sheet[0][0].name).uniform("the generator's sample")
-            rooms = () if second_rows is None else self._rooms(sheet, second_rows)
-            lessons[course.name] = CourseView(course, own.corruption, own.judged, scored, uniforms, *rooms)
-            if CORRECTIVE in self.losses and course is sheet[0][0] and any(peer.generator_loss for peer, _ in sheet):
-                named[course.name] = self._named(sheet, draws(course.name))
-        counts = self._counts(lessons.values(), retried, named.values())
-        return CourseBatch(lessons, counts, int(clean.real.sum()), shares_text, retried, second_rows, named)
+        groups = {}
+        for views in SCHEDULES[self.schedule](self.courses, clean, draws):
+            uniforms = draws(views[0].name).uniform("the generator's sample")
+            capacities = () if second_rows is None else self._capacities(views, second_rows)
+            groups[views[0].name] = ViewGroup({view.name: view for view in views}, uniforms, *capacities)
 
-    def _named(self, sheet: list[tuple[Course, Assignment]], draws: Draws) -> PaddedIndex:
-        """Where the encoder names the original: wherever the generator had to, and at some untouched tokens."""
-        drawn = draws.uniform(CORRECTIVE) < NAMED_UNTOUCHED
-        where = torch.zeros_like(drawn)
-        for course, own in sheet:
-            if course.generator_loss:
-                where |= own.corruption.chosen | (drawn & own.judged & course.ordinary(own.corruption.text))
-        return PaddedIndex.from_mask(where, bucket_for(where, NAMED_BUCKET) if self.static_shapes else None)
+        detected = _groups_of(groups.values(), lambda course: course.detects)
+        auxiliary = {
+            name: loss.targets(detected, draws, self.static_shapes)
+            for name, loss in AUXILIARY_LOSSES.items()
+            if name in self.weights and name not in self._course_losses
+        }
+        counts = _course_counts(groups.values(), retried) | {name: each.count for name, each in auxiliary.items()}
+        counts = {loss: counts[loss] for loss in self.weights}
+        return CourseBatch(groups, auxiliary, self.weights, counts, int(clean.real.sum()), retried, second_rows)
 
-    def _counts(
-        self, lessons: Collection[CourseView], retried: Tensor, named: Collection[PaddedIndex]
-    ) -> dict[str, int]:
-        counts: dict[str | None, int] = {CORRECTIVE: sum(int(spots.valid.sum()) for spots in named)}
-        texts = [own.corruption.text for own in lessons if own.course.detects]
-        counts[REPEATS] = sum(int(text.real.sum()) for text in (texts if self.schedule == "full" else texts[:1]))
-        for own in lessons:
-            for loss, positions in ((own.course.name, own.judged), (own.course.generator_loss, own.corruption.chosen)):
-                # A second loss has its first's denominator, which is known before the networks run.
-                counts |= {loss: int(positions.sum()), second(loss): int((positions & retried).sum())}
-        return {loss: counts[loss] for loss in self.losses}
+    @property
+    def _course_losses(self) -> set[str | None]:
+        """A user's course may have the name of an auxiliary loss that the run does not have."""
+        return {loss for course in self.courses for loss in (course.name, course.generator_loss)}
 
-    def _rooms(self, sheet: list[tuple[Course, Assignment]], second_rows: Tensor) -> tuple[int, int]:
-        """For all positions that the generator may write at, in its first try and in its second."""
-        whole = sheet[0][1].corruption
-        where = torch.stack([whole.text.ids != whole.original, *(own.corruption.chosen for _, own in sheet)]).any(dim=0)
-        for course, _ in sheet:
-            has_own_labels = type(course) not in BUILT_IN and type(course).tampered is not Course.tampered
-            where |= has_own_labels and second(course.generator_loss) in self.losses
+    def _capacities(self, views: list[CourseView], second_rows: Tensor) -> tuple[int, int]:
+        """For all positions that the generator may write at, in its first pass and in its second."""
+        corruption = views[0].corruption
+        where = union([corruption.text.ids != corruption.original, *(view.corruption.chosen for view in views)])
+        for course in (type(view.course) for view in views):
+            has_custom_labels = course not in BUILT_IN and course.tampered is not Course.tampered
+            if has_custom_labels and correction_name(course.generator_loss) in self.weights:
+                where = torch.ones_like(where)  # any token may be caught
         return bucket_for(where), bucket_for(where[second_rows])
+
+
+def _groups_of(groups: Iterable[ViewGroup], keep: Callable[[Course], bool]) -> list[ViewGroup]:
+    """The groups that have any of these courses, without their other courses."""
+    return [kept for group in groups if (kept := group.only(keep)).views]
+
+
+def _course_counts(groups: Iterable[ViewGroup], retried: Tensor) -> dict[str, int]:
+    """A self-correction loss is divided by its first pass's count, which is known before the networks run."""
+    counts: dict[str, int] = {}
+    for view in (view for group in groups for view in group):
+        for loss, positions in ((view.name, view.loss_mask), (view.course.generator_loss, view.corruption.chosen)):
+            if loss:
+                counts |= {loss: int(positions.sum()), correction_name(loss): int((positions & retried).sum())}
+    return counts

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from multicourse.courses.curriculum import CORRECTIVE, NAMED_UNTOUCHED, REPEATS, Curriculum, second
+from multicourse.courses.curriculum import AUXILIARY_LOSSES, Curriculum, correction_name
 from multicourse.models.kernels import LONG_ROW
 from multicourse.pretrain.model.blueprint import Blueprint
 from multicourse.pretrain.settings import PretrainSettings
@@ -68,27 +68,27 @@ class Pass:
 def passes(blueprint: Blueprint, settings: PretrainSettings) -> list[Pass]:
     """Of a step in which every row has something to correct."""
     curriculum = Curriculum.from_settings(settings, frozen_generator=settings.freeze_generator)
-    found, weights, is_mixed = [], curriculum.weights, settings.schedule == "mixed"
-    rows = 1 if settings.schedule == "full" else 1 / len(curriculum.courses)
+    found, weights = [], curriculum.weights
+    auxiliary = [AUXILIARY_LOSSES[name] for name in curriculum.auxiliary if name in weights]
+    blended = [course for course in curriculum.courses if settings.schedule == "mixed" and course.rate_setting]
+    sharing = curriculum.courses if settings.schedule == "split" else blended  # the courses that have one text
     for course in curriculum.courses:
-        rate = {"std": settings.swap_rate, "itd": settings.insert_rate / (1 + settings.insert_rate)}.get(
-            course.name, settings.mask_rate
-        )
+        rows = 1 / len(sharing) if course in sharing else 1
+        rate = getattr(settings, course.rate_setting or "mask_rate")
+        rate /= 1 + rate if course.rate_setting == "insert_rate" else 1
         learns = bool(weights.get(course.generator_loss or "")) or (rows < 1 and curriculum.trains_generator)
         found.append(Pass(blueprint.generator, True, learns, rate, rows))
         if course.detects:
-            is_named = CORRECTIVE in weights and bool(course.generator_loss)
-            untouched = NAMED_UNTOUCHED * (1 - rate) * (is_named or (is_mixed and CORRECTIVE in weights))
-            named = rate * is_named + untouched
-            heads = 1 + (REPEATS in weights)
+            named = sum(loss.vocabulary_share(course, rate, course in blended) for loss in auxiliary)
+            heads = 1 + sum(loss.detection_heads for loss in auxiliary)
             found.append(Pass(blueprint.encoder, False, True, 1, rows, names_tokens=named, detection_heads=heads))
         for loss, is_generator in ((course.generator_loss, True), (course.name, False)):
-            if second(loss) in weights:
+            if correction_name(loss) in weights:
                 # Mixed courses that are corrected share a second pass of every row.
                 peers = sum(
-                    second(own.generator_loss if is_generator else own.name) in weights for own in curriculum.courses
+                    correction_name(peer.generator_loss if is_generator else peer.name) in weights for peer in blended
                 )
-                retried, own_rate = (1 / peers, rate * rows * peers) if is_mixed else (rows, rate)
+                retried, own_rate = (1 / peers, rate * rows * peers) if course in blended else (rows, rate)
                 read = own_rate * CAUGHT if is_generator else own_rate * (1 - CAUGHT) + (1 - own_rate) * ACCUSED
                 config = blueprint.generator if is_generator else blueprint.encoder
                 found.append(Pass(config, is_generator, True, read, retried * settings.correction_share, True))

@@ -1,4 +1,4 @@
-"""From a checkpoint to Hugging Face folders, which are reloaded and compared before they count."""
+"""From a checkpoint to Hugging Face folders with model cards. They are reloaded and compared before they count."""
 
 import copy
 from collections.abc import Mapping
@@ -154,7 +154,9 @@ def model_card(part: str, blueprint: Blueprint, record: Mapping[str, Any], posit
     origin = "from trained weights" if blueprint.inherited else "from scratch"
     if parent := record.get("parent"):
         origin = f"from step {parent['step']:,} of the run `{parent['name'].replace('`', '')}`"
-    skipped = ", ".join(settings.get("skip_losses", []))
+    courses = ", ".join(dict.fromkeys([*settings["courses"], *blueprint.auxiliary]))
+    if skipped := settings.get("skip_losses"):
+        courses += f"; without the losses {', '.join(skipped)}"
     card = CARD.format(
         title=part.capitalize(),
         config=blueprint.encoder if is_encoder else blueprint.generator,
@@ -163,7 +165,7 @@ def model_card(part: str, blueprint: Blueprint, record: Mapping[str, Any], posit
         tokens=position["tokens"],
         purpose=purpose,
         auto_class=auto_class,
-        courses=", ".join(settings["courses"]) + f"; without the losses {skipped}" * bool(skipped),
+        courses=courses,
         settings=settings,
     )
     wanted = ("/auc", "/recall") if is_encoder else ("/accuracy", "/mlm", "/slm")

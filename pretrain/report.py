@@ -61,15 +61,14 @@ def conclude(summary: dict[str, Any], curriculum: Curriculum, corpus: Corpus) ->
     say(f"\nThe encoder is in {run / 'encoder'}, for transformers' AutoModel.from_pretrained.")
     if corpus.is_demo:
         say("It learned from the demo corpus, Python's own documentation: enough to show the method, and no more.")
-    say(
-        "Next:\n"
-        + f"  {_program('multicourse')} detect --model {shlex.quote(str(run))} {shlex.quote(EXAMPLE)}\n"
-        * (not curriculum.is_masked_only)
-        + f"  {_program('multicourse')} finetune --model {shlex.quote(str(run))} --train YOUR_LABELLED_FILE\n"
-        f"  {_program('tensorboard')} --logdir {shlex.quote(str(run))}"
-        + f"\n  {_program('multicourse')} pretrain --config tiny --corpus YOUR_TEXT_FOLDER"
-        * corpus.is_demo
-    )
+    program, folder = _program("multicourse"), shlex.quote(str(run))
+    say("Next:")
+    if not curriculum.is_masked_only:
+        say(f"  {program} detect --model {folder} {shlex.quote(EXAMPLE)}")
+    say(f"  {program} finetune --model {folder} --train YOUR_LABELLED_FILE")
+    say(f"  {_program('tensorboard')} --logdir {folder}")
+    if corpus.is_demo:
+        say(f"  {program} pretrain --config tiny --corpus YOUR_TEXT_FOLDER")
 
 
 def conclude_ingredients(summary: dict[str, Any]) -> None:

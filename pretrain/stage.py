@@ -23,9 +23,10 @@ from multicourse.pretrain.monitors import (
     detection_scores,
     matching_scores,
     ratio,
+    score_histogram,
 )
 from multicourse.pretrain.settings import PretrainSettings
-from multicourse.pretrain.step import CourseStep
+from multicourse.pretrain.step import CourseOutput, course_losses
 from multicourse.train.compiling import choose_compiling
 from multicourse.train.hardware import limit_kept_kernels, local_device
 from multicourse.train.layout import Layout
@@ -37,7 +38,7 @@ from multicourse.train.stage import Metrics, Stage, StepOutput
 EVALUATION_SEED = 0  # not the run's, so that runs with different seeds face the same corruptions
 USUAL_EVALUATION, SMALLEST_EVALUATION = 512, 32  # sequences
 COOLING = 0.1  # the share of the run in which the temperature's excess over 1 falls by a factor of e
-NEW_PART_SPEED_UP = 10  # new weights among trained ones need more than the gentle rate of continued pretraining
+NEW_PART_SPEED_UP = 10  # new weights among trained ones need more than the low learning rate of continued pretraining
 LONG_RUN_TOKENS, LONG_RUN_MINUTES = 10**8, 20
 
 
@@ -79,13 +80,15 @@ class Pretraining(Stage[CourseBatch]):
             networks.freeze_generator()
         limit_kept_kernels()
         device = local_device()
-        # A CPU gains by skipping what it finds it need not do. A GPU, and compiled code, lose more by asking.
-        self._is_steady = compile or device.type != "cpu"
-        # Every run is tested under the full schedule, so that their figures compare.
-        self._tested = Corrupter(self.courses, self.loss_weights, self._is_steady)
-        self.corrupted = replace(self._tested, schedule=settings.schedule, correction_share=settings.correction_share)
+        # A CPU gains by skipping the positions that no loss reads. A GPU, or compiled code, would stall to count them.
+        self._static_shapes = compile or device.type != "cpu"
+        # Every run is evaluated under the full schedule, so that their figures compare.
+        self._held_out_corrupter = Corrupter(self.courses, self.loss_weights, self._static_shapes)
+        self.corrupted = replace(
+            self._held_out_corrupter, schedule=settings.schedule, correction_share=settings.correction_share
+        )
         self._prefetcher = Prefetcher(self._training_batch, device)
-        networks.speed_up(Execution(settings.recompute_activations, compile), self._is_steady)
+        networks.speed_up(Execution(settings.recompute_activations, compile), self._static_shapes)
 
     def batch(self, positions: range, progress: float) -> CourseBatch:
         first = self.settings.temperature or (2.0 if self.settings.freeze_generator else 1.0)
@@ -95,7 +98,7 @@ class Pretraining(Stage[CourseBatch]):
         return replace(batch, retried=None)
 
     def expect(self, parts: Sequence[range]) -> None:
-        if self._is_steady:
+        if self._static_shapes:
             self._prefetcher.expect(parts)
 
     def held_out_batches(self, size: int, rank: int, ranks: int) -> Iterator[CourseBatch]:
@@ -110,13 +113,12 @@ class Pretraining(Stage[CourseBatch]):
             # A rank that has run out gets one row of padding, which counts for nothing.
             clean = self._read(self._held_out_rows, mine, max(len(mine), 1))
             halves = Halves.split(clean, self.vocabulary, numbers) if start < MOST_SEQUENCES else None
-            yield replace(self._tested(clean, mine or examples[:1], EVALUATION_SEED), halves=halves)
+            yield replace(self._held_out_corrupter(clean, mine or examples[:1], EVALUATION_SEED), halves=halves)
 
     def forward(self, batch: CourseBatch, measure: bool) -> StepOutput:
-        outcome = CourseStep(self.model, self.loss_weights, batch, measure).outcome
-        if batch.halves:
-            outcome.outputs = batch.halves.pairs(self.model.encode(batch.halves.text))
-        return outcome
+        output = course_losses(self.model, batch, measure=measure)
+        pairs = batch.halves.pairs(self.model.encode(batch.halves.text)) if batch.halves else {}
+        return StepOutput(output.losses, _tallies(batch, output) if measure else {}, pairs)
 
     def score_outputs(self, outputs: Mapping[int, Pair]) -> Metrics:
         return matching_scores([outputs[number] for number in sorted(outputs) if number < MOST_SEQUENCES])
@@ -126,7 +128,9 @@ class Pretraining(Stage[CourseBatch]):
         for course in self.courses:
             name = course.name
             if course.detects:
-                figures |= {f"{name}/{key}": own for key, own in detection_scores(tallies[f"{name}/scores"]).items()}
+                figures |= {
+                    f"{name}/{key}": score for key, score in detection_scores(tallies[f"{name}/scores"]).items()
+                }
             if course.generator_loss:
                 figures[f"{course.generator_loss}/accuracy"] = ratio(*tallies[f"{name}/guesses"])
             if course.detects and course.generator_loss:
@@ -164,3 +168,14 @@ class Pretraining(Stage[CourseBatch]):
         for index, example in enumerate(examples):
             sources[example.source].fill(example.row, ids[index], documents[index])
         return Sequences(torch.from_numpy(ids), torch.from_numpy(documents))
+
+
+def _tallies(batch: CourseBatch, output: CourseOutput) -> dict[str, Tensor]:
+    """The counts behind `Pretraining.metrics`, which add up over micro-batches and ranks."""
+    tallies, views = {}, batch.views
+    for name, correct in output.generated.correct.items():
+        tallies[f"{name}/guesses"] = torch.stack([correct, views[name].corruption.chosen.sum()])
+    for name, notebook in output.detected.notebooks.items():
+        tallies[f"{name}/scores"] = score_histogram(output.detected.logits[name], notebook.tampered, views[name].scored)
+        tallies[f"{name}/cells"] = notebook.cells()
+    return tallies

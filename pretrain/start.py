@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 from transformers import AutoModel, AutoModelForMaskedLM
 
 from multicourse.config.settings import flag
-from multicourse.courses.curriculum import CORRECTIVE, REPEATS, Curriculum, is_correction
-from multicourse.courses.rep import start_looking_for_repeats
+from multicourse.courses.course import DetectionHead
+from multicourse.courses.curriculum import AUXILIARY_LOSSES, Curriculum, is_correction
+from multicourse.courses.sequences import start_at_frequencies
 from multicourse.errors import InputError
 from multicourse.models.kernels import layer_stack
 from multicourse.models.loading import HEADS_RECORD, load_config, load_model, locate, set_dropout
@@ -22,7 +22,7 @@ from multicourse.models.tokenization import load_tokenizer, tokenizer_fingerprin
 from multicourse.pretrain.corpus.prepare import open_corpus
 from multicourse.pretrain.corpus.store import Corpus
 from multicourse.pretrain.model.blueprint import Blueprint, new_config
-from multicourse.pretrain.model.heads import DetectionHead, DetectionHeads, trained_heads
+from multicourse.pretrain.model.heads import DetectionHeads, trained_heads
 from multicourse.pretrain.model.networks import Networks
 from multicourse.pretrain.model.word_vectors import start_at_word_vectors
 from multicourse.pretrain.settings import PretrainSettings
@@ -45,10 +45,8 @@ class StartModels:
     @staticmethod
     def load(settings: PretrainSettings) -> "StartModels":
         source, given = settings.init_from, settings.generator
-        is_masked_only, was_masked_only = (
-            Curriculum.from_settings(settings).is_masked_only,
-            bool(source and _is_mlm_run(source)),
-        )
+        is_masked_only = Curriculum.from_settings(settings).is_masked_only
+        was_masked_only = bool(source and _is_mlm_run(source))
         if is_masked_only and (given or settings.freeze_generator):
             raise InputError("With --courses mlm, the encoder is its own generator. Give only --init-from.")
         if source and not (given or is_masked_only or was_masked_only) and _has_generator(source):
@@ -95,61 +93,65 @@ def check_new_run(settings: PretrainSettings) -> None:
 
 
 def fresh_start(settings: PretrainSettings) -> tuple[Corpus, Networks]:
-    origin = StartModels.load(settings)
-    corpus = open_corpus(settings, tokenizer=origin.tokenizer)
-    return corpus, networks_for(corpus, settings, origin)
+    trained = StartModels.load(settings)
+    corpus = open_corpus(settings, tokenizer=trained.tokenizer)
+    return corpus, networks_for(corpus, settings, trained)
 
 
-def networks_for(corpus: Corpus, settings: PretrainSettings, origin: StartModels) -> Networks:
-    networks = first_networks(settings, origin, corpus.tokenizer, corpus.token_counts)
-    if settings.start_at_word_vectors and not origin.encoder:
-        owners = [networks.generator] * (not origin.generator)
-        owners += [networks.discriminator] * (networks.blueprint.sharing == "none")
+def networks_for(corpus: Corpus, settings: PretrainSettings, trained: StartModels) -> Networks:
+    networks = first_networks(settings, trained, corpus.tokenizer, corpus.token_counts)
+    if settings.start_at_word_vectors and not trained.encoder:
+        owners = [] if trained.generator else [networks.generator]
+        if networks.blueprint.sharing == "none":
+            owners.append(networks.discriminator)
         tables = [owner.get_input_embeddings().weight for owner in owners]
         start_at_word_vectors(tables, corpus.sources, corpus.token_counts)
     return networks
 
 
 def first_networks(
-    settings: PretrainSettings, origin: StartModels, tokenizer: Any, token_counts: np.ndarray
+    settings: PretrainSettings, trained: StartModels, tokenizer: Any, token_counts: np.ndarray
 ) -> Networks:
-    """As far as they can be made without reading the corpus."""
+    """The networks at step 0, but for the word vectors, which need the corpus."""
     torch.manual_seed(settings.seed)
-    networks = Networks(blueprint_of(settings, origin, tokenizer))
-    if origin.generator:
-        networks.generator.load_state_dict(origin.generator.state_dict())
-    if origin.encoder:
-        networks.load_encoder_state(origin.encoder.state_dict())
-    elif networks.repeat_head and settings.architecture == "modernbert":
-        start_looking_for_repeats(networks.discriminator)
+    networks = Networks(blueprint_of(settings, trained, tokenizer))
+    if trained.generator:
+        networks.generator.load_state_dict(trained.generator.state_dict())
+    if trained.encoder:
+        networks.load_encoder_state(trained.encoder.state_dict())
+    else:
+        for name in networks.blueprint.auxiliary:
+            AUXILIARY_LOSSES[name].start_encoder(networks.discriminator)
     for name, head in networks.heads.named_children():
         assert isinstance(head, DetectionHead)
-        if origin.heads and f"heads.{name}" in networks.blueprint.inherited:
-            head.load_state_dict(origin.heads.get_submodule(name).state_dict())
+        if trained.heads and f"heads.{name}" in networks.blueprint.inherited:
+            head.load_state_dict(trained.heads.get_submodule(name).state_dict())
         elif settings.start_at_priors:
             torch.nn.init.constant_(head.dense_prediction.bias, -math.log(1 / USUAL_TAMPERED_SHARE - 1))
-    if settings.start_at_priors and not origin.generator_has_head:
-        _start_at_unigram(networks.generator.get_output_embeddings().bias, token_counts)
-    if settings.start_at_priors and networks.word_head:
-        _start_at_unigram(networks.word_head.bias, token_counts)
+    if settings.start_at_priors:
+        bias = networks.generator.get_output_embeddings().bias
+        if bias is not None and not trained.generator_has_head:
+            start_at_frequencies(bias, token_counts)
+        for name in networks.blueprint.auxiliary:
+            AUXILIARY_LOSSES[name].start_at_priors(networks.auxiliary_head(name), token_counts)
     return networks
 
 
-def blueprint_of(settings: PretrainSettings, origin: StartModels, tokenizer: Any) -> Blueprint:
-    if origin.encoder:
-        encoder = copy.deepcopy(origin.encoder.config)
+def blueprint_of(settings: PretrainSettings, trained: StartModels, tokenizer: Any) -> Blueprint:
+    if trained.encoder:
+        encoder = copy.deepcopy(trained.encoder.config)
     else:
         encoder = new_config(settings, tokenizer, settings.layers, settings.width)
     curriculum = Curriculum.from_settings(settings)
-    if origin.generator:
-        generator = copy.deepcopy(origin.generator.config)
+    if trained.generator:
+        generator = copy.deepcopy(trained.generator.config)
     elif curriculum.is_masked_only:
         generator = copy.deepcopy(encoder)
     else:
         layers = settings.generator_layers or _a_third(settings.layers)
         generator = new_config(settings, tokenizer, layers, settings.generator_width or settings.width)
     if generator.vocab_size > encoder.vocab_size:  # some models pad their tables, and may sample the padding
-        if origin.encoder:
+        if trained.encoder:
             raise InputError("The --generator has a larger embedding table than the encoder, which could not read it.")
         encoder.vocab_size = generator.vocab_size
     if settings.dropout is not None:
@@ -157,21 +159,22 @@ def blueprint_of(settings: PretrainSettings, origin: StartModels, tokenizer: Any
         set_dropout(generator, settings.dropout)
 
     findings = {course.name: course.finding for course in curriculum.courses if course.detects}
-    inherited = ["discriminator"] * bool(origin.encoder) + ["generator"] * origin.generator_has_head
-    if origin.heads and origin.heads.shared == settings.shared_head:
-        inherited += [f"heads.{name}" for name, _ in origin.heads.named_children()]
-    sharing = "whole" if curriculum.is_masked_only else _sharing(settings, origin)
+    inherited = ["discriminator"] if trained.encoder else []
+    if trained.generator_has_head:
+        inherited.append("generator")
+    if trained.heads and trained.heads.shared == settings.shared_head:
+        inherited += [f"heads.{name}" for name, _ in trained.heads.named_children()]
+    sharing = "whole" if curriculum.is_masked_only else _sharing(settings, trained)
     shared_head = settings.shared_head and bool(findings)
-    word_head, repeat_head = CORRECTIVE in curriculum.auxiliary, REPEATS in curriculum.auxiliary
-    return Blueprint(encoder, generator, tokenizer, sharing, findings, shared_head, inherited, word_head, repeat_head)
+    return Blueprint(encoder, generator, tokenizer, sharing, findings, shared_head, inherited, curriculum.auxiliary)
 
 
-def _sharing(settings: PretrainSettings, origin: StartModels) -> str:
+def _sharing(settings: PretrainSettings, trained: StartModels) -> str:
     asked = settings.sharing
-    if not origin.generator_is_whole:
+    if not trained.generator_is_whole:
         return "tied" if asked == "auto" else asked
-    ours = origin.encoder.embeddings.state_dict() if origin.encoder else {}
-    theirs = origin.generator.base_model.embeddings.state_dict()
+    ours = trained.encoder.embeddings.state_dict() if trained.encoder else {}
+    theirs = trained.generator.base_model.embeddings.state_dict()
     alike = {name: table.shape for name, table in ours.items()} == {name: table.shape for name, table in theirs.items()}
     # Through tied embeddings, the discriminator would change a frozen generator.
     can_tie = alike and not settings.freeze_generator and all(torch.equal(ours[name], theirs[name]) for name in ours)
@@ -216,11 +219,3 @@ def _keep_first_layers(model: Any, count: int | None) -> None:
     config.num_hidden_layers = count
     if getattr(config, "layer_types", None):
         config.layer_types = config.layer_types[:count]
-
-
-@torch.no_grad()
-def _start_at_unigram(bias: Tensor | None, token_counts: np.ndarray) -> None:
-    if bias is not None:
-        counts = torch.full_like(bias, 0.5)
-        counts[: len(token_counts)] += torch.from_numpy(token_counts)
-        bias.copy_((counts / counts.sum()).log())

@@ -1,196 +1,182 @@
-"""One forward pass of all courses: generate, discriminate, fill the notebook, and correct."""
+"""One forward pass of all courses: generate, discriminate, regenerate and rediscriminate.
 
-from collections.abc import Iterable, Mapping
-from functools import reduce
-from itertools import accumulate, pairwise
+Each of the four calls its network once, on the texts of all courses side by side. Losses are sums, which the engine
+divides by `batch.counts`. tests/reference.py states the same method for one document at a time.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
-from multicourse.courses.curriculum import CORRECTIVE, REPEATS, second
+from multicourse.courses.course import NO_TOKEN
+from multicourse.courses.curriculum import AUXILIARY_LOSSES, correction_name
 from multicourse.courses.losses import detection_loss, vocabulary_loss
 from multicourse.courses.notebook import Notebook
-from multicourse.courses.rep import repeated
-from multicourse.courses.schedules import restored
 from multicourse.courses.sequences import Sequences
-from multicourse.courses.views import PaddedIndex
-from multicourse.pretrain.batch import CourseBatch, CourseView, Decisions
+from multicourse.courses.views import Selection, ViewGroup, gather, join, parts, union
+from multicourse.pretrain.batch import CourseBatch, Decisions
 from multicourse.pretrain.model.networks import Networks
-from multicourse.pretrain.monitors import score_histogram
-from multicourse.train.stage import StepOutput
 
-Sheet = list[CourseView]  # the lessons that have one text
+Losses = dict[str, Tensor]
 
 
-class CourseStep:
-    """The sheets share each pass of a network, side by side in one batch."""
-
-    def __init__(self, networks: Networks, weights: Mapping[str, float], batch: CourseBatch, measure: bool) -> None:
-        self.networks, self.weights, self.batch, self.measure = networks, weights, batch, measure
-        self.outcome, self.decisions = StepOutput(), Decisions()
-        self.notebooks: dict[str, Notebook] = {}
-        self._verdicts: dict[str, Tensor] = {}  # the first pass's logits
-
-        lessons = list(batch.lessons.values())
-        sheets = self._sheets(lessons)
-        self._generate([sheet for sheet in sheets if self._is_graded(sheet)])
-        with torch.no_grad():
-            self._generate([sheet for sheet in sheets if not self._is_graded(sheet)])
-        self._discriminate(self._sheets(own for own in lessons if own.course.detects))
-        if batch.retried is None:  # zeros that have a gradient, in case there is no other loss
-            nothing = 0 * next(iter(self._verdicts.values())).float().sum()
-            self.outcome.losses = dict.fromkeys(weights, nothing) | self.outcome.losses
-            return
-        self._regenerate(self._sheets(own for own in lessons if second(own.course.generator_loss) in weights))
-        self._rediscriminate(self._sheets(own for own in lessons if second(own.course.name) in weights))
-
-    def _generate(self, sheets: list[Sheet]) -> None:
-        if not sheets:
-            return
-        firsts = [sheet[0] for sheet in sheets]
-        spots = [PaddedIndex.from_mask(_any(own.corruption.chosen for own in sheet), sheet[0].room) for sheet in sheets]
-        logits = self.networks.predict(*_joined([first.corruption.text for first in firsts], spots))
-        # No loss reads an insertion's target.
-        targets = _read(spots, [first.corruption.original for first in firsts]).clamp(min=0)
-        uniforms = _read(spots, [first.uniforms for first in firsts])
-        guesses = vocabulary_loss(logits, targets, uniforms, self.batch.temperature)
-        right = logits.argmax(dim=1) == targets if self.measure else None
-
-        for sheet, own, part in zip(sheets, spots, _parts(spots), strict=True):
-            filled = own.written(sheet[0].corruption.text.ids, guesses.samples[part])
-            for lesson in sheet:
-                name, loss, mine = lesson.course.name, lesson.course.generator_loss, own.read(lesson.corruption.chosen)
-                self.decisions.filled[name] = self.batch.replay.filled.get(name, filled)
-                if loss and loss in self.weights:
-                    self.outcome.losses[loss] = (guesses.losses[part] * mine).sum()
-                if loss and right is not None:
-                    self.outcome.tallies[f"{name}/guesses"] = torch.stack([(right[part] & mine).sum(), mine.sum()])
-
-    def _discriminate(self, sheets: list[Sheet]) -> None:
-        if not sheets:
-            return
-        texts = [sheet[0].corruption.text.with_ids(self._filled(sheet)) for sheet in sheets]
-        states = self.networks.encode(joined := Sequences.join(texts))
-        for sheet, text, own in zip(sheets, texts, states.split([len(text) for text in texts]), strict=True):
-            for lesson in sheet:
-                self._judge(lesson, text.ids, own)
-        if CORRECTIVE in self.weights and self.networks.word_head:
-            self._name_originals(sheets, texts, states)
-        if REPEATS in self.weights and (head := self.networks.repeat_head):
-            self.outcome.losses[REPEATS] = detection_loss(head(states), repeated(joined), joined.real)
-
-    def _judge(self, lesson: CourseView, filled: Tensor, states: Tensor) -> None:
-        name = lesson.course.name
-        self._verdicts[name] = logits = self.networks.heads.head_for(name)(states)
-        tampered = lesson.course.tampered(lesson.corruption, filled)
-        self.decisions.flagged[name] = self.batch.replay.flagged.get(name, logits > 0)
-        self.notebooks[name] = Notebook(lesson.judged, tampered, self.decisions.flagged[name])
-        if name in self.weights:
-            self.outcome.losses[name] = detection_loss(logits, tampered, lesson.judged)
-        if self.measure:
-            self.outcome.tallies[f"{name}/scores"] = score_histogram(logits, tampered, lesson.scored)
-            self.outcome.tallies[f"{name}/cells"] = self.notebooks[name].cells()
-
-    def _name_originals(self, sheets: list[Sheet], texts: list[Sequences], states: Tensor) -> None:
-        """Corrective language modelling."""
-        wanted, targets, valid = [], [], []
-        for sheet, start in zip(sheets, _starts(texts), strict=False):
-            if spots := self.batch.named.get(sheet[0].course.name):
-                wanted.append(spots.index + start)
-                targets.append(spots.read(sheet[0].corruption.original).clamp(min=0))
-                valid.append(spots.valid)
-        logits = self.networks.name_tokens(states.flatten(0, 1).index_select(0, torch.cat(wanted)))
-        self.outcome.losses[CORRECTIVE] = (vocabulary_loss(logits, torch.cat(targets)).losses * torch.cat(valid)).sum()
-
-    def _regenerate(self, sheets: list[Sheet]) -> None:
-        if not sheets:
-            return
-        texts, spots, originals, shares = [], [], [], []
-        for sheet in sheets:
-            first, caught = sheet[0].corruption, [self._retried(self._notebook(own).caught) for own in sheet]
-            ids, rows = restored(first), self._rows_with(anywhere := _any(caught))
-            for lesson, own in zip(sheet, caught, strict=True):
-                ids = torch.where(lesson.judged, lesson.course.regeneration_input(lesson.corruption, own), ids)
-            texts.append(first.text.with_ids(ids)[rows])
-            spots.append(PaddedIndex.from_mask(anywhere[rows], sheet[0].second_room))
-            originals.append(first.original[rows])
-            shares.append([spots[-1].read(own[rows]) for own in caught])
-        logits = self.networks.predict(*_joined(texts, spots))
-        losses = vocabulary_loss(logits, _read(spots, originals).clamp(min=0)).losses
-        for sheet, share, part in zip(sheets, shares, _parts(spots), strict=True):
-            for lesson, mine in zip(sheet, share, strict=True):
-                self.outcome.losses[second(lesson.course.generator_loss)] = (losses[part] * mine).sum()
-
-    def _rediscriminate(self, sheets: list[Sheet]) -> None:
-        if not sheets:
-            return
-        texts, spots, cases = [], [], []
-        for sheet in sheets:
-            first, filled, notebooks = sheet[0].corruption, self._filled(sheet), list(map(self._notebook, sheet))
-            ids = filled
-            for notebook in notebooks:
-                ids = notebook.rediscrimination_input(ids, first.original)
-            # Where nothing was put right, and there is no dropout, a second reading would give the first's verdicts.
-            settled = (ids == filled).all(dim=1, keepdim=True) & self.networks.encodes_alike_twice
-            misjudged = [self._retried(notebook.misjudged) for notebook in notebooks]
-            rows = self._rows_with(open_cases := _any(misjudged) & ~settled)
-            texts.append(first.text.with_ids(ids)[rows])
-            spots.append(
-                PaddedIndex.from_mask(open_cases[rows], sheet[0].room and open_cases.numel())
-            )  # any may be misjudged
-            for lesson, notebook, own in zip(sheet, notebooks, misjudged, strict=True):
-                name, read = lesson.course.name, spots[-1].read
-                known = detection_loss(self._verdicts[name], notebook.tampered, own & settled)
-                cases.append((name, len(spots) - 1, known, read(notebook.tampered[rows]), read((own & ~settled)[rows])))
-        states = self.networks.encode(*_joined(texts, spots)).split([len(own) for own in spots])
-        for name, number, known, tampered, mine in cases:
-            logits = self.networks.heads.head_for(name)(states[number])
-            self.outcome.losses[second(name)] = known + detection_loss(logits, tampered, mine)
-
-    def _sheets(self, lessons: Iterable[CourseView]) -> list[Sheet]:
-        listed = list(lessons)
-        return [listed] if listed and self.batch.shares_text else [[lesson] for lesson in listed]
-
-    def _is_graded(self, sheet: Sheet) -> bool:
-        return any(self.weights.get(lesson.course.generator_loss or "") for lesson in sheet)
-
-    def _filled(self, sheet: Sheet) -> Tensor:
-        return self.decisions.filled[sheet[0].course.name]
-
-    def _notebook(self, lesson: CourseView) -> Notebook:
-        return self.notebooks[lesson.course.name]
-
-    def _retried(self, positions: Tensor) -> Tensor:
-        assert self.batch.retried is not None
-        return positions & self.batch.retried
-
-    def _rows_with(self, positions: Tensor) -> Tensor:
-        """The rows for a second pass. If none has work, the first: all ranks must make the same calls."""
-        if self.batch.second_rows is not None:
-            return self.batch.second_rows
-        rows = positions.any(dim=1)
-        rows[0] |= ~rows.any()
-        return rows
+@dataclass(frozen=True)
+class Generated:
+    losses: Losses = field(default_factory=dict)
+    filled: dict[str, Tensor] = field(default_factory=dict)  # by course: its text, with the generator's samples
+    correct: dict[str, Tensor] = field(default_factory=dict)  # by course, if measured: how many best guesses were right
 
 
-def _any(masks: Iterable[Tensor]) -> Tensor:
-    return reduce(torch.logical_or, masks)
+@dataclass(frozen=True)
+class Detected:
+    losses: Losses = field(default_factory=dict)
+    logits: dict[str, Tensor] = field(default_factory=dict)  # by course
+    notebooks: dict[str, Notebook] = field(default_factory=dict)  # by course
 
 
-def _starts(texts: list[Sequences]) -> Iterable[int]:
-    return accumulate((text.ids.numel() for text in texts), initial=0)
+@dataclass(frozen=True)
+class CourseOutput:
+    losses: Losses
+    generated: Generated
+    detected: Detected
+
+    @property
+    def decisions(self) -> Decisions:
+        flagged = {name: notebook.flagged for name, notebook in self.detected.notebooks.items()}
+        return Decisions(self.generated.filled, flagged)
 
 
-def _joined(texts: list[Sequences], spots: list[PaddedIndex]) -> tuple[Sequences, Tensor]:
-    """The texts as one batch, and the spots of all as indices into that."""
-    wanted = [own.index + start for own, start in zip(spots, _starts(texts), strict=False)]
-    return Sequences.join(texts), torch.cat(wanted)
+def course_losses(networks: Networks, batch: CourseBatch, *, measure: bool = False) -> CourseOutput:
+    generated = generate(networks, batch, measure=measure)
+    detected = discriminate(networks, batch, generated.filled)
+    losses = generated.losses | detected.losses
+    if batch.retried is None:
+        # Until self-correction starts its losses are zero. They have a gradient, in case there is no other loss.
+        zero = 0 * next(iter(detected.logits.values())).float().sum()
+        losses = dict.fromkeys(batch.weights, zero) | losses
+    else:
+        notebooks = {name: replace(each, real=each.real & batch.retried) for name, each in detected.notebooks.items()}
+        losses |= regenerate(networks, batch, notebooks)
+        losses |= rediscriminate(networks, batch, notebooks, generated.filled, detected.logits)
+    return CourseOutput(losses, generated, detected)
 
 
-def _read(spots: list[PaddedIndex], values: list[Tensor]) -> Tensor:
-    return torch.cat([own.read(value) for own, value in zip(spots, values, strict=True)])
+def generate(networks: Networks, batch: CourseBatch, *, measure: bool = False) -> Generated:
+    """The generator predicts the original tokens at the chosen positions, and its samples fill them in."""
+
+    def trains_generator(group: ViewGroup) -> bool:
+        return any(batch.weights.get(view.course.generator_loss or "") for view in group)
+
+    groups = batch.groups.values()
+    trained = _generate(networks, batch, [group for group in groups if trains_generator(group)], measure)
+    with torch.no_grad():  # a separate call, so that texts such as itd's cost no backward pass
+        rest = _generate(networks, batch, [group for group in groups if not trains_generator(group)], measure)
+    return Generated(trained.losses | rest.losses, trained.filled | rest.filled, trained.correct | rest.correct)
 
 
-def _parts(spots: list[PaddedIndex]) -> list[slice]:
-    """Where each sheet's spots lie among those of all."""
-    return [slice(*bounds) for bounds in pairwise(accumulate(map(len, spots), initial=0))]
+def _generate(networks: Networks, batch: CourseBatch, groups: list[ViewGroup], measure: bool) -> Generated:
+    output = Generated()
+    if not groups:
+        return output
+    selections = [Selection.from_mask(group.text, group.chosen, group.capacity) for group in groups]
+    logits, labels = networks.predict(*join(selections)), _labels(groups, selections)
+    uniforms = gather(selections, (group.uniforms for group in groups))
+    losses, samples = vocabulary_loss(logits, labels, uniforms, batch.temperature)
+    is_correct = logits.argmax(dim=1) == labels if measure else None
+
+    for group, selection, part in zip(groups, selections, parts(selections), strict=True):
+        filled = selection.positions.written(group.text.ids, samples[part])
+        for view in group:
+            chosen, loss = selection.read(view.corruption.chosen), view.course.generator_loss
+            output.filled[view.name] = batch.replay.filled.get(view.name, filled)
+            if loss and loss in batch.weights:
+                output.losses[loss] = (losses[part] * chosen).sum()
+            if loss and is_correct is not None:
+                output.correct[view.name] = (is_correct[part] & chosen).sum()
+    return output
+
+
+def discriminate(networks: Networks, batch: CourseBatch, filled: Mapping[str, Tensor]) -> Detected:
+    """The discriminator says of each token whether it was tampered with. Its hits and misses make the notebooks."""
+    output = Detected()
+    if not (groups := batch.groups_of(lambda course: course.detects)):
+        return output
+    text = Sequences.join([group.text.with_ids(filled[group.name]) for group in groups])
+    states = networks.encode(text)
+
+    for group, group_states in zip(groups, states.chunk(len(groups)), strict=True):
+        for name, view in group.views.items():
+            logits = networks.heads.head_for(name)(group_states)
+            labels = view.course.tampered(view.corruption, filled[group.name])
+            output.logits[name] = logits
+            output.notebooks[name] = Notebook(view.loss_mask, labels, batch.replay.flagged.get(name, logits > 0))
+            if name in batch.weights:
+                output.losses[name] = detection_loss(logits, labels, view.loss_mask)
+    for name, targets in batch.auxiliary.items():
+        head = networks.auxiliary_head(name)
+        output.losses[name] = AUXILIARY_LOSSES[name].loss(head, networks.discriminator, text, states, targets)
+    return output
+
+
+def regenerate(networks: Networks, batch: CourseBatch, notebooks: Mapping[str, Notebook]) -> Losses:
+    """The generator tries again where the discriminator caught it (pos4), in text that is otherwise clean."""
+    if not (groups := batch.groups_of(lambda course: batch.corrects(course.generator_loss))):
+        return {}
+    selections = []
+    for group in groups:
+        ids = torch.where(group.original == NO_TOKEN, group.text.ids, group.original)  # an insertion stays a mask
+        for view in group:
+            again = view.course.regeneration_input(view.corruption, notebooks[view.name].caught)
+            ids = torch.where(view.loss_mask, again, ids)
+        caught = union(notebooks[name].caught for name in group.views)
+        rows = batch.rows_to_reread(caught)
+        selections.append(Selection.from_mask(group.text.with_ids(ids), caught, group.second_capacity, rows))
+
+    logits = networks.predict(*join(selections))
+    losses = vocabulary_loss(logits, _labels(groups, selections)).losses
+    return {
+        correction_name(view.course.generator_loss): (losses[part] * selection.read(notebooks[view.name].caught)).sum()
+        for group, selection, part in zip(groups, selections, parts(selections), strict=True)
+        for view in group
+    }
+
+
+def rediscriminate(
+    networks: Networks,
+    batch: CourseBatch,
+    notebooks: Mapping[str, Notebook],
+    filled: Mapping[str, Tensor],
+    first_logits: Mapping[str, Tensor],
+) -> Losses:
+    """The discriminator tries again where it was wrong (pos2 and pos3), with the tokens that it caught put right."""
+    if not (groups := batch.groups_of(lambda course: batch.corrects(course.name))):
+        return {}
+    selections, reusable_rows = [], []
+    for group in groups:
+        ids = filled[group.name]
+        for name in group.views:
+            ids = notebooks[name].rediscrimination_input(ids, group.original)
+        # Without dropout, a row in which nothing was put right would get its first logits again.
+        reusable = (ids == filled[group.name]).all(dim=1, keepdim=True) & networks.encoder_is_deterministic
+        to_reread = union(notebooks[name].misjudged for name in group.views) & ~reusable
+        capacity = to_reread.numel() if group.capacity else None  # any token may be misjudged
+        rows = batch.rows_to_reread(to_reread)
+        selections.append(Selection.from_mask(group.text.with_ids(ids), to_reread, capacity, rows))
+        reusable_rows.append(reusable)
+
+    losses, states = {}, networks.encode(*join(selections))
+    for group, selection, reusable, part in zip(groups, selections, reusable_rows, parts(selections), strict=True):
+        for name in group.views:
+            labels, misjudged = notebooks[name].tampered, notebooks[name].misjudged
+            logits = networks.heads.head_for(name)(states[part])
+            reused = detection_loss(first_logits[name], labels, misjudged & reusable)
+            reread = detection_loss(logits, selection.read(labels), selection.read(misjudged & ~reusable))
+            losses[correction_name(name)] = reused + reread
+    return losses
+
+
+def _labels(groups: list[ViewGroup], selections: list[Selection]) -> Tensor:
+    """The original tokens. An insertion has none, and no loss reads the 0 that stands in for it."""
+    return gather(selections, (group.original for group in groups)).clamp(min=0)

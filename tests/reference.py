@@ -61,18 +61,16 @@ class Reference:
     def losses(self, batch, retried=None):
         """The losses of a batch, by name. Only the rows in `retried`, or else all, get a second try."""
         self.terms, self.counts = defaultdict(list), Counter()
-        lessons = batch.lessons
-        for sheet in [list(lessons)] if batch.shares_text else [[course] for course in lessons]:
-            first = lessons[sheet[0]]
-            drawn = torch.zeros_like(first.judged)
-            if spots := batch.named.get(sheet[0]):
-                drawn.view(-1)[spots.index[spots.valid]] = True
-            for row, documents in enumerate(first.corruption.text.documents):
+        for_clm = torch.stack([torch.zeros_like(group.text.real) for group in batch.groups.values()])
+        if targets := batch.auxiliary.get("clm"):
+            for_clm.view(-1)[targets.positions.index[targets.positions.valid]] = True
+        for group, drawn in zip(batch.groups.values(), for_clm, strict=True):
+            for row, documents in enumerate(group.text.documents):
                 for number in range(1, int(documents.max()) + 1):
                     here = row, documents == number
-                    taken = [course for course in sheet if lessons[course].judged[here].any()]
-                    chosen = {course: lessons[course].corruption.chosen[here].tolist() for course in taken}
-                    parts = (first.corruption.text.ids, first.corruption.original, first.uniforms, drawn)
+                    taken = [view for view in group if view.loss_mask[here].any()]
+                    chosen = {view.name: view.corruption.chosen[here].tolist() for view in taken}
+                    parts = (group.text.ids, group.original, group.uniforms, drawn)
                     self.teach(chosen, *(part[here].tolist() for part in parts), retried is None or row in retried)
         return {name: sum(terms) / (self.counts[name] or len(terms)) for name, terms in self.terms.items()}
 
@@ -98,12 +96,12 @@ class Reference:
         labels = [owner.get(place) == "itd" or filled[place] != original[place] for place in places]
         pos4, pos2_and_pos3 = [], []
         for course in chosen:
-            verdicts, judged = self.detect(states, course), [p for p in places if owner.get(p, course) == course]
-            self.terms[course] += [binary_loss(verdicts[place], labels[place]) for place in judged]
+            scores, judged = self.detect(states, course), [p for p in places if owner.get(p, course) == course]
+            self.terms[course] += [binary_loss(scores[place], labels[place]) for place in judged]
             if course != "itd" and is_retried:
                 self.counts[f"re-{course}"] += len(judged)
-                pos4 += [place for place in judged if labels[place] and verdicts[place] > 0]
-                pos2_and_pos3 += [(course, place) for place in judged if labels[place] != (verdicts[place] > 0)]
+                pos4 += [place for place in judged if labels[place] and scores[place] > 0]
+                pos2_and_pos3 += [(course, place) for place in judged if labels[place] != (scores[place] > 0)]
 
         retry = [self.mask_id if owner.get(place) == "itd" else original[place] for place in places]
         for place in pos4:

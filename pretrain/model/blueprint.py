@@ -6,6 +6,7 @@ from typing import Any
 
 from transformers import AutoConfig
 
+from multicourse.courses.curriculum import AUXILIARY_LOSSES
 from multicourse.io.atomic import new_folder, read_versioned_json, write_json
 from multicourse.models.loading import load_config
 from multicourse.models.tokenization import load_tokenizer
@@ -13,7 +14,7 @@ from multicourse.pretrain.model.settings import ShapeSettings
 
 FORMAT = 2
 FOLDER, DESCRIPTION = "blueprint", "blueprint.json"
-PLAIN = "sharing", "findings", "shared_head", "inherited", "word_head", "repeat_head"
+PLAIN = "sharing", "findings", "shared_head", "inherited"
 
 
 @dataclass(frozen=True)
@@ -25,8 +26,7 @@ class Blueprint:
     findings: dict[str, str]  # for each course, the word for a token that it flags
     shared_head: bool
     inherited: list[str]  # the parts that came trained: discriminator, generator, heads.<name>
-    word_head: bool = False  # for corrective language modelling
-    repeat_head: bool = False
+    auxiliary: tuple[str, ...] = ()  # the auxiliary losses that have a head
 
     def save(self, run: Path) -> None:
         with new_folder(run / FOLDER) as folder:
@@ -34,15 +34,17 @@ class Blueprint:
             self.generator.save_pretrained(folder / "generator")
             self.tokenizer.save_pretrained(folder)
             plain = {name: getattr(self, name) for name in PLAIN}
-            write_json(folder / DESCRIPTION, {"format": FORMAT, **plain})
+            heads = {loss.head_name: name in self.auxiliary for name, loss in AUXILIARY_LOSSES.items()}
+            write_json(folder / DESCRIPTION, {"format": FORMAT, **plain, **heads})
 
     @staticmethod
     def load(run: Path) -> "Blueprint":
         folder = run / FOLDER
-        plain = read_versioned_json(folder / DESCRIPTION, FORMAT)
-        del plain["format"]
-        configs = (load_config(str(folder / part)) for part in ("discriminator", "generator"))
-        return Blueprint(next(configs), next(configs), load_tokenizer(str(folder)), **plain)
+        stored = read_versioned_json(folder / DESCRIPTION, FORMAT)
+        encoder, generator = (load_config(str(folder / part)) for part in ("discriminator", "generator"))
+        auxiliary = tuple(name for name, loss in AUXILIARY_LOSSES.items() if stored.get(loss.head_name))
+        plain = {name: stored[name] for name in PLAIN}
+        return Blueprint(encoder, generator, load_tokenizer(str(folder)), auxiliary=auxiliary, **plain)
 
 
 def new_config(shape: ShapeSettings, tokenizer: Any, layers: int, width: int) -> Any:
@@ -61,7 +63,7 @@ def new_config(shape: ShapeSettings, tokenizer: Any, layers: int, width: int) ->
         "bos_token_id": tokenizer.cls_token_id,
         "eos_token_id": tokenizer.sep_token_id,
     }
-    own: dict[str, dict[str, Any]] = {
+    particular: dict[str, dict[str, Any]] = {
         "electra": {"embedding_size": shape.embedding_width or shape.width},
         "mpnet": {"max_position_embeddings": shape.max_positions + 2},  # its positions start at 2
         "modernbert": {
@@ -76,4 +78,4 @@ def new_config(shape: ShapeSettings, tokenizer: Any, layers: int, width: int) ->
             "classifier_pooling": "mean",  # no loss teaches the opening token to sum up the text
         },
     }
-    return AutoConfig.for_model(shape.architecture, **common | own[shape.architecture])
+    return AutoConfig.for_model(shape.architecture, **common | particular[shape.architecture])

@@ -1,53 +1,20 @@
-"""The encoder's heads, and the two files in an exported encoder's folder that hold those for detection."""
+"""The encoder's detection heads, and the two files that hold them in an exported encoder's folder."""
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
-import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
-from torch import Tensor, nn
+from torch import nn
 from transformers import AutoModelForPreTraining
 
+from multicourse.courses.course import DetectionHead
 from multicourse.courses.rtd import ReplacedTokenDetection
 from multicourse.errors import first_line
 from multicourse.io.atomic import DamagedFileError, read_versioned_json, write_json
 from multicourse.models.loading import HEADS_RECORD, HEADS_WEIGHTS, load_config, load_model, locate
 
 FORMAT = 1
-INITIAL_SPREAD = 0.02
-
-
-class DetectionHead(nn.Module):
-    """ELECTRA's head, with its names: is this token tampered with?"""
-
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.dense, self.dense_prediction = nn.Linear(width, width), nn.Linear(width, 1)
-        for layer in (self.dense, self.dense_prediction):
-            nn.init.normal_(layer.weight, std=INITIAL_SPREAD)
-            nn.init.zeros_(layer.bias)
-
-    def forward(self, hidden: Tensor) -> Tensor:
-        """[rows, length, width] -> logits [rows, length]"""
-        return self.dense_prediction(nn.functional.gelu(self.dense(hidden))).squeeze(-1)
-
-
-class WordHead(nn.Module):
-    """For corrective language modelling: which token belongs here? It reads them off the encoder's own table."""
-
-    def __init__(self, width: int, table: Tensor) -> None:
-        super().__init__()
-        words, table_width = table.shape
-        self.dense, self.norm = nn.Linear(width, table_width), nn.LayerNorm(table_width)
-        self.bias = nn.Parameter(torch.zeros(words))
-        nn.init.normal_(self.dense.weight, std=INITIAL_SPREAD)
-        nn.init.zeros_(self.dense.bias)
-
-    def forward(self, states: Tensor, embedding: Any) -> Tensor:
-        """The table is read inside this call, where ZeRO-3 knows to gather it."""
-        return nn.functional.linear(self.norm(nn.functional.gelu(self.dense(states))), embedding.weight, self.bias)
 
 
 class DetectionHeads(nn.Module):
@@ -82,7 +49,7 @@ class DetectionHeads(nn.Module):
 
 
 def trained_heads(location: str) -> DetectionHeads | None:
-    """Ours, or the one head of an ELECTRA discriminator."""
+    """The heads that came with an encoder: ours, or the one head of an ELECTRA discriminator."""
     folder = Path(locate(location))
     if (folder / HEADS_RECORD).is_file():
         return DetectionHeads.load(folder)

@@ -8,12 +8,13 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModel, AutoModelForMaskedLM
 
+from multicourse.courses.curriculum import AUXILIARY_LOSSES
 from multicourse.courses.sequences import Sequences
 from multicourse.models.kernels import align_outputs, recompute_activations, use_fast_kernels
 from multicourse.models.loading import has_dropout
 from multicourse.models.packed import PLAINLY, Execution, encode_packed, vocabulary_logits
 from multicourse.pretrain.model.blueprint import Blueprint
-from multicourse.pretrain.model.heads import DetectionHead, DetectionHeads, WordHead
+from multicourse.pretrain.model.heads import DetectionHeads
 
 
 class DisentangledEmbedding(nn.Module):
@@ -44,9 +45,8 @@ class Networks(nn.Module):
         self.generator: Any = AutoModelForMaskedLM.from_config(copy.deepcopy(blueprint.generator), dtype=torch.float32)
         self.discriminator: Any = AutoModel.from_config(copy.deepcopy(blueprint.encoder), dtype=torch.float32)
         self.heads = DetectionHeads(blueprint.findings, blueprint.encoder.hidden_size, blueprint.shared_head)
-        words = self.discriminator.get_input_embeddings().weight
-        self.word_head = WordHead(blueprint.encoder.hidden_size, words) if blueprint.word_head else None
-        self.repeat_head = DetectionHead(blueprint.encoder.hidden_size) if blueprint.repeat_head else None
+        for loss in (AUXILIARY_LOSSES[name] for name in blueprint.auxiliary):
+            self.add_module(loss.head_name, loss.new_head(self.discriminator))
         self.generator_is_frozen = False
         self._execution = PLAINLY
         if getattr(self.discriminator, "pooler", None) is not None:  # no loss reads it; it is exported as it came
@@ -64,7 +64,7 @@ class Networks(nn.Module):
                     setattr(self.discriminator.embeddings, name, DisentangledEmbedding(table))
 
     def speed_up(self, execution: Execution, static_shapes: bool) -> None:
-        """No weight changes. `steady` is for a GPU."""
+        """Switch to the fast kernels. No weight changes."""
         self._execution = execution
         for model in (self.generator, self.discriminator):
             use_fast_kernels(model)
@@ -81,13 +81,11 @@ class Networks(nn.Module):
         """The discriminator's states [rows, length, width], or [wanted, width]."""
         return self._states(self.discriminator, text, wanted)
 
-    def name_tokens(self, states: Tensor) -> Tensor:
-        """From the discriminator's states [tokens, width], logits [tokens, vocabulary]."""
-        assert self.word_head
-        return self.word_head(states, self.discriminator.get_input_embeddings())
+    def auxiliary_head(self, loss: str) -> nn.Module:
+        return self.get_submodule(AUXILIARY_LOSSES[loss].head_name)
 
     @property
-    def encodes_alike_twice(self) -> bool:
+    def encoder_is_deterministic(self) -> bool:
         return not (self.training and has_dropout(self.blueprint.encoder))
 
     def freeze_generator(self) -> None:

@@ -19,7 +19,7 @@ from multicourse.pretrain.corpus.vocabulary import SPECIAL_TOKENS, numbered_toke
 from multicourse.pretrain.settings import PretrainSettings
 from multicourse.pretrain.stage import Pretraining, compiles
 from multicourse.pretrain.start import StartModels, first_networks
-from multicourse.pretrain.step import CourseStep
+from multicourse.pretrain.step import course_losses
 from multicourse.pretrain.tools.settings import SelfcheckSettings
 from multicourse.train.cluster import join_cluster, world_size
 from multicourse.train.layout import Layout
@@ -97,7 +97,7 @@ def _one_process(run: PretrainSettings, clean: Sequences, layout: Layout) -> tup
     stage, everything = _stage(run), range(len(clean))
     batch = _batch(stage, clean, everything, Decisions())
     with torch.no_grad():
-        decisions = CourseStep(stage.model, stage.loss_weights, batch, measure=False).decisions
+        decisions = course_losses(stage.model, batch).decisions
     # In the last rank's rows, or alone in the last micro-batch, nothing is replaced or flagged: an empty notebook.
     quiet = layout.positions(1, layout.ranks - 1)[0 if layout.ranks > 1 else -1].start
     for name in ("rtd", "std"):

@@ -4,7 +4,8 @@ import sys
 import pytest
 
 from multicourse import InputError, PretrainSettings, pretrain_encoder
-from multicourse.courses.curriculum import Curriculum
+from multicourse.courses.curriculum import AUXILIARY_LOSSES, Curriculum
+from multicourse.courses.settings import AUXILIARY_NAMES
 from multicourse.courses.std import SwappedTokenDetection
 from tests.support import ROOT, logged, small
 
@@ -60,11 +61,17 @@ def test_a_wrong_list_says_what_is_allowed(settings, message):
         weights(**settings)
 
 
-def test_the_manuals_own_course_trains_with_self_correction(corpus, tmp_path, monkeypatch):
-    source = re.search(r"```python\n(.*?)```", (ROOT / "docs/courses.md").read_text(), re.DOTALL)[1]
-    (tmp_path / "my_courses.py").write_text(source)
+@pytest.mark.parametrize("recipe", ["default", "paper"])
+def test_the_manuals_own_course_trains_with_self_correction(corpus, tmp_path, monkeypatch, recipe):
+    manual = (ROOT / "docs/courses.md").read_text()
+    (tmp_path / "my_courses.py").write_text(re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1])
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
-    summary = pretrain_encoder(small(corpus, courses="rtd,my_courses:SpanDetection,re-span", steps=2, out="run"))
+    courses = re.search(r"pretrain --courses (\S+)", manual)[1]
+    summary = pretrain_encoder(small(corpus, recipe=recipe, courses=courses, steps=2, out="run"))
     assert 0.05 < summary["eval"]["span/positive_rate"] < 0.3
     assert all(logged(tmp_path / "run")[0][f"loss/{name}"] > 0 for name in ("span", "span_lm", "re-span", "re-span_lm"))
+
+
+def test_the_settings_know_every_auxiliary_loss():
+    assert tuple(AUXILIARY_LOSSES) == AUXILIARY_NAMES

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from multicourse import NO_TOKEN, Draws
 from multicourse.courses.curriculum import BUILT_IN
 from multicourse.courses.mlm import MaskedLanguageModelling
+from multicourse.courses.rtd import ReplacedTokenDetection
 from multicourse.courses.schedules import full, mixed, rows_to_correct, split
 from multicourse.courses.settings import CourseSettings
 from multicourse.randomness import hashed
@@ -20,20 +21,24 @@ MANY = rows_of([[list(range(100, 226))]] * 600, 128)
 def assigned(schedule, clean, seed=0, courses=BUILT_IN, first=0):
     keys = hashed(seed, first + np.arange(len(clean)))
     taught = [course(CourseSettings(), TOY_VOCABULARY) for course in courses]
-    return schedule(taught, clean, lambda name: Draws(hashed(keys, name), clean.ids.shape[1]))
+    groups = schedule(taught, clean, lambda name: Draws(hashed(keys, name), clean.ids.shape[1]))
+    return [view for group in groups for view in group]
 
 
-def parts(assignment, rows=slice(None)):
-    own = assignment.corruption
-    return [part[rows].tolist() for part in (own.text.ids, own.text.documents, own.chosen, own.original)]
+def parts(view, rows=slice(None)):
+    corruption = view.corruption
+    return [
+        part[rows].tolist()
+        for part in (corruption.text.ids, corruption.text.documents, corruption.chosen, corruption.original)
+    ]
 
 
 @given(clean_rows(), st.integers(0, 99))
 def test_split_gives_each_row_one_course_as_full_would(clean, seed):
     shares = assigned(split, clean, seed)
-    assert torch.equal(sum(own.judged.int() for own in shares), shares[0].corruption.text.real.int())
+    assert torch.equal(sum(own.loss_mask.int() for own in shares), shares[0].corruption.text.real.int())
     for own, whole in zip(shares, assigned(full, clean, seed), strict=True):
-        mine = own.judged.any(dim=1)
+        mine = own.loss_mask.any(dim=1)
         assert parts(own, mine) == parts(whole, mine)
         assert not own.corruption.chosen[~mine].any()
 
@@ -55,7 +60,7 @@ def test_mixed_corruptions_never_touch_or_judge_each_other(clean, seed):
         kept = original[row][original[row] >= 100].tolist()
         assert kept == clean.ids[row][clean.ids[row] >= 100].tolist()[: len(kept)]
     for own, mine in zip(shares, chosen, strict=True):
-        assert torch.equal(own.judged, text.real & ~(anywhere & ~mine))
+        assert torch.equal(own.loss_mask, text.real & ~(anywhere & ~mine))
 
 
 @pytest.mark.parametrize("schedule", [split, mixed])
@@ -85,3 +90,13 @@ def test_the_baseline_masks_as_bert_does():
     assert shares == pytest.approx([0.15, 0.8, 0.1], abs=0.01)
     assert shown[shown != MASK].min() >= 5
     assert torch.equal(own.text.ids[~own.chosen], MANY.ids[~own.chosen])
+
+
+class Unblendable(ReplacedTokenDetection):
+    name, rate_setting = "mine", ""
+
+
+@given(clean_rows(), st.integers(0, 99))
+def test_under_mixed_a_course_without_a_rate_gets_a_copy_and_leaves_the_others_as_they_were(clean, seed):
+    expected = [*assigned(mixed, clean, seed), *assigned(full, clean, seed, [Unblendable])]
+    assert list(map(parts, assigned(mixed, clean, seed, [*BUILT_IN, Unblendable]))) == list(map(parts, expected))

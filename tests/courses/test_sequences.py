@@ -7,9 +7,10 @@ import torch
 from multicourse import Draws, PretrainSettings, Sequences
 from multicourse.courses.rtd import ReplacedTokenDetection
 from multicourse.courses.sequences import vocabulary_of
+from multicourse.courses.settings import CourseSettings
 from multicourse.models.tokenization import load_tokenizer
 from multicourse.pretrain.corpus.vocabulary import train_tokenizer
-from tests.support import hub_model, stories
+from tests.support import TOY_VOCABULARY, hub_model, stories
 
 TEXT = "the gardener repainted boats, and a sailor forgot unwatched lighthouses."
 
@@ -34,3 +35,10 @@ def test_whole_words_are_the_tokenizers_own_words(kind):
         expected[word].append(place)
     assert max(len(places) for word, places in expected.items() if word is not None) > 1
     assert list(found.values()) == list(expected.values())
+
+
+def test_a_course_finds_ordinary_tokens_on_any_device():
+    """`tampered` and `regeneration_input` get tensors on the GPU, whose indices cannot index a table on the CPU."""
+    ids = torch.empty(2, 8, dtype=torch.long, device="meta")
+    course = ReplacedTokenDetection(CourseSettings(), TOY_VOCABULARY)
+    assert course.ordinary(Sequences(ids, ids)).device == ids.device

@@ -13,7 +13,7 @@ from transformers import AutoConfig, AutoModel, AutoModelForMaskedLM, AutoModelF
 from multicourse import InputError, PretrainSettings, pretrain_encoder
 from multicourse.models.tokenization import load_tokenizer
 from multicourse.pretrain.corpus.vocabulary import numbered_tokenizer
-from multicourse.pretrain.step import CourseStep
+from multicourse.pretrain.step import generate
 from tests.support import (
     assert_identical,
     hub_model,
@@ -79,7 +79,7 @@ def changed(before, after):
 def test_packed_rows_give_what_the_stock_model_gives_each_document(corpus, saved, architecture, sharing):
     folder = saved(architecture)
     stage = stage_of(small(corpus, init_from=folder, sharing=sharing, generator_layers=3))
-    text = stage.batch(range(8), 0).lessons["itd"].corruption.text
+    text = stage.batch(range(8), 0).views["itd"].corruption.text
     assert text.documents.max() > 1
     networks, stock = stage.model.eval(), AutoModelForMaskedLM.from_pretrained(folder)
     states = networks.encode(text)
@@ -180,8 +180,8 @@ def test_a_frozen_generator_cools(corpus, saved):
     assert [batch.temperature for batch in batches] == pytest.approx([2, 1 + 1 / math.e, 1], abs=1e-4)
 
     def surprise(batch):
-        first = batch.lessons["rtd"].corruption
-        samples = CourseStep(stage.model, stage.loss_weights, batch, False).decisions.filled["rtd"][first.chosen]
+        first = batch.views["rtd"].corruption
+        samples = generate(stage.model, batch).filled["rtd"][first.chosen]
         logits = stage.model.predict(first.text, first.chosen.flatten().nonzero()[:, 0])
         return torch.nn.functional.cross_entropy(logits, samples)
 

@@ -29,8 +29,8 @@ def full_step(changes):
     networks = first_networks(settings, StartModels(), numbered_tokenizer(2000), np.ones(2000))
     stage = Pretraining(networks.train(), [Source("random", None, text, text)], settings)
     batch = stage.batch(range(ROWS), 0)
-    for name, lesson in batch.lessons.items():
-        batch.replay.flagged[name] = torch.rand(ROWS, LENGTH) < torch.where(lesson.corruption.chosen, CAUGHT, ACCUSED)
+    for name, view in batch.views.items():
+        batch.replay.flagged[name] = torch.rand(ROWS, LENGTH) < torch.where(view.corruption.chosen, CAUGHT, ACCUSED)
     return settings, networks, lambda: sum(stage.forward(batch, measure=False).losses.values())
 
 

@@ -30,7 +30,7 @@ def test_the_baselines_loss_is_stock_transformers(corpus, masked_run):
     stage = stage_of(small(corpus, courses="mlm", init_from=masked_run))
     stage.model.eval()
     batch, stock, expected = stage.batch(range(4), 0), AutoModelForMaskedLM.from_pretrained(masked_run / "generator"), 0
-    own = batch.lessons["mlm"].corruption
+    own = batch.views["mlm"].corruption
     for row, documents in enumerate(own.text.documents):
         for here in (documents == number for number in range(1, int(documents.max()) + 1)):
             labels = own.original.masked_fill(~own.chosen, -100)[row, here]
@@ -75,18 +75,6 @@ def test_a_run_with_clm_exports_branches_and_reports(corpus, tmp_path):
     assert {"loss/clm", "loss/re-rtd"} <= branches["ingredients"]["re-rtd"]["eval"].keys()
     write_report(ReportSettings(runs=[run], out=tmp_path / "page.html"))
     assert "loss/clm" in (tmp_path / "page.html").read_text()
-
-
-@pytest.mark.parametrize("schedule", ["full", "split", "mixed"])
-def test_clm_also_reads_a_tenth_of_the_untouched_words(corpus, schedule):
-    stage = stage_of(small(corpus, courses="rtd,std,itd,clm", schedule=schedule))
-    batch = stage.batch(range(400), 0)
-    lesson, spots = batch.lessons["rtd"], batch.named["rtd"]
-    named = spots.written(torch.zeros_like(lesson.judged), spots.valid)
-    is_word = lesson.course.ordinary(lesson.corruption.text)
-    assert named[lesson.judged & is_word & ~lesson.corruption.chosen].float().mean() == pytest.approx(0.1, abs=0.025)
-    assert not named[lesson.judged & ~is_word & ~lesson.corruption.chosen].any()
-    assert "itd" not in batch.named
 
 
 def test_halves_are_documents_of_their_own():

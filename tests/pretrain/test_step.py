@@ -21,7 +21,7 @@ def roughen(networks, batch):
     with torch.no_grad():
         for parameter in networks.parameters():
             parameter += 0.2 * torch.randn_like(parameter)
-        states = networks.eval().encode(batch.lessons["rtd"].corruption.text)
+        states = networks.eval().encode(batch.views["rtd"].corruption.text)
         for head in networks.heads.children():
             head.dense_prediction.bias -= head(states).mean()
 
@@ -52,7 +52,7 @@ def test_the_fast_path_has_the_plain_references_losses_and_gradients(corpus, cha
     stage, engine = stepper.stage, stepper.engine
     rows = 24 if "schedule" in changes else 6  # enough for every cell of each course's notebook
     whole = stage.batch(range(rows), 0)
-    assert whole.lessons["rtd"].corruption.text.documents.max() > 1
+    assert whole.views["rtd"].corruption.text.documents.max() > 1
     roughen(stage.model, whole)
 
     reference = Reference(stage.model)
@@ -118,7 +118,7 @@ def test_an_empty_notebook_gives_zero_losses_after_the_same_calls(corpus):
     stage.forward(batch, measure=False)
     usual_calls = calls.copy()
 
-    originals = {name: batch.lessons[name].corruption.original for name in ("rtd", "std")}
+    originals = {name: batch.views[name].corruption.original for name in ("rtd", "std")}
     quiet = Decisions(originals, {name: torch.zeros_like(ids, dtype=torch.bool) for name, ids in originals.items()})
     calls.clear()
     losses = stage.forward(replace(batch, replay=quiet), measure=False).losses
@@ -142,11 +142,9 @@ def test_until_self_correction_starts_a_step_is_that_of_three_courses(corpus, sc
 def test_corruption_follows_the_seed_the_example_the_epoch_and_the_course(corpus):
     def by_example(stage, epoch, course="rtd"):
         rows = len(stage.train_rows[0])
-        lesson = stage.batch(range(epoch * rows, (epoch + 1) * rows), 0).lessons[course]
-        clean = map(tuple, lesson.corruption.original.tolist())
-        return dict(
-            zip(clean, zip(lesson.corruption.chosen.tolist(), lesson.uniforms.tolist(), strict=True), strict=True)
-        )
+        group = stage.batch(range(epoch * rows, (epoch + 1) * rows), 0).groups[course]
+        clean = map(tuple, group.original.tolist())
+        return dict(zip(clean, zip(group.chosen.tolist(), group.uniforms.tolist(), strict=True), strict=True))
 
     stage = stage_of(small(corpus))
     usual = by_example(stage, 0)

@@ -11,7 +11,7 @@ accumulate = Engine.accumulate
 
 
 def watched(engine, batches, **options):
-    assert all(batch.lessons["rtd"].uniforms.is_pinned() for batch in batches)
+    assert all(batch.groups["rtd"].uniforms.is_pinned() for batch in batches)
     torch.cuda.set_sync_debug_mode("error" if engine.updates else "default")  # the first step sets up libraries
     try:
         return accumulate(engine, batches, **options)

@@ -7,13 +7,14 @@ import torch
 from multicourse.console import hushed
 from multicourse.courses.course import NO_TOKEN
 from multicourse.courses.curriculum import BUILT_IN
+from multicourse.courses.views import CourseView
 from multicourse.errors import InputError
 from multicourse.pretrain.branch import corpus_of_run
 from multicourse.pretrain.model.blueprint import Blueprint
 from multicourse.pretrain.model.networks import Networks
 from multicourse.pretrain.settings import PretrainSettings
 from multicourse.pretrain.stage import Pretraining
-from multicourse.pretrain.step import CourseStep
+from multicourse.pretrain.step import CourseOutput, course_losses
 from multicourse.report.runs import Run
 from multicourse.runs.folder import CONFIG, RunFolder
 from multicourse.train.snapshot import load_weights
@@ -59,21 +60,22 @@ def samples_of(run: Run, count: int) -> Samples:
     networks = Networks(blueprint).eval()
     load_weights(networks, folder.checkpoints.weights(step))
     batch = next(Pretraining(networks, corpus.sources, settings).held_out_batches(count, 0, 1))
-    judged = CourseStep(networks, {}, batch, measure=False)
-    rows = range(len(batch.lessons[courses[0]].corruption.text))
-    return Samples(step, {name: [_tokens(judged, name, row, blueprint.tokenizer) for row in rows] for name in courses})
+    output, views = course_losses(networks, batch), batch.views
+    rows = range(len(views[courses[0]].corruption.text))
+    by_course = {name: [_tokens(views[name], output, row, blueprint.tokenizer) for row in rows] for name in courses}
+    return Samples(step, by_course)
 
 
-def _tokens(judged: CourseStep, course: str, row: int, tokenizer: Any) -> list[Token]:
-    lesson, notebook = judged.batch.lessons[course], judged.notebooks[course]
-    filled, originals = judged.decisions.filled[course][row].tolist(), lesson.corruption.original[row].tolist()
+def _tokens(view: CourseView, output: CourseOutput, row: int, tokenizer: Any) -> list[Token]:
+    notebook, scored = output.detected.notebooks[view.name], view.scored[row]
+    filled, originals = output.generated.filled[view.name][row].tolist(), view.corruption.original[row].tolist()
     cells = {"caught": notebook.caught[row], "missed": notebook.missed[row], "accused": notebook.accused[row]}
     tokens = []
-    for place in lesson.scored[row].nonzero().flatten().tolist()[:MOST_TOKENS]:
+    for place in scored.nonzero().flatten().tolist()[:MOST_TOKENS]:
         piece, original = _spelled(filled[place], tokenizer), originals[place]
         tokens.append(
             Token(
-                " " * (piece[:1].isspace() or not lesson.scored[row, place - 1].item()),
+                " " if piece[:1].isspace() or not scored[place - 1] else "",
                 piece.strip(),
                 next((name for name, where in cells.items() if where[place]), ""),
                 "" if original in (NO_TOKEN, filled[place]) else _spelled(original, tokenizer).strip(),

@@ -28,7 +28,7 @@ from multicourse.pretrain.model.heads import DetectionHeads
 from multicourse.pretrain.settings import PretrainSettings
 from multicourse.pretrain.stage import Pretraining
 from multicourse.pretrain.start import StartModels, networks_for
-from multicourse.pretrain.step import CourseStep
+from multicourse.pretrain.step import course_losses
 from multicourse.runs.folder import CONFIG, RunFolder
 from multicourse.soup.scorers.scorer import Gradients, Scorer, Split, gradients_of
 from multicourse.train.hardware import autocast, choose_precision, emulated_matmul, keep_freed_memory, local_device
@@ -186,15 +186,15 @@ class DetectionScorer(CorpusScorer):
     measures = "the courses' mean AUC on held-out text", "the courses' mean detection loss on held-out text"
 
     def _set(self, stage: Pretraining, batch: Any) -> list[Question]:
-        step = CourseStep(stage.model, {}, batch, measure=False)
+        step = course_losses(stage.model, batch)
         return [
             Question(
                 name,
-                own.corruption.text.with_ids(step.decisions.filled[name]),
-                step.notebooks[name].tampered,
+                own.corruption.text.with_ids(step.generated.filled[name]),
+                step.detected.notebooks[name].tampered,
                 own.scored,
             )
-            for name, own in batch.lessons.items()
+            for name, own in batch.views.items()
         ]
 
     def _load(self, model: Path) -> Parts:
@@ -222,7 +222,7 @@ class MaskScorer(CorpusScorer):
     measures = "the accuracy at masks in held-out text", "the loss at masks in held-out text"
 
     def _set(self, stage: Pretraining, batch: Any) -> list[Question]:
-        masked = batch.lessons["rtd"].corruption
+        masked = batch.views["rtd"].corruption
         return [Question("mlm", masked.text, masked.original, masked.chosen)]
 
     def _load(self, model: Path) -> Parts:
