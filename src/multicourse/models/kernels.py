@@ -1,6 +1,6 @@
 """Faster equals of parts of transformers models, and activation checkpointing for all of them."""
 
-from functools import partial
+from functools import cache, partial
 from itertools import repeat
 from typing import Any
 
@@ -10,12 +10,15 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AttentionMaskInterface
-from transformers.masking_utils import eager_mask
+from transformers.masking_utils import sdpa_mask
 
+from multicourse.models.agreement import passes, random_input, require_agreement
 from multicourse.models.dropout import QuickDropout, is_eager_cpu, noise_like
+from multicourse.train.hardware import has_fast_bf16, local_device
 
 ATTENTION = "multicourse"
 ALIGNMENT = 64
+MASKED = -(2.0**15)  # exact in every precision. A fused kernel's rounding can turn a far lower score into infinity
 LONG_ROW = 256  # tokens. Past it, attention's weights would be a large part of a CPU's activations
 SCORES_AT_ONCE = 1 << 21  # of long rows
 
@@ -25,7 +28,9 @@ def use_fast_kernels(model: Any, *, twice_differentiable: bool = False) -> None:
     if twice_differentiable:  # no fused attention is, and nor is ours
         model.base_model.set_attn_implementation("eager")
     elif model.base_model._supports_attention_backend:
-        model.base_model.set_attn_implementation(ATTENTION)
+        device, head_width = local_device(), model.config.hidden_size // model.config.num_attention_heads
+        is_sound = device.type == "cpu" or fused_attention_works(device, head_width)
+        model.base_model.set_attn_implementation(ATTENTION if is_sound else "eager")
     for parent in list(model.modules()):
         for name, child in parent.named_children():
             if type(child) is nn.Dropout:
@@ -39,9 +44,16 @@ def recompute_activations(model: Any) -> None:
 
 
 def align_outputs(layer: nn.Linear) -> None:
-    """A GPU's fast products need rows of aligned length, which a vocabulary of 30,522 does not give."""
-    if spare := -layer.out_features % ALIGNMENT:
-        layer.forward = partial(_padded_product, layer, spare)  # type: ignore[method-assign]
+    layer.forward = partial(_aligned_forward, layer)  # type: ignore[method-assign]
+
+
+def aligned_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """A GPU multiplies matrices quickly only if their rows are aligned, as those of a vocabulary of 30,522 are not."""
+    spare = -len(weight) % ALIGNMENT
+    if not spare or inputs.is_cpu:
+        return nn.functional.linear(inputs, weight, bias)
+    padded_bias = None if bias is None else nn.functional.pad(bias, (0, spare))
+    return nn.functional.linear(inputs, nn.functional.pad(weight, (0, 0, 0, spare)), padded_bias)[..., :-spare]
 
 
 def layer_stack(model: Any) -> nn.ModuleList:
@@ -49,7 +61,7 @@ def layer_stack(model: Any) -> nn.ModuleList:
 
 
 def compute_dtype(weights: torch.dtype, device: torch.device) -> torch.dtype:
-    """The type that products come out in: autocast's, or under DeepSpeed the weights' own."""
+    """The type that matrix multiplications give: autocast's, or under DeepSpeed the weights' own."""
     is_cast = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
     return torch.get_autocast_dtype(device.type) if is_cast else weights
 
@@ -78,22 +90,54 @@ def attention(
     **_: Any,
 ) -> tuple[Tensor, None]:
     """`attend`, as transformers calls it."""
-    dtype = compute_dtype(query.dtype, query.device)
-    if attention_mask is not None and attention_mask.is_floating_point() and attention_mask.dtype != dtype:
-        # fp32's lowest number rounds to -inf. Padding that sees only padding, as in a local layer, would then be NaN.
-        attention_mask = attention_mask.clamp(min=torch.finfo(dtype).min / 2).to(dtype)
+    if attention_mask is not None and attention_mask.is_floating_point():
+        attention_mask = attention_mask.to(compute_dtype(query.dtype, query.device))
     context = attend(query, key, value, attention_mask, scaling, dropout)
     return rearrange(context, "rows heads length width -> rows length heads width"), None
 
 
+def attention_mask(*, dtype: torch.dtype, **options: Any) -> Tensor | None:
+    """The mask that transformers hands to `attention`. No query is left without a key.
+
+    In a local layer, padding far from the text would be, and cuDNN's gradient is then NaN.
+    """
+    allowed = sdpa_mask(**options | {"allow_is_causal_skip": False})
+    return None if allowed is None else additive_mask(allowed | ~allowed.any(dim=-1, keepdim=True), dtype)
+
+
 AttentionInterface.register(ATTENTION, attention)
-AttentionMaskInterface.register(ATTENTION, eager_mask)
+AttentionMaskInterface.register(ATTENTION, attention_mask)
 
 
-def _padded_product(layer: nn.Linear, spare: int, inputs: Tensor) -> Tensor:
-    weight = nn.functional.pad(layer.weight, (0, 0, 0, spare))
-    bias = None if layer.bias is None else nn.functional.pad(layer.bias, (0, spare))
-    return nn.functional.linear(inputs, weight, bias)[..., :-spare]
+def additive_mask(allowed: Tensor, dtype: torch.dtype) -> Tensor:
+    return (~allowed).to(dtype).mul_(MASKED)
+
+
+def attend_plainly(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scaling: float, rate: float) -> Tensor:
+    """What `attend` must equal."""
+    weights = (query @ key.mT * scaling + mask).softmax(dim=-1)
+    return nn.functional.dropout(weights, rate).to(value.dtype) @ value
+
+
+@cache
+def fused_attention_works(device: torch.device, head_width: int) -> bool:
+    """Whether `attend` is right on this device, for rows of several tiles, some of which are wholly masked."""
+    documents = (torch.arange(320, device=device) // 150).expand(2, 1, -1)
+    allowed = documents[..., None] == documents[..., None, :]
+
+    def through(function: Any, qkv: Tensor) -> Tensor:
+        return function(*qkv, additive_mask(allowed, qkv.dtype), head_width**-0.5, 0.0)
+
+    def check() -> None:
+        for dtype in (torch.float32, torch.bfloat16 if has_fast_bf16(device) else torch.float16):
+            qkv = random_input(3, 2, 2, 320, head_width, dtype=dtype, device=device)
+            require_agreement(partial(through, attend), partial(through, attend_plainly), qkv)
+
+    return passes("PyTorch's fused attention", check, device)
+
+
+def _aligned_forward(layer: nn.Linear, inputs: Tensor) -> Tensor:
+    return aligned_linear(inputs, layer.weight, layer.bias)
 
 
 def _scores(query: Tensor, key: Tensor, mask: Tensor | None, scaling: float) -> Tensor:
@@ -102,7 +146,7 @@ def _scores(query: Tensor, key: Tensor, mask: Tensor | None, scaling: float) -> 
 
 
 class _Attention(torch.autograd.Function):
-    """Plain matrix products. The weights are kept once or, for long rows, formed again as in a fused kernel."""
+    """Plain matrix multiplications. The weights are kept once or, for long rows, formed again as in a fused kernel."""
 
     @staticmethod
     def forward(
