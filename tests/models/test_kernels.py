@@ -2,6 +2,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModel
 
+from multicourse.models import kernels, native
 from multicourse.models.dropout import QuickDropout, add_dropped
 from multicourse.models.kernels import attend, attention, use_fast_kernels
 from multicourse.train.hardware import _WidenedProducts
@@ -34,7 +35,7 @@ def test_a_dropped_sum_has_the_gradients_of_its_parts():
     ours = add_dropped(residual, values, 0.3)
     torch.manual_seed(0)
     plain = residual + QuickDropout(0.3)(values)
-    torch.testing.assert_close(*((own, torch.autograd.grad(own.square().sum(), parts)) for own in (ours, plain)))
+    torch.testing.assert_close(*((each, torch.autograd.grad(each.square().sum(), parts)) for each in (ours, plain)))
 
 
 @pytest.mark.parametrize("rate", [0, 0.3])
@@ -58,13 +59,13 @@ def test_long_rows_attend_in_groups_to_the_same_result(monkeypatch, mask_shape, 
     monkeypatch.setattr("multicourse.models.kernels.SCORES_AT_ONCE", 2 * 3 * 6 * 6)
     torch.manual_seed(0)
     shapes = [(5, 3, 6, 4)] * 3 + [mask_shape] * bool(mask_shape)
-    inputs = query, key, value, *mask = [torch.randn(own, dtype=torch.float64, requires_grad=True) for own in shapes]
+    inputs = query, key, value, *mask = [torch.randn(each, dtype=torch.float64, requires_grad=True) for each in shapes]
     torch.manual_seed(1)
     ours = attend(query, key, value, *mask or [None], 0.5, rate)
     torch.manual_seed(1)
     kept = torch.cat([QuickDropout(rate)(torch.ones(rows, 3, 6, 6, dtype=torch.float64)) for rows in (2, 2, 1)])
     plain = ((query @ key.mT * 0.5 + sum(mask)).softmax(-1) * kept) @ value
-    torch.testing.assert_close(*((own, torch.autograd.grad(own.square().sum(), inputs)) for own in (ours, plain)))
+    torch.testing.assert_close(*((each, torch.autograd.grad(each.square().sum(), inputs)) for each in (ours, plain)))
 
 
 def test_widened_products_round_like_bf16_ones():
@@ -75,15 +76,52 @@ def test_widened_products_round_like_bf16_ones():
     torch.testing.assert_close(widened, layer(rows))
 
 
-def test_padding_that_sees_only_padding_stays_finite_in_bf16():
+def local_model():
     shape = {"hidden_size": 16, "num_attention_heads": 2, "num_hidden_layers": 3, "intermediate_size": 16}
     ids = dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id"], 0)
-    model = AutoModel.from_config(AutoConfig.for_model("modernbert", **shape, **ids, vocab_size=9, local_attention=4))
+    return AutoModel.from_config(AutoConfig.for_model("modernbert", **shape, **ids, vocab_size=9, local_attention=4))
+
+
+def test_padding_far_from_the_text_has_a_key_and_masks_are_moderate(monkeypatch):
+    """cuDNN's gradient is NaN for a query whose log-sum-exp is under -88.7, and huge masks can overflow in it."""
+    model, masks = local_model(), []
     inputs = {
         "input_ids": torch.arange(24).view(2, 12) % 9,
         "attention_mask": torch.arange(12) < torch.tensor([[12], [3]]),
     }
     expected = model(**inputs).last_hidden_state[1, :3]
     use_fast_kernels(model)
+    monkeypatch.setattr(kernels, "attend", lambda *arguments: masks.append(arguments[3]) or attend(*arguments))
     with torch.autocast("cpu", torch.bfloat16):
         torch.testing.assert_close(model(**inputs).last_hidden_state[1, :3], expected, atol=0.05, rtol=0)
+    assert len(masks) == 3
+    assert torch.stack(masks).float().logsumexp(-1).min() >= 0
+    assert torch.stack(masks).min() >= torch.finfo(torch.float16).min
+
+
+@pytest.mark.parametrize(("error", "chosen"), [(1, "multicourse"), (1.1, "eager")])
+def test_a_gpu_gets_fused_attention_only_if_that_is_right(monkeypatch, error, chosen):
+    check = kernels.fused_attention_works.__wrapped__
+    monkeypatch.setattr(kernels, "local_device", lambda: torch.device("cuda"))
+    monkeypatch.setattr(kernels, "fused_attention_works", lambda _, width: check(torch.device("cpu"), width))
+    fused = torch.nn.functional.scaled_dot_product_attention
+    monkeypatch.setattr(kernels, "attend", lambda *arguments: error * fused(*arguments[:4], scale=arguments[4]))
+    use_fast_kernels(model := local_model())
+    assert model.config._attn_implementation == chosen
+
+
+def test_aligned_outputs_have_aligned_rows_off_the_cpu():
+    layer = torch.nn.Linear(4, 30, device="meta")
+    kernels.align_outputs(layer)
+    logits = layer(torch.ones(3, 4, device="meta"))
+    assert (logits.shape, logits.stride(0)) == ((3, 30), 64)
+
+
+@pytest.mark.skipif(not native.library(), reason="our CPU kernels need gcc, Linux and AVX2")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_our_gated_gelu_is_pytorchs(dtype):
+    both = (4 * torch.randn(3, 7, 208, generator=torch.Generator().manual_seed(0))).to(dtype).requires_grad_()
+    assert native.serves(both)
+    signal, gate = both.double().chunk(2, dim=-1)
+    results = native.gated_gelu(both), (torch.nn.functional.gelu(signal) * gate).to(dtype)
+    torch.testing.assert_close(*((each, torch.autograd.grad(each.sum(), both)) for each in results))

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from einops import rearrange
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from multicourse.models.attention import Rotation, Scope, same_document, span_starts, with_best_kernel
 from multicourse.models.kernels import compute_dtype, layer_stack
-from multicourse.models.layers import post_norm_layer, pre_norm_layer, rotation
+from multicourse.models.layers import post_norm_layer, pre_norm_layer
 from multicourse.train.compiling import compiled
 
 ARCHITECTURES = (
@@ -30,6 +30,11 @@ def positions_in_document(documents: Tensor) -> Tensor:
     """[rows, length]: counts from 0 again wherever the document number changes."""
     places = torch.arange(documents.shape[1], device=documents.device)
     return places - (places * (documents != documents.roll(1, dims=1))).cummax(dim=1).values
+
+
+def count_spans(documents: Tensor) -> int:
+    """The documents and the stretches of padding in these rows. Asking would stall a GPU, so it is done on the host."""
+    return int(span_starts(documents).sum())
 
 
 def first_position(config: Any) -> int:
@@ -59,31 +64,27 @@ PLAINLY = Execution()
 
 
 def encode_packed(
-    body: Any, ids: Tensor, documents: Tensor, wanted: Tensor | None = None, run: Execution = PLAINLY
+    body: Any,
+    ids: Tensor,
+    documents: Tensor,
+    wanted: Tensor | None = None,
+    run: Execution = PLAINLY,
+    max_spans: int | None = None,
 ) -> Tensor:
     """The last states [rows, length, width], with positions that restart, and attention that stays, in each document.
 
-    `documents` [rows, length] is 0 on padding. Padding attends to padding, so no row of the mask is empty.
+    `documents` [rows, length] is 0 on padding. Padding attends to padding, so no query is without a key.
     With `wanted`, indices into the flattened rows, most of the last layer runs only there: [wanted, width].
+    A GPU can use FlashAttention only if it is given `max_spans`, which must be at least `count_spans(documents)`.
     """
-    allowed = rearrange(documents, "rows query -> rows 1 query 1") == rearrange(documents, "rows key -> rows 1 1 key")
-    dtype = compute_dtype(next(body.parameters()).dtype, ids.device)
-    if body.config.model_type == "modernbert":
-        return _through_pre_norm_layers(body, ids, allowed, dtype, wanted, run)
-    positions = positions_in_document(documents) + first_position(body.config)
-    if body.config.model_type == "deberta-v2":
-        states = _through_deberta(body, ids, positions, allowed)
+    config = body.config
+    if config.model_type == "deberta-v2":
+        states = _through_deberta(body, ids, documents)
         return states if wanted is None else states.flatten(0, 1).index_select(0, wanted)
-
-    hidden = body.embeddings(input_ids=ids, position_ids=positions)
-    hidden = (body.embeddings_project(hidden) if hasattr(body, "embeddings_project") else hidden).to(dtype)
-    mask = _additive(allowed, dtype)
-    if body.config.model_type == "mpnet":
-        mask = mask + body.encoder.compute_position_bias(hidden[:1]).to(dtype)
-    *layers, last = layer_stack(body)
-    for layer in layers:
-        hidden = run(post_norm_layer, layer, hidden, mask, None)
-    return run(post_norm_layer, last, hidden, mask, wanted)
+    dtype = compute_dtype(next(body.parameters()).dtype, ids.device)
+    scope = Scope(documents, max_spans, config.hidden_size // config.num_attention_heads, dtype)
+    through_layers = _through_pre_norm_layers if config.model_type == "modernbert" else _through_post_norm_layers
+    return through_layers(body, ids, scope, wanted, run)
 
 
 def vocabulary_logits(model: Any, states: Tensor) -> Tensor:
@@ -102,32 +103,39 @@ def vocabulary_logits(model: Any, states: Tensor) -> Tensor:
     return model.lm_head(states)
 
 
-def _through_pre_norm_layers(
-    body: Any, ids: Tensor, allowed: Tensor, dtype: torch.dtype, wanted: Tensor | None, run: Execution
-) -> Tensor:
-    hidden, places = body.embeddings(input_ids=ids), torch.arange(ids.shape[1], device=ids.device)
-    near = (places[:, None] - places).abs() <= body.config.sliding_window
-    masks, turns = {}, {}
-    for kind in dict.fromkeys(body.config.layer_types):
-        masks[kind] = _additive(allowed & near if kind == "sliding_attention" else allowed, dtype)
-        # Rotary positions are relative, and need no restart.
-        cos, sin = body.rotary_emb(hidden, places[None], kind)
-        turns[kind] = rotation(cos, sin, body.config.num_attention_heads, dtype)
+def _through_post_norm_layers(body: Any, ids: Tensor, scope: Scope, wanted: Tensor | None, run: Execution) -> Tensor:
+    positions = positions_in_document(scope.documents) + first_position(body.config)
+    hidden = body.embeddings(input_ids=ids, position_ids=positions)
+    hidden = (body.embeddings_project(hidden) if hasattr(body, "embeddings_project") else hidden).to(scope.dtype)
+    if body.config.model_type == "mpnet":
+        scope = scope._replace(bias=body.encoder.compute_position_bias(hidden[:1]).to(scope.dtype))
+    attention = with_best_kernel(scope, compile=run.compile)
+    *layers, last = layer_stack(body)
+    for layer in layers:
+        hidden = run(post_norm_layer, layer, hidden, attention, None)
+    return run(post_norm_layer, last, hidden, attention, wanted)
+
+
+def _through_pre_norm_layers(body: Any, ids: Tensor, scope: Scope, wanted: Tensor | None, run: Execution) -> Tensor:
+    config, hidden = body.config, body.embeddings(input_ids=ids)
+    places = torch.arange(ids.shape[1], device=ids.device)[None]  # rotary positions are relative, and need no restart
+    attentions, rotations = {}, {}
+    for kind in dict.fromkeys(config.layer_types):
+        window = config.sliding_window if kind == "sliding_attention" else None
+        attentions[kind] = with_best_kernel(scope._replace(window=window), compile=run.compile)
+        cos, sin = body.rotary_emb(hidden, places, kind)
+        rotations[kind] = Rotation.for_heads(cos.to(scope.dtype), sin.to(scope.dtype), config.num_attention_heads)
     for layer in body.layers:
         kind, is_last = layer.attention_type, layer is body.layers[-1]
-        hidden = run(pre_norm_layer, layer, hidden, masks[kind], turns[kind], wanted if is_last else None)
+        hidden = run(pre_norm_layer, layer, hidden, attentions[kind], rotations[kind], wanted if is_last else None)
     return body.final_norm(hidden)
 
 
-def _through_deberta(body: Any, ids: Tensor, positions: Tensor, allowed: Tensor) -> Tensor:
-    """Its own layers, at their own speed. Its embeddings take no mask per pair, so that goes straight to them."""
+def _through_deberta(body: Any, ids: Tensor, documents: Tensor) -> Tensor:
+    """It runs its own layers. Its embeddings take no mask for each pair of tokens, so a hook hands that to them."""
 
     def swap_mask(_: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-        return (arguments[0], allowed.squeeze(1), *arguments[2:])
+        return (arguments[0], same_document(documents), *arguments[2:])
 
     with body.encoder.register_forward_pre_hook(swap_mask):
-        return body(input_ids=ids, position_ids=positions).last_hidden_state
-
-
-def _additive(allowed: Tensor, dtype: torch.dtype) -> Tensor:
-    return (~allowed).to(dtype).mul_(torch.finfo(dtype).min / 2)
+        return body(input_ids=ids, position_ids=positions_in_document(documents)).last_hidden_state
