@@ -5,39 +5,73 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.metrics import precision_score, recall_score, roc_auc_score
+from torch._dynamo.testing import CompileCounterWithBackend
 from torch.nn.functional import cross_entropy
 
-from multicourse.courses.losses import sample, vocabulary_loss
+from multicourse.courses.losses import vocabulary_loss
+from multicourse.models import native
 from multicourse.pretrain.monitors import detection_scores, score_histogram
+from tests.support import compiling_with
 
 
-@pytest.mark.parametrize("spread", [1, 300])
-def test_vocabulary_loss_is_cross_entropy_even_where_probabilities_underflow(spread):
-    torch.manual_seed(0)
-    logits, targets, weights = (torch.randn(9, 50) * spread).requires_grad_(), torch.randint(50, (9,)), torch.rand(9)
-    ours, theirs = vocabulary_loss(logits, targets)[0], cross_entropy(logits, targets, reduction="none")
+@pytest.fixture(params=["pytorch", "native"])
+def kernels(request, monkeypatch):
+    if request.param == "native" and not native.library():
+        pytest.skip("our CPU kernels need gcc, Linux and AVX2")
+    monkeypatch.setattr(native, "serves", lambda _: request.param == "native")
+
+
+def assert_is_cross_entropy(logits, **options):
+    targets, weights = torch.randint(logits.shape[1], (len(logits),)), torch.randn(len(logits))
+    ours = vocabulary_loss(logits.requires_grad_(), targets, **options).losses
+    theirs = cross_entropy(logits.float(), targets, reduction="none")
     torch.testing.assert_close(ours, theirs)
     torch.testing.assert_close(*(torch.autograd.grad(losses @ weights, logits) for losses in (ours, theirs)))
 
 
-def test_samples_follow_the_probabilities_and_never_take_an_impossible_token():
+@pytest.mark.parametrize(("spread", "dtype"), [(1, torch.float32), (300, torch.float32), (1, torch.bfloat16)])
+def test_vocabulary_loss_is_cross_entropy_even_where_probabilities_underflow(kernels, spread, dtype):
+    torch.manual_seed(0)
+    assert_is_cross_entropy((torch.randn(9, 150) * spread).to(dtype))
+
+
+def test_the_compiled_loss_is_whole_graphs_that_a_new_temperature_reuses():
+    torch.manual_seed(0)
+    logits, uniforms = torch.randn(9, 150), torch.rand(9)
+    with compiling_with(counter := CompileCounterWithBackend("aot_eager")):
+        assert_is_cross_entropy(logits, compile=True)
+        for temperature in (2.0, 1.5):
+            drawn = vocabulary_loss(logits, torch.zeros(9).long(), uniforms, temperature, compile=True).samples
+            assert torch.equal(drawn, plain_samples(logits, uniforms, temperature))
+    assert counter.frame_count == 3
+
+
+def plain_samples(logits, uniforms, temperature):
+    return ((logits.double() / temperature).softmax(1).cumsum(1) <= uniforms[:, None]).sum(1)
+
+
+def test_samples_follow_the_probabilities_and_never_take_an_impossible_token(kernels):
     uniforms = torch.cat([torch.arange(1000) / 1000 + 1e-4, torch.tensor([0, 1 - 2**-24])])
-    drawn = sample(torch.tensor([0, 0.5, 0, 0.125, 0.375, 0]).expand(1002, 6), uniforms)
+    logits = torch.tensor([0, 0.5, 0, 0.125, 0.375, 0]).log().expand(1002, 6)
+    drawn = vocabulary_loss(logits, torch.ones(1002).long(), uniforms).samples
     assert drawn.bincount(minlength=6).tolist() == [0, 501, 0, 125, 376, 0]
 
 
 @given(st.integers(1, 700), st.integers(1, 3000), st.floats(0.5, 3), st.integers(0, 99))
 def test_chunks_and_blocks_change_neither_loss_nor_sample(vocabulary, chunk, temperature, seed):
+    """The larger vocabularies go to our CPU kernels, where those can be built."""
     torch.manual_seed(seed)
     logits, targets, uniforms = 3 * torch.randn(7, vocabulary), torch.randint(vocabulary, (7,)), torch.rand(7)
     with mock.patch("multicourse.courses.losses.CPU_CHUNK", chunk):
         losses, samples = vocabulary_loss(logits, targets, uniforms, temperature)
     torch.testing.assert_close(losses, cross_entropy(logits, targets, reduction="none"))
-    assert torch.equal(samples, ((logits.double() / temperature).softmax(1).cumsum(1) <= uniforms[:, None]).sum(1))
+    assert torch.equal(samples, plain_samples(logits, uniforms, temperature))
 
 
-def test_nan_probabilities_still_give_a_token():
-    assert 0 <= sample(torch.full((1, 4), torch.nan), torch.tensor([0.5])) < 4
+def test_a_nan_reaches_the_loss_and_still_gives_a_token(kernels):
+    losses, samples = vocabulary_loss(torch.tensor([[0, torch.nan, 0, 0]]), torch.tensor([0]), torch.tensor([0.5]))
+    assert losses.isnan()
+    assert 0 <= samples < 4
 
 
 def test_scores_from_summed_histograms_match_scikit_learn():

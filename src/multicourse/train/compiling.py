@@ -3,10 +3,9 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
 from torch._dynamo.exc import TorchDynamoException
 
 from multicourse.console import warn
@@ -14,12 +13,14 @@ from multicourse.errors import InputError, MulticourseError, first_line
 from multicourse.train.hardware import is_emulated, local_device
 from multicourse.train.layout import Layout
 
+Result = TypeVar("Result")
+
 BACKEND: Any = "inductor"
 MOST_GRAPHS = 256  # in a process. A run needs a dozen: one for each pass, and for its first and last layers
 
 
 @cache
-def compiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def compiled(function: Callable[..., Result]) -> Callable[..., Result]:
     """Whole, and for fixed shapes."""
     # DDP would have the graph cut up so that gradients come sooner, but a layer is small enough as it is.
     options = torch._dynamo.config.patch(recompile_limit=MOST_GRAPHS, optimize_ddp=False)
