@@ -2,7 +2,6 @@
 
 import math
 import threading
-from collections import Counter
 from dataclasses import replace
 from unittest import mock
 
@@ -18,7 +17,6 @@ from multicourse.train import compiling, zero
 from multicourse.train.cluster import Cluster
 from multicourse.train.hardware import tensor_float_32
 from multicourse.train.layout import Layout
-from multicourse.train.prefetch import Prefetcher
 from multicourse.train.stepper import Stepper
 from tests.support import assert_same_training, compiling_with, small, stage_of, stepper_of, stop_after
 
@@ -141,21 +139,6 @@ def test_compiling_that_cannot_work_is_explained(corpus, tmp_path):
             pytest.raises(MulticourseError, match=r"Compiling failed: .*no compiler.*--no-compile"),
         ):
             pretrain_encoder(small(corpus, compile=True, out=tmp_path / "run"))
-
-
-def test_expected_batches_are_made_once_and_in_the_background():
-    made = Counter()
-
-    def make(positions):
-        made[positions] += 1
-        return 1 / len(positions), threading.current_thread() is threading.main_thread()
-
-    prefetcher = Prefetcher(make, torch.device("cpu"))
-    prefetcher.expect([range(2), range(0)])
-    assert [prefetcher.take(range(2)), prefetcher.take(range(4))] == [(0.5, False), (0.25, True)]
-    with pytest.raises(ZeroDivisionError):
-        prefetcher.take(range(0))
-    assert set(made.values()) == {1}
 
 
 def test_tf32_is_on_for_a_gpus_step_alone():

@@ -1,34 +1,109 @@
-"""Making the next step's batches while a GPU works on this one's."""
+"""Making the next step's batches while a GPU works on this one's.
 
+They are made in a process of their own. A thread would hold Python's lock while the GPU waits for its next kernel.
+"""
+
+import gc
+import io
+import multiprocessing
+import os
+import signal
+import sys
+import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Generic, TypeVar
+from concurrent.futures import BrokenExecutor, Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
+from functools import cached_property
+from multiprocessing.reduction import ForkingPickler
+from typing import Any, Generic, TypeVar
+from weakref import WeakValueDictionary
 
 import torch
+from torch import Tensor
 
+from multicourse.console import warn
 from multicourse.train.stage import with_tensors
 
 Made = TypeVar("Made")
 
+_shared: WeakValueDictionary[int, object] = WeakValueDictionary()  # by id, which a forked process has alike
+_workers_make: Callable[[range], Any]
+
 
 class Prefetcher(Generic[Made]):
-    """`make` must depend on its positions alone. Then a batch is the same whether or not it was expected."""
+    """`make` must depend on its positions alone. Then a batch is the same whether or not it was expected.
 
-    def __init__(self, make: Callable[[range], Made], device: torch.device) -> None:
+    `shared` are objects that batches refer to. The worker sends them back by identity, and copies all else.
+    """
+
+    def __init__(self, make: Callable[[range], Made], device: torch.device, shared: Sequence[object] = ()) -> None:
         self._make, self._device = make, device
-        self._thread = ThreadPoolExecutor(1, "prefetch")
-        self._expected: dict[range, Future[Made]] = {}
+        self._expected: dict[range, Future[Any]] = {}
+        # Only Linux forks safely, and any other start would run the user's script again.
+        self._forks = device.type == "cuda" and sys.platform == "linux" and not multiprocessing.current_process().daemon
+        _shared.update({id(each): each for each in shared})
 
     def expect(self, parts: Sequence[range]) -> None:
-        self._expected = {positions: self._thread.submit(self._pinned, positions) for positions in parts}
+        make = _make_and_pack if self._forks else self._make
+        try:
+            self._expected = {positions: self._worker.submit(make, positions) for positions in parts}
+        except (BrokenExecutor, OSError) as error:
+            self._go_on_with_a_thread(error)
 
     def take(self, positions: range) -> Made:
         coming = self._expected.pop(positions, None)
-        return coming.result() if coming else self._pinned(positions)
+        try:
+            made = coming.result() if coming else self._make(positions)
+        except BrokenExecutor as error:
+            self._go_on_with_a_thread(error)
+            made = self._make(positions)
+        return _pinned(ForkingPickler.loads(made) if isinstance(made, bytes) else made, self._device)
 
-    def _pinned(self, positions: range) -> Made:
-        """Only a copy from pinned memory leaves the host free to go on."""
-        if self._device.type != "cuda":
-            return self._make(positions)
-        with torch.cuda.device(self._device):  # or each rank's thread would open the first GPU
-            return with_tensors(self._make(positions), torch.Tensor.pin_memory)
+    @cached_property
+    def _worker(self) -> Executor:
+        if self._forks:
+            return ProcessPoolExecutor(1, multiprocessing.get_context("fork"), _start_worker, (self._make,))
+        return ThreadPoolExecutor(1, "prefetch")
+
+    def _go_on_with_a_thread(self, error: Exception) -> None:
+        warn(f"The process that makes batches is lost, so training goes on more slowly without it: {error}")
+        self._forks, self._expected = False, {}
+        vars(self).pop("_worker", None)
+
+
+def _pinned(batch: Any, device: torch.device) -> Any:
+    """Only a copy from pinned memory leaves the host free to go on."""
+    return with_tensors(batch, Tensor.pin_memory) if device.type == "cuda" else batch
+
+
+def _start_worker(make: Callable[[range], Any]) -> None:
+    global _workers_make
+    _workers_make = make
+    gc.freeze()  # collecting the parent's garbage could call CUDA, which a forked process may not
+    torch.set_num_threads(1)  # the parent's OpenMP threads do not exist here
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):  # the parent may need batches until it has saved
+        signal.signal(number, signal.SIG_IGN)
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+
+
+def _end_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
+
+
+def _make_and_pack(positions: range) -> bytes:
+    _BatchPickler(packed := io.BytesIO()).dump(_workers_make(positions))
+    return packed.getvalue()
+
+
+class _BatchPickler(ForkingPickler):
+    """PyTorch would put each tensor in shared memory, which is slow for small ones, and scarce in a container."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return torch.from_numpy, (value.numpy(),)
+        return (_shared_object, (id(value),)) if id(value) in _shared else NotImplemented
+
+
+def _shared_object(identity: int) -> object:
+    return _shared[identity]

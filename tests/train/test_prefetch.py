@@ -1,0 +1,73 @@
+import gc
+import os
+import signal
+import sys
+import threading
+
+import psutil
+import pytest
+import torch
+
+from multicourse.train import prefetch
+from multicourse.train.prefetch import Prefetcher
+from multicourse.train.stage import with_tensors
+from tests.support import small, stage_of, wait_for
+
+CUDA = torch.device("cuda")
+forks = pytest.mark.skipif(sys.platform != "linux", reason="only Linux makes batches in a process")
+
+
+@pytest.fixture(autouse=True)
+def without_pinning(monkeypatch):
+    monkeypatch.setattr(prefetch, "_pinned", lambda batch, _: batch)
+
+
+def where_made(positions):
+    return 1 / len(positions), os.getpid(), threading.get_ident()
+
+
+@pytest.mark.parametrize("device", [torch.device("cpu"), pytest.param(CUDA, marks=forks)], ids=str)
+def test_expected_batches_are_made_in_the_background_and_for_a_gpu_in_another_process(device):
+    prefetcher = Prefetcher(where_made, device)
+    prefetcher.expect([range(2), range(0)])
+    expected, unexpected = prefetcher.take(range(2)), prefetcher.take(range(4))
+    assert unexpected == where_made(range(4))
+    assert (expected[0], expected[1] != os.getpid(), expected[1:] != unexpected[1:]) == (0.5, device == CUDA, True)
+    with pytest.raises(ZeroDivisionError):
+        prefetcher.take(range(0))
+
+
+@forks
+def test_a_pretraining_batch_comes_back_whole_with_the_same_courses(corpus):
+    stage = stage_of(small(corpus))
+    prefetcher = Prefetcher(lambda positions: stage.batch(positions, 0), CUDA, shared=stage.courses)
+    prefetcher.expect([range(4)])
+    found, expected = (
+        with_tensors(batch, torch.Tensor.tolist) for batch in (prefetcher.take(range(4)), stage.batch(range(4), 0))
+    )
+    assert found == expected
+
+
+@forks
+def test_the_worker_outlasts_a_request_to_stop_and_training_outlasts_the_worker(capfd):
+    prefetcher = Prefetcher(where_made, CUDA)
+
+    def maker():
+        prefetcher.expect([range(1)])
+        return prefetcher.take(range(1))[1]
+
+    os.kill(worker := maker(), signal.SIGTERM)
+    assert maker() == worker
+    os.kill(worker, signal.SIGKILL)
+    assert [maker(), maker()] == [os.getpid()] * 2
+    assert capfd.readouterr().err.count("makes batches is lost") == 1
+
+
+@forks
+def test_the_worker_ends_with_its_prefetcher():
+    prefetcher = Prefetcher(where_made, CUDA)
+    prefetcher.expect([range(1)])
+    worker = prefetcher.take(range(1))[1]
+    del prefetcher
+    gc.collect()
+    wait_for(lambda: not psutil.pid_exists(worker), seconds=60)
