@@ -1,12 +1,16 @@
-"""The one way to load a model: safetensors only, and no code from the model's folder."""
+"""The one way to load a model. No code from its folder is run, and nothing about it is sent anywhere."""
 
-from collections.abc import Iterator
+import json
+import pickle
+import zipfile
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig
+from safetensors.torch import load_file
+from transformers import AutoConfig, BertConfig, PreTrainedConfig
 from transformers.utils import cached_file
 from transformers.utils import logging as transformers_logging
 
@@ -18,6 +22,13 @@ TASK_MODEL = "model"  # where every stage after pretraining leaves its result
 TASK_RECORD = "task.json"
 TASK_HEADS_RECORD, TASK_HEADS_WEIGHTS = "heads.json", "heads.safetensors"  # beside an encoder that has no stock head
 HEADS_RECORD, HEADS_WEIGHTS = "detection_heads.json", "detection_heads.safetensors"
+WEIGHTS_NAMES = ("model.safetensors", "pytorch_model.bin")  # in order of preference
+# DeBERTa-v3's files hold its masked-language-model head under other names than transformers looks for.
+DEBERTA_HEAD_NAMES = {
+    r"^lm_predictions\.lm_head\.dense": "cls.predictions.transform.dense",
+    r"^lm_predictions\.lm_head\.LayerNorm": "cls.predictions.transform.LayerNorm",
+    r"^lm_predictions\.lm_head\.bias": "cls.predictions.bias",
+}
 DROPOUT_KEYS = (
     "hidden_dropout_prob",
     "attention_probs_dropout_prob",
@@ -34,28 +45,24 @@ def locate(location: str, part: str = "encoder") -> str:
     for name in (part, TASK_MODEL) if part == "encoder" else (part,):
         if (path / name / "config.json").is_file():
             return str(path / name)
-    if stage_of(path) == "finetune":
-        raise InputError(f"{location} has no model/. Finish the run or, if it has several tasks, name one's folder.")
-    if stage_of(path) == "ingredients":
-        raise InputError(f"{location} holds several ingredients. Name one, or merge them with `multicourse soup`.")
-    if stage_of(path) in ("pipeline", "probe", "robust"):
-        raise InputError(f"{location} is a run of `multicourse {stage_of(path)}`, and no model. Name a model's folder.")
-    if stage_of(path) not in (None, "pretrain"):
-        raise InputError(f"{location} is an unfinished run. Repeat its `multicourse {stage_of(path)}` to finish it.")
-    if is_run(path):
-        raise InputError(f"{location} is an unfinished run. Finish it, or use `multicourse export {location}`.")
     if (path / "config.json").is_file():
         return str(path)
+    if is_run(path):
+        raise InputError(_why_no_model(path, part))
     if path.exists():
         raise InputError(f"{location} is not a model: name a folder that holds a config.json, or a run folder.")
-    if (
-        path.is_absolute()
-        or location.startswith(".")
-        or len(path.parts) > 2
-        or (path.parent.name and path.parent.is_dir())
-    ):
+    is_in_local_folder = bool(path.parent.name) and path.parent.is_dir()
+    if path.is_absolute() or location.startswith(".") or len(path.parts) > 2 or is_in_local_folder:
         raise InputError(f"{location}: no such model folder.")
     return location
+
+
+def _why_no_model(run: Path, part: str) -> str:
+    command = f"`multicourse {stage}`" if (stage := stage_of(run)) else "command"
+    configs = (config for name in (part, TASK_MODEL) for config in run.glob(f"[!.]*/{name}/config.json"))
+    if inside := sorted({str(config.parents[1]) for config in configs}):
+        return f"{run} holds no single model. Name one of its parts: {', '.join(inside[:8])}."
+    return f"{run} is a run that has no {part}. If it is unfinished, repeat its {command} to finish it."
 
 
 def model_file(model: str, name: str) -> Path | None:
@@ -67,9 +74,46 @@ def model_file(model: str, name: str) -> Path | None:
     return Path(found) if found else None
 
 
+def weight_files(model: str) -> list[Path]:
+    """The file or the shards that hold a located model's weights, fetched if it is on the hub."""
+    for name in WEIGHTS_NAMES:
+        if whole := model_file(model, name):
+            return [whole]
+        if index := model_file(model, f"{name}.index.json"):
+            with _loading(model):
+                names = sorted({Path(shard).name for shard in json.loads(index.read_bytes())["weight_map"].values()})
+            shards = {shard: model_file(model, shard) for shard in names}
+            if lost := [shard for shard, path in shards.items() if not path]:
+                raise InputError(f"{model} lacks its shard {lost[0]}.")
+            return list(filter(None, shards.values()))
+    unreachable = "" if Path(model).is_dir() else ", or the hub cannot be reached"
+    raise InputError(f"{model} has no {' or '.join(WEIGHTS_NAMES)}{unreachable}.")
+
+
+def read_weights(file: Path) -> Mapping[str, torch.Tensor]:
+    """The tensors of one of `weight_files`, memory-mapped unless it has PyTorch's oldest format."""
+    with _loading(str(file)):
+        if file.suffix == ".safetensors":
+            return load_file(file)
+        weights = torch.load(file, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
+        return {name: value for name, value in weights.items() if isinstance(value, torch.Tensor)}
+
+
 def load_any_config(location: str, part: str = "encoder") -> Any:
     with _loading(location):
-        return AutoConfig.from_pretrained(locate(location, part), trust_remote_code=False)
+        model = locate(location, part)
+        try:
+            return AutoConfig.from_pretrained(model, trust_remote_code=False)
+        except ValueError:
+            # BERT models from before 2020, such as BioBERT, have no model_type. Their weights' names tell it.
+            values, _ = PreTrainedConfig.get_config_dict(model)
+            if "model_type" in values or not any(name.startswith("bert.") for name in _weight_names(model)):
+                raise
+            return BertConfig.from_dict(values)
+
+
+def _weight_names(model: str) -> list[str]:
+    return [name for file in weight_files(model) for name in read_weights(file)]
 
 
 def load_config(location: str, part: str = "encoder") -> Any:
@@ -88,17 +132,23 @@ def load_model(
     A given `config` may be of any architecture, and may ask for a head of another size than the files'.
     """
     resized, config = config is not None, config or load_config(location, part)
+    located = locate(location, part)
+    weights = weight_files(located)[0]
     with _loading(location):
+        # Given a hub name, transformers would ask a service to convert a .bin file. Given its folder, it does not.
         model, report = auto_class.from_pretrained(
-            locate(location, part),
+            weights.parent,
             config=config,
             dtype=dtype,
-            use_safetensors=True,
+            use_safetensors=weights.suffix == ".safetensors",
+            weights_only=True,
+            key_mapping=DEBERTA_HEAD_NAMES if getattr(config, "legacy", False) else None,
             trust_remote_code=False,
             use_kernels=False,  # by default, transformers swaps layers for code that it fetches from the hub
             ignore_mismatched_sizes=resized,
             output_loading_info=True,
         )
+    model.name_or_path = model.config.name_or_path = located
     missing = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
     prefix = "" if model.base_model is model else f"{model.base_model_prefix}."
     if holes := sorted(name for name in missing if name.startswith(prefix) and "pooler" not in name):
@@ -139,6 +189,7 @@ def _loading(location: str) -> Iterator[None]:
             yield
     except (InputError, MemoryError):
         raise
+    except pickle.UnpicklingError as error:
+        raise InputError(f"The weights of {location} are damaged, or hold code, which is never run.") from error
     except Exception as error:  # transformers, safetensors and the hub client share no base class
-        only = " Only safetensors weights are read, because a pickle can run code." * ("safetensors" in str(error))
-        raise InputError(f"Cannot load the model {location}: {first_line(error)}{only}") from error
+        raise InputError(f"Cannot load the model {location}: {first_line(error)}") from error

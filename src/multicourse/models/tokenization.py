@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Container, Mapping
+from collections.abc import Collection, Container, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -28,6 +28,7 @@ REQUIRED_ROLES = ("cls_token", "sep_token", "pad_token", "mask_token")
 STAND_INS = {"cls_token": "bos_token", "sep_token": "eos_token"}
 RUN_SUBFOLDERS = ("encoder", "model", "blueprint")
 VOCABULARY_FILES = ("tokenizer.json", "vocab.txt", "vocab.json", "*.model")
+LEAST_CAPITALISED = 0.01  # of a cased vocabulary. An uncased one may have a few placeholders such as URL
 UNTYPABLE = "\U0010ffff \U0010fffe"  # noncharacters around a space
 
 
@@ -160,16 +161,41 @@ def _load_file(path: Path) -> PreTrainedTokenizerBase:
     pieces = path.read_text(encoding="utf-8-sig").rstrip("\n").split("\n")
     vocabulary = {piece: index for index, piece in enumerate(pieces)}
     special_tokens = _special_tokens_in(vocabulary, path)
-    cased = any(piece.isascii() and piece.isalpha() and not piece.islower() for piece in pieces)
-    return BertTokenizer(vocab=vocabulary, do_lower_case=not cased, **special_tokens)
+    return BertTokenizer(vocab=vocabulary, do_lower_case=not _is_cased(pieces), **special_tokens)
 
 
 def _load_with_transformers(name_or_folder: str) -> PreTrainedTokenizerBase:
     import transformers
 
     # AutoTokenizer imports torch, which costs seconds, and has nothing to decide for the tokenizers we train.
-    loader = "PreTrainedTokenizerFast" if _is_generic(Path(name_or_folder)) else "AutoTokenizer"
-    return getattr(transformers, loader).from_pretrained(name_or_folder, trust_remote_code=False)
+    if _is_generic(Path(name_or_folder)):
+        return transformers.PreTrainedTokenizerFast.from_pretrained(name_or_folder)
+    declared = _json_file(name_or_folder, "tokenizer_config.json")
+    names_its_class = "tokenizer_class" in declared or "model_type" in _json_file(name_or_folder, "config.json")
+    is_old_bert = not names_its_class and _file(name_or_folder, "vocab.txt")
+    loader = transformers.BertTokenizer if is_old_bert else transformers.AutoTokenizer
+    tokenizer = loader.from_pretrained(name_or_folder, trust_remote_code=False)
+    # BERT's tokenizer lower-cases unless it is told not to, and models such as SciBERT do not tell it.
+    lower_cases_unasked = getattr(tokenizer, "do_lower_case", False) and "do_lower_case" not in declared
+    if lower_cases_unasked and _is_cased(tokenizer.get_vocab()):
+        return loader.from_pretrained(name_or_folder, trust_remote_code=False, do_lower_case=False)
+    return tokenizer
+
+
+def _is_cased(pieces: Collection[str]) -> bool:
+    return sum(piece.isalpha() and piece != piece.lower() for piece in pieces) > LEAST_CAPITALISED * len(pieces)
+
+
+def _file(name_or_folder: str, name: str) -> str | None:
+    from transformers.utils import cached_file
+
+    return cached_file(
+        name_or_folder, name, _raise_exceptions_for_missing_entries=False, _raise_exceptions_for_connection_errors=False
+    )
+
+
+def _json_file(name_or_folder: str, name: str) -> dict[str, Any]:
+    return json.loads(Path(file).read_bytes()) if (file := _file(name_or_folder, name)) else {}
 
 
 def _is_generic(folder: Path) -> bool:
