@@ -9,7 +9,7 @@ from multicourse.console import say, warn
 from multicourse.errors import InputError
 from multicourse.finetune.augment.edits import Span, Synonyms, edited
 from multicourse.finetune.augment.settings import EditSettings
-from multicourse.finetune.augment.wordnet import installed_wordnet, is_wordnet, wordnet_at
+from multicourse.finetune.augment.synonyms import installed_wordnet, is_wordnet, wordnet_at
 from multicourse.finetune.task.examples import Example
 
 USUAL_MASKED_MODEL = "distilbert/distilbert-base-uncased"

@@ -18,9 +18,8 @@ from transformers import (
 
 from multicourse import InputError, MulticourseError
 from multicourse.cli import main
-from multicourse.soup.methods import in_proportion
-from multicourse.soup.tensor_merger import TensorMerger
-from multicourse.soup.tensors import ParameterLayout, Tensors
+from multicourse.soup.search import in_proportion
+from multicourse.soup.tensors import ParameterLayout, TensorMerger, Tensors
 from tests.finetune.toys import VOCABULARY, write_encoder
 from tests.soup.models import WEIGHTS, assert_mean, plain_mean, rewritten, sibling, soup, tensors
 from tests.support import hub_model
@@ -289,7 +288,7 @@ def test_a_full_disk_leaves_the_old_soup(pair, tmp_path, monkeypatch):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     soup(*pair, out=tmp_path / "soup")
-    monkeypatch.setattr("multicourse.soup.tensor_merger.save_file", no_room)
+    monkeypatch.setattr("multicourse.soup.tensors.save_file", no_room)
     with pytest.raises(MulticourseError, match="No space left"):
         soup(*pair, weights=[1, 0], out=tmp_path / "soup", overwrite=True)
     assert_mean(tensors(tmp_path / "soup"), list(map(tensors, pair)), [1, 1])

@@ -12,7 +12,7 @@ from multicourse.errors import InputError, did_you_mean
 from multicourse.io.atomic import DamagedFileError, read_versioned_json
 from multicourse.pretrain.corpus import store
 from multicourse.runs.folder import CONFIG, METRICS, SUMMARY, RunFolder, is_busy, is_run
-from multicourse.soup import making
+from multicourse.soup import command
 from multicourse.soup.sources import RECIPE, short_names
 
 SAME_FOR_THE_READER = {"format", "out", "overwrite"}
@@ -82,7 +82,7 @@ def _runs_within(folder: Path, name: str) -> Iterator[Run]:
 def _runs_at(path: Path, name: str) -> Iterator[Run]:
     if not is_run(path):
         stage, file, version = (
-            ("soup", RECIPE, making.FORMAT) if (path / RECIPE).is_file() else ("prepare", store.MANIFEST, store.FORMAT)
+            ("soup", RECIPE, command.FORMAT) if (path / RECIPE).is_file() else ("prepare", store.MANIFEST, store.FORMAT)
         )
         yield Run(name, path, stage, {}, read_versioned_json(path / file, version) | {"finished": True}, [])
         return

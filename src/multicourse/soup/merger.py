@@ -15,9 +15,8 @@ from multicourse.io.atomic import write_json
 from multicourse.models.loading import HEADS_RECORD, HEADS_WEIGHTS, TASK_RECORD, quiet_transformers
 from multicourse.soup import checks as agreement
 from multicourse.soup.members import GENERATOR, Member, Model
-from multicourse.soup.scorers.scorer import Gradients
-from multicourse.soup.tensor_merger import TensorMerger
-from multicourse.soup.tensors import WEIGHTS, ParameterLayout, Tensors
+from multicourse.soup.scorers.base import Gradients
+from multicourse.soup.tensors import WEIGHTS, ParameterLayout, TensorMerger, Tensors
 
 
 class ModelMerger:

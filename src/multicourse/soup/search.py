@@ -1,6 +1,8 @@
-"""Choosing a soup's weights with a judge, and scoring it beside its members."""
+"""Choosing a soup's weights by score, and scoring it beside its members."""
 
 import math
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,11 +12,64 @@ import torch
 
 from multicourse.console import say
 from multicourse.errors import MulticourseError
-from multicourse.soup import methods
 from multicourse.soup.merger import ModelMerger
-from multicourse.soup.methods import Weights
-from multicourse.soup.scorers.scorer import Scorer, Split
+from multicourse.soup.scorers.base import Scorer, Split
 from multicourse.soup.settings import MergeSettings
+
+Weights = list[float]  # they add up to 1
+
+
+def in_proportion(sizes: Sequence[float]) -> Weights:
+    scaled = np.array(sizes, float) / max(sizes)  # so that the sum cannot overflow
+    return (scaled / scaled.sum()).tolist()
+
+
+def by_score(scores: Sequence[float], temperature: float) -> Weights:
+    """A softmax of standard scores. Shares of the scores themselves would be all but uniform, or negative."""
+    return _softmax((np.array(scores) - max(scores)) / (np.std(scores) or 1) / temperature).tolist()
+
+
+def greedy(scores: Sequence[float], score_of: Callable[[Weights], float]) -> Weights:
+    """From the best member down, keep each one with which the uniform soup's score rises."""
+
+    def uniform(kept: list[int]) -> Weights:
+        return in_proportion([member in kept for member in range(len(scores))])
+
+    first, *others = sorted(range(len(scores)), key=lambda member: -scores[member])
+    kept, best = [first], scores[first]
+    for member in others:
+        if (score := score_of(uniform([*kept, member]))) > best:
+            kept, best = [*kept, member], score
+    return uniform(kept)
+
+
+def learned(count: int, loss_of: Callable[[Weights], tuple[float, np.ndarray]], passes: int) -> Weights:
+    """Softmax weights, fitted by L-BFGS from the uniform soup. `loss_of` also gives its derivative by each weight."""
+    from scipy.optimize import minimize
+
+    tried: list[tuple[float, Weights]] = []
+
+    def objective(logits: np.ndarray) -> tuple[float, np.ndarray]:
+        if len(tried) == passes:  # SciPy's own limit is not kept within a line search
+            raise _EnoughError
+        weights = _softmax(logits)
+        loss, slopes = loss_of(weights.tolist())
+        tried.append((loss, weights.tolist()))
+        unit = tried[0][0] or 1  # the tolerances then hold for a loss of any size
+        return loss / unit, weights * (slopes - weights @ slopes) / unit
+
+    with suppress(_EnoughError):
+        minimize(objective, np.zeros(count), jac=True, method="L-BFGS-B", options={"ftol": 1e-7, "gtol": 1e-8})
+    return min(tried, key=lambda trial: trial[0])[1]
+
+
+class _EnoughError(Exception):
+    pass
+
+
+def _softmax(logits: np.ndarray) -> np.ndarray:
+    sizes = np.exp(logits - logits.max())
+    return sizes / sizes.sum()
 
 
 @dataclass
@@ -35,10 +90,10 @@ class WeightSearch:
     def weights(self, settings: MergeSettings) -> Weights:
         merits = [self._merit(scores["choosing"]) for scores in self.of_members]
         if settings.method == "weighted":
-            return methods.by_score(merits, settings.temperature)
+            return by_score(merits, settings.temperature)
         if settings.method == "greedy":
-            return methods.greedy(merits, self._merit_of)
-        return methods.learned(len(merits), self._loss_of, settings.passes)
+            return greedy(merits, self._merit_of)
+        return learned(len(merits), self._loss_of, settings.passes)
 
     def comparison(self, soup: Path) -> dict[str, Any]:
         """The finished soup beside the best member, on the reporting split if there is one."""

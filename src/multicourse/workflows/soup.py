@@ -14,9 +14,9 @@ from multicourse.finetune.predict.settings import EvaluateSettings
 from multicourse.finetune.settings import FinetuneSettings
 from multicourse.io.hub import FILE_ENDING
 from multicourse.runs.folder import stage_of
-from multicourse.soup.making import merge_into_folder
+from multicourse.soup.command import merge_into_folder
 from multicourse.soup.members import Member
-from multicourse.soup.scorers.scorer import Scorer
+from multicourse.soup.scorers.base import Scorer
 from multicourse.train.cluster import world_size
 from multicourse.train.hardware import choose_precision, explaining_memory_errors, local_device
 from multicourse.workflows.settings import SoupSettings

@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 from transformers import AutoModelForMaskedLM
 
 from multicourse import AugmentSettings, InputError, augment_file, finetune_model
-from multicourse.finetune.augment import augmenter, wordnet
+from multicourse.finetune.augment import augmenter
+from multicourse.finetune.augment import synonyms as wordnet
 from multicourse.finetune.augment.augmenter import Augmenter
 from multicourse.finetune.augment.edits import edited
 from multicourse.finetune.augment.masked import MaskedModel

@@ -30,7 +30,7 @@ from multicourse.pretrain.stage import Pretraining
 from multicourse.pretrain.start import StartModels, networks_for
 from multicourse.pretrain.step import course_losses
 from multicourse.runs.folder import CONFIG, RunFolder
-from multicourse.soup.scorers.scorer import Gradients, Scorer, Split, gradients_of
+from multicourse.soup.scorers.base import Gradients, Scorer, Split, gradients_of
 from multicourse.train.hardware import autocast, choose_precision, emulated_matmul, keep_freed_memory, local_device
 from multicourse.train.layout import MICRO_BATCH_TOKENS
 from multicourse.train.stage import moved

@@ -37,7 +37,7 @@ from multicourse.finetune.task.subsets import hold_out, sample
 from multicourse.finetune.task.task import Task
 from multicourse.models.loading import TASK_MODEL, load_any_config, load_model
 from multicourse.runs.folder import RunFolder
-from multicourse.soup.scorers.scorer import Gradients, Scorer, Split, gradients_of
+from multicourse.soup.scorers.base import Gradients, Scorer, Split, gradients_of
 from multicourse.train.cluster import Cluster
 from multicourse.train.hardware import autocast, choose_precision, emulated_matmul, local_device
 from multicourse.train.stage import moved

@@ -13,12 +13,11 @@ from multicourse.console import say
 from multicourse.errors import InputError, MulticourseError, first_line
 from multicourse.io.atomic import locked, new_folder, read_versioned_json, removed_if_empty, unused_run_path, write_json
 from multicourse.models.loading import load_any_config, load_model
-from multicourse.soup import methods
+from multicourse.soup import search
 from multicourse.soup.members import GENERATOR, Export, Member
 from multicourse.soup.merger import ModelMerger
-from multicourse.soup.plot import PLOT, plot_scores
-from multicourse.soup.report import model_card
-from multicourse.soup.scorers.scorer import Scorer
+from multicourse.soup.report import PLOT, model_card, plot_scores
+from multicourse.soup.scorers.base import Scorer
 from multicourse.soup.search import WeightSearch
 from multicourse.soup.settings import MergeSettings
 from multicourse.soup.sources import RECIPE, expanded, short_names
@@ -37,7 +36,7 @@ def merge_into_folder(settings: MergeSettings, export: Export, appoint: Appoint 
     names = short_names(locations)
     if settings.weights and len(settings.weights) != len(names):
         raise InputError(f"--weights has {len(settings.weights)} numbers for {len(names)} members: {', '.join(names)}.")
-    weights = methods.in_proportion(settings.weights or [1] * len(names))
+    weights = search.in_proportion(settings.weights or [1] * len(names))
     out = Path(settings.out).expanduser() if settings.out else unused_run_path("soup")
 
     with _writing(out, locations, settings.overwrite) as (folder, scratch):
@@ -48,7 +47,7 @@ def merge_into_folder(settings: MergeSettings, export: Export, appoint: Appoint 
         merger, tasting = ModelMerger(members, encoder_only=settings.encoder_only), None
         say(f"Merging {len(members)} members.")
         if appoint:
-            merger.write(scratch / "uniform", methods.in_proportion([1] * len(names)), DTYPES["fp32"])
+            merger.write(scratch / "uniform", search.in_proportion([1] * len(names)), DTYPES["fp32"])
             try:
                 scorer = appoint(scratch / "uniform", members)
             except InputError as error:  # the user has never heard of that folder

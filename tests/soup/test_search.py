@@ -8,7 +8,7 @@ from transformers import AutoModelForMaskedLM, AutoModelForSequenceClassificatio
 
 from multicourse import EvaluateSettings, InputError, evaluate_model, finetune_model
 from multicourse.cli import main
-from multicourse.soup import methods
+from multicourse.soup import search
 from multicourse.soup.scorers.task import LabelledScorer
 from multicourse.soup.search import WeightSearch
 from tests.finetune.toys import DATA, QUICK, quick, reviews, write_encoder, write_rows
@@ -21,9 +21,9 @@ def weights_of(result):
 
 
 def test_weights_by_score_are_a_softmax_of_standard_scores():
-    assert methods.by_score([0.7, 0.9], 1) == pytest.approx([1 / (1 + math.e**2), 1 / (1 + math.e**-2)])
-    assert methods.by_score([-7, -9], 2) == pytest.approx([1 / (1 + 1 / math.e), 1 / (1 + math.e)])
-    assert methods.by_score([0.5] * 4, 1) == [0.25] * 4
+    assert search.by_score([0.7, 0.9], 1) == pytest.approx([1 / (1 + math.e**2), 1 / (1 + math.e**-2)])
+    assert search.by_score([-7, -9], 2) == pytest.approx([1 / (1 + 1 / math.e), 1 / (1 + math.e)])
+    assert search.by_score([0.5] * 4, 1) == [0.25] * 4
 
 
 def test_greedy_goes_from_the_best_down_and_keeps_only_what_raises_the_score():
@@ -33,9 +33,9 @@ def test_greedy_goes_from_the_best_down_and_keeps_only_what_raises_the_score():
         asked.append(np.flatnonzero(weights).tolist())
         return -abs(places @ weights)
 
-    assert methods.greedy(-abs(places), nearness_to_zero) == [0, 0.5, 0.5, 0]
+    assert search.greedy(-abs(places), nearness_to_zero) == [0, 0.5, 0.5, 0]
     assert asked == [[2, 3], [1, 2], [0, 1, 2]]
-    assert methods.greedy([1, 1], lambda _: 1) == [1, 0]
+    assert search.greedy([1, 1], lambda _: 1) == [1, 0]
 
 
 @pytest.fixture
@@ -108,7 +108,7 @@ def slopes_are_checked(monkeypatch):
         checked.append(True)
         return [0.5, 0.5]
 
-    monkeypatch.setattr(methods, "learned", check)
+    monkeypatch.setattr(search, "learned", check)
     yield
     assert checked
 
