@@ -18,11 +18,12 @@ from transformers import (
 
 from multicourse import InputError, MulticourseError
 from multicourse.cli import main
+from multicourse.finetune.model.heads import SavedHeads
 from multicourse.soup.search import in_proportion
-from multicourse.soup.tensors import ParameterLayout, TensorMerger, Tensors
+from multicourse.soup.tensors import TensorMerger, TensorReader
 from tests.finetune.toys import VOCABULARY, write_encoder
 from tests.soup.models import WEIGHTS, assert_mean, plain_mean, rewritten, sibling, soup, tensors
-from tests.support import hub_model
+from tests.support import ROOT, hub_model
 
 DENSE = "encoder.layer.0.output.dense.weight"
 
@@ -36,7 +37,7 @@ def blended(folder, states, weights, dtype):
     files = [folder / f"{number}.safetensors" for number in range(len(states))]
     for state, file in zip(states, files, strict=True):
         save_file(state, file)
-    blend = TensorMerger([Tensors(file.name, [file], ParameterLayout()) for file in files])
+    blend = TensorMerger([TensorReader(file.name, [file]) for file in files])
     blend.write(folder / WEIGHTS, in_proportion(weights), dtype or blend.dtype)
     return tensors(folder)
 
@@ -176,6 +177,8 @@ FAULTS = {
     "different shapes or designs: num_hidden_layers": lambda folder: write_encoder(folder, num_hidden_layers=2),
     "num_attention_heads is 2 in one and 4": lambda folder: edit_config(folder, num_attention_heads=4),
     "model_type is bert in one and electra": lambda folder: write_encoder(folder, "electra"),
+    "b has no tokenizer": lambda folder: [file.unlink() for file in folder.glob("tokenizer*")],
+    "a and b share no starting point": lambda folder: write_encoder(folder, seed=5),
     "different tokenizers": with_other_tokenizer,
     f"b has values that are NaN or infinite, in bert.{DENSE}": with_value(torch.nan),
     "b has values that are NaN or infinite": with_value(-torch.inf),
@@ -245,18 +248,52 @@ def test_options_that_cannot_work_are_refused(pair, tmp_path, options, cause):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["a", "b"]
 
 
-def test_strangers_get_a_warning_from_their_distance_or_their_lineage(encoder, trained, tmp_path, capsys):
-    stranger = write_encoder(tmp_path / "stranger", seed=5)
-    assert "share no starting point" in soup(encoder, stranger, out=tmp_path / "far")["warnings"][0]
-    assert "share no starting point" in capsys.readouterr().err
-    assert "share no starting point" in (tmp_path / "far/README.md").read_text()
+def edit_json(path, change):
+    path.write_text(json.dumps(change(json.loads(path.read_text()))))
 
+
+def test_members_that_name_different_parents_must_be_close(trained, tmp_path):
     model = trained("classification").model
-    near = sibling(model, tmp_path / "near", 0)
-    assert soup(model, near, out=tmp_path / "siblings")["warnings"] == []
-    record = json.loads((near / "task.json").read_text())
-    (near / "task.json").write_text(json.dumps(record | {"parent": {"name": "other", "fingerprint": "0"}}))
-    assert "from different models" in soup(model, near, out=tmp_path / "cousins")["warnings"][0]
+    spread = tensors(model)[f"bert.{DENSE}"].std().item()
+    near, far = (sibling(model, tmp_path / str(share), 0, share * spread) for share in (0.05, 1))
+    assert soup(model, far, out=tmp_path / "siblings")["warnings"] == []
+    for member in (near, far):
+        edit_json(member / "task.json", lambda task: task | {"parent": task["parent"] | {"fingerprint": "0"}})
+    assert soup(model, near, out=tmp_path / "cousins")["warnings"] == []
+    with pytest.raises(InputError, match=r"share no starting point.*correlate at 0\.[5-8]"):
+        soup(model, far, out=tmp_path / "strangers")
+
+
+def test_a_head_from_another_seed_is_refused_even_beside_a_common_layer(tmp_path):
+    first = write_encoder(tmp_path / "a", "modernbert", AutoModelForSequenceClassification, num_labels=5)
+    second = sibling(first, tmp_path / "b", 0, noise=0)
+    rewritten(second, lambda state: state | {"classifier.weight": state["classifier.weight"].flip(1)})
+    with pytest.raises(InputError, match="The heads of a and b started from different random weights"):
+        soup(first, second, out=tmp_path / "soup")
+    assert soup(first, second, encoder_only=True, out=tmp_path / "soup")["warnings"] == []
+
+
+def test_a_member_without_a_tokenizer_merges_once_it_is_given_one(pair, tmp_path):
+    FAULTS["b has no tokenizer"](pair[1])
+    with pytest.raises(InputError, match=r"Copy the tokenizer\*\.json files"):
+        soup(*pair, out=tmp_path / "soup")
+    for file in pair[0].glob("tokenizer*.json"):
+        shutil.copy(file, pair[1])
+    soup(*pair, out=tmp_path / "soup")
+    assert_mean(tensors(tmp_path / "soup"), list(map(tensors, pair)), [1, 1])
+
+
+def test_a_soup_remembers_the_classes_that_any_member_has_seen(tmp_path):
+    stored = next(
+        path.parent for path in ROOT.glob("tests/stored/heads-1/*/model/heads.json") if "episodes" in path.read_text()
+    )
+    members = [sibling(stored, tmp_path / name, 0, noise=0) for name in "ab"]
+    for member, seen in zip(members, (["x", "y"], ["y", "z"]), strict=True):
+        edit_json(member / "heads.json", lambda record, seen=seen: record | {"seen_classes": seen})
+    for encoder_only in (False, True):
+        soup(*members, encoder_only=encoder_only, out=tmp_path / "soup", overwrite=True)
+        saved = SavedHeads.read(str(tmp_path / "soup"))
+        assert (saved.seen_classes, saved.adaptation is None) == (["x", "y", "z"], encoder_only)
 
 
 def test_only_a_soups_own_files_are_ever_replaced(pair, tmp_path):

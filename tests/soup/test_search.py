@@ -1,19 +1,22 @@
+import json
 import math
 from functools import partial
 
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import save_file
 from transformers import AutoModelForMaskedLM, AutoModelForSequenceClassification, AutoTokenizer
 
 from multicourse import EvaluateSettings, InputError, evaluate_model, finetune_model
 from multicourse.cli import main
+from multicourse.finetune.task.leakage import TrainedOn
 from multicourse.soup import search
 from multicourse.soup.scorers.task import LabelledScorer
 from multicourse.soup.search import WeightSearch
-from tests.finetune.toys import DATA, QUICK, quick, reviews, write_encoder, write_rows
+from tests.finetune.toys import DATA, QUICK, quick, read, reviews, write_encoder, write_rows
 from tests.soup.models import assert_mean, plain_mean, rewritten, sibling, soup, tensors
-from tests.support import write_stories
+from tests.support import ROOT, write_stories
 
 
 def weights_of(result):
@@ -79,12 +82,28 @@ def test_greedy_rejects_a_planted_bad_member_and_the_report_says_who_wins(scorer
 
 def test_scores_are_those_that_evaluate_gives(trained, tmp_path):
     run = trained("classification")
-    members = [sibling(run.model, tmp_path / str(seed), seed, noise=0.15) for seed in (1, 2)]
+    members = [sibling(run.model, tmp_path / str(seed), seed, noise=0.1) for seed in (1, 2)]
     result = soup(*members, data=run.dev, metric="f1", report_share=0, out=tmp_path / "soup")
     found = [own["scores"]["choosing"] for own in result["members"]] + [result["scores"]["soup"]["choosing"]]
     evaluated = [evaluate_model(EvaluateSettings(model=own, data=run.dev)) for own in (*members, tmp_path / "soup")]
     assert found == pytest.approx([own["metrics"]["f1"] for own in evaluated])
     assert len(set(found)) > 1
+
+
+def test_a_soup_is_never_scored_on_rows_that_any_member_trained_on(trained, tmp_path):
+    rows = list({row["text"]: row for row in reviews(150)}.values())[:90]
+    files = [write_rows(tmp_path / f"{start}.jsonl", rows[start : start + 30]) for start in (0, 30, 60)]
+    members = [sibling(trained("classification").model, tmp_path / name, 0) for name in "ab"]
+    for member, train in zip(members, files, strict=False):
+        reader, examples = read(train)
+        TrainedOn.from_examples(reader.task, examples).write(member)
+    everything = write_rows(tmp_path / "all.jsonl", rows)
+    scores = soup(*members, data=everything, out=tmp_path / "soup")["scores"]
+    assert (sum(scores["examples"].values()), scores["left_out"]) == (30, 60)
+    assert evaluate_model(EvaluateSettings(model=tmp_path / "soup", data=everything))["examples"] == 30
+    for options in ({"data": files[1]}, {"train": files[2], "data": files[1], "encoder_only": True}):
+        with pytest.raises(InputError, match="has trained on every row"):
+            soup(*members, **options, out=tmp_path / "leaky")
 
 
 def test_a_learned_soup_recovers_planted_weights(scorer, tmp_path):
@@ -101,9 +120,9 @@ def slopes_are_checked(monkeypatch):
     checked = []
 
     def check(count, loss_of, passes):
-        slopes = loss_of([0.5, 0.5])[1]
+        loss, slopes = loss_of([0.5, 0.5])
         difference = (loss_of([0.502, 0.498])[0] - loss_of([0.498, 0.502])[0]) / 0.004
-        assert abs(difference) > 1e-3
+        assert abs(difference) > 1e-3 * loss
         assert slopes[0] - slopes[1] == pytest.approx(difference, rel=0.02)
         checked.append(True)
         return [0.5, 0.5]
@@ -116,8 +135,22 @@ def slopes_are_checked(monkeypatch):
 @pytest.mark.parametrize("kind", DATA)
 def test_every_kind_of_task_gives_the_right_derivative(trained, tmp_path, kind, slopes_are_checked):
     run = trained(kind)
-    members = [sibling(run.model, tmp_path / str(noise), 1, noise) for noise in (0, 0.3)]
+    members = [sibling(run.model, tmp_path / str(noise), 1, noise) for noise in (0, 0.15)]
     soup(*members, method="learned", data=run.dev, out=tmp_path / "soup")
+
+
+def test_heads_beside_an_encoder_are_merged_and_give_the_right_derivative(tmp_path, slopes_are_checked):
+    stored = ROOT / "tests/stored/heads-1"
+    model = next(path.parent for path in stored.glob("*/model/heads.json") if '"san"' in path.read_text())
+    members = [sibling(model, tmp_path / name, 0, noise=0) for name in "ab"]
+    for member, scale in zip(members, (1, 30), strict=True):
+        edit = json.loads((member / "heads.json").read_text())
+        (member / "heads.json").write_text(json.dumps(edit | {"heads": {"nli": edit["heads"]["nli"]}}))
+        heads = tensors(member, "heads.safetensors")
+        save_file(heads | {(key := "heads/nli/classifier.weight"): scale * heads[key]}, member / "heads.safetensors")
+    soup(*members, method="learned", data=stored / "nli.jsonl", out=tmp_path / "soup")
+    heads = [tensors(folder, "heads.safetensors") for folder in (tmp_path / "soup", *members)]
+    assert_mean(heads[0], heads[1:], [1, 1])
 
 
 def test_masked_models_give_the_right_derivative_through_tied_weights(tmp_path, slopes_are_checked):
@@ -129,9 +162,11 @@ def test_masked_models_give_the_right_derivative_through_tied_weights(tmp_path, 
     assert sum(whole["scores"]["examples"].values()) > 3 * sum(result["scores"]["examples"].values())
 
 
-def test_our_encoders_give_the_right_derivative_on_their_own_corpus(finished_run, tmp_path, slopes_are_checked):
+def test_our_encoders_give_the_right_derivative_on_their_own_corpus(finished_run, corpus, tmp_path, slopes_are_checked):
     first, _, last = sorted((finished_run / "checkpoints").iterdir())
     soup(first, last, method="learned", sample=24, out=tmp_path / "soup")
+    with pytest.raises(InputError, match="was trained on this corpus"):
+        soup(first, last, corpus=corpus, unseen=True, out=tmp_path / "leaky")
 
 
 def test_encoders_are_fine_tuned_to_be_scored_and_give_the_right_derivative(
@@ -145,7 +180,7 @@ def test_encoders_are_fine_tuned_to_be_scored_and_give_the_right_derivative(
     assert result["scores"]["measure"] == "accuracy on dev.jsonl after fine-tuning"
     assert result["members"][0]["scores"]["choosing"] > result["members"][1]["scores"]["choosing"]
     assert tensors(tmp_path / "soup").keys() == tensors(encoder).keys()
-    with pytest.raises(InputError, match="one rate"):
+    with pytest.raises(InputError, match="one learning rate"):
         soup(encoder, dead, **options | {"finetune": {"lr": "1,2"}}, out=tmp_path / "grid")
 
 
@@ -157,29 +192,29 @@ def test_the_reporting_split_has_no_part_in_choosing(trained, tmp_path, monkeypa
     def blindfolded(self, settings):
         scorer: LabelledScorer = self.scorer
         hidden = scorer.splits.pop("reporting")
-        self.of_members, whole = [{"choosing": own["choosing"]} for own in self.of_members], self.of_members
+        self.member_scores, whole = [{"choosing": own["choosing"]} for own in self.member_scores], self.member_scores
         weights = choose(self, settings)
         seen.append([{row.texts for row in rows} for rows in (hidden, scorer.splits["choosing"])])
-        scorer.splits["reporting"], self.of_members = hidden, whole
+        scorer.splits["reporting"], self.member_scores = hidden, whole
         return weights
 
     monkeypatch.setattr(WeightSearch, "weights", blindfolded)
-    merge_into_folder = partial(soup, *members, data=run.dev)
+    merge = partial(soup, *members, data=run.dev)
     for method in ("weighted", "greedy", "learned"):
-        assert merge_into_folder(method=method, out=tmp_path / method)["scores"]["compared_on"] == "reporting"
+        assert merge(method=method, out=tmp_path / method)["scores"]["compared_on"] == "reporting"
     assert [(len(hidden), hidden & used) for hidden, used in seen] == [(15, set())] * 3
 
     monkeypatch.undo()
-    assert merge_into_folder(method="greedy", report_share=0, out=tmp_path / "all")["scores"]["examples"] == {
-        "choosing": 30
-    }
+    assert merge(method="greedy", report_share=0, out=tmp_path / "all")["scores"]["examples"] == {"choosing": 30}
     assert "is flattered" in (tmp_path / "all/README.md").read_text()
 
 
 def test_a_sweep_stands_for_its_seeds_and_a_folder_of_checkpoints_for_those(encoder, trained, tmp_path):
     data = {"train": trained("classification").train, "dev": trained("classification").dev, "steps": 4}
-    finetune_model(quick(encoder, **data, seeds=2, out=tmp_path / "apart"))
-    assert "same --head-seed" in soup(tmp_path / "apart", out=tmp_path / "flat")["warnings"][0]
+    for seed in (0, 1):
+        finetune_model(quick(encoder, **data, seed=seed, head_seed=seed, out=tmp_path / f"apart/{seed}"))
+    with pytest.raises(InputError, match="same --head-seed"):
+        soup(tmp_path / "apart", out=tmp_path / "flat")
     finetune_model(quick(encoder, **data, seeds=2, head_seed=7, lr=1e-3, out=tmp_path / "seeds"))
     result = soup(tmp_path / "seeds", out=tmp_path / "a")
     assert ([own["name"] for own in result["members"]], result["warnings"]) == (["seed-0", "seed-1"], [])

@@ -1,10 +1,9 @@
-"""What members must agree on, beyond the shapes of their tensors, for their mean to make sense."""
+"""What members must agree on, beyond the shapes of their tensors, for their mean to be a working model."""
 
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from multicourse.console import warn
 from multicourse.errors import InputError
 from multicourse.io.atomic import checksum
 from multicourse.models.tokenization import VOCABULARY_FILES, load_tokenizer, tokenizer_fingerprint
@@ -31,18 +30,20 @@ BODY_KEYS = (
 )
 HEAD_KEYS = ("classifier_pooling", "classifier_activation", "tie_word_embeddings")
 TOKENIZER_FILES = (*VOCABULARY_FILES, "merges.txt", "tokenizer_config.json", "*tokens*.json")
-STRANGERS = 0.5  # a correlation of weights. Unrelated models have about 0, and fine-tuned siblings over 0.9
+# Correlations of weights. Unrelated models have about 0, and models fine-tuned from one start over 0.9.
+RELATED, CLOSE = 0.5, 0.9
+WITHOUT_HEADS = "--encoder-only would merge them without their heads."
 
 
 def require_same_design(models: Sequence[Model], *, body_only: bool) -> None:
     first, *others = models
     for other in others:
-        for key in BODY_KEYS + HEAD_KEYS * (not body_only):
-            own, theirs = getattr(first.config, key, None), getattr(other.config, key, None)
-            if own != theirs and None not in (own, theirs):
+        for key in BODY_KEYS if body_only else (*BODY_KEYS, *HEAD_KEYS):
+            value, other_value = getattr(first.config, key, None), getattr(other.config, key, None)
+            if value != other_value and None not in (value, other_value):
                 raise InputError(
-                    f"{first.owner} and {other.owner} have different shapes or designs: {key} is {own} in one and "
-                    f"{theirs} in the other."
+                    f"{first.title} and {other.title} have different shapes or designs: {key} is {value} in one and "
+                    f"{other_value} in the other."
                 )
 
 
@@ -50,33 +51,31 @@ def have_same_head(models: Sequence[Model]) -> bool:
     return len({tuple(model.config.architectures or ()) for model in models}) == 1
 
 
-def require_same_labels(models: Sequence[Model]) -> None:
-    (first, own), *others = ((model, _labels(model.config)) for model in models)
-    for other, theirs in others:
-        if own != theirs:
-            fault = "the same labels in a different order" if sorted(own) == sorted(theirs) else "different labels"
+def require_same_labels(members: Sequence[Member]) -> None:
+    (first, labels), *others = ((member.model, _labels(member)) for member in members)
+    for other, other_labels in others:
+        if labels != other_labels:
+            is_reordered = sorted(labels) == sorted(other_labels)
+            fault = "the same labels in a different order" if is_reordered else "different labels"
             raise InputError(
-                f"{first.owner} and {other.owner} have {fault}: {_shown(own)} and {_shown(theirs)}. "
-                "--encoder-only would merge them without their heads."
+                f"{first.title} and {other.title} have {fault}: {_listed(labels)} and {_listed(other_labels)}. "
+                + WITHOUT_HEADS
             )
 
 
 def require_same_kind(members: Sequence[Member]) -> None:
     """Ranking and regression have the same head, as have one label for a text and several."""
     recorded = {member.task["task"]["kind"]: member for member in members if member.task}
-    is_multiple = {member.model.config.problem_type == "multi_label_classification": member for member in members}
-    purposes = {"several labels a text" if several else "one label a text": own for several, own in is_multiple.items()}
-    for kinds in (recorded, purposes):
+    configured = {_labels_per_text(member.model.config): member for member in members}
+    for kinds in (recorded, configured):
         if len(kinds) > 1:
             (kind, first), (other_kind, other), *_ = kinds.items()
             raise InputError(
-                f"{first.model.owner} is for {kind}, and {other.model.owner} for {other_kind}. "
-                "--encoder-only would merge them without their heads."
+                f"{first.model.title} is for {kind}, and {other.model.title} for {other_kind}. {WITHOUT_HEADS}"
             )
 
 
 def common_tokenizer(models: Sequence[Model]) -> Any:
-    """None if no member comes with one, as a Trainer's checkpoints may not."""
     distinct: dict[Any, Model] = {}
     for model in models:
         folder = Path(model.folder)
@@ -87,55 +86,64 @@ def common_tokenizer(models: Sequence[Model]) -> Any:
             files = sorted(file for pattern in TOKENIZER_FILES for file in folder.glob(pattern))
             distinct.setdefault(tuple(map(checksum, files)), model)
         else:
-            warn(f"{model.owner} has no tokenizer, so nothing shows that its tokens are those of the others.")
-    if not distinct:
-        return None
+            raise InputError(
+                f"{model.title} has no tokenizer, so nothing shows that its tokens are those of the other members. "
+                f"Copy the tokenizer*.json files that it was trained with into {folder}."
+            )
     first, *others = distinct.values()
     tokenizer = load_tokenizer(first.folder)
     for other in others:
         if tokenizer_fingerprint(load_tokenizer(other.folder)) != tokenizer_fingerprint(tokenizer):
-            raise InputError(f"{first.owner} and {other.owner} have different tokenizers.")
+            raise InputError(f"{first.title} and {other.title} have different tokenizers.")
     return tokenizer
 
 
-def doubts_about_origin(members: Sequence[Member], likeness: Sequence[float]) -> list[str]:
-    """A mean of models that share no starting point is noise."""
-    first = members[0]
-    far = [(member.name, own) for member, own in zip(members, likeness, strict=True) if own < STRANGERS]
-    if far:
-        return [
-            f"{first.name} and {_shown([name for name, _ in far])} seem to share no starting point: their weights "
-            f"correlate at {min(own for _, own in far):.2f}. A soup of such models is little better than noise."
-        ]
-    starts = [(member, *recorded) for member in members if (recorded := member.start)]
-    for member, stage, start in starts:
-        other = next((other for other, *theirs in starts if theirs[0] == stage and theirs[1] != start), None)
-        if other:
-            how = "from different models" if stage == "fine-tuned" else "in separate runs"
-            return [
-                f"{member.name} and {other.name} were {stage} {how}, so they may share no starting point. "
-                "Score the soup before you use it."
-            ]
-    return []
+def require_common_start(members: Sequence[Member], correlations: Sequence[float]) -> None:
+    """The mean of unrelated models is noise. `correlations` are of each member's encoder with the first's.
+
+    Members that are recorded to start from different models must be close, as they are if those have a common ancestor.
+    """
+    starts = {member.start for member in members if member.start}
+    starts_differ = len(starts) > len({stage for stage, _ in starts})
+    lowest = min(correlations)
+    if lowest < (CLOSE if starts_differ else RELATED):
+        raise InputError(
+            f"{members[0].name} and {members[correlations.index(lowest)].name} share no starting point, or have moved "
+            f"too far from it: their weights correlate at {lowest:.2f}, so their mean would not work. Merge models "
+            "that were trained from one pretrained model, or combine their predictions with `multicourse vote`."
+        )
 
 
-def doubts_about_heads(members: Sequence[Member], likeness: Sequence[float]) -> list[str]:
-    """An encoder learns to serve its own head. With n unrelated heads, much of each output falls to an nth."""
-    seeds = {member.task["parent"].get("head_seed") for member in members if member.task} - {None}
-    if len(seeds) < 2 and min(likeness) >= STRANGERS:
+def require_related_heads(members: Sequence[Member], correlations: Sequence[float]) -> None:
+    """Each encoder learns to serve its own head. The mean of n unrelated heads shrinks the outputs towards an nth."""
+    seeds = [member.parent.get("head_seed") for member in members]
+    recorded = set(seeds) - {None}
+    if len(recorded) == 1 and None not in seeds:
+        return
+    lowest = min(correlations)
+    if lowest < (CLOSE if len(recorded) > 1 else RELATED):
+        raise InputError(
+            f"The heads of {members[0].name} and {members[correlations.index(lowest)].name} started from different "
+            f"random weights (they correlate at {lowest:.2f}), so their mean would give wrong outputs. Fine-tune the "
+            f"members with the same --head-seed, or combine their predictions with `multicourse vote`. {WITHOUT_HEADS}"
+        )
+
+
+def _labels(member: Member) -> list[str]:
+    config = member.model.config
+    if not any(name.endswith("Classification") for name in config.architectures or ()):
         return []
-    return [
-        "The members' heads started from different random weights, so their mean shrinks the outputs: predicted "
-        "numbers will be wrong, and probabilities too flat. Fine-tune them with the same --head-seed."
-    ]
+    if config.num_labels == 1:  # the name of a lone output says nothing
+        return ["one number"]
+    # Letter case is ignored, unless it tells two labels apart.
+    labels = [str(config.id2label[number]).strip() for number in range(config.num_labels)]
+    folded = [label.casefold() for label in labels]
+    return folded if len(set(folded)) == len(labels) else labels
 
 
-def _labels(config: Any) -> list[str]:
-    has_labels = any(name.endswith("Classification") for name in config.architectures or ())
-    if not has_labels or config.num_labels == 1:  # a lone output's name says nothing
-        return ["one number"] * has_labels
-    return [str(config.id2label[number]).strip().casefold() for number in range(config.num_labels)]
+def _labels_per_text(config: Any) -> str:
+    return "several labels a text" if config.problem_type == "multi_label_classification" else "one label a text"
 
 
-def _shown(names: Sequence[str]) -> str:
-    return ", ".join(names[:6]) + ", ..." * (len(names) > 6)
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join(names if len(names) <= 6 else [*names[:6], "..."])

@@ -1,47 +1,51 @@
-"""One member of a soup: where its files are, and what is recorded of its origin."""
+"""From what the user named to the soup's members: where their files are, and what is recorded of their origin."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from multicourse.console import say
 from multicourse.errors import InputError
+from multicourse.finetune.task.kind import kind_spec
 from multicourse.io.atomic import DamagedFileError, read_versioned_json
 from multicourse.models.loading import (
     HEADS_RECORD,
     HEADS_WEIGHTS,
     TASK_HEADS_RECORD,
+    TASK_HEADS_WEIGHTS,
     TASK_MODEL,
     TASK_RECORD,
     load_any_config,
     locate,
     model_file,
 )
+from multicourse.models.names import PART_FOLDERS
 from multicourse.runs import checkpoints
-from multicourse.runs.folder import RunFolder, checkpoint_at, is_run, stage_of
-from multicourse.soup.sources import PART_FOLDERS
-from multicourse.soup.tensors import WEIGHTS, weight_files
+from multicourse.runs.folder import CHECKPOINTS, RunFolder, checkpoint_at, is_run, stage_of
+from multicourse.soup.settings import MOST_MEMBERS
+from multicourse.soup.tensors import weight_files
 
+RECIPE, RECIPE_FORMAT = "soup.json", 1
 GENERATOR = "generator"
-HEADS_FORMAT = TASK_FORMAT = 1  # those that a soup knows how to merge
-
-Export = Callable[[Path, int, Path], None]  # writes the model folders of a pretraining run's step
+RECORD_FORMAT = 1  # of task.json, heads.json and detection_heads.json: the newest that a soup can merge
 
 
 class Model(NamedTuple):
-    """A Hugging Face model, whose weights may lie elsewhere."""
+    """A Hugging Face model, whose weights may lie in another folder."""
 
-    owner: str  # for messages
+    title: str  # for messages
     folder: str  # or a hub name
     config: Any
     files: list[Path]
 
-    @staticmethod
-    def at(owner: str, folder: str, files: list[Path] | None = None) -> "Model":
-        config = load_any_config(folder)
-        if getattr(config, "quantization_config", None):
-            raise InputError(f"{owner} is quantised. Merge the models that it was made from.")
-        return Model(owner, folder, config, files or weight_files(folder))
+
+class Heads(NamedTuple):
+    """Heads that are stored beside an encoder."""
+
+    record: dict[str, Any]
+    weights: Path
 
 
 @dataclass(frozen=True)
@@ -49,79 +53,171 @@ class Member:
     name: str
     model: Model
     generator: Model | None
-    heads: tuple[dict[str, Any], Path] | None  # the detection heads' record, and their weights
+    detection_heads: Heads | None
+    task_heads: Heads | None
     task: dict[str, Any] | None  # the content of task.json
     run: RunFolder | None
-    has_task_heads: bool = False  # beside its encoder
 
-    @staticmethod
-    def at(location: str, name: str, export: Export, scratch: Path) -> "Member":
-        path, files = Path(location).expanduser(), None
-        if checkpoint := checkpoint_at(path):
-            run, step = checkpoint
-            RunFolder(run).sound_step(step)
-            if stage_of(run) == "finetune":
-                folder, files = _finetuned_checkpoint(run), [path / checkpoints.WEIGHTS]
-            else:
-                export(run, step, scratch)
-                folder = locate(str(scratch))
-        else:
-            folder = locate(location)
-            run = Path(folder).resolve().parent
-        is_ours = bool(checkpoint) or (Path(folder).resolve().name in PART_FOLDERS and is_run(run))
-        heads, weights, task = (model_file(folder, file) for file in (HEADS_RECORD, HEADS_WEIGHTS, TASK_RECORD))
-        generator = _generator_of(folder)
-        return Member(
-            name,
-            Model.at(location, folder, files),
-            Model.at(f"the generator of {location}", str(generator)) if generator else None,
-            (read_versioned_json(heads, HEADS_FORMAT), weights) if heads and weights else None,
-            _task_record(task) if task else None,
-            RunFolder(run) if is_ours else None,
-            model_file(folder, TASK_HEADS_RECORD) is not None,
-        )
+    @property
+    def parent(self) -> dict[str, Any]:
+        """What fine-tuning recorded of the model that it started from."""
+        record = self.task or (self.task_heads.record if self.task_heads else {})
+        return record.get("parent", {})
 
     @property
     def start(self) -> tuple[str, str] | None:
-        """The stage that made it, and what tells its starting point from any other, if that is recorded."""
-        if self.task and (fingerprint := self.task["parent"].get("fingerprint")):
-            return "fine-tuned", fingerprint
+        """The stage that made it and an identifier of its starting point, if that is recorded."""
+        if fingerprint := self.parent.get("fingerprint"):
+            return "finetune", fingerprint
         record = self.run.record() if self.run else {}
         if self.run and record.get("stage") == "pretrain" and not record["settings"].get("init_from"):
-            return "pretrained", self.run.root()
+            return "pretrain", self.run.root()
         return None
 
     @property
     def lineage(self) -> dict[str, Any]:
-        """For the recipe."""
+        """An ingredient's parent and losses, for the recipe."""
         record = self.run.record() if self.run else {}
         return {key: record[key] for key in ("parent", "losses") if key in record}
 
 
-def _task_record(path: Path) -> dict[str, Any]:
-    record = read_versioned_json(path, TASK_FORMAT)
-    if (
-        not all(isinstance(record.get(key), dict) for key in ("task", "usage", "parent"))
-        or "kind" not in record["task"]
-    ):
-        raise DamagedFileError(f"{path} is damaged.")
-    return record
+def member_locations(named: Sequence[str]) -> list[str]:
+    """One location for each member, since a folder may hold several."""
+    locations = [member for location in named for member in _expand(location, is_alone=len(named) == 1)]
+    if len(locations) < 2:
+        raise InputError(f"{named[0]} is a single model. A soup needs two or more.")
+    if len(locations) > MOST_MEMBERS:
+        raise InputError(f"That is {len(locations):,} members, and a soup takes {MOST_MEMBERS:,}.")
+    return locations
+
+
+def open_member(location: str, name: str, scratch: Path) -> Member:
+    """A pretraining checkpoint is first exported to `scratch`."""
+    path, files = Path(location).expanduser(), None
+    if checkpoint := checkpoint_at(path):
+        run, step = checkpoint
+        RunFolder(run).sound_step(step)
+        if stage_of(run) == "finetune":
+            folder, files = _finished_model(run), [path / checkpoints.WEIGHTS]
+        else:
+            from multicourse.pretrain.export import export_models  # slower to import than a plain merge takes
+
+            export_models(run, step, scratch)
+            folder = locate(str(scratch))
+    else:
+        folder = locate(location)
+        run = Path(folder).resolve().parent
+    is_ours = bool(checkpoint) or (Path(folder).resolve().name in PART_FOLDERS and is_run(run))
+    generator = _generator_of(folder)
+    return Member(
+        name=name,
+        model=_open_model(location, folder, files),
+        generator=_open_model(f"the generator of {location}", str(generator)) if generator else None,
+        detection_heads=_read_heads(folder, HEADS_RECORD, HEADS_WEIGHTS),
+        task_heads=_read_task_heads(folder),
+        task=_read_task(folder),
+        run=RunFolder(run) if is_ours else None,
+    )
+
+
+def _expand(location: str, is_alone: bool) -> list[str]:
+    path = Path(location).expanduser()
+    if path.name == CHECKPOINTS and is_run(path.parent):
+        saved = checkpoints.Checkpoints(path)
+        return [str(saved.path(step)) for step in saved.steps()] or [location]
+    if stage_of(path) == "ingredients":
+        names = RunFolder(path).record()["members"]
+        if unfinished := [name for name in names if not RunFolder(path / name).summary]:
+            raise InputError(
+                f"{len(unfinished)} of the {len(names)} ingredients in {location} are not finished, such as "
+                f"{unfinished[0]}. Finish them, or name the others one by one."
+            )
+        return [str(path / name) for name in sorted(names, key=_natural_order)]
+    if is_run(path):  # a sweep means its best run, unless there is nothing else to merge that with
+        seeds = (RunFolder(path).summary or {}).get("runs", []) if is_alone else []
+        return [str(path / name) for name in seeds] or [location]
+    if path.is_dir() and not _is_model(path):
+        return _models_in(path) or [location]
+    return [location]
+
+
+def _models_in(folder: Path) -> list[str]:
+    children = sorted(folder.glob("[!.]*/"), key=lambda child: _natural_order(child.name))
+    for child in children:
+        if not _is_model(child) and any([*child.glob("*.safetensors"), *child.glob("pytorch_model*.bin")]):
+            raise InputError(f"{child} has weights and no config.json. Give it one, or name the members one by one.")
+    models = [child for child in children if _is_model(child)]
+    soups = [child for child in models if (child / RECIPE).is_file() or stage_of(child) == "soup"]
+    if 0 < len(soups) < len(models):  # usually earlier soups of these same members
+        say(f"Skipping the soups in {folder}: {', '.join(soup.name for soup in soups)}.")
+        models = [child for child in models if child not in soups]
+    return list(map(str, models))
+
+
+def _is_model(path: Path) -> bool:
+    return is_run(path) or any((path / part / "config.json").is_file() for part in (".", *PART_FOLDERS))
+
+
+def _natural_order(name: str) -> list[str | int]:
+    """checkpoint-500 comes before checkpoint-1000."""
+    return [int(piece) if piece.isdecimal() else piece for piece in re.split(r"(\d+)", name)]
+
+
+def _open_model(title: str, folder: str, files: list[Path] | None = None) -> Model:
+    config = load_any_config(folder)
+    if getattr(config, "quantization_config", None):
+        raise InputError(f"{title} is quantised. Merge the models that it was made from.")
+    return Model(title, folder, config, files or weight_files(folder))
+
+
+def _finished_model(run: Path) -> str:
+    """A fine-tuning checkpoint has only weights. The finished run's model has the config and the tokenizer."""
+    if not (summary := RunFolder(run).summary):
+        raise InputError(f"The checkpoints of {run} can be merged once that run is finished.")
+    if kind_spec(summary["kind"]).has_scale:
+        raise InputError(f"The checkpoints of {run} predict standard scores, and not your units. Merge finished runs.")
+    if (run / TASK_MODEL / TASK_HEADS_RECORD).is_file():
+        raise InputError(f"The checkpoints of {run} have a head that transformers lacks. Merge finished runs.")
+    return str(run / TASK_MODEL)
 
 
 def _generator_of(model: str) -> Path | None:
-    """A soup has it within, and a run or an export beside its encoder."""
+    """A soup has it inside, and a run or an export beside its encoder."""
     if config := model_file(model, f"{GENERATOR}/config.json"):
-        model_file(model, f"{GENERATOR}/{WEIGHTS}")  # from the hub, it arrives beside the config
+        model_file(model, f"{GENERATOR}/model.safetensors")  # from the hub, it arrives beside the config
         return config.parent
     folder = Path(model).resolve()
     beside = folder.parent / GENERATOR
     return beside if folder.name == "encoder" and (beside / "config.json").is_file() else None
 
 
-def _finetuned_checkpoint(run: Path) -> str:
-    """Such a checkpoint has only weights. The finished run has the rest."""
-    if not (summary := RunFolder(run).summary):
-        raise InputError(f"The checkpoints of {run} can be merged once that run is finished.")
-    if summary["kind"] == "regression":
-        raise InputError(f"The checkpoints of {run} predict standard scores, and not your units. Merge finished runs.")
-    return str(run / TASK_MODEL)
+def _read_heads(folder: str, record_name: str, weights_name: str) -> Heads | None:
+    if not (record := model_file(folder, record_name)):
+        return None
+    if not (weights := model_file(folder, weights_name)):
+        raise DamagedFileError(f"{folder} has {record_name} and no {weights_name}.")
+    return Heads(read_versioned_json(record, RECORD_FORMAT), weights)
+
+
+def _read_task_heads(folder: str) -> Heads | None:
+    if heads := _read_heads(folder, TASK_HEADS_RECORD, TASK_HEADS_WEIGHTS):
+        described = heads.record.get("heads")
+        if not (isinstance(described, dict) and all(map(_describes_a_task, described.values()))):
+            raise DamagedFileError(f"{TASK_HEADS_RECORD} of {folder} is damaged.")
+    return heads
+
+
+def _read_task(folder: str) -> dict[str, Any] | None:
+    if not (path := model_file(folder, TASK_RECORD)):
+        return None
+    record = read_versioned_json(path, RECORD_FORMAT)
+    if not (_describes_a_task(record) and isinstance(record.get("parent"), dict)):
+        raise DamagedFileError(f"{path} is damaged.")
+    return record
+
+
+def _describes_a_task(record: Any) -> bool:
+    match record:
+        case {"task": {"kind": str()}, "usage": dict()}:
+            return True
+    return False

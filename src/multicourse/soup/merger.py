@@ -2,133 +2,193 @@
 
 import copy
 from collections.abc import Sequence
+from functools import reduce
+from operator import or_
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 import torch
+from safetensors.torch import save_file
 
 from multicourse.console import say, warn
 from multicourse.errors import InputError, first_line
+from multicourse.finetune.model.heads import read_trained_on
+from multicourse.finetune.task.leakage import NOTHING
 from multicourse.io.atomic import write_json
-from multicourse.models.loading import HEADS_RECORD, HEADS_WEIGHTS, TASK_RECORD, quiet_transformers
-from multicourse.soup import checks as agreement
-from multicourse.soup.members import GENERATOR, Member, Model
+from multicourse.models.loading import (
+    HEADS_RECORD,
+    HEADS_WEIGHTS,
+    TASK_HEADS_RECORD,
+    TASK_HEADS_WEIGHTS,
+    TASK_RECORD,
+    quiet_transformers,
+)
+from multicourse.soup import checks
+from multicourse.soup.members import GENERATOR, RECORD_FORMAT, Heads, Member, Model
 from multicourse.soup.scorers.base import Gradients
-from multicourse.soup.tensors import WEIGHTS, ParameterLayout, TensorMerger, Tensors
+from multicourse.soup.tensors import WEIGHTS, ParameterLayout, TensorMerger, TensorReader
+
+Record = dict[str, Any]
 
 
 class ModelMerger:
+    """Making one checks the members. A part other than the encoder is None if the soup leaves it out."""
+
     def __init__(self, members: Sequence[Member], *, encoder_only: bool) -> None:
         self.members, models = members, [member.model for member in members]
-        self.body_only = encoder_only or not agreement.have_same_head(models)
-        agreement.require_same_design(models, body_only=self.body_only)
+        self.body_only = encoder_only or not checks.have_same_head(models)
+        checks.require_same_design(models, body_only=self.body_only)
         if not self.body_only:
-            agreement.require_same_labels(models)
-            agreement.require_same_kind(members)
-        self.tokenizer = agreement.common_tokenizer(models)
-        self.model = _blend(models, self.body_only)
-        self.generator = None if encoder_only else self._generators()
-        self.heads = None if encoder_only else self._heads()
-        self.warnings = agreement.doubts_about_origin(members, self.model.likeness())
-        if not (self.body_only or self.warnings):
-            self.warnings += agreement.doubts_about_heads(members, self.model.likeness(of_heads=True))
-        if self.body_only and not encoder_only:
+            checks.require_same_labels(members)
+            checks.require_same_kind(members)
+        self.tokenizer = checks.common_tokenizer(models)
+        self.model = _model_merger(models, body_only=self.body_only)
+        checks.require_common_start(members, self.model.body_correlations())
+        checks.require_related_heads(members, self.model.head_correlations())
+        self.trained_on = reduce(or_, (read_trained_on(model.folder) for model in models))
+
+        self.warnings: list[str] = []
+        self.generator = self.detection_heads = self.task_heads = None
+        if encoder_only:
+            return
+        self.generator = self._generator()
+        self.detection_heads = self._detection_heads()
+        self.task_heads = self._task_heads()
+        if self.body_only or (self.task_heads is None and any(member.task_heads for member in members)):
             self.warnings.append("The members have different heads, so the soup is an encoder without one.")
-        elif self.model.left_out and not encoder_only:
+            warn(self.warnings[-1])
+        elif self.model.left_out:
             say(f"Left out, as not all members have them: {', '.join(self.model.left_out[:6])}.")
-        if any(member.has_task_heads for member in members) and not encoder_only:
-            self.warnings.append(
-                "The heads that lie beside the encoders are not merged, so the soup needs fine-tuning, and "
-                "`fewshot` needs --unseen-by to leave out the classes that they were trained on."
-            )
-        for warning in self.warnings:
-            warn(warning)
 
     def write(self, folder: Path, weights: Sequence[float], dtype: torch.dtype | None) -> None:
-        """A Hugging Face folder. Without a `dtype`, it has the members' own."""
+        """Write a Hugging Face folder. Without a `dtype`, it has the members' type."""
         first = self.members[0]
         self._write_model(folder, first.model, self.model, weights, dtype)
         if self.generator and first.generator:
             self._write_model(folder / GENERATOR, first.generator, self.generator, weights, dtype)
-        if self.heads and first.heads:
-            self.heads.write(folder / HEADS_WEIGHTS, weights, torch.float32)
-            write_json(folder / HEADS_RECORD, first.heads[0])
-        if task := self._task(weights):
-            write_json(folder / TASK_RECORD, task)
+        if self.detection_heads and first.detection_heads:
+            self.detection_heads.write(folder / HEADS_WEIGHTS, weights, torch.float32)
+            write_json(folder / HEADS_RECORD, first.detection_heads.record)
+        tasks = [(member.task, weight) for member, weight in zip(self.members, weights, strict=True) if member.task]
+        if tasks and not self.body_only:
+            write_json(folder / TASK_RECORD, _merged_task(tasks))
+        self._write_task_heads(folder, weights)
+        if self.trained_on != NOTHING:
+            self.trained_on.write(folder)
 
     def check_unused(self, weights: Sequence[float]) -> None:
         """Merging finds the values that are not finite, but does not read a member of weight 0."""
         for member, weight in zip(self.model.members, weights, strict=True):
             if not weight:
-                self.model.require_finite(member, self.model.keys)
+                member.require_finite(self.model.keys)
 
-    def slopes(self, gradients: Gradients) -> np.ndarray:
-        """A loss's derivative by each member's weight."""
-        blends = {"model": self.model, "heads": self.heads}
+    def weight_gradient(self, gradients: Gradients) -> np.ndarray:
+        """From a loss's gradient by the soup's parameters, its gradient by the members' weights."""
+        parts = {"model": self.model, "detection_heads": self.detection_heads, "task_heads": self.task_heads}
         return np.sum(
-            [blend.slopes(gradients[part]) for part, blend in blends.items() if blend and part in gradients], 0
+            [part.weight_gradient(gradients[name]) for name, part in parts.items() if part and name in gradients], 0
         )
 
+    def _generator(self) -> TensorMerger | None:
+        """The encoders make a soup even if their generators do not."""
+        generators = [member.generator for member in self.members if member.generator]
+        if not generators:
+            return None
+        try:
+            if len(generators) < len(self.members):
+                raise InputError("Not all members have one.")
+            checks.require_same_design(generators, body_only=False)
+            merger = _model_merger(generators, body_only=False)
+            if min(merger.body_correlations()) < checks.RELATED:
+                raise InputError("The members' generators share no starting point.")
+        except InputError as error:
+            say(f"The soup has no generator. {error}")
+            return None
+        return merger
+
+    def _detection_heads(self) -> TensorMerger | None:
+        heads = [member.detection_heads for member in self.members if member.detection_heads]
+        if len(heads) == len(self.members) and all(head.record == heads[0].record for head in heads):
+            merger = self._heads_merger(heads)
+            if min(merger.head_correlations()) >= checks.RELATED:
+                return merger
+        if heads:
+            say("The soup has no detection heads, as the members' heads differ in their courses or their start.")
+        return None
+
+    def _task_heads(self) -> TensorMerger | None:
+        heads = [member.task_heads for member in self.members if member.task_heads]
+        if len(heads) < len(self.members) or any(_purpose(head) != _purpose(heads[0]) for head in heads):
+            return None
+        merger = self._heads_merger(heads)
+        forms = {head.get("form") for head in heads[0].record["heads"].values()}
+        if forms != {"mean"}:  # that form starts at zero, whatever the seed
+            checks.require_related_heads(self.members, merger.head_correlations())
+        return merger
+
+    def _heads_merger(self, heads: Sequence[Heads]) -> TensorMerger:
+        titles = (f"a head of {member.model.title}" for member in self.members)
+        return TensorMerger([TensorReader(title, [head.weights]) for title, head in zip(titles, heads, strict=True)])
+
     def _write_model(
-        self, folder: Path, first: Model, blend: TensorMerger, weights: Sequence[float], dtype: torch.dtype | None
+        self, folder: Path, first: Model, merger: TensorMerger, weights: Sequence[float], dtype: torch.dtype | None
     ) -> None:
         folder.mkdir(exist_ok=True)
         config = copy.deepcopy(first.config)
-        config.dtype = dtype or blend.dtype
-        if self.body_only and blend is self.model:
-            config.architectures, config.problem_type = [blend.anatomy.body_class], None
+        config.dtype = dtype or merger.dtype
+        if merger.body_only:
+            config.architectures, config.problem_type = [merger.layout.body_class], None
             config.id2label, config.label2id = {0: "LABEL_0", 1: "LABEL_1"}, {"LABEL_0": 0, "LABEL_1": 1}
-        blend.write(folder / WEIGHTS, weights, config.dtype)
+        merger.write(folder / WEIGHTS, weights, config.dtype)
         with quiet_transformers():
             config.save_pretrained(folder)
-            if self.tokenizer is not None:
-                self.tokenizer.save_pretrained(folder)
+            self.tokenizer.save_pretrained(folder)
 
-    def _generators(self) -> TensorMerger | None:
-        generators = [member.generator for member in self.members if member.generator]
-        if len(generators) < len(self.members):
-            return self._left_out("generator", len(generators), "not all members have one")
-        try:
-            agreement.require_same_design(generators, body_only=False)
-            return _blend(generators, body_only=False)
-        except InputError as error:  # the encoders may still make a soup
-            return self._left_out("generator", len(generators), str(error).rstrip("."))
-
-    def _heads(self) -> TensorMerger | None:
-        found = [(member, *member.heads) for member in self.members if member.heads]
-        if len(found) < len(self.members) or any(record != found[0][1] for _, record, _ in found):
-            return self._left_out("detection heads", len(found), "not all members have the same")
-        return TensorMerger(
-            [Tensors(f"a head of {member.model.owner}", [file], ParameterLayout()) for member, _, file in found]
-        )
-
-    def _left_out(self, part: str, owners: int, reason: str) -> TensorMerger | None:
-        if owners:
-            say(f"The soup has no {part}: {reason}.")
-        return None
-
-    def _task(self, weights: Sequence[float]) -> dict[str, Any] | None:
-        """The heaviest member's. A no-answer score is linear in the logits, so thresholds are averaged."""
-        tasks = [(member.task, weight) for member, weight in zip(self.members, weights, strict=True) if member.task]
-        if self.body_only or not tasks:
-            return None
-        task = copy.deepcopy(max(tasks, key=lambda pair: pair[1])[0])
-        thresholds = [(own["usage"].get("threshold"), weight) for own, weight in tasks if weight]
-        if known := [pair for pair in thresholds if pair[0] is not None]:
-            task["usage"]["threshold"] = fmean(*zip(*known, strict=True))
-        return task
+    def _write_task_heads(self, folder: Path, weights: Sequence[float]) -> None:
+        """The classes that any member has seen are recorded even if the heads are left out."""
+        records = [member.task_heads.record for member in self.members if member.task_heads]
+        seen = list(dict.fromkeys(name for record in records for name in record.get("seen_classes", [])))
+        if self.task_heads:
+            self.task_heads.write(folder / TASK_HEADS_WEIGHTS, weights, torch.float32)
+            pairs = list(zip(records, weights, strict=True))
+            heads = {
+                name: _merged_task([(record["heads"][name], weight) for record, weight in pairs])
+                for name in records[0]["heads"]
+            }
+            write_json(folder / TASK_HEADS_RECORD, records[0] | {"heads": heads, "seen_classes": seen})
+        elif seen:
+            save_file({}, folder / TASK_HEADS_WEIGHTS)
+            write_json(folder / TASK_HEADS_RECORD, {"format": RECORD_FORMAT, "heads": {}, "seen_classes": seen})
 
 
-def _blend(models: Sequence[Model], body_only: bool) -> TensorMerger:
-    anatomies: dict[tuple[str, ...], ParameterLayout] = {}
-    tensors = []
+def _model_merger(models: Sequence[Model], *, body_only: bool) -> TensorMerger:
+    layouts: dict[tuple[str, ...], ParameterLayout] = {}
+    readers = []
     for model in models:
-        if (head := tuple(model.config.architectures or ())) not in anatomies:
+        if (architecture := tuple(model.config.architectures or ())) not in layouts:
             try:
-                anatomies[head] = ParameterLayout.from_config(model.config)
+                layouts[architecture] = ParameterLayout.from_config(model.config)
             except (ValueError, TypeError, KeyError, ImportError) as error:
-                raise InputError(f"The config of {model.owner} makes no model: {first_line(error)}") from error
-        tensors.append(Tensors(model.owner, model.files, anatomies[head]))
-    return TensorMerger(tensors, body_only=body_only)
+                raise InputError(f"The config of {model.title} makes no model: {first_line(error)}") from error
+        readers.append(TensorReader(model.title, model.files, layouts[architecture]))
+    return TensorMerger(readers, body_only=body_only)
+
+
+def _purpose(heads: Heads) -> tuple[Record, Record | None]:
+    """What must be equal for heads to be averaged: each one's form, kind and labels, and any inner loop."""
+    by_task = {
+        name: (head.get("form"), head["task"]["kind"], head["task"].get("labels"))
+        for name, head in heads.record["heads"].items()
+    }
+    return by_task, heads.record.get("episodes")
+
+
+def _merged_task(tasks: Sequence[tuple[Record, float]]) -> Record:
+    """The heaviest member's record. A no-answer score is linear in the logits, so its thresholds are averaged."""
+    merged = copy.deepcopy(max(tasks, key=lambda pair: pair[1])[0])
+    thresholds = [(task["usage"].get("threshold"), weight) for task, weight in tasks if weight]
+    if known := [pair for pair in thresholds if pair[0] is not None]:
+        merged["usage"]["threshold"] = fmean(*zip(*known, strict=True))
+    return merged

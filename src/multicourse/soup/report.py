@@ -1,4 +1,4 @@
-"""A soup's recipe and scores in words: for the terminal, and as its model card."""
+"""A soup's recipe and scores for people: in the terminal, as its model card, and as a plot."""
 
 import re
 import warnings
@@ -9,7 +9,11 @@ from typing import Any
 from multicourse.config.settings import flag
 from multicourse.console import printable, table
 
-Recipe = Mapping[str, Any]
+Recipe = Mapping[str, Any]  # the content of soup.json
+
+PLOT = "scores.png"
+MEMBER_COLOUR, SOUP_COLOUR = "#0072b2", "#d55e00"
+LONGEST_NAME, TALLEST = 48, 60  # characters, and inches
 
 CARD = """\
 ---
@@ -44,7 +48,8 @@ def show_soup(recipe: Recipe) -> None:
     print(table(member_rows(recipe)))
     for line in verdict_lines(recipe):
         print(printable(line))
-    print(printable(f"The soup is in {recipe['out']}" + f", with its scores drawn in {PLOT}" * bool(recipe["scores"])))
+    plot = f", with its scores drawn in {PLOT}" if recipe["scores"] else ""
+    print(printable(f"The soup is in {recipe['out']}{plot}"))
 
 
 def model_card(recipe: Recipe, config: Any) -> str:
@@ -78,27 +83,34 @@ def member_rows(recipe: Recipe) -> list[list[str]]:
     splits = list(scores["examples"]) if scores else []
     rows = [["member", "weight", *splits]]
     for member in recipe["members"]:
-        rows.append([member["name"], f"{member['weight']:.4f}", *(f"{member['scores'][own]:.4f}" for own in splits)])
-    return rows + ([["the soup", "", *(f"{scores['soup'][split]:.4f}" for split in splits)]] if scores else [])
+        figures = [member["weight"], *(member["scores"][split] for split in splits)]
+        rows.append([member["name"], *(f"{figure:.4f}" for figure in figures)])
+    if scores:
+        rows.append(["the soup", "", *(f"{scores['soup'][split]:.4f}" for split in splits)])
+    return rows
 
 
 def verdict_lines(recipe: Recipe) -> list[str]:
     if not (scores := recipe["scores"]):
         return []
     split, name = scores["compared_on"], scores["best_member"]
-    own = scores["soup"][split]
-    theirs = next(member["scores"][split] for member in recipe["members"] if member["name"] == name)
-    digits = next((digits for digits in range(4, 9) if f"{own:.{digits}f}" != f"{theirs:.{digits}f}"), 4)
-    figures = f"{name} scores {theirs:.{digits}f}, and the soup {own:.{digits}f}"
+    soup = scores["soup"][split]
+    best = next(member["scores"][split] for member in recipe["members"] if member["name"] == name)
+    digits = next((digits for digits in range(4, 9) if f"{soup:.{digits}f}" != f"{best:.{digits}f}"), 4)
+    figures = f"{name} scores {best:.{digits}f}, and the soup {soup:.{digits}f}"
     verdicts = {
         "soup": f"The soup beats its best member: {figures}.",
         "member": f"The best member wins: {figures}.",
         "tie": f"The best member is as good as the soup: {figures}.",
     }
     sizes = " and ".join(f"{count:,} for {name}" for name, count in scores["examples"].items())
-    measure = f"Scores are {scores['measure']}{' (lower is better)' * scores['lower_is_better']}. Examples: {sizes}."
-    flattered = " A recipe that was chosen on these same examples is flattered." * (split == "choosing")
-    lines = [measure + flattered, verdicts[scores["winner"]]]
+    direction = " (lower is better)" if scores["lower_is_better"] else ""
+    measure = f"Scores are {scores['measure']}{direction}. Examples: {sizes}."
+    if left_out := scores.get("left_out"):
+        measure += f" {left_out:,} more were left out, as a member was trained on them."
+    if split == "choosing" and recipe["method"] != "uniform":
+        measure += " A recipe that was chosen on these same examples is flattered."
+    lines = [measure, verdicts[scores["winner"]]]
     if len(kept := [member["name"] for member in recipe["members"] if member["weight"]]) == 1:
         lines.append(f"The soup is a copy of {kept[0]}, and of no other member.")
     return lines
@@ -109,12 +121,7 @@ def _escaped(text: str) -> str:
     return re.sub(r"([\\`*_\[\]<>|&])", r"\\\1", printable(text).replace("\n", " "))
 
 
-PLOT = "scores.png"
-MEMBER_COLOUR, SOUP_COLOUR = "#0072b2", "#d55e00"
-LONGEST_NAME, TALLEST = 48, 60  # characters, and inches
-
-
-def plot_scores(recipe: Mapping[str, Any], path: Path) -> None:
+def plot_scores(recipe: Recipe, path: Path) -> None:
     """Dots and not bars, since the differences are far smaller than the scores."""
     from matplotlib.figure import Figure
 

@@ -1,9 +1,9 @@
-"""Choosing a soup's weights by score, and scoring it beside its members."""
+"""Choosing a soup's weights by score, and scoring the soup beside its members."""
 
+import json
 import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +12,12 @@ import torch
 
 from multicourse.console import say
 from multicourse.errors import MulticourseError
+from multicourse.io.atomic import write_json
 from multicourse.soup.merger import ModelMerger
 from multicourse.soup.scorers.base import Scorer, Split
 from multicourse.soup.settings import MergeSettings
 
-Weights = list[float]  # they add up to 1
+Weights = list[float]  # one for each member. They add up to 1
 
 
 def in_proportion(sizes: Sequence[float]) -> Weights:
@@ -26,7 +27,9 @@ def in_proportion(sizes: Sequence[float]) -> Weights:
 
 def by_score(scores: Sequence[float], temperature: float) -> Weights:
     """A softmax of standard scores. Shares of the scores themselves would be all but uniform, or negative."""
-    return _softmax((np.array(scores) - max(scores)) / (np.std(scores) or 1) / temperature).tolist()
+    from scipy.special import softmax
+
+    return softmax((np.array(scores) - max(scores)) / (np.std(scores) or 1) / temperature).tolist()
 
 
 def greedy(scores: Sequence[float], score_of: Callable[[Weights], float]) -> Weights:
@@ -44,89 +47,100 @@ def greedy(scores: Sequence[float], score_of: Callable[[Weights], float]) -> Wei
 
 
 def learned(count: int, loss_of: Callable[[Weights], tuple[float, np.ndarray]], passes: int) -> Weights:
-    """Softmax weights, fitted by L-BFGS from the uniform soup. `loss_of` also gives its derivative by each weight."""
+    """Softmax weights, fitted by L-BFGS from the uniform soup. `loss_of` also gives its gradient by the weights."""
     from scipy.optimize import minimize
+    from scipy.special import softmax
 
     tried: list[tuple[float, Weights]] = []
 
     def objective(logits: np.ndarray) -> tuple[float, np.ndarray]:
-        if len(tried) == passes:  # SciPy's own limit is not kept within a line search
-            raise _EnoughError
-        weights = _softmax(logits)
-        loss, slopes = loss_of(weights.tolist())
+        if len(tried) == passes:  # SciPy's limit is not kept within a line search
+            raise _OutOfPassesError
+        weights = softmax(logits)
+        loss, gradient = loss_of(weights.tolist())
         tried.append((loss, weights.tolist()))
         unit = tried[0][0] or 1  # the tolerances then hold for a loss of any size
-        return loss / unit, weights * (slopes - weights @ slopes) / unit
+        return loss / unit, weights * (gradient - weights @ gradient) / unit
 
-    with suppress(_EnoughError):
+    with suppress(_OutOfPassesError):
         minimize(objective, np.zeros(count), jac=True, method="L-BFGS-B", options={"ftol": 1e-7, "gtol": 1e-8})
     return min(tried, key=lambda trial: trial[0])[1]
 
 
-class _EnoughError(Exception):
+class _OutOfPassesError(Exception):
     pass
 
 
-def _softmax(logits: np.ndarray) -> np.ndarray:
-    sizes = np.exp(logits - logits.max())
-    return sizes / sizes.sum()
-
-
-@dataclass
 class WeightSearch:
-    """Each trial is written to `scratch` as a real model, so what is scored is what a user would load."""
+    """Making one scores the members. Each trial is written out as a model, so what is scored is what a user loads.
 
-    merger: ModelMerger
-    scorer: Scorer
-    scratch: Path
-    of_members: list[dict[Split, float]] = field(init=False)
+    Every trial's result is saved to `log`. The methods are deterministic, so a resumed search replays those results.
+    """
 
-    def __post_init__(self) -> None:
-        self.of_members = []
-        for number, member in enumerate(self.merger.members):
-            alone = [float(other == number) for other in range(len(self.merger.members))]
-            self.of_members.append(self._scores(self._trial(alone), member.name, list(self.scorer.sizes)))
+    def __init__(self, merger: ModelMerger, scorer: Scorer, trial_folder: Path, log: Path) -> None:
+        self.merger, self.scorer, self._trial_folder, self._log = merger, scorer, trial_folder, log
+        self._results: dict[str, Any] = json.loads(log.read_bytes()) if log.is_file() else {}
+        if self._results:
+            say(f"Resuming after {len(self._results):,} trials.")
+        numbers = range(len(merger.members))
+        self.member_scores = [
+            self._trial_scores([float(other == number) for other in numbers], member.name, list(scorer.sizes))
+            for number, member in enumerate(merger.members)
+        ]
 
     def weights(self, settings: MergeSettings) -> Weights:
-        merits = [self._merit(scores["choosing"]) for scores in self.of_members]
+        scores = [self._ascending(scores["choosing"]) for scores in self.member_scores]
         if settings.method == "weighted":
-            return by_score(merits, settings.temperature)
+            return by_score(scores, settings.temperature)
         if settings.method == "greedy":
-            return greedy(merits, self._merit_of)
-        return learned(len(merits), self._loss_of, settings.passes)
+            return greedy(scores, self._choosing_score)
+        return learned(len(scores), self._loss, settings.passes)
 
     def comparison(self, soup: Path) -> dict[str, Any]:
         """The finished soup beside the best member, on the reporting split if there is one."""
         scorer = self.scorer
         split: Split = "reporting" if "reporting" in scorer.sizes else "choosing"
-        own = self._scores(soup, "the soup", list(scorer.sizes))
-        best = max(range(len(self.of_members)), key=lambda number: self._merit(self.of_members[number][split]))
-        lead = self._merit(own[split]) - self._merit(self.of_members[best][split])
+        soup_scores = self._scores(soup, "the soup", list(scorer.sizes))
+        members = [self._ascending(scores[split]) for scores in self.member_scores]
+        lead = self._ascending(soup_scores[split]) - max(members)
         return {
             "measure": scorer.measure,
             "lower_is_better": scorer.lower_is_better,
             "examples": scorer.sizes,
+            "left_out": scorer.left_out,
             "compared_on": split,
-            "soup": own,
-            "best_member": self.merger.members[best].name,
+            "soup": soup_scores,
+            "best_member": self.merger.members[members.index(max(members))].name,
             "winner": "soup" if lead > 0 else "member" if lead < 0 else "tie",
         }
 
-    def _merit(self, score: float) -> float:
+    def _ascending(self, score: float) -> float:
+        """The methods take higher to be better."""
         return -score if self.scorer.lower_is_better else score
 
-    def _merit_of(self, weights: Weights) -> float:
-        name = f"a soup of {sum(map(bool, weights))}"
-        return self._merit(self._scores(self._trial(weights), name, ["choosing"])["choosing"])
+    def _choosing_score(self, weights: Weights) -> float:
+        name = f"a soup of {np.count_nonzero(weights)}"
+        return self._ascending(self._trial_scores(weights, name, ["choosing"])["choosing"])
 
-    def _loss_of(self, weights: Weights) -> tuple[float, np.ndarray]:
-        loss, gradients = self.scorer.gradient(self._trial(weights))
-        say(f"  fitting the weights: loss {loss:.6g}")
-        return _finite(loss, "A trial soup's loss"), self.merger.slopes(gradients)
+    def _trial_scores(self, weights: Weights, name: str, splits: list[Split]) -> dict[Split, float]:
+        return self._trial("scores", weights, lambda model: self._scores(model, name, splits))
 
-    def _trial(self, weights: Weights) -> Path:
-        self.merger.write(self.scratch, weights, torch.float32)
-        return self.scratch
+    def _loss(self, weights: Weights) -> tuple[float, np.ndarray]:
+        def measure(model: Path) -> tuple[float, list[float]]:
+            loss, gradients = self.scorer.gradient(model)
+            say(f"  fitting the weights: loss {loss:.6g}")
+            return _finite(loss, "A trial soup's loss"), self.merger.weight_gradient(gradients).tolist()
+
+        loss, gradient = self._trial("loss", weights, measure)
+        return loss, np.array(gradient)
+
+    def _trial(self, kind: str, weights: Weights, measure: Callable[[Path], Any]) -> Any:
+        key = f"{kind} { {number: weight for number, weight in enumerate(weights) if weight} }"
+        if key not in self._results:
+            self.merger.write(self._trial_folder, weights, torch.float32)
+            self._results[key] = measure(self._trial_folder)
+            write_json(self._log, self._results)
+        return self._results[key]
 
     def _scores(self, model: Path, name: str, splits: list[Split]) -> dict[Split, float]:
         scores = self.scorer.scores(model, splits)

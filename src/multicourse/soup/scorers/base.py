@@ -1,21 +1,30 @@
-"""What a stage hands to a soup, which needs to know how good a model folder is."""
+"""What a soup needs of a scorer: how good a model folder is, and a gradient to fit the weights by."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal
 
 from torch import Tensor, nn
 
+from multicourse.train.hardware import choose_precision, local_device
+
 Split = Literal["choosing", "reporting"]
-Gradients = dict[str, dict[str, Tensor]]  # under "model" and "heads", by parameter name
+Gradients = dict[str, dict[str, Tensor]]  # for "model", "detection_heads" and "task_heads", by parameter name
 
 
 class Scorer(ABC):
-    """Holds fixed data in two splits. One chooses the recipe, and the other tells how well that went."""
+    """Holds fixed data in two splits. One chooses the weights, and the other tells how well that went."""
 
     measure: str  # what a score is, in a few words
-    lower_is_better: bool = False
+    lower_is_better: bool
     sizes: dict[Split, int]  # the examples in each split. The reporting one may be missing
+    fingerprint: str  # of the data, so that saved scores are not mixed with those on other data
+    left_out = 0  # examples that a member was trained on
+
+    def __init__(self, precision: str) -> None:
+        self.device = local_device()
+        self.precision = choose_precision(precision, self.device)
 
     @abstractmethod
     def scores(self, model: Path, splits: list[Split]) -> dict[Split, float]: ...
@@ -25,6 +34,5 @@ class Scorer(ABC):
         """A loss on the choosing split, and its gradient."""
 
 
-def gradients_of(module: nn.Module, leave_out: set[str] | None = None) -> dict[str, Tensor]:
-    parameters = ((name, weight) for name, weight in module.named_parameters() if name not in (leave_out or ()))
-    return {name: weight.grad.cpu() for name, weight in parameters if weight.grad is not None}
+def gradients_of(parameters: Iterable[tuple[str, nn.Parameter]], prefix: str = "") -> dict[str, Tensor]:
+    return {prefix + name: parameter.grad.cpu() for name, parameter in parameters if parameter.grad is not None}

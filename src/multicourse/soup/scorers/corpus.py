@@ -5,20 +5,18 @@ the uniform soup's generator, and every model gets that same test.
 """
 
 import math
-from abc import abstractmethod
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 from transformers import AutoModel, AutoModelForMaskedLM
 
 from multicourse.courses.curriculum import BUILT_IN
-from multicourse.courses.losses import detection_loss
 from multicourse.courses.sequences import Sequences
 from multicourse.errors import InputError
 from multicourse.models.loading import HEADS_RECORD, load_config, load_model
@@ -31,34 +29,167 @@ from multicourse.pretrain.start import StartModels, networks_for
 from multicourse.pretrain.step import course_losses
 from multicourse.runs.folder import CONFIG, RunFolder
 from multicourse.soup.scorers.base import Gradients, Scorer, Split, gradients_of
-from multicourse.train.hardware import autocast, choose_precision, emulated_matmul, keep_freed_memory, local_device
+from multicourse.train.hardware import autocast, emulated_matmul, keep_freed_memory
 from multicourse.train.layout import MICRO_BATCH_TOKENS
 from multicourse.train.stage import moved
 
 USUAL_SAMPLE, USUAL_LENGTH = 1024, 128
 
-Parts = dict[str, nn.Module]
+Parts = dict[str, nn.Module]  # under the names that `Gradients` has
 
 
 @dataclass(frozen=True)
-class Question:
-    """Some rows of one course's test. All tensors are [rows, length]."""
+class EvalBatch:
+    """Corrupted text for one course. All tensors are [rows, length]."""
 
     course: str
     text: Sequences
-    answers: Tensor  # whether a token was tampered with, or the token that was masked
-    marked: Tensor  # bool: the positions that count
+    labels: Tensor  # whether a token was tampered with, or the token that was masked
+    scored: Tensor  # bool: the positions that count
 
-    def rows(self, rows: slice) -> "Question":
-        return Question(self.course, self.text[rows], self.answers[rows], self.marked[rows])
+    def __getitem__(self, rows: slice) -> "EvalBatch":
+        return EvalBatch(self.course, self.text[rows], self.labels[rows], self.scored[rows])
+
+
+class Objective(Protocol):
+    """What the members are tested on."""
+
+    metric: str
+    measures: tuple[str, str]  # in words: by that metric, and by the loss
+
+    def corrupt(self, stage: Pretraining, batch: Any) -> list[EvalBatch]: ...
+
+    def load(self, model: Path) -> Parts: ...
+
+    def run(self, parts: Any, batch: EvalBatch) -> tuple[Tensor, Tensor]:
+        """The sum of the scored tokens' losses, and a prediction for each."""
+
+    def score(self, predictions: Tensor, labels: Tensor) -> float: ...
+
+
+class Detection:
+    metric = "auc"
+    measures = "the courses' mean AUC on held-out text", "the courses' mean detection loss on held-out text"
+
+    def corrupt(self, stage: Pretraining, batch: Any) -> list[EvalBatch]:
+        step = course_losses(stage.model, batch)
+        return [
+            EvalBatch(
+                name,
+                view.corruption.text.with_ids(step.generated.filled[name]),
+                step.detected.notebooks[name].tampered,
+                view.scored,
+            )
+            for name, view in batch.views.items()
+        ]
+
+    def load(self, model: Path) -> Parts:
+        return {"model": load_model(AutoModel, str(model))[0], "detection_heads": DetectionHeads.load(model)}
+
+    def run(self, parts: Any, batch: EvalBatch) -> tuple[Tensor, Tensor]:
+        states = encode_packed(parts["model"], batch.text.ids, batch.text.documents)
+        logits = parts["detection_heads"].head_for(batch.course)(states)[batch.scored].float()
+        labels = batch.labels[batch.scored].float()
+        return nn.functional.binary_cross_entropy_with_logits(logits, labels, reduction="sum"), logits
+
+    def score(self, predictions: Tensor, labels: Tensor) -> float:
+        """Exact, since members may differ by less than the bins of the logged AUC."""
+        from sklearn.metrics import roc_auc_score
+
+        return float(roc_auc_score(labels, predictions)) if predictions.isfinite().all() else math.nan
+
+
+class MaskFilling:
+    metric = "accuracy"
+    measures = "the accuracy at masks in held-out text", "the loss at masks in held-out text"
+
+    def corrupt(self, stage: Pretraining, batch: Any) -> list[EvalBatch]:
+        masked = batch.views["rtd"].corruption
+        return [EvalBatch("mlm", masked.text, masked.original, masked.chosen)]
+
+    def load(self, model: Path) -> Parts:
+        return {"model": load_model(AutoModelForMaskedLM, str(model))[0]}
+
+    def run(self, parts: Any, batch: EvalBatch) -> tuple[Tensor, Tensor]:
+        states = encode_packed(parts["model"].base_model, batch.text.ids, batch.text.documents)
+        logits = vocabulary_logits(parts["model"], states[batch.scored]).float()
+        return nn.functional.cross_entropy(logits, batch.labels[batch.scored], reduction="sum"), logits.argmax(dim=1)
+
+    def score(self, predictions: Tensor, labels: Tensor) -> float:
+        return float((predictions == labels).double().mean())
+
+
+class CorpusScorer(Scorer):
+    def __init__(
+        self, objective: Objective, stage: Pretraining, fingerprint: str, *, by_loss: bool, report_share: float
+    ) -> None:
+        super().__init__(stage.settings.precision)
+        self._objective, self.fingerprint = objective, fingerprint
+        self.lower_is_better, self.measure = by_loss, objective.measures[by_loss]
+        if self.device.type == "cpu":
+            keep_freed_memory()
+        stage.model.eval().to(self.device)
+        size = max(MICRO_BATCH_TOKENS[self.device.type] // stage.settings.seq_len, 1)
+        with torch.no_grad():
+            groups = [
+                objective.corrupt(stage, moved(batch, self.device)) for batch in stage.held_out_batches(size, 0, 1)
+            ]
+        total = sum(len(group[0].text) for group in groups)
+        if total < 2:
+            raise InputError("The corpus holds out too little text to score on. Give a larger --corpus, or --unseen.")
+        # Rounded so that a split that is wanted has a row.
+        choosing = math.ceil((1 - report_share) * (total - 1)) if report_share else total
+        self.sizes = {"choosing": choosing, "reporting": total - choosing} if report_share else {"choosing": total}
+        self._batches: dict[Split, list[EvalBatch]] = {"choosing": [], "reporting": []}
+        for number, group in enumerate(groups):
+            cut = max(choosing - number * size, 0)
+            for split, rows in zip(self._batches, (slice(cut), slice(cut, None)), strict=True):
+                self._batches[split] += [batch[rows] for batch in group if len(batch[rows].text)]
+
+    @torch.no_grad()
+    def scores(self, model: Path, splits: list[Split]) -> dict[Split, float]:
+        parts = self._load(model)
+        if self.lower_is_better:
+            return {split: sum(map(float, self._losses(parts, split))) for split in splits}
+        return {split: self._score(parts, split) for split in splits}
+
+    def gradient(self, model: Path) -> tuple[float, Gradients]:
+        parts, total = self._load(model), 0.0
+        for loss in self._losses(parts, "choosing"):
+            with emulated_matmul(self.precision, self.device):
+                loss.backward()
+            total += loss.item()
+        return total, {name: gradients_of(part.named_parameters()) for name, part in parts.items()}
+
+    def _score(self, parts: Parts, split: Split) -> float:
+        predictions, labels = defaultdict(list), defaultdict(list)
+        for batch in self._batches[split]:
+            predictions[batch.course].append(self._run(parts, batch)[1].cpu())
+            labels[batch.course].append(batch.labels[batch.scored].cpu())
+        return fmean(self._objective.score(torch.cat(predictions[name]), torch.cat(labels[name])) for name in labels)
+
+    def _losses(self, parts: Parts, split: Split) -> Iterator[Tensor]:
+        """Terms that add up to the mean loss of a token, averaged over the courses."""
+        tokens = Counter[str]()
+        for batch in self._batches[split]:
+            tokens[batch.course] += int(batch.scored.sum())
+        for batch in self._batches[split]:
+            yield self._run(parts, batch)[0] / (max(tokens[batch.course], 1) * len(tokens))
+
+    def _load(self, model: Path) -> Parts:
+        return {name: part.to(self.device).eval() for name, part in self._objective.load(model).items()}
+
+    def _run(self, parts: Parts, batch: EvalBatch) -> tuple[Tensor, Tensor]:
+        with autocast(self.precision, self.device), emulated_matmul(self.precision, self.device):
+            return self._objective.run(parts, batch)
 
 
 def corpus_scorer(
     uniform: Path,
     run: RunFolder | None,
     text: Mapping[str, Any],
-    choosing_share: float,
     *,
+    report_share: float,
     metric: str | None,
     sample: int | None,
     precision: str,
@@ -68,14 +199,14 @@ def corpus_scorer(
     has_heads = (uniform / HEADS_RECORD).is_file() and (uniform / "generator").is_dir()
     taught = DetectionHeads.load(uniform).findings if has_heads else {}
     courses = [course.name for course in BUILT_IN if course.name in taught]
-    scorer = DetectionScorer if courses else MaskScorer
+    objective: Objective = Detection() if courses else MaskFilling()
     if not courses and load_model(AutoModelForMaskedLM, str(uniform))[1]:
         raise InputError(
             "A corpus can score only members that all have detection heads and a generator, or a masked-language-model "
             "head. Score these on labelled data, with --task or --data."
         )
-    if metric not in (None, scorer.usual_metric, "loss"):
-        raise InputError(f"--metric {metric}: on a corpus, these members have {scorer.usual_metric} or loss.")
+    if metric not in (None, objective.metric, "loss"):
+        raise InputError(f"--metric {metric}: on a corpus, these members have {objective.metric} or loss.")
 
     length = min(USUAL_LENGTH, longest_input(load_config(str(uniform))))
     usual = PretrainSettings.load(run.path / CONFIG) if run else PretrainSettings(seq_len=length)
@@ -87,156 +218,9 @@ def corpus_scorer(
     )
     origin = StartModels.load(settings)
     corpus = corpus_of_run(settings, origin.tokenizer, None if "corpus" in text else run)
+    if unseen and run and run.record()["data"]["corpus"] == corpus.fingerprint:
+        raise InputError(f"--unseen: {run.path} was trained on this corpus. Leave out --unseen.")
     sources = [replace(source, held_out=source.train) if unseen else source for source in corpus.sources]
     networks = networks_for(corpus, settings, origin)
-    return scorer(Pretraining(networks, sources, settings), metric == "loss", choosing_share)
-
-
-class CorpusScorer(Scorer):
-    usual_metric: str
-    measures: tuple[str, str]  # by that metric, and by the loss
-
-    def __init__(self, stage: Pretraining, by_loss: bool, choosing_share: float) -> None:
-        settings = stage.settings
-        self.lower_is_better, self.measure = by_loss, self.measures[by_loss]
-        self._device = local_device()
-        self._precision = choose_precision(settings.precision, self._device)
-        if self._device.type == "cpu":
-            keep_freed_memory()
-        stage.model.eval().to(self._device)
-
-        size = max(MICRO_BATCH_TOKENS[self._device.type] // settings.seq_len, 1)
-        with torch.no_grad():
-            batches = [self._set(stage, moved(batch, self._device)) for batch in stage.held_out_batches(size, 0, 1)]
-        total = sum(len(batch[0].text) for batch in batches)
-        if total < 2:
-            raise InputError("The corpus holds out too little text to score on. Give a larger --corpus, or --unseen.")
-        # Rounded so that a split that is wanted has a row.
-        cut = math.ceil(choosing_share * (total - 1)) if choosing_share < 1 else total
-        self._questions: dict[Split, list[Question]] = {"choosing": [], "reporting": []}
-        for number, batch in enumerate(batches):
-            within = max(cut - number * size, 0)
-            for split, rows in zip(self._questions, (slice(within), slice(within, None)), strict=True):
-                self._questions[split] += [own for question in batch if len((own := question.rows(rows)).text)]
-        self.sizes = {split: count for split, count in zip(self._questions, (cut, total - cut), strict=True) if count}
-
-    @torch.no_grad()
-    def scores(self, model: Path, splits: list[Split]) -> dict[Split, float]:
-        parts, scores = self._loaded(model), {}
-        for split in splits:
-            if self.lower_is_better:
-                scores[split] = sum(map(float, self._losses(parts, split)))
-                continue
-            outputs = defaultdict(list)
-            for question in self._questions[split]:
-                outputs[question.course].append(
-                    (self._output(self._run(parts, question)), question.answers[question.marked])
-                )
-            joined = ([torch.cat(side).cpu() for side in zip(*own, strict=True)] for own in outputs.values())
-            scores[split] = fmean(self._score(*own) for own in joined)
-        return scores
-
-    def gradient(self, model: Path) -> tuple[float, Gradients]:
-        parts, total = self._loaded(model), 0.0
-        for loss in self._losses(parts, "choosing"):
-            with emulated_matmul(self._precision, self._device):
-                loss.backward()
-            total += loss.item()
-        return total, {name: gradients_of(part) for name, part in parts.items()}
-
-    def _losses(self, parts: Parts, split: Split) -> Iterator[Tensor]:
-        """Terms that add up to the mean loss of a token, averaged over the courses."""
-        counts: dict[str, int] = defaultdict(int)
-        for question in self._questions[split]:
-            counts[question.course] += int(question.marked.sum())
-        for question in self._questions[split]:
-            loss = self._loss(self._run(parts, question), question.answers[question.marked])
-            yield loss / (max(counts[question.course], 1) * len(counts))
-
-    def _loaded(self, model: Path) -> Parts:
-        return {name: part.to(self._device).eval() for name, part in self._load(model).items()}
-
-    def _run(self, parts: Parts, question: Question) -> Tensor:
-        """The logits of the marked positions."""
-        with autocast(self._precision, self._device), emulated_matmul(self._precision, self._device):
-            return self._logits(parts, question)[question.marked].float()
-
-    @abstractmethod
-    def _set(self, stage: Pretraining, batch: Any) -> list[Question]: ...
-
-    @abstractmethod
-    def _load(self, model: Path) -> Parts: ...
-
-    @abstractmethod
-    def _logits(self, parts: Any, question: Question) -> Tensor: ...
-
-    @abstractmethod
-    def _loss(self, logits: Tensor, answers: Tensor) -> Tensor: ...
-
-    @abstractmethod
-    def _output(self, logits: Tensor) -> Tensor:
-        """The little that `_score` needs."""
-
-    @abstractmethod
-    def _score(self, outputs: Tensor, answers: Tensor) -> float: ...
-
-
-class DetectionScorer(CorpusScorer):
-    usual_metric = "auc"
-    measures = "the courses' mean AUC on held-out text", "the courses' mean detection loss on held-out text"
-
-    def _set(self, stage: Pretraining, batch: Any) -> list[Question]:
-        step = course_losses(stage.model, batch)
-        return [
-            Question(
-                name,
-                own.corruption.text.with_ids(step.generated.filled[name]),
-                step.detected.notebooks[name].tampered,
-                own.scored,
-            )
-            for name, own in batch.views.items()
-        ]
-
-    def _load(self, model: Path) -> Parts:
-        return {"model": load_model(AutoModel, str(model))[0], "heads": DetectionHeads.load(model)}
-
-    def _logits(self, parts: Any, question: Question) -> Tensor:
-        states = encode_packed(parts["model"], question.text.ids, question.text.documents)
-        return parts["heads"].head_for(question.course)(states)
-
-    def _loss(self, logits: Tensor, answers: Tensor) -> Tensor:
-        return detection_loss(logits, answers, torch.ones_like(answers))
-
-    def _output(self, logits: Tensor) -> Tensor:
-        return logits
-
-    def _score(self, outputs: Tensor, answers: Tensor) -> float:
-        """Exact, since members may differ by less than the bins of the logged AUC."""
-        from sklearn.metrics import roc_auc_score
-
-        return float(roc_auc_score(answers, outputs)) if outputs.isfinite().all() else math.nan
-
-
-class MaskScorer(CorpusScorer):
-    usual_metric = "accuracy"
-    measures = "the accuracy at masks in held-out text", "the loss at masks in held-out text"
-
-    def _set(self, stage: Pretraining, batch: Any) -> list[Question]:
-        masked = batch.views["rtd"].corruption
-        return [Question("mlm", masked.text, masked.original, masked.chosen)]
-
-    def _load(self, model: Path) -> Parts:
-        return {"model": load_model(AutoModelForMaskedLM, str(model))[0]}
-
-    def _logits(self, parts: Any, question: Question) -> Tensor:
-        states = encode_packed(parts["model"].base_model, question.text.ids, question.text.documents)
-        return vocabulary_logits(parts["model"], states)
-
-    def _loss(self, logits: Tensor, answers: Tensor) -> Tensor:
-        return nn.functional.cross_entropy(logits, answers, reduction="sum")
-
-    def _output(self, logits: Tensor) -> Tensor:
-        return logits.argmax(dim=1)
-
-    def _score(self, outputs: Tensor, answers: Tensor) -> float:
-        return float((outputs == answers).double().mean())
+    stage = Pretraining(networks, sources, settings)
+    return CorpusScorer(objective, stage, corpus.fingerprint, by_loss=metric == "loss", report_share=report_share)

@@ -2,28 +2,27 @@
 
 import math
 import shutil
+from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import torch
+import xxhash
 from transformers import AutoModel
 
 from multicourse.console import hushed
 from multicourse.errors import InputError
 from multicourse.finetune.data.training_data import read_training_data, with_metric
 from multicourse.finetune.model.export import SourceModel
-from multicourse.finetune.model.networks import has_head
+from multicourse.finetune.model.heads import SavedHeads
+from multicourse.finetune.model.networks import head_parameters
 from multicourse.finetune.model.task_model import (
-    BATCH_TOKENS,
-    KINDS,
     SavedModel,
     TaskModel,
+    has_task_head,
     inference_config,
-    logits_of,
-    unit_batches,
 )
 from multicourse.finetune.predict.evaluate import read_eval_set
 from multicourse.finetune.predict.inference import usage_for
@@ -39,113 +38,82 @@ from multicourse.models.loading import TASK_MODEL, load_any_config, load_model
 from multicourse.runs.folder import RunFolder
 from multicourse.soup.scorers.base import Gradients, Scorer, Split, gradients_of
 from multicourse.train.cluster import Cluster
-from multicourse.train.hardware import autocast, choose_precision, emulated_matmul, local_device
-from multicourse.train.stage import moved
-
-CANDIDATES = 32  # of a query, in the loss of ranking
 
 
-def has_task_head(model: Path) -> bool:
-    config = load_any_config(str(model))
-    return any(has_head(config, kind.head) for kind in KINDS.values())
+def can_predict(model: Path) -> bool:
+    return has_task_head(load_any_config(str(model))) or bool(SavedHeads.read(str(model)).heads)
 
 
 class LabelledScorer(Scorer):
-    def __init__(self, task: Task, examples: Sequence[Example], choosing_share: float, precision: str) -> None:
-        self.task, self.cluster = task, Cluster(local_device())
-        self.precision = choose_precision(precision, self.cluster.device)
+    """Runs each model as a `TaskModel`, as `evaluate` and `predict` do."""
+
+    def __init__(self, task: Task, examples: Sequence[Example], report_share: float, precision: str) -> None:
+        super().__init__(precision)
+        self.task, self.cluster = task, Cluster(self.device)
         data = " ".join(filter(None, [task.title, Path(examples[0].source).name]))
         self.measure, self.lower_is_better = f"{task.scored_by[0]} on {data}", task.scored_by[0] == "rmse"
+        self.fingerprint = _fingerprint(examples)
         choosing, reporting = list(examples), list[Example]()
-        if choosing_share < 1:
+        if report_share:
             try:
-                choosing, reporting = hold_out(examples, task.kind, 1 - choosing_share)
+                choosing, reporting = hold_out(examples, task.kind, report_share)
             except InputError:
                 raise InputError(f"{data} has too few examples to split. Add some, or pass --report-share 0.") from None
         self.splits: dict[Split, list[Example]] = {"choosing": choosing, "reporting": reporting}
-        self.sizes = {split: len(own) for split, own in self.splits.items() if own}
+        self.sizes = {split: len(rows) for split, rows in self.splits.items() if rows}
 
-    def _scores(self, model: TaskModel, splits: list[Split]) -> dict[Split, float]:
-        found = {split: scores(self.task, self.splits[split], model.predict(self.splits[split])[0]) for split in splits}
-        return {split: own[self.task.scored_by[0]] for split, own in found.items()}
+    @abstractmethod
+    def load(self, model: Path) -> TaskModel: ...
 
-    def _backward(self, model: TaskModel) -> float:
-        """Leave the gradient of the choosing split's mean loss in the network, and return that loss."""
-        kind, examples, device = model.kind, self.splits["choosing"], self.cluster.device
-        units = kind.units(examples, kind.features(examples))
-        if self.task.kind == "ranking":
-            units = [unit for unit in units if any(feature.target for feature in unit)]
-        units = [kind.drawn(unit, CANDIDATES, 0) for unit in units]
-        count, total = max(sum(map(kind.count, units)), 1), 0.0
-        room = BATCH_TOKENS[device.type] // 4  # a backward pass needs more memory
-        for features in unit_batches(units, None, room):
-            with emulated_matmul(self.precision, device):
-                with autocast(self.precision, device):
-                    logits = logits_of(model.network, kind, moved(kind.encoder.padded(features), device), features)
-                loss = kind.loss(logits, features) / count
-                loss.backward()
-            total += loss.item()
-        return total
+    def scores(self, model: Path, splits: list[Split]) -> dict[Split, float]:
+        loaded, metric = self.load(model), self.task.scored_by[0]
+        predictions = {split: loaded.predict(self.splits[split])[0] for split in splits}
+        return {split: scores(self.task, self.splits[split], predictions[split])[metric] for split in splits}
 
 
 class TaskScorer(LabelledScorer):
-    """For members that have the task's head."""
+    """For members that have the task's head. `settings.model` is their uniform soup, which records all their rows."""
 
-    def __init__(self, settings: EvaluateSettings, metric: str | None, choosing_share: float) -> None:
-        _, task, self._labels, examples, _ = read_eval_set(settings)
-        labelled = [example for example in examples if example.target is not None]
-        super().__init__(with_metric(task, metric), labelled, choosing_share, settings.precision)
-        self._settings = settings
+    def __init__(self, settings: EvaluateSettings, metric: str | None, report_share: float) -> None:
+        self._settings, self._data = settings, read_eval_set(settings)
+        labelled = [example for example in self._data.examples if example.target is not None]
+        super().__init__(with_metric(self._data.task, metric), labelled, report_share, settings.precision)
+        self.left_out = self._data.findings.get("trained_on", 0)
 
-    def scores(self, model: Path, splits: list[Split]) -> dict[Split, float]:
-        return self._scores(self._loaded(model), splits)
+    def load(self, model: Path) -> TaskModel:
+        saved = SavedModel.open(str(model), self.task.kind, name=self._data.model.task.name)
+        return saved.load(usage_for(self._settings, saved, self.task), self._data.labels, self.precision, self.cluster)
 
     def gradient(self, model: Path) -> tuple[float, Gradients]:
-        loaded = self._loaded(model)
-        return self._backward(loaded), {"model": gradients_of(loaded.network)}
-
-    def _loaded(self, model: Path) -> TaskModel:
-        described = SavedModel.open(str(model), self.task.kind)
-        usage = usage_for(self._settings, described, self.task)
-        return described.load(usage, self._labels, self.precision, self.cluster)
+        loaded = self.load(model)
+        loss, network = loaded.backward(self.splits["choosing"]), loaded.network
+        if not (head := self._data.model.head):
+            return loss, {"model": gradients_of(network.named_parameters())}
+        name = next(name for name, saved in SavedHeads.read(str(model)).heads.items() if saved.task == head.task)
+        return loss, {
+            "model": gradients_of(network.base_model.named_parameters()),
+            "task_heads": gradients_of(head_parameters(network).items(), prefix=f"heads/{name}/"),
+        }
 
 
 class FinetuningScorer(LabelledScorer):
     """For encoders. `settings.model` is their uniform soup, and the runs are written beside it."""
 
-    def __init__(self, settings: FinetuneSettings, most: int | None, choosing_share: float) -> None:
-        data, self._uniform = read_training_data(settings, next(iter(settings.task), None)), Path(settings.model)
+    def __init__(self, settings: FinetuneSettings, most: int | None, report_share: float) -> None:
+        self._uniform, origin = Path(settings.model), SourceModel.load(settings.model)
+        data = read_training_data(settings, next(iter(settings.task), None), origin.trained_on)
         dev = sample(data.dev["dev"], data.task.kind, settings.seed, most) if most else data.dev["dev"]
-        super().__init__(data.task, dev, choosing_share, settings.precision)
+        super().__init__(data.task, dev, report_share, settings.precision)
+        self.left_out = data.findings.get("trained_on", 0)
         self.measure += " after fine-tuning"
+        self.fingerprint += _fingerprint(data.train)
         self._data = replace(data, dev={"dev": self.splits["choosing"]})  # it chooses each run's checkpoint too
-        origin = SourceModel.load(settings.model)
         usage = inference_config(settings, data.task, None, origin.config, origin.tokenizer)
         self._settings, *others = planned_runs(settings, data, origin.config, usage).values()
         if others:
-            raise InputError("--finetune takes one rate and one number of epochs.")
+            raise InputError("--finetune takes one learning rate and one number of epochs.")
 
-    def scores(self, model: Path, splits: list[Split]) -> dict[Split, float]:
-        return self._scores(self._finetuned(model), splits)
-
-    def gradient(self, model: Path) -> tuple[float, Gradients]:
-        """Fine-tuning has no gradient, so what it did to the uniform soup stands in for what it would do to a trial."""
-        tuned, change = self._tuned_uniform
-        body, (trial, absent) = tuned.network.base_model, _body(model)
-        with torch.no_grad():
-            for name, parameter in body.named_parameters():
-                if name in change:
-                    parameter.copy_(trial[name] + change[name])
-        tuned.network.zero_grad()
-        return self._backward(tuned), {"model": gradients_of(body, absent)}
-
-    @cached_property
-    def _tuned_uniform(self) -> tuple[TaskModel, dict[str, torch.Tensor]]:
-        tuned, (before, absent) = self._finetuned(self._uniform), _body(self._uniform)
-        after = tuned.network.base_model.named_parameters()
-        return tuned, {name: weight.detach().cpu() - before[name] for name, weight in after if name not in absent}
-
-    def _finetuned(self, model: Path) -> TaskModel:
+    def load(self, model: Path) -> TaskModel:
         path = self._uniform.with_name("finetuned")
         shutil.rmtree(path, ignore_errors=True)
         path.mkdir()
@@ -156,8 +124,29 @@ class FinetuningScorer(LabelledScorer):
         saved = SavedModel.open(str(path / TASK_MODEL))
         return saved.load(run.kind.usage, self.task.labels, self.precision, self.cluster)
 
+    def gradient(self, model: Path) -> tuple[float, Gradients]:
+        """Fine-tuning cannot be differentiated, so each trial gets the change that it made to the uniform soup."""
+        tuned, change = self._tuned_uniform
+        body, trial = tuned.network.base_model, _encoder_weights(model)
+        with torch.no_grad():
+            for name, parameter in body.named_parameters():
+                if name in change:
+                    parameter.copy_(trial[name] + change[name])
+        tuned.network.zero_grad()
+        return tuned.backward(self.splits["choosing"]), {"model": gradients_of(body.named_parameters())}
 
-def _body(model: Path) -> tuple[dict[str, Any], set[str]]:
-    """An encoder's weights, and the names of those that its files lack."""
-    body, absent = load_model(AutoModel, str(model), config=load_any_config(str(model)))
-    return body.state_dict(), absent
+    @cached_property
+    def _tuned_uniform(self) -> tuple[TaskModel, dict[str, torch.Tensor]]:
+        tuned, before = self.load(self._uniform), _encoder_weights(self._uniform)
+        after = tuned.network.base_model.named_parameters()
+        return tuned, {name: weight.detach().cpu() - before[name] for name, weight in after if name in before}
+
+
+def _encoder_weights(model: Path) -> dict[str, torch.Tensor]:
+    """Without a pooler that the files lack, and that would be random."""
+    body, missing = load_model(AutoModel, str(model), config=load_any_config(str(model)))
+    return {name: weight for name, weight in body.state_dict().items() if name not in missing}
+
+
+def _fingerprint(examples: Sequence[Example]) -> str:
+    return xxhash.xxh3_128_hexdigest(repr([(example.texts, example.target) for example in examples]).encode())
