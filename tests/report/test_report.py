@@ -1,12 +1,14 @@
 import json
 import shutil
 from html.parser import HTMLParser
+from pathlib import Path
 
 import pytest
 
-from multicourse import InputError, ReportSettings, finetune_model, pretrain_encoder, write_report
-from multicourse.report.runs import read_runs
+from multicourse import InputError, MulticourseError, ReportSettings, finetune_model, pretrain_encoder, write_report
+from multicourse.report.runs import Run, read_runs
 from multicourse.report.samples import samples_of
+from multicourse.report.tables import differences
 from tests.finetune.toys import quick
 from tests.support import ROOT, small, stop_after, stories
 
@@ -17,7 +19,7 @@ class Page(HTMLParser):
     def __init__(self, path):
         super().__init__()
         self.tags, self.links, self.texts = set(), set(), []
-        self.loader(path.read_text(encoding="utf-8"))
+        self.feed(path.read_text(encoding="utf-8"))
 
     def handle_starttag(self, tag, attributes):
         self.tags.add(tag)
@@ -43,28 +45,63 @@ def test_runs_are_overlaid_and_names_stay_text(finished_run, corpus, trained, tm
     with (tmp_path / MARKUP / "metrics.jsonl").open("a") as log:
         log.write('{"step": 4, "lo')
     shutil.copytree(trained("classification").run, tmp_path / "tuned")
-    runs, page = reported(finished_run, tmp_path / MARKUP, tmp_path / "tuned", corpus, out=tmp_path / "page.html")
+    runs, page = reported(
+        finished_run, tmp_path / MARKUP, tmp_path / "tuned", corpus, out=tmp_path / "page.html", samples=2
+    )
     assert [(own["state"], own["health"]) for own in (runs[MARKUP], runs["tuned"])] == [
         ("stopped", "too early"),
         ("finished", "healthy"),
     ]
     assert {"svg", "mark"} <= page.tags
     assert page.tags.isdisjoint({"img", "script", "link"})
-    assert all(link.startswith("#") for link in page.links)
+    assert {link[0] for link in page.links} == {"#"}
+    assert str(tmp_path.parent) not in (tmp_path / "page.html").read_text()
     caught = json.loads((finished_run / "summary.json").read_text())["eval"]["rtd/pos4"]
     assert {MARKUP, "--lr", "0.0123", "tokens", "minutes", f"{caught:.1%}"} <= set(page.texts)
     assert "--layers" not in page.texts
 
 
+def test_only_the_demo_corpus_is_shown_unasked(corpus, tmp_path, few_charts):
+    prepared = shutil.copytree(corpus, tmp_path / "prepared")
+    pretrain_encoder(small(prepared, steps=1, out=tmp_path / "run"))
+    page = reported(tmp_path / "run", out=tmp_path / "page.html")[1]
+    words = {word for word in " ".join(stories(150)).split() if word.isalpha() and len(word) > 5}
+    assert "mark" not in page.tags
+    assert words.isdisjoint(" ".join(page.texts).split())
+    page = reported(tmp_path / "run", out=tmp_path / "page.html", samples=2)[1]
+    assert not words.isdisjoint(" ".join(page.texts).split())
+
+    manifest = json.loads((prepared / "prepared.json").read_text())
+    (prepared / "prepared.json").write_text(json.dumps(manifest | {"is_demo": True}))
+    assert "mark" in reported(tmp_path / "run", out=tmp_path / "page.html")[1].tags
+
+
+def test_settings_that_differ_show_no_folders():
+    paths = ["/home/ada/secret/train.csv", "C:\\Users\\ada\\train.csv", "../ada/runs/mine/encoder"]
+    settings = [{"train": [path], "task_weights": {path: 2.0}} for path in paths]
+    (table,) = differences([Run("run", Path(), "finetune", values, {}, []) for values in settings])
+    assert [row[1:] for row in table.rows[1:]] == [
+        [name, f"{name}=2"] for name in ("train.csv", "train.csv (2)", "mine")
+    ]
+
+
+def test_a_run_that_diverges_has_failed(corpus, tmp_path, few_charts):
+    with pytest.raises(MulticourseError, match="not finite"):
+        pretrain_encoder(small(corpus, lr=1e30, steps=40, out=tmp_path / "run"))
+    assert reported(tmp_path / "run", out=tmp_path / "page.html")[0]["run"]["health"] == "failed"
+
+
 def test_a_sample_with_its_originals_put_back_is_the_corpus(finished_run):
     (run,) = read_runs([str(finished_run)])
     documents, courses = ["".join(story.split()) for story in stories(150)], samples_of(run, 3).by_course
+    assert {name: len(rows) for name, rows in courses.items()} == {"rtd": 3, "std": 3, "itd": 3}
     for name, rows in courses.items():
         for tokens in rows:
             tampered = [token for token in tokens if token.cell in ("caught", "missed")]
             assert tampered
             assert {bool(token.original) for token in tampered} == {name != "itd"}
             clean = "".join(own.original or own.text for own in tokens if own.original or own.cell in ("", "accused"))
+            assert len(clean) > 20
             for sentence in clean.replace("##", "").split("."):
                 assert any(sentence in document for document in documents)
 
@@ -74,6 +111,9 @@ def test_a_sample_with_its_originals_put_back_is_the_corpus(finished_run):
     [
         (lambda step: {}, "healthy", "rtd 0.80"),
         (lambda step: {"rtd/auc": 0.8 if step < 20 else 0.5}, "failed", "collapsed"),
+        (lambda step: {"eval/rtd/auc": 0.8 if step < 39 else 0.5}, "failed", "collapsed"),
+        (lambda step: {"rtd/auc": 0.8 if step < 20 else 0.5, "eval/rtd/auc": None}, "failed", "collapsed"),
+        (lambda step: {"eval/loss": None} if step == 40 else {}, "failed", "diverged"),
         (lambda step: {"skipped": True} if step > 30 else {}, "failed", "diverged"),
         (lambda step: {"eval/loss/mlm": 3 + abs(step - 20) / 10}, "doubtful", "rose from 3.00 to 5.00"),
         (lambda step: {"rtd/auc": 0.56, "eval/rtd/auc": 0.56}, "doubtful", "near chance"),
@@ -97,7 +137,7 @@ def test_a_grid_that_lost_a_run_has_not_failed(encoder, trained, tmp_path, few_c
 
 def test_every_stored_run_gets_a_page_even_without_its_corpus(tmp_path, few_charts, capfd):
     stored = shutil.copytree(ROOT / "tests/stored", tmp_path / "stored")
-    runs, page = reported(*sorted(stored.iterdir()), out=tmp_path / "page.html")
+    runs, page = reported(*sorted(stored.iterdir()), out=tmp_path / "page.html", samples=2)
     assert runs["finetune-1/run/seed-1"]["state"] == "stopped"
     assert {"Corpus", "Pretraining", "Ingredients", "Soups", "Fine-tuning"} <= set(page.texts)
     assert "gets no held-out sentences" in capfd.readouterr().err

@@ -27,7 +27,7 @@ class Chart(NamedTuple):
 
 
 def charts_of(runs: Sequence[Run]) -> list[Chart]:
-    """Each run takes the style of its place. The first MOST_CHARTS figures are drawn."""
+    """The nth run gets the nth style. The first MOST_CHARTS figures are drawn."""
     logged = dict.fromkeys(
         name.removeprefix("eval/") for run in runs for line in run.lines for name in line if line[name] is not None
     )
@@ -35,7 +35,7 @@ def charts_of(runs: Sequence[Run]) -> list[Chart]:
         (name for name in logged if not NOT_DRAWN.fullmatch(name)),
         key=lambda name: (name in LAST, "/pos" in name, name.endswith("/recall"), not name.endswith("/auc")),
     )
-    return [Chart(_title(name), {axis: _drawn(runs, name, axis) for axis in AXES}) for name in names[:MOST_CHARTS]]
+    return [Chart(_title(name), {axis: _svg(runs, name, axis) for axis in AXES}) for name in names[:MOST_CHARTS]]
 
 
 def _title(name: str) -> str:
@@ -44,15 +44,15 @@ def _title(name: str) -> str:
 
 
 def _points(run: Run, name: str, axis: str) -> np.ndarray:
-    """[points, 2]. A long log's are means of neighbours."""
+    """[points, 2]. In a long log, neighbouring points are averaged."""
     points = np.array([(line[axis], line[name]) for line in run.lines if line.get(name) is not None], float)
     points = points.reshape(-1, 2) / (60 if axis == "seconds" else 1, 1)
     if len(points) <= MOST_POINTS:
         return points
-    return np.array([own.mean(0) for own in np.array_split(points, MOST_POINTS)])
+    return np.array([group.mean(0) for group in np.array_split(points, MOST_POINTS)])
 
 
-def _drawn(runs: Sequence[Run], name: str, axis: str) -> Markup:
+def _svg(runs: Sequence[Run], name: str, axis: str) -> Markup:
     from matplotlib import rc_context
     from matplotlib.figure import Figure
     from matplotlib.ticker import EngFormatter
@@ -62,9 +62,8 @@ def _drawn(runs: Sequence[Run], name: str, axis: str) -> Markup:
     for run, (colour, dash) in zip(runs, STYLES, strict=False):
         trained, held_out = _points(run, name, axis), _points(run, f"eval/{name}", axis)
         style = {"color": colour, "linestyle": dash, "markersize": 3.5}
-        axes.plot(
-            *trained.T, **style, linewidth=1, alpha=0.35 if len(held_out) else 1, marker="." * (len(trained) == 1)
-        )
+        marker = "." if len(trained) == 1 else ""
+        axes.plot(*trained.T, **style, linewidth=1, alpha=0.35 if len(held_out) else 1, marker=marker)
         axes.plot(*held_out.T, **style, linewidth=1.5, marker="o")
     axes.set_xlabel(AXES[axis], fontsize=9, labelpad=2)
     axes.set_xlim(left=0)
@@ -78,10 +77,10 @@ def _drawn(runs: Sequence[Run], name: str, axis: str) -> Markup:
     text = io.StringIO()
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": f"{id(runs)} {name} {axis}"}):
         figure.savefig(text, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
-    return Markup(_tidied(text.getvalue()))
+    return Markup(_inlined(text.getvalue()))
 
 
-def _tidied(svg: str) -> str:
+def _inlined(svg: str) -> str:
     """Without the prologue, a style that would apply to the whole page, and ids that would repeat in it."""
     svg = re.sub(
         r"<style.*?</style>|(?<=<g) id=\"[^\"]*\"|(?<=font-family: )[^;\"]*(?=sans-serif)",

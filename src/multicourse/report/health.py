@@ -2,16 +2,18 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from statistics import fmean
 from typing import Any, Literal, NamedTuple
 
 from multicourse.finetune.summaries import upwards
-from multicourse.pretrain.monitors import LEARNED, CollapseWatch, forgetting
+from multicourse.pretrain.monitors import CHANCE, LEARNED, CollapseWatch, forgetting
 from multicourse.report.runs import Run
 from multicourse.train.loop import MOST_SKIPS_IN_A_ROW
 
 Level = Literal["failed", "doubtful", "too early", "healthy"]
 LEVELS: tuple[Level, ...] = ("failed", "doubtful", "too early", "healthy")
-RISE, MANY_SKIPS = 1.1, 0.01
+RISE, BLOW_UP = 1.1, 2  # ratios of held-out losses
+MANY_SKIPS = 0.01  # of the steps
 
 
 class Finding(NamedTuple):
@@ -23,14 +25,18 @@ def verdict(run: Run) -> Finding | None:
     """The worst level, and all that was found at it. None for what did not train."""
     if not (run.lines or run.summary.get("diverged") or "metrics" in run.summary):
         return None
-    findings = [*_steadiness(run), *(_pretraining(run) if run.stage == "pretrain" else _tasks(run))]
+    findings = list(_stability(run))
+    if run.stage != "pretrain":
+        findings += _tasks(run)
+    elif run.lines:
+        findings += [*_detection(run), *_masked_model(run)]
     if not findings:
         return Finding("too early", "It has not been scored on held-out data yet.")
     worst = min((finding.level for finding in findings), key=LEVELS.index)
     return Finding(worst, " ".join(finding.text for finding in findings if finding.level == worst))
 
 
-def _steadiness(run: Run) -> Iterator[Finding]:
+def _stability(run: Run) -> Iterator[Finding]:
     skips, last = len(run.series("skipped")), run.lines[-MOST_SKIPS_IN_A_ROW:]
     diverged = run.summary.get("diverged")  # of a grid, its members' names
     if diverged and isinstance(diverged, list):
@@ -39,43 +45,57 @@ def _steadiness(run: Run) -> Iterator[Finding]:
         yield Finding("failed", "It diverged: its gradients stopped being finite. Lower --lr.")
     elif skips and skips > max(MANY_SKIPS * run.lines[-1]["step"], MOST_SKIPS_IN_A_ROW):
         yield Finding("doubtful", f"{skips:,} steps were skipped, as their gradients were not finite.")
+    # A finished fine-tuning run keeps its best step, and a pretraining run its last.
+    if (run.stage == "pretrain" or not run.is_finished) and run.has_evaluation and "loss" not in run.evaluation:
+        yield Finding("failed", "It diverged: its held-out loss stopped being finite. Lower --lr.")
 
 
-def _pretraining(run: Run) -> Iterator[Finding]:
-    aucs = {name.removesuffix("/auc"): auc for name, auc in run.evaluation.items() if name.endswith("/auc")}
-    watch, done = CollapseWatch([name for name in aucs if run.series(f"loss/{name}")]), _progress(run)
+def _detection(run: Run) -> Iterator[Finding]:
+    """The log is replayed through the run's own collapse check, which needs no evaluation."""
+    courses = {name.removesuffix("/auc") for line in run.lines for name in line if name.endswith("/auc")}
+    watch, done = CollapseWatch([name for name in courses if run.series(f"loss/{name}")]), _progress(run)
     alarms = [watch.look(line, done * line["step"] / run.lines[-1]["step"]) for line in run.lines]
-    if not aucs:
-        if losses := run.series("eval/loss/mlm"):  # --courses mlm
-            is_above = losses[-1] > run.summary.get("unigram_entropy", math.inf)
-            yield Finding("doubtful" if is_above else "healthy", f"The held-out loss at masks is {losses[-1]:.2f}.")
-        return
-    scores = ", ".join(f"{name} {auc:.2f}" for name, auc in aucs.items())
     if alarms[-1]:
         yield Finding("failed", alarms[-1])
+    aucs = {name.removesuffix("/auc"): auc for name, auc in run.evaluation.items() if name.endswith("/auc")}
+    if alarms[-1] or not aucs:
+        return
+    scores = ", ".join(f"{name} {auc:.2f}" for name, auc in aucs.items())
+    best = fmean(max(run.series(f"eval/{name}/auc")) for name in aucs)
+    if best > LEARNED and fmean(aucs.values()) < CHANCE:
+        yield Finding("failed", f"The discriminator has collapsed: its held-out AUC fell from {best:.2f}: {scores}.")
     elif max(aucs.values()) < LEARNED:
         level: Level = "doubtful" if done > 0.5 else "too early"
         yield Finding(level, f"Detection is near chance, which is an AUC of 0.5: {scores}.")
-    elif any(alarms):
+    elif any(alarms) or run.summary.get("alarms"):
         yield Finding("doubtful", f"Detection was at chance for a while, and has recovered: {scores}.")
-    losses, entropy = run.series("eval/loss/mlm"), run.summary.get("unigram_entropy")
-    if losses and losses[-1] > RISE * min(losses):
-        yield Finding("doubtful", f"The generator's held-out loss rose from {min(losses):.2f} to {losses[-1]:.2f}.")
-    elif losses and entropy and done > 0.5 and losses[-1] > entropy:
-        yield Finding(
-            "doubtful", "The generator does no better than token frequencies, so its tokens are easy to spot."
-        )
-    if done > 0.5 and (complaint := forgetting(run.evaluation)):
-        yield Finding("doubtful", complaint)
     yield Finding("healthy", f"Held-out AUC: {scores}. Only fine-tuning or probes can show that the encoder is useful.")
+
+
+def _masked_model(run: Run) -> Iterator[Finding]:
+    """The generator, or with `--courses mlm` the encoder itself."""
+    is_late = _progress(run) > 0.5
+    if is_late and (complaint := forgetting(run.evaluation)):
+        yield Finding("doubtful", complaint)
+    if not (losses := run.series("eval/loss/mlm")):
+        return
+    detects = any(name.endswith("/auc") for name in run.evaluation)
+    model = "generator" if detects else "encoder"
+    if losses[-1] > RISE * min(losses):
+        yield Finding("doubtful", f"The {model}'s held-out loss rose from {min(losses):.2f} to {losses[-1]:.2f}.")
+    elif is_late and losses[-1] > run.summary.get("unigram_entropy", math.inf):
+        yield Finding("doubtful", f"The {model} fills masks no better than token frequencies would.")
+    elif not detects:
+        yield Finding("healthy", f"The held-out loss at masks is {losses[-1]:.2f}.")
 
 
 def _tasks(run: Run) -> Iterator[Finding]:
     summary = run.summary
     if not run.is_finished:
         if len(losses := run.series("eval/loss")) > 1:
-            level: Level = "healthy" if min(losses[1:]) < losses[0] else "too early"
-            yield Finding(level, f"The held-out loss has gone from {losses[0]:.3g} to {losses[-1]:.3g}.")
+            first, last = losses[0], losses[-1]
+            level: Level = "healthy" if last < first else "doubtful" if last > BLOW_UP * first else "too early"
+            yield Finding(level, f"The held-out loss has gone from {first:.3g} to {last:.3g}.")
     elif "ways" in summary and (accuracy := summary["accuracy"]) is not None:
         is_above = accuracy - (summary["ci95"] or 0) > 1 / summary["ways"]
         figures = f"Accuracy {accuracy:.3g} on the dev classes, where chance gives {1 / summary['ways']:.3g}."
@@ -86,15 +106,15 @@ def _tasks(run: Run) -> Iterator[Finding]:
 
 def _of_task(task: Mapping[str, Any]) -> Finding:
     metric, baseline = task["metric"], task.get("baseline")
-    own = task["metrics"][metric]
+    score = task["metrics"][metric]
     if not baseline:
-        is_nothing = metric != "rmse" and own <= 0
+        is_nothing = metric != "rmse" and score <= 0
         return Finding(
-            "doubtful" if is_nothing else "healthy", f"{task['task']}: {metric} {own:.3g}, with no baseline."
+            "doubtful" if is_nothing else "healthy", f"{task['task']}: {metric} {score:.3g}, with no baseline."
         )
-    theirs = baseline["metrics"].get(metric, 0)
-    figures = f"{metric} {own:.3g}, against {theirs:.3g} for always {baseline['always']}"
-    if upwards(metric, own) > upwards(metric, theirs):
+    constant = baseline["metrics"].get(metric, 0)
+    figures = f"{metric} {score:.3g}, against {constant:.3g} for always {baseline['always']}"
+    if upwards(metric, score) > upwards(metric, constant):
         return Finding("healthy", f"{task['task']}: {figures}.")
     return Finding("doubtful", f"{task['task']} is no better than a constant answer: {figures}.")
 

@@ -32,6 +32,7 @@ SECTIONS = {
     "probe": "Probes",
 }
 MOST_SAMPLED = 4  # runs, since each loads a checkpoint
+DEMO_SAMPLES = 2
 
 
 def write_report(settings: ReportSettings) -> dict[str, Any]:
@@ -43,7 +44,7 @@ def write_report(settings: ReportSettings) -> dict[str, Any]:
     runs = read_runs(settings.runs)
     overview = list(map(_overview, runs))
     groups = {name: [run for run in runs if name == (BRANCHES if run.is_branch else run.stage)] for name in SECTIONS}
-    sections = [_section(name, own, settings.samples) for name, own in groups.items() if own]
+    sections = [_section(name, group, settings.samples) for name, group in groups.items() if group]
 
     source = resources.files("multicourse.report").joinpath("page.html").read_text(encoding="utf-8")
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
@@ -54,7 +55,7 @@ def write_report(settings: ReportSettings) -> dict[str, Any]:
 
 
 def show_report(result: dict[str, Any]) -> None:
-    rows = [[own["name"], own["stage"], own["state"], own["health"] or ""] for own in result["runs"]]
+    rows = [[run["name"], run["stage"], run["state"], run["health"] or ""] for run in result["runs"]]
     print(table([["run", "stage", "state", "health"], *rows]))
     print(printable(f"The report is {result['out']}"))
 
@@ -67,9 +68,9 @@ def _overview(run: Run) -> dict[str, Any]:
     return {"name": run.name, "stage": run.stage, "state": run.state, "length": length} | health
 
 
-def _section(name: str, runs: Sequence[Run], samples: int) -> dict[str, Any]:
+def _section(name: str, runs: Sequence[Run], samples: int | None) -> dict[str, Any]:
     logged = [run for run in runs if run.lines]
-    sampled = runs[: {"pretrain": MOST_SAMPLED, BRANCHES: 1}.get(name, 0)] if samples else []
+    sampled = runs[: {"pretrain": MOST_SAMPLED, BRANCHES: 1}.get(name, 0)]
     with _reading(runs):
         return {
             "stage": name,
@@ -78,8 +79,15 @@ def _section(name: str, runs: Sequence[Run], samples: int) -> dict[str, Any]:
             "legend": [(run.name, *style) for run, style in zip(logged, STYLES, strict=False)],
             "not_drawn": max(len(logged) - len(STYLES), 0),
             "charts": charts_of(logged[: len(STYLES)]),
-            "samples": [_samples(run, samples) for run in sampled],
+            "samples": [_samples(run, count) for run in sampled if (count := _sample_count(run, samples))],
         }
+
+
+def _sample_count(run: Run, asked: int | None) -> int:
+    """A page gets shared, so it holds a user's text only on request."""
+    if asked is not None:
+        return asked
+    return DEMO_SAMPLES if run.reads_demo_corpus else 0
 
 
 def _samples(run: Run, count: int) -> dict[str, Any]:

@@ -10,12 +10,12 @@ from typing import Any
 from multicourse.config.settings import read_mapping
 from multicourse.errors import InputError, did_you_mean
 from multicourse.io.atomic import DamagedFileError, read_versioned_json
+from multicourse.models.names import short_names
 from multicourse.pretrain.corpus import store
 from multicourse.runs.folder import CONFIG, METRICS, SUMMARY, RunFolder, is_busy, is_run
-from multicourse.soup import command
-from multicourse.soup.sources import RECIPE, short_names
+from multicourse.soup.members import RECIPE, RECIPE_FORMAT
 
-SAME_FOR_THE_READER = {"format", "out", "overwrite"}
+HIDDEN_SETTINGS = {"format", "out", "overwrite"}
 
 Line = dict[str, Any]
 
@@ -48,11 +48,28 @@ class Run:
         return [line[name] for line in self.lines if line.get(name) is not None]
 
     @property
+    def has_evaluation(self) -> bool:
+        return any("eval/loss" in line for line in self.lines)
+
+    @property
     def evaluation(self) -> dict[str, float]:
-        """The newest on held-out data."""
+        """The newest figures on held-out data, without those that are not finite."""
         line = next((line for line in reversed(self.lines) if "eval/loss" in line), {})
-        held_out = {name.removeprefix("eval/"): own for name, own in line.items() if name.startswith("eval/")}
-        return {name: own for name, own in held_out.items() if own is not None}
+        held_out = {name.removeprefix("eval/"): value for name, value in line.items() if name.startswith("eval/")}
+        return {name: value for name, value in held_out.items() if value is not None}
+
+    @property
+    def reads_demo_corpus(self) -> bool:
+        """False if the folder does not show it, since all other text may be private."""
+        if (corpus := self.settings.get("corpus")) is None:
+            return False
+        pipeline = self.path.resolve().parents[self.is_branch]
+        if is_run(pipeline) and (pipeline / "prepare").is_dir():  # its corpus moves with it
+            corpus = [pipeline / "prepare"]
+        try:
+            return all(store.Manifest.read(Path(location).expanduser()).is_demo for location in corpus)
+        except InputError:
+            return False
 
 
 def read_runs(locations: Sequence[str]) -> list[Run]:
@@ -82,13 +99,13 @@ def _runs_within(folder: Path, name: str) -> Iterator[Run]:
 def _runs_at(path: Path, name: str) -> Iterator[Run]:
     if not is_run(path):
         stage, file, version = (
-            ("soup", RECIPE, command.FORMAT) if (path / RECIPE).is_file() else ("prepare", store.MANIFEST, store.FORMAT)
+            ("soup", RECIPE, RECIPE_FORMAT) if (path / RECIPE).is_file() else ("prepare", store.MANIFEST, store.FORMAT)
         )
         yield Run(name, path, stage, {}, read_versioned_json(path / file, version) | {"finished": True}, [])
         return
     folder = RunFolder(path)
     record, settings = folder.record(), read_mapping(path / CONFIG) if (path / CONFIG).is_file() else {}
-    settings = {key: value for key, value in settings.items() if key not in SAME_FOR_THE_READER}
+    settings = {key: value for key, value in settings.items() if key not in HIDDEN_SETTINGS}
     stage = str(record.get("stage"))
     yield Run(
         name,
@@ -126,7 +143,7 @@ def _lines(path: Path) -> list[Line]:
                 break
             try:
                 line = json.loads(text)
-                is_sound = "step" in line and all(isinstance(own, int | float | None) for own in line.values())
+                is_sound = "step" in line and all(isinstance(value, int | float | None) for value in line.values())
             except (ValueError, TypeError, AttributeError):
                 is_sound = False
             if not is_sound:

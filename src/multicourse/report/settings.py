@@ -16,7 +16,8 @@ class ReportSettings(Settings):
     """Runs of any stage, finished or not, soups or prepared corpora. One that holds several runs stands for all."""
     out: Location | None = None
     """The HTML file. Without it, a new one under runs/."""
-    samples: Annotated[int, Field(ge=0, le=50)] = 2
-    """Held-out sequences to show for each course of a pretraining run. With 0, no corpus or checkpoint is opened."""
+    samples: Annotated[int, Field(ge=0, le=50)] | None = None
+    """Sequences of a pretraining run's held-out text to put in the page, for each course. Without it, none of your
+    corpus is shown, and 2 of the demo corpus."""
     overwrite: bool = False
     """Replace the file that is already at --out."""

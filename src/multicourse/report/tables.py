@@ -1,12 +1,12 @@
 """The tables of a stage's runs, as rows of plain text."""
 
-import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from multicourse.analysis.display import accuracies, caption
 from multicourse.config.settings import flag
 from multicourse.finetune.report import figures
+from multicourse.models.names import base_names
 from multicourse.report.runs import Run
 from multicourse.soup.report import member_rows, verdict_lines
 from multicourse.workflows.robust_report import step_rows
@@ -22,10 +22,15 @@ class Table(NamedTuple):
 
 
 def differences(runs: Sequence[Run]) -> Iterator[Table]:
-    names = dict.fromkeys(name for run in runs for name in run.settings)
-    columns = {flag(name): [_setting(run.settings.get(name)) for run in runs] for name in names}
-    if differing := {name: values for name, values in columns.items() if len(set(values)) > 1}:
-        rows = [[run.name, *values] for run, *values in zip(runs, *differing.values(), strict=True)]
+    differing = {}
+    for name in dict.fromkeys(name for run in runs for name in run.settings):
+        values = [run.settings.get(name) for run in runs]
+        paths = list(dict.fromkeys(path for value in values for path in _paths_in(value)))
+        names = dict(zip(paths, base_names(paths), strict=True))
+        if len(set(cells := [_cell(value, names) for value in values])) > 1:
+            differing[flag(name)] = cells
+    if differing:
+        rows = [[run.name, *cells] for run, *cells in zip(runs, *differing.values(), strict=True)]
         yield Table("Settings that differ", [["run", *differing], *rows])
 
 
@@ -34,20 +39,34 @@ def results(stage: str, runs: Sequence[Run]) -> list[Table]:
     return [table for table in RESULTS.get(stage, _tasks)(shown) if len(table.rows) > 1]
 
 
-def _setting(value: Any) -> str:
-    if isinstance(value, float):
-        return f"{value:g}"
-    if isinstance(value, list) and all(isinstance(item, str | int | float) for item in value):
-        value = ",".join(map(str, value))
-    return "-" if value in (None, "", {}) else value if isinstance(value, str) else json.dumps(value, default=str)
+def _paths_in(value: Any) -> list[str]:
+    if isinstance(value, dict):
+        value = [*value, *value.values()]
+    if isinstance(value, list):
+        return [path for item in value for path in _paths_in(item)]
+    return [value] if isinstance(value, str) and ("/" in value or "\\" in value) else []
+
+
+def _cell(value: Any, names: Mapping[str, str]) -> str:
+    """A setting as a flag would give it, with `names` in place of paths."""
+    if value in (None, "", [], {}):
+        return "-"
+    if isinstance(value, dict):
+        return ",".join(f"{_cell(key, names)}={_cell(item, names)}" for key, item in value.items())
+    if isinstance(value, list):
+        return ",".join(_cell(item, names) for item in value)
+    if isinstance(value, bool):
+        return str(value).lower()
+    return f"{value:g}" if isinstance(value, float) else names.get(value, str(value))
 
 
 def _corpora(runs: Sequence[Run]) -> Iterator[Table]:
-    rows = [
-        [run.name, own["name"], *(f"{count:,}" for count in (own["documents"]["train"], *own["tokens"].values()))]
-        for run in runs
-        for own in run.summary["sources"]
-    ]
+    rows = []
+    for run in runs:
+        sources = run.summary["sources"]
+        for source, name in zip(sources, base_names([source["name"] for source in sources]), strict=True):
+            counts = source["documents"]["train"], *source["tokens"].values()
+            rows.append([run.name, name, *(f"{count:,}" for count in counts)])
     yield Table("Sources", [["corpus", "source", "documents", "tokens", "held-out tokens"], *rows])
 
 
@@ -62,9 +81,8 @@ def _notebooks(runs: Sequence[Run]) -> Iterator[Table]:
         "Shares of the held-out tokens at the last evaluation. Only a course that can be self-corrected keeps a "
         "notebook. Each run faces its own generator, so these figures do not rank runs."
     )
-    yield Table(
-        "The notebook", [["run", "course", "AUC", *(f"{own} ({cell})" for cell, own in CELLS.items())], *rows], note
-    )
+    header = ["run", "course", "AUC", *(f"{meaning} ({cell})" for cell, meaning in CELLS.items())]
+    yield Table("The notebook", [header, *rows], note)
 
 
 def _tasks(runs: Sequence[Run]) -> Iterator[Table]:
@@ -75,7 +93,8 @@ def _tasks(runs: Sequence[Run]) -> Iterator[Table]:
                 names = [name for name in part["metrics"] if "_" not in name]
                 scores = ", ".join(map(" ".join, zip(names, figures(part, names), strict=True)))
                 constant = [task["metric"], *figures(part["baseline"], [task["metric"]])] if "baseline" in part else "-"
-                title = task["title"] + f", {split}" * (split != "dev") + " (a subset)" * bool(task["subsets"])
+                title = task["title"] if split == "dev" else f"{task['title']}, {split}"
+                title += " (a subset)" if task["subsets"] else ""
                 rows.append([run.name, title, f"{part['examples']:,}", scores, " ".join(constant)])
         if "accuracy" in run.summary:
             shape = "{ways}-way {shots}-shot episodes".format_map(run.summary)
@@ -105,8 +124,8 @@ def _probes(runs: Sequence[Run]) -> Iterator[Table]:
             scores, lowest = accuracies(task), task["majority"]
             depth = max(map(len, scores.values()), default=0)
             span = max([lowest + 0.1, *map(max, scores.values())]) - lowest
-            rows = [[model, *(f"{100 * score:.1f}" for score in own)] for model, own in scores.items()]
-            shades = [[max(score - lowest, 0) / span for score in own] for own in scores.values()]
+            rows = [[model, *(f"{100 * score:.1f}" for score in layers)] for model, layers in scores.items()]
+            shades = [[max(score - lowest, 0) / span for score in layers] for layers in scores.values()]
             note = f"Test accuracy by layer, from the embeddings up. {caption(task)}"
             yield Table(f"{run.name}: {name}", [["layer", *map(str, range(depth))], *rows], note, shades)
 
