@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from multicourse import InputError, ProbeSettings, probe_layers
 from multicourse.analysis import classifiers, probing
-from multicourse.analysis.building import Pool
+from multicourse.analysis.building import TaskBuilder
 from multicourse.analysis.sentences import drawn_sentences
 from multicourse.analysis.tasks import read_task
 from multicourse.cli import main
@@ -30,7 +30,7 @@ def test_a_linear_probe_finds_a_plane_and_only_an_mlp_a_parity(monkeypatch, kind
     points = np.random.default_rng(0).normal(size=(900, 2))
     vectors = np.c_[points * [1e-3, 1e3] + [0, 5e3], np.ones(900)].astype(np.float32)
     plane, parity = (
-        classifiers.probed(vectors.copy(), labels, [500, 200, 200], kind, 0)["accuracy"]
+        classifiers.fit_probe(vectors.copy(), labels, [500, 200, 200], kind, 0)["accuracy"]
         for labels in (points.sum(1) > 0, points.prod(1) > 0)
     )
     assert plane > 0.9
@@ -41,7 +41,7 @@ def test_the_test_part_chooses_nothing():
     chance = np.random.default_rng(0)
     vectors, labels = chance.normal(size=(300, 40)).astype(np.float32), chance.integers(2, size=300)
     plain, flipped = (
-        classifiers.probed(vectors.copy(), labels ^ (np.arange(300) >= start), [100] * 3, "linear", 0)
+        classifiers.fit_probe(vectors.copy(), labels ^ (np.arange(300) >= start), [100] * 3, "linear", 0)
         for start in (300, 200)
     )
     assert flipped == plain | {"accuracy": pytest.approx(1 - plain["accuracy"])}
@@ -93,7 +93,8 @@ def test_models_are_compared_with_baselines_and_a_stopped_run_goes_on(encoder, t
 )
 def test_a_task_file_is_read_however_it_was_saved(tmp_path, text, encoding):
     (tmp_path / "task.txt").write_bytes(text.encode(encoding))
-    rows = read_task("task", tmp_path / "task.txt", ProbeSettings(model="m", data="d")).rows
+    settings = ProbeSettings(model="m", data="d", encoding=None if encoding.startswith("utf") else encoding)
+    rows = read_task("task", tmp_path / "task.txt", settings).rows
     assert rows == [("tr", "A", '" Café , one'), ("tr", "B", "two"), ("va", "A", "three"), ("te", "B", "four")]
 
 
@@ -103,6 +104,7 @@ def test_a_task_file_is_read_however_it_was_saved(tmp_path, text, encoding):
         ("tr\tA\tone\ntr\tB\ttwo\nxx\tA\tthree\n", {}, "line 3"),
         ("tr\tA\tone\ntr\tB\ttwo\nte\tA\tthree\n", {}, "starts with va"),
         ("tr\tA\tone\nva\tB\ttwo\nte\tA\tthree\n", {}, "the same label"),
+        ("tr\tA\tone\ntr\tB\ttwo\nva\tA\tthree\nte\tA\tthree\n", {}, "also in a later part"),
         ("", {"tasks": "tusk"}, "Did you mean task"),
     ],
 )
@@ -113,10 +115,25 @@ def test_a_bad_task_is_refused_before_any_work(encoder, tmp_path, text, changes,
     assert not (tmp_path / "run").exists()
 
 
+def test_scored_sentences_are_left_out_of_training_unless_the_split_is_published(encoder, tmp_path, monkeypatch):
+    texts = sorted({row["text"] for row in reviews(200)})[:60]
+    rows = [f"{random.Random(text).choice('ab')}\t{text}\n" for text in texts]
+    parts = {"tr": rows + [row.upper().replace("A\t", "a\t") for row in rows[50:]], "va": rows[40:52], "te": rows[50:]}
+    path = tmp_path / "past_present.txt"
+    path.write_text("".join(f"{part}\t{row}" for part, lines in parts.items() for row in lines))
+    settings = ProbeSettings(model=encoder, data=path, random_weights=False, out=tmp_path / "run")
+    (task,) = probe_layers(settings)["tasks"].values()
+    assert (task["rows"], task["left_out"]) == ({"tr": 40, "va": 10, "te": 10}, 32)
+    assert [row.sentence for row in read_task("past_present", path, settings).rows] == texts
+
+    monkeypatch.setattr("multicourse.analysis.tasks.SENTEVAL_SIZES", [70, 12, 10])
+    assert [read_task(name, path, settings).left_out for name in ("past_present", "mine")] == [0, 32]
+
+
 @given(st.lists(st.sampled_from(["Ada", " dog", " ran,", " Öl", " it's", "猫", "犬", " 3.5"]), min_size=4, max_size=12))
 def test_a_shift_swaps_two_neighbours_and_never_the_first_word(pieces):
     sentence = "Then " + "".join(pieces) + "."
-    classes = Pool([sentence] * 2, 2, [], 0).bigram_shift()
+    classes = TaskBuilder([sentence] * 2, 2, [], 0).bigram_shift()
     for original, shifted in zip(*classes.values(), strict=True):
         assert (original, sorted(shifted), shifted[:5]) == (sentence, sorted(sentence), "Then ")
         assert shifted != sentence
@@ -136,7 +153,7 @@ def test_clauses_change_places_and_leave_no_trace_in_the_capitals(sentence, conj
     found = {
         own
         for seed in range(9)
-        for own in Pool([sentence, inverted], 2, [conjunction], seed).coordination_inversion()["I"]
+        for own in TaskBuilder([sentence, inverted], 2, [conjunction], seed).coordination_inversion()["I"]
     }
     assert found == {sentence, inverted}
 

@@ -10,13 +10,13 @@ from sklearn.cross_decomposition import CCA
 from transformers import AutoModel
 
 from multicourse import InputError, SimilaritySettings, compare_layers
-from multicourse.analysis.measures import Cloud, similarities
+from multicourse.analysis.measures import Activations, similarities
 from multicourse.cli import main
 from tests.finetune.toys import intents, reviews, toy_tokenizer, write_encoder, write_rows
 
 
 def alike(one, other):
-    return similarities(Cloud.from_vectors(one), Cloud.from_vectors(other), seed=0)
+    return similarities(Activations.from_vectors(one), Activations.from_vectors(other), seed=0)
 
 
 def related(seed, rows=200):

@@ -36,11 +36,11 @@ def built_tasks(settings: ProbeSettings, names: Iterable[str]) -> list[ProbingTa
     random.Random(settings.seed).shuffle(sentences)
     tasks = []
     for name in names:
-        task = _balanced(name, BUILDERS[name](Pool(sentences, rows, settings.conjunctions, settings.seed)), rows)
+        task = _balanced(name, BUILDERS[name](TaskBuilder(sentences, rows, settings.conjunctions, settings.seed)), rows)
         if len(task.rows) >= FEWEST_ROWS:
             tasks.append(task)
             continue
-        hint = " Are --conjunctions those of its language?" * (name == "coordination_inversion")
+        hint = " Are --conjunctions those of its language?" if name == "coordination_inversion" else ""
         fault = f"--corpus has {len(sentences):,} punctuated sentences of 5 to 28 words: too few for {name}.{hint}"
         if settings.tasks:
             raise InputError(fault)
@@ -49,7 +49,9 @@ def built_tasks(settings: ProbeSettings, names: Iterable[str]) -> list[ProbingTa
 
 
 @dataclass
-class Pool:
+class TaskBuilder:
+    """A method for each task, which gives its sentences by label."""
+
     sentences: list[str]
     rows: int
     conjunctions: Sequence[str]
@@ -60,24 +62,24 @@ class Pool:
         labels = {size: f"{start}-{end - 1}" for start, end in pairwise(LENGTHS) for size in range(start, end)}
         for sentence in self.sentences:
             classes[labels[len(WORD.findall(sentence))]].append(sentence)
-        return {label: own for label, own in classes.items() if len(own) >= 2 * len(CYCLE)}
+        return {label: sentences for label, sentences in classes.items() if len(sentences) >= 2 * len(CYCLE)}
 
     def word_content(self) -> Classes:
         """The rarest words that have enough sentences, even without those that hold two of them."""
         counts = Counter(word for sentence in self.sentences for word in set(WORD.findall(sentence.lower())))
-        each = min(ROWS_OF_A_WORD, max(len(self.sentences) // 400, 2 * len(CYCLE)))
-        usable = [word for word, count in counts.items() if count >= 2 * each and _is_content(word)]
+        per_word = min(ROWS_OF_A_WORD, max(len(self.sentences) // 400, 2 * len(CYCLE)))
+        usable = [word for word, count in counts.items() if count >= 2 * per_word and _is_content(word)]
         targets = set(
-            sorted(usable, key=lambda word: (counts[word], word))[: min(max(self.rows // each, 2), MOST_WORDS)]
+            sorted(usable, key=lambda word: (counts[word], word))[: min(max(self.rows // per_word, 2), MOST_WORDS)]
         )
         classes = defaultdict(list)
         for sentence in self.sentences:
             if len(found := [word for word in WORD.findall(sentence.lower()) if word in targets]) == 1:
                 classes[found[0]].append(sentence)
-        return {word: classes[word] for word in sorted(classes) if len(classes[word]) >= each}
+        return {word: classes[word] for word in sorted(classes) if len(classes[word]) >= per_word}
 
     def bigram_shift(self) -> Classes:
-        chance, pairs = random.Random(self.seed), []
+        rng, pairs = random.Random(self.seed), []
         for sentence in self.sentences:
             # The first word would give itself away by its capital, and punctuation by its spacing.
             places = [
@@ -86,31 +88,31 @@ class Pool:
                 if sentence[one.end() : other.start()] in ("", " ") and one[0].lower() != other[0].lower()
             ]
             if places and set(QUOTES).isdisjoint(sentence):
-                one, other = chance.choice(places)
+                one, other = rng.choice(places)
                 shifted = other[0] + sentence[one.end() : other.start()] + one[0]
                 pairs.append((sentence, sentence[: one.start()] + shifted + sentence[other.end() :]))
             if len(pairs) == self.rows:
                 break
-        return _in_turn(pairs)
+        return _alternating(pairs)
 
     def coordination_inversion(self) -> Classes:
         """As in SentEval, which clause is the longer says nothing of the label."""
-        joint = "|".join(re.escape(word) + r"\b" * word.isascii() for word in self.conjunctions)
+        joint = "|".join(re.escape(word) + (r"\b" if word.isascii() else "") for word in self.conjunctions)
         clause = f"([^{COMMAS};:{QUOTES}]+?)"
         pattern = re.compile(rf"{clause}([{COMMAS}] ?(?:{joint})(?: |(?<=[\u3040-\u9fff]))){clause}([.!?\u3002]+)")
         by_longer = defaultdict(list)
         for match in filter(None, map(pattern.fullmatch, self.sentences)):
             first, between, second, end = match.groups()
-            sizes = [len(WORD.findall(own)) for own in (first, second)]
+            sizes = [len(WORD.findall(text)) for text in (first, second)]
             if min(sizes) >= FEWEST_WORDS_IN_A_CLAUSE and sizes[0] != sizes[1]:
                 opening = second[0].title() if first[0].isupper() else second[0]
-                inverted = opening + second[1:] + between + self._inside(first) + end
+                inverted = opening + second[1:] + between + self._uncapitalised(first) + end
                 by_longer[sizes[0] > sizes[1]].append((match[0], inverted))
         pairs = [pair for both in zip(by_longer[True], by_longer[False], strict=False) for pair in both]
-        return _in_turn(random.Random(self.seed).sample(pairs, len(pairs)))
+        return _alternating(random.Random(self.seed).sample(pairs, len(pairs)))
 
-    def _inside(self, clause: str) -> str:
-        """It keeps its capital if its first word usually has one inside sentences."""
+    def _uncapitalised(self, clause: str) -> str:
+        """The clause keeps its capital if its first word usually has one inside sentences."""
         word, counts = WORD.findall(clause)[0], self._inner_words
         return clause if counts[word] > counts[word.lower()] else clause[0].lower() + clause[1:]
 
@@ -119,9 +121,14 @@ class Pool:
         return Counter(word for sentence in self.sentences for word in WORD.findall(sentence)[1:])
 
 
-BUILDERS: dict[str, Callable[[Pool], Classes]] = {
+BUILDERS: dict[str, Callable[[TaskBuilder], Classes]] = {
     build.__name__: build
-    for build in (Pool.sentence_length, Pool.word_content, Pool.bigram_shift, Pool.coordination_inversion)
+    for build in (
+        TaskBuilder.sentence_length,
+        TaskBuilder.word_content,
+        TaskBuilder.bigram_shift,
+        TaskBuilder.coordination_inversion,
+    )
 }
 
 
@@ -136,17 +143,17 @@ def _is_content(word: str) -> bool:
     return not word[0].isdigit() and (len(word) >= SHORTEST_WORD or not word.islower())
 
 
-def _in_turn(pairs: Sequence[tuple[str, str]]) -> Classes:
-    """Original and inverted. No sentence is there both ways."""
+def _alternating(pairs: Sequence[tuple[str, str]]) -> Classes:
+    """Take the original and the inverted sentence in turn, so that none is there both ways."""
     return {"O": [original for original, _ in pairs[::2]], "I": [inverted for _, inverted in pairs[1::2]]}
 
 
 def _balanced(name: str, classes: Classes, most: int) -> ProbingTask:
     """Every class has equally many rows in each part."""
-    each = min([most // max(len(classes), 1), *map(len, classes.values())]) if len(classes) > 1 else 0
+    per_class = min([most // max(len(classes), 1), *map(len, classes.values())]) if len(classes) > 1 else 0
     rows = [
         Row(CYCLE[number % len(CYCLE)], label, sentences[number])
-        for number in range(each - each % len(CYCLE))
+        for number in range(per_class - per_class % len(CYCLE))
         for label, sentences in classes.items()
     ]
     return ProbingTask(name, sorted(rows, key=lambda row: PARTS.index(row.part)))

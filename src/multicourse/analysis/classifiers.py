@@ -19,13 +19,14 @@ MOST_EPOCHS, PATIENCE, FEWEST_STEPS = 50, 3, 100
 ROWS_AT_ONCE = 4096
 
 
-def probed(vectors: np.ndarray, labels: np.ndarray, sizes: Sequence[int], kind: str, seed: int) -> dict[str, float]:
+def fit_probe(vectors: np.ndarray, labels: np.ndarray, sizes: Sequence[int], kind: str, seed: int) -> dict[str, float]:
     """The rows are part after part, of these `sizes`. `vectors` are standardised in place."""
     ends = np.cumsum(sizes)[:-1]
     train, validation, test = zip(np.split(vectors, ends), np.split(labels, ends), strict=True)
     _standardise(vectors, train[0])
     is_exact = kind == "linear" and sizes[0] * len(set(train[1])) <= MOST_EXACT_LOGITS
-    fits = _converged(*train) if is_exact else _stopped_early(train, validation, (HIDDEN,) * (kind == "mlp"), seed)
+    hidden = (HIDDEN,) if kind == "mlp" else ()
+    fits = _fit_by_lbfgs(*train) if is_exact else _fit_by_adam(train, validation, hidden, seed)
     best: dict[str, float] = {"validation": -1}
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
         for penalty, model in fits:
@@ -45,24 +46,24 @@ def _standardise(vectors: np.ndarray, train: np.ndarray) -> None:
     vectors /= np.where(spread > 1e-6, spread, np.inf)  # what is constant but for rounding becomes 0
 
 
-def _converged(vectors: np.ndarray, labels: np.ndarray) -> Iterator[tuple[float, Any]]:
+def _fit_by_lbfgs(vectors: np.ndarray, labels: np.ndarray) -> Iterator[tuple[float, Any]]:
     model = LogisticRegression(warm_start=True, max_iter=200, tol=1e-3)
     for penalty in PENALTIES:
         yield penalty, model.set_params(C=1 / (penalty * len(labels))).fit(vectors, labels)
 
 
-def _stopped_early(train: Any, validation: Any, hidden: tuple[int, ...], seed: int) -> Iterator[tuple[float, Any]]:
-    """By Adam. For each penalty, the model of its best epoch."""
+def _fit_by_adam(train: Any, validation: Any, hidden: tuple[int, ...], seed: int) -> Iterator[tuple[float, Any]]:
+    """For each penalty, the model of its best epoch."""
     batch, classes = min(BATCH, len(train[1])), np.unique(train[1])
     passes = math.ceil(FEWEST_STEPS * batch / len(train[1]))  # a small set's epoch changes too little to judge
     for penalty in PENALTIES[1:]:
-        chance = np.random.RandomState(seed % 2**32)
-        model = MLPClassifier(hidden, alpha=penalty * batch, batch_size=batch, random_state=chance)
+        rng = np.random.RandomState(seed % 2**32)
+        model = MLPClassifier(hidden, alpha=penalty * batch, batch_size=batch, random_state=rng)
         best, best_score, best_epoch = model, -1.0, 0
         for epoch in range(MOST_EPOCHS):
             for _ in range(passes):
                 # scikit-learn makes a row of one-hot labels for each that it is given.
-                for rows in np.array_split(chance.permutation(len(train[1])), math.ceil(len(train[1]) / ROWS_AT_ONCE)):
+                for rows in np.array_split(rng.permutation(len(train[1])), math.ceil(len(train[1]) / ROWS_AT_ONCE)):
                     model.partial_fit(train[0][rows], train[1][rows], classes=classes)
             if (score := _accuracy(model, *validation)) > best_score:
                 best, best_score, best_epoch = copy.deepcopy(model), score, epoch
@@ -72,5 +73,7 @@ def _stopped_early(train: Any, validation: Any, hidden: tuple[int, ...], seed: i
 
 
 def _accuracy(model: Any, vectors: np.ndarray, labels: np.ndarray) -> float:
-    guesses = [model.predict(vectors[start : start + ROWS_AT_ONCE]) for start in range(0, len(labels), ROWS_AT_ONCE)]
-    return float((np.concatenate(guesses) == labels).mean())
+    predictions = [
+        model.predict(vectors[start : start + ROWS_AT_ONCE]) for start in range(0, len(labels), ROWS_AT_ONCE)
+    ]
+    return float((np.concatenate(predictions) == labels).mean())

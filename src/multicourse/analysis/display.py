@@ -22,7 +22,7 @@ def accuracies(task: Result) -> dict[str, list[float]]:
 
 def caption(task: Result) -> str:
     rows = task["rows"]
-    origin = ", built from the corpus" if task["built"] else ", a subset" * task["subset"]
+    origin = ", built from the corpus" if task["built"] else ", a subset" if task["subset"] else ""
     margin = 100 * 1.96 * math.sqrt(0.25 / rows["te"])
     return (
         f"{task['classes']:,} classes, {rows['tr']:,} training rows{origin}. The majority scores "
@@ -37,8 +37,8 @@ def show_probes(summary: Result) -> None:
         if scores := accuracies(task):
             depth = max(map(len, scores.values()))
             rows = [
-                [model, *(f"{100 * score:.1f}" for score in own), *[""] * (depth - len(own))]
-                for model, own in scores.items()
+                [model, *(f"{100 * score:.1f}" for score in layers), *[""] * (depth - len(layers))]
+                for model, layers in scores.items()
             ]
             print(table([["layer", *map(str, range(depth))], *rows]), end="\n\n")
     if any(task["models"] for task in summary["tasks"].values()):
@@ -48,12 +48,12 @@ def show_probes(summary: Result) -> None:
 
 
 def show_similarity(result: Result) -> None:
-    named = {
-        f"{own['layer']}" + f" and {own['other_layer']}" * (own["layer"] != own["other_layer"]): own
-        for own in result["layers"]
-    }
-    named |= {"head": result["head"]} if "head" in result else {}
-    rows = [[name, *("-" if own[key] is None else f"{own[key]:z.3f}" for key in SCORES)] for name, own in named.items()]
+    lines = {_layer_title(line): line for line in result["layers"]}
+    if "head" in result:
+        lines["head"] = result["head"]
+    rows = [
+        [title, *("-" if line[key] is None else f"{line[key]:z.3f}" for key in SCORES)] for title, line in lines.items()
+    ]
     print(table([["layer", "CCA", "CKA", "shuffled CCA", "shuffled CKA"], *rows]))
     loops = (
         f", before and after {result['inner_steps']} inner steps, as the mean of {result['episodes']} episodes"
@@ -61,6 +61,11 @@ def show_similarity(result: Result) -> None:
         else ""
     )
     print(f"On {result['samples']:,} sentences{loops}. Layer 0 is the embeddings, and shuffled is what chance gives.")
+
+
+def _layer_title(line: Result) -> str:
+    layer, other = line["layer"], line["other_layer"]
+    return str(layer) if layer == other else f"{layer} and {other}"
 
 
 def draw_heat_map(summary: Result, path: Path) -> None:
@@ -75,10 +80,10 @@ def draw_heat_map(summary: Result, path: Path) -> None:
     for axes, (name, scores) in zip(figure.subplots(len(panels), squeeze=False)[:, 0], panels.items(), strict=True):
         lowest = summary["tasks"][name]["majority"]
         highest = max(lowest + 0.1, *map(max, scores.values()))
-        grid = [[*own, *[math.nan] * (depth - len(own))] for own in scores.values()]
+        grid = [[*layers, *[math.nan] * (depth - len(layers))] for layers in scores.values()]
         axes.imshow(grid, cmap="Blues", vmin=lowest, vmax=highest, aspect="auto")
-        for row, own in enumerate(scores.values()):
-            for layer, score in enumerate(own):
+        for row, layers in enumerate(scores.values()):
+            for layer, score in enumerate(layers):
                 colour = "white" if score - lowest > 0.6 * (highest - lowest) else "black"
                 axes.text(layer, row, f"{100 * score:.0f}", ha="center", va="center", color=colour, fontsize="small")
         axes.set_yticks(range(len(scores)), [printable(model)[-LONGEST_NAME:] for model in scores], parse_math=False)

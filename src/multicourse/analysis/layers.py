@@ -28,41 +28,41 @@ ROWS_AT_ONCE = 4096
 
 
 @dataclass(frozen=True)
-class Subject:
-    """An encoder that is looked into. Making one checks it."""
+class Encoder:
+    """A model that has been checked, but whose weights are not loaded yet."""
 
-    origin: SourceModel
-    encoder: Featurizer
+    source: SourceModel
+    featurizer: Featurizer
 
     @staticmethod
-    def at(location: str, settings: LayerSettings) -> "Subject":
-        origin = SourceModel.load(location)
-        if getattr(origin.config, "is_encoder_decoder", False) or getattr(origin.config, "is_decoder", False):
-            raise InputError(f"{location} is a {origin.config.model_type} model, and not an encoder.")
+    def open(location: str, settings: LayerSettings) -> "Encoder":
+        source = SourceModel.load(location)
+        if getattr(source.config, "is_encoder_decoder", False) or getattr(source.config, "is_decoder", False):
+            raise InputError(f"{location} is a {source.config.model_type} model, and not an encoder.")
         asked, task = WindowSettings(seq_len=settings.seq_len), Task(name="layers", kind="classification")
-        length = inference_config(asked, task, None, origin.config, origin.tokenizer).seq_len
-        return Subject(origin, Featurizer(origin.tokenizer, origin.config, length))
+        length = inference_config(asked, task, None, source.config, source.tokenizer).seq_len
+        return Encoder(source, Featurizer(source.tokenizer, source.config, length))
 
     @property
     def width(self) -> int:
-        return self.origin.config.hidden_size
+        return self.source.config.hidden_size
 
-    def body(self, *, random_seed: int | None = None) -> Any:
+    def load_body(self, *, random_seed: int | None = None) -> Any:
         if random_seed is None:
-            return load_model(AutoModel, self.origin.location, config=self.origin.config)[0]
+            return load_model(AutoModel, self.source.location, config=self.source.config)[0]
         torch.manual_seed(random_seed)
-        return AutoModel.from_config(self.origin.config, dtype=torch.float32, trust_remote_code=False)
+        return AutoModel.from_config(self.source.config, dtype=torch.float32, trust_remote_code=False)
 
     def features(self, texts: Sequence[str]) -> list[Feature]:
-        features = [self.encoder.framed(number, ids) for number, ids in enumerate(self.encoder.ids(texts))]
+        features = [self.featurizer.framed(number, ids) for number, ids in enumerate(self.featurizer.ids(texts))]
         if cut := cut_examples(features):
-            warn(f"{cut:,} of {len(texts):,} sentences were truncated to fit --seq-len {self.encoder.seq_len}.")
+            warn(f"{cut:,} of {len(texts):,} sentences were truncated to fit --seq-len {self.featurizer.seq_len}.")
         return features
 
-    def require_room(self, rows: int, folder: Path) -> None:
-        needed = 4 * rows * self.width * (self.origin.config.num_hidden_layers + 1)
+    def require_disk_space(self, rows: int, folder: Path) -> None:
+        needed = 4 * rows * self.width * (self.source.config.num_hidden_layers + 1)
         if needed > shutil.disk_usage(folder).free:
-            raise InputError(f"The vectors of {rows:,} sentences need {needed / 1e9:.1f} GB of room in {folder}.")
+            raise InputError(f"The vectors of {rows:,} sentences need {needed / 1e9:.1f} GB of free space in {folder}.")
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ class Layers:
 
 @contextmanager
 def encoded_layers(
-    body: Any, encoder: Featurizer, features: Sequence[Feature], settings: LayerSettings, folder: Path
+    body: Any, featurizer: Featurizer, features: Sequence[Feature], settings: LayerSettings, folder: Path
 ) -> Iterator[Layers]:
     """The files have no names, so a killed job leaves none in `folder`."""
     device = local_device()
@@ -100,7 +100,7 @@ def encoded_layers(
         files: list[IO[bytes]] = []
         with torch.no_grad(), progress_bar("encoding") as show:
             for done, batch in enumerate(batches):
-                inputs = moved(encoder.padded([features[at] for at in batch]), device)
+                inputs = moved(featurizer.padded([features[at] for at in batch]), device)
                 with autocast(precision, device), emulated_matmul(precision, device):
                     states = body(**inputs, output_hidden_states=True).hidden_states
                 files = files or [stack.enter_context(TemporaryFile(dir=folder)) for _ in states]

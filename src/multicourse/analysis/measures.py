@@ -9,29 +9,31 @@ SCORES = ("cca", "cka", "shuffled_cca", "shuffled_cka")
 
 
 @dataclass(frozen=True)
-class Cloud:
+class Activations:
+    """One layer's vectors, with the statistics that both measures use."""
+
     centred: np.ndarray
     whitening: np.ndarray  # [width, rank]: turns `centred` into orthonormal columns
     squares: np.ndarray  # each row's squared length
     scatter: np.ndarray  # [width, width]
 
     @staticmethod
-    def from_vectors(vectors: np.ndarray) -> "Cloud":
+    def from_vectors(vectors: np.ndarray) -> "Activations":
         centred = vectors.astype(np.float64)
         floor = NOISE**2 * np.vdot(centred, centred) / centred.shape[1]
         centred -= centred.mean(0)
         variances, directions = np.linalg.eigh(scatter := centred.T @ centred)
         real = variances > floor
         squares = np.einsum("ij,ij->i", centred, centred)
-        return Cloud(centred, directions[:, real] / np.sqrt(variances[real]), squares, scatter)
+        return Activations(centred, directions[:, real] / np.sqrt(variances[real]), squares, scatter)
 
 
-def similarities(one: Cloud, other: Cloud, seed: int) -> dict[str, float | None]:
+def similarities(one: Activations, other: Activations, seed: int) -> dict[str, float | None]:
     """CCA and CKA, and what they give by chance: with one side's rows shuffled. None for a side that is constant."""
     if not (one.whitening.size and other.whitening.size):
         return dict.fromkeys(SCORES)
     rows, scores = len(one.centred), list[float]()
-    scale = np.sqrt(np.prod([_hsic(own.scatter, own.squares, own.squares) for own in (one, other)]))
+    scale = np.sqrt(np.prod([_hsic(side.scatter, side.squares, side.squares) for side in (one, other)]))
     for order in (np.arange(rows), np.random.default_rng(seed).permutation(rows)):
         cross = one.centred.T @ other.centred[order]
         correlations = np.linalg.svd(one.whitening.T @ cross @ other.whitening, compute_uv=False)

@@ -9,18 +9,18 @@ import numpy as np
 import xxhash
 
 from multicourse.analysis.building import BUILDERS, built_tasks
-from multicourse.analysis.classifiers import majority_accuracy, probed
+from multicourse.analysis.classifiers import fit_probe, majority_accuracy
 from multicourse.analysis.display import HEAT_MAP, draw_heat_map
-from multicourse.analysis.layers import Subject, encoded_layers
+from multicourse.analysis.layers import Encoder, encoded_layers
 from multicourse.analysis.settings import ProbeSettings
 from multicourse.analysis.tasks import TEST, TRAIN, ProbingTask, read_task, task_files
 from multicourse.console import progress_bar, say
 from multicourse.errors import InputError, did_you_mean
 from multicourse.finetune.folders import Work
 from multicourse.io.atomic import write_json
+from multicourse.models.names import short_names
 from multicourse.models.tokenization import tokenizer_fingerprint
 from multicourse.runs.folder import claim_run_folder, protect_inputs
-from multicourse.soup.sources import short_names
 from multicourse.train.cluster import Cluster, world_size
 from multicourse.train.hardware import choose_precision, explaining_memory_errors, local_device
 
@@ -29,8 +29,8 @@ PARTS = TASKS, SCORES = "tasks", "scores"
 DESIGN = ("model_type", "hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size")
 
 
-class Contender(NamedTuple):
-    subject: Subject
+class ProbedModel(NamedTuple):
+    encoder: Encoder
     is_random: bool
 
 
@@ -41,25 +41,25 @@ def probe_layers(settings: ProbeSettings) -> dict[str, Any]:
     choose_precision(settings.precision, local_device())
     protect_inputs(settings, *settings.model, *settings.data, *settings.corpus)
     with claim_run_folder(settings, COMMAND) as folder, explaining_memory_errors("Lower --rows."):
-        subjects = [Subject.at(location, settings) for location in settings.model]
+        encoders = [Encoder.open(location, settings) for location in settings.model]
         given, built = _tasks(settings)
-        tasks, contenders = [*given, *built], _contenders(subjects, settings.random_weights)
-        for subject in subjects:
-            subject.require_room(max(len(task.rows) for task in tasks), folder.path)
+        tasks, probed = [*given, *built], _probed_models(encoders, settings.random_weights)
+        for encoder in encoders:
+            encoder.require_disk_space(max(len(task.rows) for task in tasks), folder.path)
 
         def work(_: object) -> dict[str, Any]:
             for task in built:
                 task.write(folder.path / TASKS)
             results = {
-                task.name: _facts(task) | {"built": task in built} | _scores(task, contenders, settings, folder.path)
+                task.name: _facts(task) | {"built": task in built} | _scores(task, probed, settings, folder.path)
                 for task in tasks
             }
             summary = {"finished": True, "tasks": results} | settings.model_dump(include={"classifier", "pooling"})
-            if subjects:
+            if encoders:
                 draw_heat_map(summary, folder.path / HEAT_MAP)
             return summary
 
-        models = " ".join(subject.origin.fingerprint for subject in subjects)
+        models = " ".join(encoder.source.fingerprint for encoder in encoders)
         identity = Work(COMMAND, settings, models, [[task.name, task.fingerprint] for task in tasks], parts=PARTS)
         return identity.done_in(folder.path, Cluster(local_device()), work, overwrite=settings.overwrite)
 
@@ -84,17 +84,19 @@ def _tasks(settings: ProbeSettings) -> tuple[list[ProbingTask], list[ProbingTask
     return given, built
 
 
-def _contenders(subjects: Sequence[Subject], with_random: bool) -> dict[str, Contender]:
+def _probed_models(encoders: Sequence[Encoder], with_random: bool) -> dict[str, ProbedModel]:
     """Models of one design and tokenizer share their random baseline."""
-    names = short_names([subject.origin.location for subject in subjects]) if subjects else []
-    contenders, designs = {}, dict[object, tuple[str, Subject]]()
-    for name, subject in zip(names, subjects, strict=True):
-        contenders[name] = Contender(subject, is_random=False)
-        shape = [getattr(subject.origin.config, key, None) for key in DESIGN]
-        designs.setdefault((*shape, tokenizer_fingerprint(subject.origin.tokenizer)), (name, subject))
-    for name, subject in designs.values() if with_random else ():
-        contenders["random weights" + f" of {name}" * (len(designs) > 1)] = Contender(subject, is_random=True)
-    return contenders
+    names = short_names([encoder.source.location for encoder in encoders])
+    probed, designs = {}, dict[object, tuple[str, Encoder]]()
+    for name, encoder in zip(names, encoders, strict=True):
+        probed[name] = ProbedModel(encoder, is_random=False)
+        shape = [getattr(encoder.source.config, key, None) for key in DESIGN]
+        designs.setdefault((*shape, tokenizer_fingerprint(encoder.source.tokenizer)), (name, encoder))
+    for name, encoder in designs.values() if with_random else ():
+        probed[f"random weights of {name}" if len(designs) > 1 else "random weights"] = ProbedModel(
+            encoder, is_random=True
+        )
+    return probed
 
 
 def _facts(task: ProbingTask) -> dict[str, Any]:
@@ -102,33 +104,34 @@ def _facts(task: ProbingTask) -> dict[str, Any]:
     return {
         "rows": task.sizes,
         "subset": task.is_subset,
+        "left_out": task.left_out,
         "classes": len(set(train)),
         "majority": majority_accuracy(train, test),
     }
 
 
-def _scores(task: ProbingTask, contenders: Mapping[str, Contender], settings: ProbeSettings, out: Path) -> Any:
+def _scores(task: ProbingTask, probed: Mapping[str, ProbedModel], settings: ProbeSettings, out: Path) -> Any:
     (out / SCORES).mkdir(exist_ok=True)
     models = {}
-    for name, contender in contenders.items():
-        key = xxhash.xxh3_64_hexdigest(f"{contender.subject.origin.fingerprint} {contender.is_random}".encode())
+    for name, model in probed.items():
+        key = xxhash.xxh3_64_hexdigest(f"{model.encoder.source.fingerprint} {model.is_random}".encode())
         if not (kept := out / SCORES / f"{task.name}-{key}.json").exists():
             say(f"{task.name}, {len(task.rows):,} rows: {name}.")
-            write_json(kept, _by_layer(task, contender, settings, out))
+            write_json(kept, _by_layer(task, model, settings, out))
         models[name] = json.loads(kept.read_text(encoding="utf-8"))
     return {"models": models}
 
 
-def _by_layer(task: ProbingTask, contender: Contender, settings: ProbeSettings, out: Path) -> list[dict[str, float]]:
-    subject, sizes = contender.subject, list(task.sizes.values())
-    features = subject.features([row.sentence for row in task.rows])
+def _by_layer(task: ProbingTask, model: ProbedModel, settings: ProbeSettings, out: Path) -> list[dict[str, float]]:
+    encoder, sizes = model.encoder, list(task.sizes.values())
+    features = encoder.features([row.sentence for row in task.rows])
     labels = np.unique([row.label for row in task.rows], return_inverse=True)[1]
-    body, scores = subject.body(random_seed=settings.seed if contender.is_random else None), []
-    with encoded_layers(body, subject.encoder, features, settings, out) as layers, progress_bar("probing") as show:
+    body, scores = encoder.load_body(random_seed=settings.seed if model.is_random else None), []
+    with encoded_layers(body, encoder.featurizer, features, settings, out) as layers, progress_bar("probing") as show:
         del body, features
         for layer in range(len(layers)):
             show(layer / len(layers), f"layer {layer}")
             scores.append(
-                {"layer": layer} | probed(layers.read(layer), labels, sizes, settings.classifier, settings.seed)
+                {"layer": layer} | fit_probe(layers.read(layer), labels, sizes, settings.classifier, settings.seed)
             )
     return scores

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from multicourse.analysis.layers import Layers, Subject, encoded_layers
-from multicourse.analysis.measures import SCORES, Cloud, similarities
+from multicourse.analysis.layers import Encoder, Layers, encoded_layers
+from multicourse.analysis.measures import SCORES, Activations, similarities
 from multicourse.analysis.sentences import drawn_sentences
 from multicourse.analysis.settings import SimilaritySettings
 from multicourse.errors import InputError
@@ -26,8 +26,8 @@ from multicourse.finetune.meta.settings import FewshotSettings
 from multicourse.train.cluster import world_size
 from multicourse.train.hardware import choose_precision, emulated_matmul, explaining_memory_errors, local_device
 
-FEWEST_FOR_A_DIMENSION, USUAL_FOR_A_DIMENSION = 5, 20  # samples
-CHARACTERS_FOR_A_SAMPLE = 1000
+FEWEST_PER_DIMENSION, USUAL_PER_DIMENSION = 5, 20  # sentences
+CHARACTERS_PER_SENTENCE = 1000
 
 Line = dict[str, Any]
 
@@ -37,76 +37,78 @@ def compare_layers(settings: SimilaritySettings) -> dict[str, Any]:
     if world_size() > 1:
         raise InputError("Layers are compared by one process. Run it without the launcher.")
     choose_precision(settings.precision, local_device())
-    subjects = [Subject.at(location, settings) for location in settings.models]
+    encoders = [Encoder.open(location, settings) for location in settings.models]
     with explaining_memory_errors("Lower --sample."):
-        result = _across_inner_loops(subjects[0], settings) if settings.data else _between(subjects, settings)
+        result = _across_inner_loops(encoders[0], settings) if settings.data else _between(encoders, settings)
     return {"models": settings.models, "pooling": settings.pooling} | result
 
 
-def _between(subjects: Sequence[Subject], settings: SimilaritySettings) -> dict[str, Any]:
-    texts = _samples(subjects, settings)
+def _between(encoders: Sequence[Encoder], settings: SimilaritySettings) -> dict[str, Any]:
+    texts = _sentences(encoders, settings)
     with ExitStack() as stack:
         first, second = (
-            stack.enter_context(encoded_layers(own.body(), own.encoder, own.features(texts), settings, _scratch()))
-            for own in subjects
+            stack.enter_context(
+                encoded_layers(encoder.load_body(), encoder.featurizer, encoder.features(texts), settings, _scratch())
+            )
+            for encoder in encoders
         )
-        return {"samples": len(texts), "layers": _lines(first, second, settings.seed)}
+        return {"samples": len(texts), "layers": _compare_layers(first, second, settings.seed)}
 
 
-def _across_inner_loops(subject: Subject, settings: SimilaritySettings) -> dict[str, Any]:
+def _across_inner_loops(encoder: Encoder, settings: SimilaritySettings) -> dict[str, Any]:
     """The model adapts as `fewshot --method maml` would."""
     shared = settings.model_dump(include=set(FewshotSettings.model_fields) - {"episodes"})
-    fewshot, device = FewshotSettings(**shared, model=subject.origin.location, method="maml"), local_device()
+    fewshot, device = FewshotSettings(**shared, model=encoder.source.location, method="maml"), local_device()
     classes = Classes.read(settings.data, fewshot)
     labels, precision = classes_to_score(fewshot, classes), inner_precision(settings.precision)
-    texts = _samples([subject], settings, [" ".join(row.texts) for own in classes.members.values() for row in own])
-    kind, features = episodic.episode_kind(classes, subject.origin, settings.seq_len), subject.features(texts)
+    texts = _sentences([encoder], settings, [" ".join(row.texts) for rows in classes.members.values() for row in rows])
+    kind, features = episodic.episode_kind(classes, encoder.source, settings.seq_len), encoder.features(texts)
     episodes = episodic.Episodes(episodic.encoded(classes, labels, kind), fewshot, settings.seed, SERIES)
-    adapter = Adapter(fewshot, subject.origin, kind, [settings.shots] * settings.ways, precision, device)
+    adapter = Adapter(fewshot, encoder.source, kind, [settings.shots] * settings.ways, precision, device)
 
     @torch.no_grad()
-    def logits(model: Any) -> Cloud:
-        return Cloud.from_vectors(
+    def logits(model: Any) -> Activations:
+        return Activations.from_vectors(
             model.heads[0].classifier(episodic.embedded(model.base_model, kind.encoder, features)).cpu().numpy()
         )
 
     model, trials = copy.deepcopy(adapter.model), []
-    with encoded_layers(model.base_model, subject.encoder, features, settings, _scratch()) as before:
+    with encoded_layers(model.base_model, encoder.featurizer, features, settings, _scratch()) as before:
         first_logits = logits(model)
         for number in range(settings.episodes):
             with emulated_matmul(precision, device):
                 _, weights = adapter.fitted(episodes.units(episodes.at(number).support))
             model.load_state_dict({name: finite(weight) for name, weight in weights.items()}, strict=False)
-            with encoded_layers(model.base_model, subject.encoder, features, settings, _scratch()) as after:
-                lines = _lines(before, after, settings.seed)
+            with encoded_layers(model.base_model, encoder.featurizer, features, settings, _scratch()) as after:
+                lines = _compare_layers(before, after, settings.seed)
             trials.append([*lines, similarities(first_logits, logits(model), settings.seed)])
     *layers, head = (_mean(lines) for lines in zip(*trials, strict=True))
     facts = settings.model_dump(include={"ways", "shots", "episodes"}) | {"inner_steps": adapter.steps}
     return {"samples": len(texts), "layers": layers, "head": head} | facts
 
 
-def _samples(subjects: Sequence[Subject], settings: SimilaritySettings, labelled: Sequence[str] = ()) -> list[str]:
-    width = max(subject.width for subject in subjects)
-    most = settings.sample or USUAL_FOR_A_DIMENSION * width
-    drawn = drawn_sentences(settings.text, settings, most * CHARACTERS_FOR_A_SAMPLE) if settings.text else labelled
+def _sentences(encoders: Sequence[Encoder], settings: SimilaritySettings, labelled: Sequence[str] = ()) -> list[str]:
+    width = max(encoder.width for encoder in encoders)
+    most = settings.sample or USUAL_PER_DIMENSION * width
+    drawn = drawn_sentences(settings.text, settings, most * CHARACTERS_PER_SENTENCE) if settings.text else labelled
     texts = random.Random(settings.seed).sample(sorted(set(drawn)), min(most, len(set(drawn))))
-    if len(texts) < (fewest := FEWEST_FOR_A_DIMENSION * width):
+    if len(texts) < (fewest := FEWEST_PER_DIMENSION * width):
         raise InputError(
             f"{len(texts):,} different sentences are too few for a width of {width:,}: even noise would look alike. "
             f"{'Raise --sample to' if len(texts) == most else 'Give a --text of'} {fewest:,} or more."
         )
-    for subject in subjects:
-        subject.require_room(2 * len(texts), _scratch())
+    for encoder in encoders:
+        encoder.require_disk_space(2 * len(texts), _scratch())
     return texts
 
 
-def _lines(first: Layers, second: Layers, seed: int) -> list[Line]:
+def _compare_layers(first: Layers, second: Layers, seed: int) -> list[Line]:
     """Each layer of the deeper model meets the other's at the same share of its depth."""
     count = max(len(first), len(second))
-    numbers = (np.floor(np.linspace(0, len(own) - 1, count) + 0.5).astype(int).tolist() for own in (first, second))
+    numbers = (np.floor(np.linspace(0, len(side) - 1, count) + 0.5).astype(int).tolist() for side in (first, second))
     return [
         {"layer": one, "other_layer": other}
-        | similarities(Cloud.from_vectors(first.read(one)), Cloud.from_vectors(second.read(other)), seed)
+        | similarities(Activations.from_vectors(first.read(one)), Activations.from_vectors(second.read(other)), seed)
         for one, other in zip(*numbers, strict=True)
     ]
 

@@ -11,16 +11,15 @@ from typing import Any, NamedTuple
 import xxhash
 
 from multicourse.analysis.settings import MOST_ROWS, ProbeSettings
-from multicourse.console import say, warn
+from multicourse.console import say
 from multicourse.errors import InputError, did_you_mean
 from multicourse.finetune.data.labelled import name_of_file
 from multicourse.finetune.data.table import SAMPLE_ROWS
 from multicourse.io.atomic import write_text
 from multicourse.io.cells import CellError, as_label, is_blank
-from multicourse.io.legacy_encoding import guess_encoding
 from multicourse.io.records import TITLE_LINES, Hints
 from multicourse.io.tables import read_table
-from multicourse.pretrain.corpus.sources import ABOUT_THE_DATA
+from multicourse.io.text import ABOUT_THE_DATA
 
 PARTS = TRAIN, VALIDATION, TEST = "tr", "va", "te"
 SPELLINGS = {
@@ -28,6 +27,11 @@ SPELLINGS = {
     **dict.fromkeys((VALIDATION, "val", "valid", "validation", "dev"), VALIDATION),
     **dict.fromkeys((TEST, "test"), TEST),
 }
+SENTEVAL_TASKS = {
+    *("sentence_length", "word_content", "tree_depth", "top_constituents", "bigram_shift", "past_present"),
+    *("subj_number", "obj_number", "odd_man_out", "coordination_inversion"),
+}
+SENTEVAL_SIZES = [100_000, 10_000, 10_000]
 
 
 class Row(NamedTuple):
@@ -41,6 +45,7 @@ class ProbingTask:
     name: str
     rows: list[Row]  # part after part
     is_subset: bool = False
+    left_out: int = 0  # rows whose sentence is also in a later part
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -61,7 +66,7 @@ def task_files(locations: Sequence[str]) -> dict[str, Path]:
         if not path.exists():
             neighbours = map(str, path.parent.iterdir()) if path.parent.is_dir() else ()
             raise InputError(f"--data {path}: no such file or folder.{did_you_mean(str(path), neighbours)}")
-        inside = [own for own in sorted(path.glob("[!.]*")) if own.is_file() and not _is_about_the_data(own)]
+        inside = [file for file in sorted(path.glob("[!.]*")) if file.is_file() and not _is_about_the_data(file)]
         if path.is_dir() and not inside:
             raise InputError(f"--data {path} holds no task files.")
         for file in inside or [path]:
@@ -72,22 +77,38 @@ def task_files(locations: Sequence[str]) -> dict[str, Path]:
 
 def read_task(name: str, path: Path, settings: ProbeSettings) -> ProbingTask:
     """With --rows, each part keeps its share."""
-    encoding, most = settings.encoding, settings.rows
-    if not encoding and (encoding := guess_encoding(path)):
-        warn(f"{path} is not Unicode, and was read as Windows-1252. If that garbles its letters, pass --encoding.")
-    rows = _rows(path, encoding)
+    rows = _rows(path, settings.encoding)
     parts = [[row for row in rows if row.part == part] for part in PARTS]
-    if most and most < len(rows):
-        chance = random.Random(settings.seed)
-        parts = [chance.sample(own, len(own) * most // len(rows)) for own in parts]
-    for part, own in zip(PARTS, parts, strict=True):
-        if not own:
-            raise InputError(f"{path} has no row that starts with {part}" + f" among --rows {most}" * bool(most) + ".")
+    for part, part_rows in zip(PARTS, parts, strict=True):
+        if not part_rows:
+            raise InputError(f"{path} has no row that starts with {part}.")
+    is_published = name in SENTEVAL_TASKS and list(map(len, parts)) == SENTEVAL_SIZES
+    if not is_published:
+        parts = _disjoint(parts)
+    total = sum(map(len, parts))
+    if left_out := len(rows) - total:
+        say(f"{path}: left out {left_out:,} rows of tr and va, whose sentences are also in va or te.")
+    if not all(parts):
+        raise InputError(f"{path}: every sentence of tr or of va is also in a later part. Split it anew.")
+    size = min(settings.rows or total, total)
+    if size < total:
+        rng = random.Random(settings.seed)
+        parts = [rng.sample(part_rows, len(part_rows) * size // total) for part_rows in parts]
+        if not all(parts):
+            raise InputError(f"--rows {size} is too few to draw from each of tr, va and te in {path}. Raise it.")
     if len({row.label for row in parts[0]}) < 2:
         raise InputError(f"The training rows of {path} all have the same label.")
-    if shared := len({row.sentence for row in parts[0]} & {row.sentence for row in parts[2]}):
-        warn(f"{path}: {shared:,} test sentences are also trained on, which flatters the scores.")
-    return ProbingTask(name, [row for own in parts for row in own], sum(map(len, parts)) < len(rows))
+    return ProbingTask(name, [row for part_rows in parts for row in part_rows], size < total, left_out)
+
+
+def _disjoint(parts: Sequence[list[Row]]) -> list[list[Row]]:
+    """The test part stays whole. A sentence that is scored neither trains a probe nor chooses one."""
+    kept: list[list[Row]] = []
+    later: set[str] = set()
+    for rows in reversed(parts):
+        kept.insert(0, [row for row in rows if row.sentence.casefold() not in later])
+        later |= {row.sentence.casefold() for row in rows}
+    return kept
 
 
 def _rows(path: Path, encoding: str | None) -> list[Row]:
@@ -101,10 +122,10 @@ def _rows(path: Path, encoding: str | None) -> list[Row]:
     lengths = Counter[int]()
     for cells in sample:
         lengths.update({column: len(str(cell or "")) for column, cell in enumerate(cells) if column > 1})
-    column, rows, above = max(lengths, key=lengths.__getitem__, default=2), list[Row](), 0
+    column, rows, header_lines = max(lengths, key=lengths.__getitem__, default=2), list[Row](), 0
     for line, cells in read(plain_tabs=not is_quoted):
-        if not ((part := _part(cells[0])) or rows) and above <= TITLE_LINES:
-            above += 1
+        if not ((part := _part(cells[0])) or rows) and header_lines <= TITLE_LINES:
+            header_lines += 1
             say(f"{path}, line {line}: taken for a header.")
             continue
         try:
