@@ -1,23 +1,28 @@
-"""The domains of the robust recipe: each one's questions to learn from, to choose on, and to report on."""
+"""The robust recipe's data: each domain's questions to train, choose and report on, and the first stage's sources.
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+No passage that chooses or reports is trained on.
+"""
+
+import json
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import xxhash
 
-from multicourse.console import hushed, say, warn
+from multicourse.console import counted, hushed, say
 from multicourse.errors import InputError
 from multicourse.finetune.data.labelled import LabelledReader, name_of_file
 from multicourse.finetune.data.settings import ReadingSettings
 from multicourse.finetune.data.squad import exactly_placed, write_squad
 from multicourse.finetune.task.examples import Example
-from multicourse.finetune.task.findings import text_key
 from multicourse.finetune.task.subsets import hold_out, passage_key, sample
 from multicourse.io.atomic import checksum
 from multicourse.workflows.settings import RobustSettings
 
-REHEARSED = 100
+REHEARSED = 100  # questions of each source
+# Published splits whose two sides share passages, by `_split_fingerprint`. They stay whole, so that scores compare.
+PUBLISHED_SPLITS = {"98ceefcd06e2e607": "RobustQA's RelationExtraction"}
 
 
 @dataclass(frozen=True)
@@ -27,15 +32,41 @@ class Domain:
     choosing: list[Example]  # held out of the training file, passage by passage
     test: list[Example]
     shared_passages: int  # that the test file has in common with the training file
+    left_out: int  # questions of the training file that are not used, because their passage is scored
 
     @property
     def fingerprint(self) -> str:
-        parts = [[(own.texts, own.target) for own in part] for part in (self.fitting, self.choosing, self.test)]
+        parts = [[(row.texts, row.target) for row in part] for part in (self.fitting, self.choosing, self.test)]
         return xxhash.xxh3_128_hexdigest(repr(parts).encode())
 
     @property
     def has_unanswerable(self) -> bool:
         return any(not example.target for example in (*self.fitting, *self.choosing))
+
+
+@dataclass(frozen=True)
+class Source:
+    """A file of the first stage. It may be large, so only a sample of it stays in memory."""
+
+    path: Path
+    checksum: str
+    sample: list[Example]
+    scored_passages: set[str]  # those of its passages that a domain chooses or reports on
+    left_out: int  # its questions about them
+
+    @property
+    def name(self) -> str:
+        return name_of_file(self.path)
+
+    def write_sample(self, folder: Path) -> Path:
+        return _write_questions(folder / f"{self.name}.json", self.sample)
+
+    def training_file(self, folder: Path, settings: RobustSettings) -> Path:
+        """The file itself, or a copy in `folder` without the questions that are left out."""
+        if not self.left_out:
+            return self.path
+        kept = _without(_read_source(self.path, settings), self.scored_passages)
+        return _write_questions(folder / f"{self.name}.json", kept)
 
 
 def read_domains(settings: RobustSettings) -> list[Domain]:
@@ -54,37 +85,45 @@ def read_domains(settings: RobustSettings) -> list[Domain]:
         names = [name_of_file(path.resolve().parent) for path in train]
     if len({name.casefold() for name in names}) < len(names):
         raise InputError("Two files of --train have the same name, in folders of the same name. Rename one.")
-    return [_domain(*parts, settings) for parts in zip(names, train, test, strict=True)]
+    domains = [_read_domain(*parts, settings) for parts in zip(names, train, test, strict=True)]
+    if settings.mix_in:  # the first stage then trains one model on them all
+        domains = [_apart_from_others(domain, domains) for domain in domains]
+    return domains
 
 
-def checked_sources(settings: RobustSettings, domains: Sequence[Domain], samples: Path) -> list[str]:
-    """Their checksums. A few questions of each go to `samples`, to rehearse the first stage on."""
+def read_sources(settings: RobustSettings, domains: Sequence[Domain]) -> list[Source]:
     files = files_in(settings.sources)
     names = [*map(name_of_file, files), *(domain.name for domain in domains if settings.mix_in)]
     if len(set(names)) < len(names):
         raise InputError("Two files of the first stage have the same name. Rename one.")
     for name in settings.source_weights.keys() - names:
         raise InputError(f"--source-weights: {name} is not among the first stage's files: {', '.join(names)}.")
+    scored, sources = _scored_passages(domains), []
     for path in files:
-        with hushed():
-            questions = read_questions(path, settings.replace(text_field=[], label_field=None, encoding=None))
-        known = set(map(text_key, questions))
-        for domain in domains:
-            if shared := sum(text_key(question) in known for question in domain.test):
-                raise InputError(
-                    f"{shared:,} questions of {path} are also in --test for {domain.name}, so its scores would mean "
-                    "nothing."
-                )
-            if any(text_key(question) in known for question in domain.choosing):
-                warn(f"{path} has questions that choose the rate of {domain.name}. --mix-in leaves those out.")
-        write_squad(samples / f"{name_of_file(path)}.json", map(exactly_placed, sample(questions, "qa", 0, REHEARSED)))
-    return list(map(checksum, files))
+        questions = _read_source(path, settings)
+        if not (kept := _without(questions, scored)):
+            raise InputError(f"Every passage of {path} is also in --test, or chooses a learning rate. Leave it out.")
+        if left_out := len(questions) - len(kept):
+            say(f"{path}: left out {counted(left_out, 'question')} on passages that the domains are scored on.")
+        shared = scored & _passages(questions)
+        sources.append(Source(path, checksum(path), sample(kept, "qa", 0, REHEARSED), shared, left_out))
+    return sources
+
+
+def checked_sources(settings: RobustSettings, domains: Sequence[Domain], samples: Path) -> list[str]:
+    """Until robust.py uses `read_sources`."""
+    sources = read_sources(settings, domains)
+    for source in sources:
+        if source.left_out:
+            raise InputError(f"{source.left_out:,} questions of {source.path} are also in --test.")
+        source.write_sample(samples)
+    return [source.checksum for source in sources]
 
 
 def files_in(locations: Sequence[str]) -> list[Path]:
     files = []
     for path in (Path(location).expanduser() for location in locations):
-        inside = sorted(own for own in path.glob("[!.]*") if own.is_file()) if path.is_dir() else [path]
+        inside = sorted(filter(Path.is_file, path.glob("[!.]*"))) if path.is_dir() else [path]
         if not inside:
             raise InputError(f"{path} holds no files.")
         files += inside
@@ -97,12 +136,53 @@ def read_questions(path: Path, settings: RobustSettings) -> list[Example]:
     return reader.read(reader.open([str(path)]))
 
 
-def _domain(name: str, train: Path, test: Path, settings: RobustSettings) -> Domain:
+def _read_domain(name: str, train: Path, test: Path, settings: RobustSettings) -> Domain:
     if train.resolve() == test.resolve():
         raise InputError(f"{train} is both --train and --test, so its scores would mean nothing.")
-    known, asked = read_questions(train, settings), read_questions(test, settings)
-    fitting, choosing = hold_out(known, "qa", settings.choosing_share)
-    say(f"{name}: {len(known):,} questions, of which {len(choosing):,} choose the rate. {len(asked):,} in {test}.")
-    if shared := len(set(map(passage_key, known)) & set(map(passage_key, asked))):
-        warn(f"{name}: {shared:,} passages of {test} are also in {train}, which may flatter its scores.")
-    return Domain(name, fitting, choosing, asked, shared)
+    training, testing = read_questions(train, settings), read_questions(test, settings)
+    shared, kept = _passages(training) & _passages(testing), training
+    if published := PUBLISHED_SPLITS.get(_split_fingerprint(training, testing)):
+        say(f"{name} is {published}, and stays as published, with {len(shared)} passages on both sides.")
+    elif shared:
+        if not (kept := _without(training, shared)):
+            raise InputError(f"Every passage of {train} is also in {test}. Split the questions by passage.")
+        say(f"{train}: left out {counted(len(training) - len(kept), 'question')} on passages that are also in {test}.")
+    fitting, choosing = hold_out(kept, "qa", settings.choosing_share)
+    say(f"{name}: {len(kept):,} questions, of which {len(choosing):,} choose the rate. {len(testing):,} in {test}.")
+    return Domain(name, fitting, choosing, testing, len(shared), len(training) - len(kept))
+
+
+def _apart_from_others(domain: Domain, domains: Sequence[Domain]) -> Domain:
+    fitting = _without(domain.fitting, _scored_passages(other for other in domains if other is not domain))
+    if not fitting:
+        raise InputError(f"Other domains are scored on all the passages of {domain.name}. Leave out --mix-in.")
+    if left_out := len(domain.fitting) - len(fitting):
+        say(f"{domain.name}: left out {counted(left_out, 'question')} on passages that other domains are scored on.")
+    return replace(domain, fitting=fitting, left_out=domain.left_out + left_out)
+
+
+def _read_source(path: Path, settings: RobustSettings) -> list[Example]:
+    with hushed():  # the first stage reads it again, and says what it finds
+        return read_questions(path, settings.replace(text_field=[], label_field=None, encoding=None))
+
+
+def _write_questions(path: Path, questions: Iterable[Example]) -> Path:
+    write_squad(path, map(exactly_placed, questions))
+    return path
+
+
+def _passages(questions: Iterable[Example]) -> set[str]:
+    return set(map(passage_key, questions))
+
+
+def _scored_passages(domains: Iterable[Domain]) -> set[str]:
+    return _passages(question for domain in domains for question in (*domain.choosing, *domain.test))
+
+
+def _without(questions: Iterable[Example], passages: Collection[str]) -> list[Example]:
+    return [question for question in questions if passage_key(question) not in passages]
+
+
+def _split_fingerprint(training: Sequence[Example], testing: Sequence[Example]) -> str:
+    sides = [sorted(question.texts for question in side) for side in (training, testing)]
+    return xxhash.xxh3_64_hexdigest(json.dumps(sides).encode())
