@@ -2,20 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from random import Random
 
-from multicourse.console import say, warn
+from multicourse.console import say
 from multicourse.errors import InputError
 from multicourse.finetune.augment.edits import Span, Synonyms, edited
 from multicourse.finetune.augment.settings import EditSettings
-from multicourse.finetune.augment.synonyms import installed_wordnet, is_wordnet, wordnet_at
+from multicourse.finetune.augment.synonyms import load_synonyms
 from multicourse.finetune.task.examples import Example
+from multicourse.finetune.task.kind import kind_spec, kind_specs
 
-USUAL_MASKED_MODEL = "distilbert/distilbert-base-uncased"
 NEED_SYNONYMS = {"replace", "insert"}
-KINDS = ("classification", "regression", "qa")
-WORDNET_ADVICE = "Install Debian's wordnet-base, or NLTK's wordnet data."
 
 
 @dataclass(frozen=True)
@@ -27,27 +24,31 @@ class Augmenter:
 
     @staticmethod
     def load(settings: EditSettings) -> "Augmenter":
-        """Says where the synonyms come from."""
-        source, synonyms = _source(settings.synonyms) if NEED_SYNONYMS & set(settings.operations) else ("none", None)
-        operations = [name for name in dict.fromkeys(settings.operations) if synonyms or name not in NEED_SYNONYMS]
+        operations = list(dict.fromkeys(settings.operations))
+        source = "none" if NEED_SYNONYMS.isdisjoint(operations) else settings.synonyms
+        if not (synonyms := load_synonyms(source)):
+            operations = [name for name in operations if name not in NEED_SYNONYMS]
         if not operations:
-            raise InputError(f"--operations {','.join(settings.operations)} needs synonyms. {WORDNET_ADVICE}")
-        say(f"Edits: {', '.join(operations)}. Synonyms: {'WordNet' if source == 'wordnet' else source}.")
+            raise InputError(f"--operations {','.join(settings.operations)} needs synonyms. Pass --synonyms wordnet.")
+        if synonyms:
+            say(f"Edits: {', '.join(operations)}. Synonyms: {source}.")
+        else:
+            say(f"Edits: {', '.join(operations)}. Replacing and inserting words needs --synonyms.")
         return Augmenter(operations, settings.alpha, source, synonyms)
 
     def copy(self, example: Example, kind: str, key: int) -> tuple[Example, str | None]:
-        """A copy, and its operation. One that would change nothing gives way to the next, and at last to None."""
-        chance = Random(key)
-        for operation in chance.sample(self.operations, len(self.operations)):
-            if (copy := self._edited(example, kind, operation, chance)).texts != example.texts:
+        """A copy, and the first of the shuffled operations that changes it. If none does, that is None."""
+        rng = Random(key)
+        for operation in rng.sample(self.operations, len(self.operations)):
+            if (copy := self._edited(example, kind, operation, rng)).texts != example.texts:
                 return copy, operation
         return example, None
 
-    def _edited(self, example: Example, kind: str, operation: str, chance: Random) -> Example:
+    def _edited(self, example: Example, kind: str, operation: str, rng: Random) -> Example:
         def edit(text: str, kept: Sequence[Span] = ()) -> tuple[str, list[Span]]:
-            return edited(text, kept, operation, self.alpha, self._synonyms_of_content, chance)
+            return edited(text, kept, operation, self.alpha, self._synonyms_of_content, rng)
 
-        if kind != "qa":
+        if not kind_spec(kind).has_answers:
             return replace(example, texts=tuple(edit(text)[0] for text in example.texts))
         question, context = example.texts
         spans = [answer.span for answer in example.target if answer.span]
@@ -62,35 +63,15 @@ class Augmenter:
 
         assert self.synonyms
         content = [
-            own for own in words if text[own[0]].isalpha() and text[slice(*own)].lower() not in ENGLISH_STOP_WORDS
+            (start, end)
+            for start, end in words
+            if text[start].isalpha() and text[start:end].lower() not in ENGLISH_STOP_WORDS
         ]
         found = dict(zip(content, self.synonyms(text, content), strict=True))
         return [found.get(word, []) for word in words]
 
 
 def require_editable(kind: str) -> None:
-    if kind not in KINDS:
-        raise InputError(f"Augmentation is for {', '.join(KINDS)}, and this task is {kind}.")
-
-
-def _source(asked: str) -> tuple[str, Synonyms | None]:
-    if asked == "none":
-        return asked, None
-    if asked not in ("auto", "wordnet"):
-        return asked, wordnet_at(path) if is_wordnet(path := Path(asked).expanduser()) else _masked_model(asked)
-    if found := installed_wordnet():
-        return "wordnet", wordnet_at(found)
-    if asked == "wordnet":
-        raise InputError(f"--synonyms wordnet: it is not installed. {WORDNET_ADVICE}")
-    warn(f"WordNet is not installed, so a masked model stands in. {WORDNET_ADVICE}")
-    try:
-        return USUAL_MASKED_MODEL, _masked_model(USUAL_MASKED_MODEL)
-    except InputError as error:
-        warn(f"{error} Without synonyms, words are only swapped and deleted.")
-        return "none", None
-
-
-def _masked_model(location: str) -> Synonyms:
-    from multicourse.finetune.augment.masked import MaskedModel  # WordNet needs no torch
-
-    return MaskedModel(location)
+    if not kind_spec(kind).is_editable:
+        editable = [spec.name for spec in kind_specs() if spec.is_editable]
+        raise InputError(f"Augmentation is for {', '.join(editable)}, and this task is {kind}.")

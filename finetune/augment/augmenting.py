@@ -36,17 +36,17 @@ def augment_file(settings: AugmentSettings) -> dict[str, Any]:
     )
     task = reader.task
     require_editable(task.kind)
-    if task.kind == "qa":
+    if task.spec.has_answers:
         if out.suffix.lower() != ".json":
             raise InputError(f"Questions are written as SQuAD JSON, so --out {out} should end in .json.")
         examples = list(map(exactly_placed, examples))
     require_writable(
-        out, len(examples) * (1 + settings.copies), max(len(text) for own in examples for text in own.texts)
+        out, len(examples) * (1 + settings.copies), max(len(text) for row in examples for text in row.texts)
     )
 
     augmenter, counts = Augmenter.load(settings), Counter[str | None]()
     every = _with_copies(examples, task.kind, augmenter, settings, counts)
-    if task.kind == "qa":
+    if task.spec.has_answers:
         write_squad(out, every)
     else:
         _write_table(out, task, every)
@@ -64,7 +64,7 @@ def _with_ids(examples: Sequence[Example]) -> list[Example]:
     """A copy is tied to its original by id, so every example needs one of its own."""
     ids = [example.id for example in examples]
     if None not in ids and len(set(ids)) == len(ids):
-        if any(COPY_MARK in str(own) for own in ids):
+        if any(COPY_MARK in str(name) for name in ids):
             raise InputError(f"{examples[0].source} already has copies. Augment the original file, with more --copies.")
         return list(examples)
     return [replace(example, id=f"{example.id}-{at}" if example.id else str(at)) for at, example in enumerate(examples)]
@@ -92,7 +92,7 @@ def _write_table(out: Path, task: Task, examples: Iterable[Example]) -> None:
     with table_writer(out, columns | {label: {str if task.has_labels else float}}) as write:
         remaining = iter(examples)
         while chunk := list(islice(remaining, ROWS_AT_ONCE)):
-            write([{identity: own.id, **dict(zip(texts, own.texts, strict=True)), label: own.target} for own in chunk])
+            write([{identity: row.id, **dict(zip(texts, row.texts, strict=True)), label: row.target} for row in chunk])
 
 
 def _name(choices: Sequence[str], usual: str) -> str:

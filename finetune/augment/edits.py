@@ -11,9 +11,11 @@ import regex
 Span = tuple[int, int]
 Synonyms = Callable[[str, Sequence[Span]], list[list[str]]]  # for each of some words of a text
 
-UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}"  # each of their characters stands for a word
+UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}"  # each of their characters counts as a word
 LETTERS = rf"[[\p{{L}}\p{{M}}\p{{N}}_\u200c\u200d]--[{UNSPACED}]]+"
 WORD = regex.compile(rf"(?V1)[{UNSPACED}]\p{{M}}*|{LETTERS}(?:(?:['\u2019\-]|(?<=\d)[.,:](?=\d)){LETTERS})*")
+# To delete or move one of these would turn many a label into its opposite.
+NEGATION = regex.compile(r"(?i)no|not|never|nor|none|nothing|nobody|nowhere|neither|cannot|without|\w*n['\u2019]t")
 
 
 class Edit(NamedTuple):
@@ -23,12 +25,12 @@ class Edit(NamedTuple):
 
 
 def edited(
-    text: str, kept: Sequence[Span], operation: str, alpha: float, synonyms: Synonyms, chance: Random
+    text: str, kept: Sequence[Span], operation: str, alpha: float, synonyms: Synonyms, rng: Random
 ) -> tuple[str, list[Span]]:
     """The new text, and where the `kept` spans, which no edit touches, lie in it."""
     words = [match.span() for match in WORD.finditer(text)]
-    free = [word for word in words if _is_clear(word, kept)]
-    chance.shuffle(free)
+    free = [word for word in words if _is_clear(word, kept) and not NEGATION.fullmatch(text, *word)]
+    rng.shuffle(free)
     count = max(1, int(alpha * len(words)))
     if operation == "swap":
         edits = _swaps(text, free[: 2 * count])
@@ -36,12 +38,12 @@ def edited(
         edits = _deletions(text, free[: min(count, len(words) - 1)], kept)
     elif operation == "replace":
         edits = [
-            Edit(*word, _cased(new, text[slice(*word)])) for word, new in _chosen(text, free, count, synonyms, chance)
+            Edit(*word, _cased(new, text[slice(*word)])) for word, new in _chosen(text, free, count, synonyms, rng)
         ]
     else:
-        places = chance.sample(free, len(free))
-        pairs = zip(_chosen(text, free, count, synonyms, chance), places, strict=False)
-        edits = [Edit(end, end, " " * (not _is_unspaced(text[start])) + new) for (_, new), (start, end) in pairs]
+        places = rng.sample(free, len(free))
+        pairs = zip(_chosen(text, free, count, synonyms, rng), places, strict=False)
+        edits = [Edit(end, end, new if _is_unspaced(text[start]) else f" {new}") for (_, new), (start, end) in pairs]
     return _applied(text, sorted(edits), kept)
 
 
@@ -73,19 +75,21 @@ def _joins(text: str, space: int, start: int, end: int) -> bool:
     return (text[end : end + 1] if space < start else text[start - 1 : start]).isalnum()
 
 
-def _chosen(text: str, words: Sequence[Span], count: int, synonyms: Synonyms, chance: Random) -> list[tuple[Span, str]]:
+def _chosen(text: str, words: Sequence[Span], count: int, synonyms: Synonyms, rng: Random) -> list[tuple[Span, str]]:
     """The first `count` words that have a synonym, each with one."""
     found: list[tuple[Span, str]] = []
     while words and len(found) < count:
         asked, words = words[: count - len(found)], words[count - len(found) :]
-        found += [(word, chance.choice(own)) for word, own in zip(asked, synonyms(text, asked), strict=True) if own]
+        found += [(word, rng.choice(new)) for word, new in zip(asked, synonyms(text, asked), strict=True) if new]
     return found
 
 
 def _cased(new: str, old: str) -> str:
     if old.isupper() and len(old) > 1:
         return new.upper()
-    return new[0].upper() + new[1:] if old[0].isupper() else new.lower() if old.islower() else new
+    if old[0].isupper():
+        return new[0].upper() + new[1:]
+    return new.lower() if old.islower() else new
 
 
 def _applied(text: str, edits: Sequence[Edit], kept: Sequence[Span]) -> tuple[str, list[Span]]:
@@ -93,6 +97,5 @@ def _applied(text: str, edits: Sequence[Edit], kept: Sequence[Span]) -> tuple[st
     parts = [text[end : edit.start] + edit.text for end, edit in zip(ends, edits, strict=False)]
     shifts = list(accumulate((len(edit.text) - edit.end + edit.start for edit in edits), initial=0))
     moves = [shifts[bisect_right(ends, start) - 1] for start, _ in kept]
-    return "".join(parts) + text[ends[-1] :], [
-        (start + by, end + by) for (start, end), by in zip(kept, moves, strict=True)
-    ]
+    spans = [(start + move, end + move) for (start, end), move in zip(kept, moves, strict=True)]
+    return "".join(parts) + text[ends[-1] :], spans

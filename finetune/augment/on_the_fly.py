@@ -13,7 +13,7 @@ from multicourse.finetune.task.task import Task
 
 @dataclass(frozen=True)
 class Varying:
-    """Gives an input's stand-in. That follows from the key alone, so a resumed run and any number of ranks agree."""
+    """Swaps a feature for an edited one. The key alone decides how, so a resumed run and any number of ranks agree."""
 
     augmenter: Augmenter
     share: float
@@ -22,16 +22,16 @@ class Varying:
     examples: Sequence[Example]
 
     def __call__(self, feature: Feature, key: int) -> Feature:
-        if (chance := Random(key)).random() >= self.share:
+        if (rng := Random(key)).random() >= self.share:
             return feature
-        copy, _ = self.augmenter.copy(self.examples[feature.example], self.task.kind, chance.getrandbits(64))
+        copy, _ = self.augmenter.copy(self.examples[feature.example], self.task.kind, rng.getrandbits(64))
         inputs = self.kind.features([copy])
-        if self.task.kind != "qa":
+        if not self.task.spec.has_answers:
             return inputs[0]
         # The copy's windows are cut elsewhere. Take the nearest that, like this one, holds the answer or does not.
-        alike = [own for own in inputs if bool(own.target[0]) == bool(feature.target[0])]
-        return min(alike, key=lambda own: abs(_opening(own) - _opening(feature)), default=feature)
+        alike = [window for window in inputs if bool(window.target[0]) == bool(feature.target[0])]
+        return min(alike, key=lambda window: abs(_offset(window) - _offset(feature)), default=feature)
 
 
-def _opening(window: Feature) -> int:
+def _offset(window: Feature) -> int:
     return int(window.places[0, 0]) if len(window.places) else 0

@@ -1,6 +1,7 @@
 """The options of augmentation. Imports nothing heavy, so `--help` is quick."""
 
-from typing import Annotated, Literal
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -15,12 +16,17 @@ class EditSettings(Settings):
     """Augmentation's edits."""
 
     operations: Annotated[CommaList[Operation], Field(min_length=1)] = ["replace", "insert", "swap", "delete"]
-    """Each copy gets one: replacing words by synonyms, inserting synonyms, swapping words or deleting them."""
+    """Each copy gets one of these edits. replace and insert are used only with --synonyms."""
     alpha: Annotated[float, Field(gt=0, le=0.5)] = 0.1
     """The share of a text's words that is edited, and at least one."""
-    synonyms: Location = "auto"
-    """wordnet or its folder, a masked model or one of our pretraining runs, or none. auto is WordNet if that is
-    installed, and otherwise DistilBERT."""
+    synonyms: Location = "none"
+    """wordnet, or a folder or zip file that holds it. A masked model is much slower, and its words fit the sentence
+    but may mean the opposite. With none, words are only swapped and deleted."""
+
+    @classmethod
+    def upgraded(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Runs that augmented stored the source that `auto` had found. The others stored `auto`, and used none."""
+        return super().upgraded({**values, "synonyms": "none"} if values.get("synonyms") == "auto" else values)
 
 
 class AugmentSettings(EditSettings, ReadingSettings):

@@ -1,31 +1,47 @@
-"""Synonyms from WordNet's own database files, as Debian's wordnet-base and NLTK's data have them."""
+"""Where synonyms come from: WordNet's database files, or a masked model. The user names the source."""
 
 import os
 import re
-import sys
 import zipfile
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
 from multicourse.errors import InputError, first_line
-from multicourse.finetune.augment.edits import Span
+from multicourse.finetune.augment.edits import Span, Synonyms
 
 PARTS_OF_SPEECH = ("noun", "verb", "adj", "adv")
 SENSES = 2  # the commonest of each part of speech. Rare senses change the meaning
-NLTK_HOMES = ("~/nltk_data", f"{sys.prefix}/nltk_data", f"{sys.prefix}/share/nltk_data", "/usr/share/nltk_data")
-SYSTEM_PLACES = ("/usr/share/wordnet", "/usr/share/wordnet-3.0/dict", "/usr/local/WordNet-3.0/dict")
+DEBIAN_WORDNET = "/usr/share/wordnet"
 
 
-def is_wordnet(path: Path) -> bool:
+def load_synonyms(source: str) -> Synonyms | None:
+    """`source` is the value of --synonyms."""
+    if source == "none":
+        return None
+    if source == "auto":
+        raise InputError("--synonyms should name its source: wordnet, a folder, a masked model, or none.")
+    if source == "wordnet":
+        if not _is_wordnet(path := installed_wordnet()):
+            raise InputError(
+                f"--synonyms wordnet: it is not at {path}. Install Debian's wordnet-base, or set WNSEARCHDIR to "
+                "WordNet's dict folder or to NLTK's corpora/wordnet.zip."
+            )
+        return wordnet_at(path)
+    if _is_wordnet(path := Path(source).expanduser()):
+        return wordnet_at(path)
+    from multicourse.finetune.augment.masked import MaskedModel  # only this source needs torch
+
+    return MaskedModel(source)
+
+
+def installed_wordnet() -> Path:
+    """WNSEARCHDIR is the variable that WordNet's own programs read."""
+    return Path(os.environ.get("WNSEARCHDIR") or DEBIAN_WORDNET).expanduser()
+
+
+def _is_wordnet(path: Path) -> bool:
     return (path / "index.noun").is_file() or (path.suffix == ".zip" and path.is_file())
-
-
-def installed_wordnet() -> Path | None:
-    homes = [*filter(None, os.environ.get("NLTK_DATA", "").split(os.pathsep)), *NLTK_HOMES]
-    places = [os.environ.get("WNSEARCHDIR"), *SYSTEM_PLACES]
-    places += [f"{home}/corpora/wordnet{ending}" for home in homes for ending in ("", ".zip")]
-    return next(filter(is_wordnet, (Path(place).expanduser() for place in places if place)), None)
 
 
 @cache
@@ -46,7 +62,7 @@ class WordNet:
         self._synonyms: dict[str, list[str]] = {}
         for part in PARTS_OF_SPEECH:
             # A line of data: offset, file, type, a count in hex, and so many words, each with a number.
-            senses = {own[0]: own[4 : 4 + 2 * int(own[3], 16) : 2] for own in _entries(folder / f"data.{part}")}
+            senses = {line[0]: line[4 : 4 + 2 * int(line[3], 16) : 2] for line in _entries(folder / f"data.{part}")}
             # A line of the index: the word, its type, a count of senses, ..., and their offsets, commonest first.
             for word, _, count, *rest in _entries(folder / f"index.{part}"):
                 names = (name for sense in rest[-int(count) :][:SENSES] for name in senses[sense])

@@ -12,8 +12,7 @@ from hypothesis import strategies as st
 from transformers import AutoModelForMaskedLM
 
 from multicourse import AugmentSettings, InputError, augment_file, finetune_model
-from multicourse.finetune.augment import augmenter
-from multicourse.finetune.augment import synonyms as wordnet
+from multicourse.finetune.augment import synonyms
 from multicourse.finetune.augment.augmenter import Augmenter
 from multicourse.finetune.augment.edits import edited
 from multicourse.finetune.augment.masked import MaskedModel
@@ -80,18 +79,18 @@ def test_alpha_sets_how_many_words_are_edited():
     assert sum(one != other for one, other in zip(words, found["swap"], strict=True)) == 10
 
 
-@pytest.fixture
-def without_wordnet(monkeypatch, tmp_path):
-    monkeypatch.setattr(wordnet, "SYSTEM_PLACES", ())
-    monkeypatch.setattr(wordnet, "NLTK_HOMES", ())
-    monkeypatch.delenv("WNSEARCHDIR", raising=False)
-    monkeypatch.setenv("NLTK_DATA", str(tmp_path))
+@pytest.mark.parametrize("operation", OPERATIONS)
+def test_a_negation_stays_where_it_is(operation):
+    for key in range(20):
+        text = edited("Not good, isn't hot, do n't go", [], operation, 0.5, always("x"), Random(key))[0]
+        assert regex.fullmatch(r"Not[\w ]*, isn't[\w ]*,[\w ]* n't[\w ]*", text)
 
 
 @pytest.fixture
-def small_wordnet(without_wordnet, tmp_path):
+def small_wordnet(tmp_path, monkeypatch):
     """In WordNet's layout, zipped as NLTK has it."""
-    files = {f"{kind}.{part}": "  1 a licence\n" for kind in ("data", "index") for part in wordnet.PARTS_OF_SPEECH}
+    monkeypatch.setenv("WNSEARCHDIR", str(tmp_path / "corpora/wordnet.zip"))
+    files = {f"{kind}.{part}": "  1 a licence\n" for kind in ("data", "index") for part in synonyms.PARTS_OF_SPEECH}
     files["data.noun"] += (
         "00000010 13 n 03 soup 0 clear_broth 0 Potage 0 000 | food\n00000090 19 n 02 soup 1 fog 0 000 | a\n"
     )
@@ -106,14 +105,14 @@ def small_wordnet(without_wordnet, tmp_path):
 
 
 def test_wordnet_gives_the_commonest_senses_without_names(small_wordnet):
-    found = wordnet.wordnet_at(wordnet.installed_wordnet())("Soup lovely soups", [(0, 4), (5, 11), (12, 17)])
+    found = synonyms.wordnet_at(synonyms.installed_wordnet())("Soup lovely soups", [(0, 4), (5, 11), (12, 17)])
     assert found == [["clear broth", "fog"], ["dear"], []]
 
 
 def test_the_real_wordnet():
-    if not (path := wordnet.installed_wordnet()):
-        pytest.skip("needs WordNet: Debian's wordnet-base, or NLTK's copy")
-    assert {"automobile", "railcar"} <= set(wordnet.wordnet_at(path)("car", [(0, 3)])[0])
+    if not (path := synonyms.installed_wordnet()).exists():
+        pytest.skip("needs WordNet: Debian's wordnet-base, or WNSEARCHDIR")
+    assert {"automobile", "railcar"} <= set(synonyms.wordnet_at(path)("car", [(0, 3)])[0])
 
 
 def test_a_masked_model_gives_its_likeliest_whole_words(tmp_path):
@@ -128,22 +127,20 @@ def test_a_masked_model_gives_its_likeliest_whole_words(tmp_path):
         MaskedModel(str(write_encoder(tmp_path / "bare")))
 
 
-def test_without_wordnet_the_default_works_and_names_its_source(
-    without_wordnet, finished_run, tmp_path, monkeypatch, capfd
-):
-    options = AugmentSettings(
-        input=write_rows(tmp_path / "in.csv", reviews(9)), out=tmp_path / "out.csv", overwrite=True
-    )
-    for stand_in, source, operations in [
-        (str(finished_run), str(finished_run), 4),
-        (str(tmp_path / "gone"), "none", 2),
-    ]:
-        monkeypatch.setattr(augmenter, "USUAL_MASKED_MODEL", stand_in)
-        result = augment_file(options)
-        assert (result["synonyms"], len(result["operations"])) == (source, operations)
-        assert f"Synonyms: {source}." in capfd.readouterr().err
-    with pytest.raises(InputError, match="wordnet-base"):
-        augment_file(options.replace(synonyms="wordnet"))
+def test_the_default_is_the_same_with_and_without_wordnet(small_wordnet, finished_run, tmp_path, monkeypatch):
+    source = write_rows(tmp_path / "in.csv", reviews(9))
+    options = AugmentSettings(input=source, out=tmp_path / "out.csv", overwrite=True)
+    assert set(augment_file(options)["operations"]) == {"swap", "delete"}
+    with_wordnet = (tmp_path / "out.csv").read_bytes()
+    for named in ("wordnet", tmp_path / "corpora/wordnet.zip", finished_run):
+        assert set(augment_file(options.replace(synonyms=named))["operations"]) == set(OPERATIONS)
+
+    monkeypatch.setenv("WNSEARCHDIR", str(tmp_path / "gone"))
+    assert augment_file(options)["synonyms"] == "none"
+    assert (tmp_path / "out.csv").read_bytes() == with_wordnet
+    for named, message in {"wordnet": "set WNSEARCHDIR", "auto": "name its source"}.items():
+        with pytest.raises(InputError, match=message):
+            augment_file(options.replace(synonyms=named))
 
 
 def test_mrqa_becomes_squad_whose_offsets_hold(small_wordnet, tmp_path):
@@ -154,7 +151,8 @@ def test_mrqa_becomes_squad_whose_offsets_hold(small_wordnet, tmp_path):
         "qas": [{"qid": "a", "question": "Where?", "answers": ["oslo", "東京"], "detected_answers": places}],
     }
     (tmp_path / "in.jsonl.gz").write_bytes(gzip.compress(f'{{"header": {{}}}}\n{json.dumps(row)}\n'.encode()))
-    result = augment_file(AugmentSettings(input=tmp_path / "in.jsonl.gz", copies=16, out=tmp_path / "out.json"))
+    options = {"copies": 16, "synonyms": "wordnet"}
+    result = augment_file(AugmentSettings(input=tmp_path / "in.jsonl.gz", **options, out=tmp_path / "out.json"))
     assert (result["synonyms"], len(result["operations"])) == ("wordnet", 4)
     paragraphs = [
         own for article in json.loads((tmp_path / "out.json").read_text())["data"] for own in article["paragraphs"]
@@ -170,7 +168,7 @@ def test_mrqa_becomes_squad_whose_offsets_hold(small_wordnet, tmp_path):
 )
 def test_copies_keep_their_labels_and_stay_on_their_originals_side(small_wordnet, tmp_path, rows, name):
     source = write_rows(tmp_path / "in.jsonl", rows)
-    augment_file(AugmentSettings(input=source, out=tmp_path / name))
+    augment_file(AugmentSettings(input=source, synonyms="wordnet", out=tmp_path / name))
     (_, before), (reader, after) = read(source), read(tmp_path / name)
     assert [own.texts for own in after[::5]] == [own.texts for own in before]
     labels = [
@@ -182,13 +180,21 @@ def test_copies_keep_their_labels_and_stay_on_their_originals_side(small_wordnet
     assert set(Counter(own.id.partition("#")[0] for own in dev).values()) == {5}
 
 
-def test_what_cannot_be_augmented_is_refused(small_wordnet, encoder, tmp_path):
+@pytest.mark.parametrize("name", ["out.csv", "out.tsv", "out.xlsx"])
+def test_texts_that_look_like_formulas_are_read_back_as_they_were(tmp_path, name):
+    texts = ["@ada thanks a lot", "=1+1 is what", "-5 is cold", "+1 for that", "'tis the season", "'@quoted by hand"]
+    source = write_rows(tmp_path / "in.jsonl", [{"text": text, "label": "ab"[at % 2]} for at, text in enumerate(texts)])
+    augment_file(AugmentSettings(input=source, copies=1, out=tmp_path / name))
+    assert [example.texts[0] for example in read(tmp_path / name)[1][::2]] == texts
+
+
+def test_what_cannot_be_augmented_is_refused(encoder, tmp_path):
     tags, asked = write_rows(tmp_path / "tags.jsonl", tagged(9)), write_rows(tmp_path / "qa.jsonl", questions(9))
     for options, message in [
         ({"input": tags}, "this task is tagging"),
         ({"input": asked, "out": tmp_path / "out.csv"}, "SQuAD JSON"),
         ({"input": asked, "out": asked}, "also the input"),
-        ({"input": asked, "synonyms": "none", "operations": "insert"}, "needs synonyms"),
+        ({"input": asked, "operations": "insert"}, "needs synonyms"),
     ]:
         with pytest.raises(InputError, match=message):
             augment_file(AugmentSettings(**{"out": tmp_path / "out.json"} | options))
@@ -196,7 +202,7 @@ def test_what_cannot_be_augmented_is_refused(small_wordnet, encoder, tmp_path):
         finetune_model(quick(encoder, train=tags, augment=0.5, out=tmp_path / "run"))
 
 
-def test_on_the_fly_each_window_is_edited_and_still_points_at_its_answer(small_wordnet, encoder, tmp_path):
+def test_on_the_fly_each_window_is_edited_and_still_points_at_its_answer(encoder, tmp_path):
     rows = write_rows(tmp_path / "qa.jsonl", questions(30, most=40))
     origin, plans = _planned(quick(encoder, train=rows, augment=0.7, seq_len=16, overlap=4, batch_size=500))
     (plan,) = plans.values()
@@ -215,7 +221,9 @@ def test_on_the_fly_each_window_is_edited_and_still_points_at_its_answer(small_w
 
 
 def test_a_run_with_augmentation_resumes_exactly(small_wordnet, encoder, tmp_path):
-    options = quick(encoder, train=write_rows(tmp_path / "rows.csv", reviews(30)), augment=0.9, steps=5)
+    options = quick(
+        encoder, train=write_rows(tmp_path / "rows.csv", reviews(30)), augment=0.9, steps=5, synonyms="wordnet"
+    )
     finetune_model(options.replace(out=tmp_path / "whole"))
     finetune_model(options.replace(augment=0, out=tmp_path / "plain"))
     with stop_after(2):
