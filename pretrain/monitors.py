@@ -1,4 +1,5 @@
-"""How well the discriminator detects, from counts that add up over micro-batches and ranks."""
+"""What a pretraining run watches: how well the discriminator detects, whether it has collapsed, and whether the encoder
+still knows which words it reads."""
 
 from collections import deque
 from collections.abc import Mapping, Sequence
@@ -14,8 +15,19 @@ from multicourse.courses.sequences import Sequences, Vocabulary
 from multicourse.randomness import hashed
 from multicourse.train.stage import Metrics
 
-BINS = 8192
-LOGIT_RANGE = 16.0  # a bin is 0.004 of a logit wide, and zero is an edge
+# Scores come from a histogram of the logits, which adds up over micro-batches and ranks.
+BINS, LOGIT_RANGE = 8192, 16.0  # a bin is 0.004 of a logit wide, and zero is an edge
+
+CHANCE, LEARNED = 0.53, 0.6  # AUC
+WINDOW = 10  # logged steps, over which a noisy figure is averaged
+FLAT_STD, FLAT_SHARE = 0.03, 0.1  # logits are flat below this standard deviation, and below this share of its peak
+SMALLEST_PEAK = 0.01  # under this, the histogram is too coarse to show a fall
+FLAT_PROGRESS, FEWEST_FLAT, MOST_FLAT = 0.1, 3, 50  # how long they must stay flat: a share of the run, in logged steps
+LATE_PROGRESS, LATE_STEP = 0.5, 1000  # a run that is past both should have left chance
+
+SCORE, BASELINE = "matching/encoder", "matching/random_vectors"
+MOST_SEQUENCES, FEWEST_SEQUENCES = 512, 32  # to match
+FORGETFUL = 2 / 3  # of the baseline. See the screening in docs/performance.md
 
 
 def score_histogram(logits: Tensor, tampered: Tensor, where: Tensor) -> Tensor:
@@ -38,39 +50,52 @@ def detection_scores(histogram: Tensor) -> dict[str, float | None]:
     }
 
 
+def logit_std(histogram: Tensor) -> float | None:
+    counts = histogram.sum(0).cpu().numpy()
+    if not counts.any():
+        return None
+    return float(np.cov(np.arange(BINS), fweights=counts, ddof=0) ** 0.5) * 2 * LOGIT_RANGE / BINS
+
+
 def ratio(part: Tensor, whole: Tensor) -> float | None:
     return float(part) / float(whole) if whole else None
 
 
-WINDOW = 10  # logged steps
-CHANCE, LEARNED = 0.53, 0.6  # AUC
-PATIENCE = 0.3  # the share of the run by which it should have left chance
-
-
 class CollapseWatch:
+    """Notices a discriminator that is of no use, though its loss looks calm. Its alarm ends the run.
+
+    An AUC at chance is not enough, since a healthy run starts there and a short one may end there. A collapsed
+    discriminator has also come to give every token the same logit.
+    """
+
     def __init__(self, courses: list[str]) -> None:
         self._courses = courses
-        self._recent: deque[float] = deque(maxlen=WINDOW)
-        self._has_learned = False
+        self._aucs: deque[float] = deque(maxlen=WINDOW)
+        self._peak_std = 0.0
+        self._flat_since: list[float] = []  # the progress at each logged step of the present flat stretch
 
-    def look(self, metrics: Metrics, progress: float) -> str | None:
-        aucs = [auc for course in self._courses if (auc := metrics.get(f"{course}/auc")) is not None]
-        if aucs:
-            self._recent.append(fmean(aucs))
-        if len(self._recent) < WINDOW:
+    def look(self, line: Mapping[str, float | None], progress: float) -> str | None:
+        """`line` holds the figures of a logged step, and its number as `step`."""
+        if aucs := self._figures(line, "auc"):
+            self._aucs.append(fmean(aucs))
+        if stds := self._figures(line, "logit_std"):
+            self._peak_std = max(self._peak_std, *stds)
+            is_flat = self._peak_std > SMALLEST_PEAK and max(stds) < min(FLAT_STD, FLAT_SHARE * self._peak_std)
+            self._flat_since = [*self._flat_since, progress] if is_flat else []
+
+        flat = len(self._flat_since)
+        stays_flat = flat >= MOST_FLAT or (flat >= FEWEST_FLAT and progress - self._flat_since[0] >= FLAT_PROGRESS)
+        is_late = progress > LATE_PROGRESS and (line.get("step") or 0) >= LATE_STEP and len(self._aucs) == WINDOW
+        if not (self._aucs and (stays_flat or is_late) and fmean(self._aucs) < CHANCE):
             return None
-        self._has_learned |= fmean(self._recent) > LEARNED
-        if fmean(self._recent) < CHANCE and (self._has_learned or progress > PATIENCE):
-            return (
-                "The discriminator has collapsed: its AUC is at chance. Start again with a third of the --lr, a longer "
-                "--warmup or a weaker generator (fewer --generator-layers). If it never left chance, try more --steps."
-            )
-        return None
+        return (
+            f"The discriminator has collapsed: {'it gives all tokens the same score' if stays_flat else 'it guesses'}, "
+            "and its AUC is at chance. Start again in a new --out, with a third of the --lr, a longer --warmup or a "
+            "weaker generator (fewer --generator-layers)."
+        )
 
-
-SCORE, BASELINE = "matching/encoder", "matching/random_vectors"
-MOST_SEQUENCES, FEWEST_SEQUENCES = 512, 32
-FORGETFUL = 2 / 3  # of the baseline. See the screening in docs/performance.md
+    def _figures(self, line: Mapping[str, float | None], name: str) -> list[float]:
+        return [value for course in self._courses if (value := line.get(f"{course}/{name}")) is not None]
 
 
 class Pair(NamedTuple):
@@ -80,6 +105,12 @@ class Pair(NamedTuple):
 
 @dataclass(frozen=True)
 class Halves:
+    """A check that needs no labels and no training: can the encoder match the two halves of each held-out sequence?
+
+    Random word vectors do fairly well, by the words that the halves share. An encoder that has learned to detect by
+    forgetting which word it reads does worse.
+    """
+
     text: Sequences  # with a break between documents in the middle of each row
     sides: Tensor  # [rows, 2, length] bool: each half's ordinary tokens
     numbers: range  # of the held-out sequences
@@ -108,8 +139,8 @@ def matching_scores(pairs: Sequence[Pair]) -> Metrics:
     if len(pairs) < FEWEST_SEQUENCES:
         return {}
     vectors = np.stack([pair.vectors for pair in pairs])
-    chance = np.array([[_bag(words, vectors.shape[2]) for words in pair.words] for pair in pairs])
-    return {SCORE: _reciprocal_rank(vectors), BASELINE: _reciprocal_rank(chance)}
+    random = np.array([[_bag(words, vectors.shape[2]) for words in pair.words] for pair in pairs])
+    return {SCORE: _reciprocal_rank(vectors), BASELINE: _reciprocal_rank(random)}
 
 
 def forgetting(evaluation: Mapping[str, float | None]) -> str | None:
@@ -124,6 +155,7 @@ def forgetting(evaluation: Mapping[str, float | None]) -> str | None:
 
 
 def _bag(words: np.ndarray, width: int) -> np.ndarray:
+    """The mean of a fixed random vector for each word."""
     return (hashed(words[:, None], "word vector", np.arange(width)) >> np.uint64(63)).mean(axis=0)
 
 
@@ -132,5 +164,5 @@ def _reciprocal_rank(vectors: np.ndarray) -> float:
     spread = vectors.std(axis=0, dtype=np.float64) + 1e-9
     scaled = np.nan_to_num((vectors - vectors.mean(axis=0, dtype=np.float64)) / spread)
     scaled /= np.linalg.norm(scaled, axis=2, keepdims=True) + 1e-9
-    likeness = scaled[:, 0] @ scaled[:, 1].T
-    return float(np.mean(1 / (likeness >= likeness.diagonal()[:, None]).sum(axis=1)))
+    similarity = scaled[:, 0] @ scaled[:, 1].T
+    return float(np.mean(1 / (similarity >= similarity.diagonal()[:, None]).sum(axis=1)))

@@ -11,7 +11,7 @@ from torch import nn
 from multicourse.console import say, table, warn
 from multicourse.courses.curriculum import Curriculum
 from multicourse.pretrain.corpus.store import Corpus
-from multicourse.pretrain.monitors import BASELINE, SCORE, forgetting
+from multicourse.pretrain.monitors import BASELINE, CHANCE, SCORE, forgetting
 from multicourse.pretrain.stage import Pretraining
 from multicourse.train.layout import Layout
 
@@ -54,6 +54,9 @@ def conclude(summary: dict[str, Any], curriculum: Curriculum, corpus: Corpus) ->
         say(
             f"At matching halves of a text, it scores {figures[SCORE]:.3f}, and random vectors {figures[BASELINE]:.3f}."
         )
+    aucs = [auc for name, auc in figures.items() if name.endswith("/auc") and auc is not None]
+    if aucs and max(aucs) < CHANCE:
+        warn("Detection is still at chance, which is an AUC of 0.5. Train for longer, or with a lower --lr.")
     if complaint := forgetting(figures):
         warn(complaint)
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -21,6 +22,7 @@ from multicourse.pretrain.monitors import (
     Halves,
     Pair,
     detection_scores,
+    logit_std,
     matching_scores,
     ratio,
     score_histogram,
@@ -30,6 +32,7 @@ from multicourse.pretrain.step import CourseOutput, course_losses
 from multicourse.train.compiling import choose_compiling
 from multicourse.train.hardware import limit_kept_kernels, local_device
 from multicourse.train.layout import Layout
+from multicourse.train.loop import EVALUATIONS
 from multicourse.train.optimizer import LrPolicy
 from multicourse.train.order import DataOrder, Example
 from multicourse.train.prefetch import Prefetcher
@@ -37,6 +40,8 @@ from multicourse.train.stage import Metrics, Stage, StepOutput
 
 EVALUATION_SEED = 0  # not the run's, so that runs with different seeds face the same corruptions
 USUAL_EVALUATION, SMALLEST_EVALUATION = 512, 32  # sequences
+# With --train-minutes: held-out sequences for each one trained on. Evaluating one costs up to 1.4 times as much.
+EVALUATED_SHARE, SMALLEST_TIMED_EVALUATION = 1 / 16, 4
 COOLING = 0.1  # the share of the run in which the temperature's excess over 1 falls by a factor of e
 NEW_PART_SPEED_UP = 10  # new weights among trained ones need more than the low learning rate of continued pretraining
 LONG_RUN_TOKENS, LONG_RUN_MINUTES = 10**8, 20
@@ -75,6 +80,7 @@ class Pretraining(Stage[CourseBatch]):
         weights = [source.weight for source in sources if source.weight is not None]
         self._order = DataOrder([len(rows) for rows in self.train_rows], weights or None, settings.seed)
         self._first_position = first_position
+        self._steps_done, self._progress = 0, 0.0  # before the latest step
 
         if not curriculum.trains_generator:
             networks.freeze_generator()
@@ -91,6 +97,7 @@ class Pretraining(Stage[CourseBatch]):
         networks.speed_up(Execution(settings.recompute_activations, compile), self._static_shapes)
 
     def batch(self, positions: range, progress: float) -> CourseBatch:
+        self._steps_done, self._progress = positions.start // self.settings.batch_size, progress
         first = self.settings.temperature or (2.0 if self.settings.freeze_generator else 1.0)
         batch = replace(self._prefetcher.take(positions), temperature=1 + (first - 1) * math.exp(-progress / COOLING))
         if progress >= self.settings.correction_start or not any(map(is_correction, self.loss_weights)):
@@ -103,9 +110,7 @@ class Pretraining(Stage[CourseBatch]):
 
     def held_out_batches(self, size: int, rank: int, ranks: int) -> Iterator[CourseBatch]:
         sizes = [len(rows) for rows in self._held_out_rows]
-        trained_on = USUAL_EVALUATION if self.settings.train_minutes else self.settings.steps * self.settings.batch_size
-        usual = min(USUAL_EVALUATION, max(trained_on, SMALLEST_EVALUATION))
-        total = min(sum(sizes), self.settings.eval_sequences or usual)
+        total = min(sum(sizes), self._evaluation_size)
         examples = DataOrder(sizes, None, EVALUATION_SEED).examples(range(total))
         for start in range(0, total, size * ranks):
             numbers = range(total)[start + rank * size :][:size]
@@ -128,9 +133,9 @@ class Pretraining(Stage[CourseBatch]):
         for course in self.courses:
             name = course.name
             if course.detects:
-                figures |= {
-                    f"{name}/{key}": score for key, score in detection_scores(tallies[f"{name}/scores"]).items()
-                }
+                histogram = tallies[f"{name}/scores"]
+                scores = detection_scores(histogram) | {"logit_std": logit_std(histogram)}
+                figures |= {f"{name}/{key}": score for key, score in scores.items()}
             if course.generator_loss:
                 figures[f"{course.generator_loss}/accuracy"] = ratio(*tallies[f"{name}/guesses"])
             if course.detects and course.generator_loss:
@@ -155,7 +160,20 @@ class Pretraining(Stage[CourseBatch]):
         return LrPolicy(scale=NEW_PART_SPEED_UP if is_new else 1)
 
     def alarm(self, metrics: Metrics, progress: float) -> str | None:
-        return self._watch.look(metrics, progress)
+        return self._watch.look(metrics | {"step": self._steps_done + 1}, progress)
+
+    @cached_property
+    def _evaluation_size(self) -> int:
+        """In sequences. A run by the clock settles it at its first evaluation, alike on all ranks."""
+        settings = self.settings
+        if settings.eval_sequences:
+            return settings.eval_sequences
+        if not settings.train_minutes:
+            return min(max(settings.steps * settings.batch_size, SMALLEST_EVALUATION), USUAL_EVALUATION)
+        steps = self._steps_done / self._progress if self._progress else 1
+        between_evaluations = min(settings.eval_every, steps) if settings.eval_every else steps / EVALUATIONS
+        affordable = int(EVALUATED_SHARE * between_evaluations * settings.batch_size)
+        return min(max(affordable, SMALLEST_TIMED_EVALUATION), USUAL_EVALUATION)
 
     def _training_batch(self, positions: range) -> CourseBatch:
         start = self._first_position + positions.start

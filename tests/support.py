@@ -149,6 +149,7 @@ def assert_same_training(run, expected):
     """Equal but for the order in which numbers were added up."""
     for lines in zip(logged(run), logged(expected), strict=True):
         found, wanted = ({name: value for name, value in line.items() if value is not None} for line in lines)
+        found = {name: value for name, value in found.items() if name in wanted}  # a stored run logged fewer
         assert found == pytest.approx(wanted, rel=1e-3, abs=1e-4)
     torch.testing.assert_close(last_state(run), last_state(expected), rtol=1e-2, atol=1e-4)
 

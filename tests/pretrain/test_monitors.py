@@ -1,4 +1,4 @@
-"""The options that guard what an encoder knows of words, and the check of that."""
+"""The watch for a collapse, the masked baseline, and the check of what an encoder keeps of its words."""
 
 import numpy as np
 import pytest
@@ -15,7 +15,17 @@ from multicourse import (
     train_ingredients,
     write_report,
 )
-from multicourse.pretrain.monitors import BASELINE, SCORE, Halves, Pair, forgetting, matching_scores
+from multicourse.pretrain.monitors import (
+    BASELINE,
+    SCORE,
+    CollapseWatch,
+    Halves,
+    Pair,
+    forgetting,
+    logit_std,
+    matching_scores,
+    score_histogram,
+)
 from tests.support import CLS, PAD, SEP, TOY_VOCABULARY, rows_of, small, stage_of
 
 
@@ -96,3 +106,30 @@ def test_matching_tells_an_encoder_that_keeps_its_words_from_one_that_does_not()
         lost = matching_scores([Pair(*own) for own in zip(vectors, words, strict=True)])
         assert lost[SCORE] == pytest.approx(expected, rel=0.5)  # the mean of 1 / rank, and the last rank
         assert "keeps little" in forgetting(lost)
+
+
+def test_the_histogram_gives_the_logits_standard_deviation():
+    logits = 3 * torch.rand(4, 500, generator=torch.Generator().manual_seed(0))
+    where = logits < 2
+    assert logit_std(score_histogram(logits, logits > 1, where)) == pytest.approx(logits[where].std().item(), rel=0.01)
+    assert logit_std(score_histogram(logits, logits > 1, logits < 0)) is None
+
+
+@pytest.mark.parametrize(
+    ("stretches", "steps", "is_collapsed"),
+    [
+        pytest.param([(10, 0.5, 0.01), (30, 0.5, 0.03)], 400, False, id="a short run that never leaves chance"),
+        pytest.param([(15, 0.5, 0.01), (25, 0.7, 1)], 10**6, False, id="a slow start"),
+        pytest.param([(5, 0.7, 1), (20, 0.51, 0.2), (15, 0.6, 0.5)], 400, False, id="a generator that catches up"),
+        pytest.param([(20, 0.5, 1), (2, 0.5, 0), (18, 0.7, 1)], 400, False, id="a spike"),
+        pytest.param([(40, 0.5, 0)], 40, False, id="a model too narrow for the histogram"),
+        pytest.param([(20, 0.7, 1), (20, 0.5, 0.01)], 400, True, id="a fall"),
+        pytest.param([(1, 0.5, 0.02), (4, 0.5, 0)], 40, True, id="a fall in the first steps"),
+        pytest.param([(40, 0.5, 0.1)], 10**4, True, id="a long run that never leaves chance"),
+    ],
+)
+def test_the_alarm_tells_a_collapse_from_a_healthy_run(stretches, steps, is_collapsed):
+    lines = [{"rtd/auc": auc, "rtd/logit_std": std} for count, auc, std in stretches for _ in range(count)]
+    watch, shares = CollapseWatch(["rtd"]), np.linspace(0, 1, len(lines))
+    alarms = [watch.look(line | {"step": share * steps}, share) for line, share in zip(lines, shares, strict=True)]
+    assert any(alarms) == is_collapsed

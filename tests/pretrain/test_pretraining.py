@@ -9,7 +9,6 @@ from transformers import AutoModel, AutoModelForMaskedLM, AutoTokenizer
 
 from multicourse import MulticourseError, PretrainSettings, pretrain_encoder
 from multicourse.cli import main
-from multicourse.pretrain.monitors import CollapseWatch
 from multicourse.pretrain.stage import Pretraining
 from tests.support import (
     assert_identical,
@@ -38,7 +37,9 @@ def test_the_logs_hold_every_figure(finished_run):
     assert [line["step"] for line in lines] == [1, 2, 3, 4, 5, 6]
     expected = {"loss", "mlm/accuracy", "slm/accuracy", *(f"loss/{name}" for name in LOSSES)}
     expected |= {
-        f"{c}/{score}" for c in ("rtd", "std", "itd") for score in ("positive_rate", "precision", "recall", "auc")
+        f"{c}/{score}"
+        for c in ("rtd", "std", "itd")
+        for score in ("positive_rate", "precision", "recall", "auc", "logit_std")
     }
     expected |= {f"{course}/pos{cell}" for course in ("rtd", "std") for cell in (1, 2, 3, 4)}
     last = lines[-1]
@@ -100,6 +101,16 @@ def test_the_held_out_evaluation_is_fixed(corpus):
 def test_a_smoke_test_evaluates_about_as_much_as_it_trains(corpus, steps, rows):
     stage = stage_of(small(corpus, seq_len=8, steps=steps, eval_sequences=None))
     assert len(list(stage.held_out_batches(1, 0, 1))) == rows
+
+
+@pytest.mark.parametrize(("steps", "eval_every"), [(50, None), (200, None), (100, 20), (20, 10**9)])
+def test_a_run_by_the_clock_evaluates_a_small_fixed_share_of_what_it_trains_on(corpus, steps, eval_every):
+    stage = stage_of(small(corpus, seq_len=8, train_minutes=2, eval_every=eval_every, eval_sequences=None))
+    interval, sizes = min(eval_every or steps // 5, steps), []
+    for step, slowdown in ((interval, 1), (steps, 1.5)):
+        stage.batch(range(8 * (step - 1), 8 * step), slowdown * (step - 1) / steps)
+        sizes.append(len(list(stage.held_out_batches(1, 0, 1))))
+    assert sizes[0] == sizes[1] == pytest.approx(8 * interval / 16, abs=1)
 
 
 def test_its_config_repeats_a_run(finished_run, tmp_path):
@@ -207,15 +218,6 @@ def test_a_collapsed_discriminator_raises_the_alarm(corpus, tmp_path, capfd):
     summary = pretrain_encoder(small(corpus, architecture="electra", lr=0.5, steps=40, out=tmp_path / "run"))
     assert len(summary["alarms"]) == 1
     assert "has collapsed" in capfd.readouterr().err
-
-
-def test_the_alarm_tells_a_slow_start_from_a_fall():
-    def alarms(aucs):
-        watch = CollapseWatch(["rtd"])
-        return any([watch.look({"rtd/auc": auc}, progress=0.1) for auc in aucs])  # noqa: C419
-
-    assert not alarms([0.5] * 30 + [0.7] * 30)
-    assert alarms([0.7] * 30 + [0.5] * 30)
 
 
 def test_running_out_of_memory_names_the_option(corpus, tmp_path, monkeypatch):
