@@ -1,7 +1,7 @@
-"""Memory and time on hardware that is not at hand, from counted operations and bytes."""
+"""Memory and time from counted operations and bytes: the size of a micro-batch, and estimates for other hardware."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -16,8 +16,8 @@ from multicourse.pretrain.model.networks import Networks
 from multicourse.pretrain.settings import PretrainSettings
 from multicourse.pretrain.start import StartModels, blueprint_of
 from multicourse.train.gpus import GPUS
-from multicourse.train.hardware import DTYPES
-from multicourse.train.layout import split_batch
+from multicourse.train.hardware import DTYPES, device_memory, local_device
+from multicourse.train.layout import MICRO_BATCH_TOKENS, Layout, count_micro_batches
 
 ENGINES = {"ddp": 0, "zero1": 1, "zero2": 2, "zero3": 3}
 BUCKET = 50_000_000  # gradients that the ZeRO presets send at once
@@ -25,6 +25,10 @@ PROCESS_BYTES = {"cpu": 0.5e9, "cuda": 2e9}  # the libraries; on a GPU also the 
 DEEPSPEED_BYTES = 0.3e9  # fitted to CPU ranks
 MOST_GATHERED = 10**9  # weights that ZeRO-3 keeps whole between their uses in a step
 SLACK = 1.2  # for the activations' gradients, and the gaps that an allocator leaves
+
+USABLE_SHARE = 0.7  # of a GPU's memory. The rest allows for errors in the estimate, and for evaluating
+CPU_ACTIVATION_BYTES = 0.5e9  # a small model takes more tokens at once, as long as they need no more than this
+MOST_MICRO_BATCH_TOKENS = {"cpu": 4096, "cuda": 65536}  # more gain no speed
 
 # Assumed, not measured. The slow and the fast end of the range:
 SHARES_OF_PEAK = 0.2, 0.4
@@ -36,20 +40,30 @@ class Devices:
     kind: str  # cpu or cuda
     count: int
     precision: str
+    memory: float = math.inf  # bytes on each
+
+
+def plan_layout(settings: PretrainSettings, blueprint: Blueprint) -> Layout:
+    """`Layout.plan`, with micro-batches as large as this model leaves room for on this device."""
+    layout, device = Layout.plan(settings), local_device()
+    devices = Devices(device.type, layout.ranks, layout.precision, device_memory(device))
+    return replace(layout, micro_batches=_micro_batches(blueprint, settings, devices, layout.zero_stage or 0))
 
 
 def estimate_for_gpus(settings: PretrainSettings) -> dict[str, Any]:
     """`--dry-run --gpu NAME`. It reads no text, and makes no weights of its own."""
-    origin, gpu = StartModels.load(settings), GPUS[settings.gpu or ""]
-    tokenizer = known_tokenizer(settings, origin.tokenizer) or numbered_tokenizer(settings.vocab_size)
-    blueprint = blueprint_of(settings, origin, tokenizer)
-    devices = Devices("cuda", settings.gpu_count, gpu.precision if settings.precision == "auto" else settings.precision)
-    size, count = split_batch(settings, devices.count, devices.kind)
+    start, gpu = StartModels.load(settings), GPUS[settings.gpu or ""]
+    tokenizer = known_tokenizer(settings, start.tokenizer) or numbered_tokenizer(settings.vocab_size)
+    blueprint = blueprint_of(settings, start, tokenizer)
+    precision = gpu.precision if settings.precision == "auto" else settings.precision
+    devices = Devices("cuda", settings.gpu_count, precision, gpu.gigabytes * 2**30)
+    count = _micro_batches(blueprint, settings, devices, ENGINES.get(settings.deepspeed or "ddp", 0))
+    size = Layout(devices.count, settings.batch_size, count, precision, None).micro_batch_size
     say(
-        f"Estimates for {devices.count} x {settings.gpu}, {devices.precision}, "
+        f"Estimates for {devices.count} x {settings.gpu}, {precision}, "
         f"{count} x {size} sequences a step each. Nothing was run."
     )
-    memory = report_memory(blueprint, settings, devices, gpu.gigabytes)
+    memory = report_memory(blueprint, settings, devices, size)
 
     tokens = settings.batch_size * settings.seq_len
     operations = operations_per_token(blueprint, settings) * tokens
@@ -71,43 +85,56 @@ def estimate_for_gpus(settings: PretrainSettings) -> dict[str, Any]:
         "precision": devices.precision,
         "operations_per_step": operations,
         "estimated_steps": steps,
-        "estimated_hours": [own / 3600 for own in seconds],
+        "estimated_hours": [end / 3600 for end in seconds],
         **memory,
     }
 
 
 def report_memory(
-    blueprint: Blueprint, settings: PretrainSettings, devices: Devices, gigabytes: float = math.inf
+    blueprint: Blueprint, settings: PretrainSettings, devices: Devices, micro_batch_size: int | None = None
 ) -> dict[str, Any]:
-    memory = memory_per_device(blueprint, settings, devices)
-    rows = [
-        [engine, f"{size / 1e9:.1f} GB", "too much" * (size > gigabytes * 2**30)] for engine, size in memory.items()
+    """Bytes at a step's peak, under each engine. Without a `micro_batch_size`, at that of this launch."""
+    rows = micro_batch_size or plan_layout(settings, blueprint).micro_batch_size
+    activations, parameters = rows * _bytes_per_sequence(blueprint, settings, devices), _parameters(blueprint, settings)
+    memory = {name: round(activations + _fixed_bytes(*parameters, devices, stage)) for name, stage in ENGINES.items()}
+    lines = [
+        [name, f"{size / 1e9:.1f} GB", "too much" if size > devices.memory else ""] for name, size in memory.items()
     ]
-    say(table([["Estimated memory", "each device", ""], *rows]))
-    if min(memory.values()) > gigabytes * 2**30:
+    say(table([["Estimated memory", "each device", ""], *lines]))
+    if min(memory.values()) > devices.memory:
         say("None would fit. Lower --micro-batch-size, or add --recompute-activations.")
     return {"estimated_memory_bytes": memory}
 
 
-def memory_per_device(blueprint: Blueprint, settings: PretrainSettings, devices: Devices) -> dict[str, int]:
-    """Bytes at a step's peak, under each engine."""
-    trained, frozen = _parameters(blueprint, settings)
-    number, ranks = DTYPES[devices.precision].itemsize, devices.count
-    narrow = number if number < 4 else 0  # a second copy of each weight, in half precision
-    tokens = split_batch(settings, ranks, devices.kind)[0] * settings.seq_len
-    activations = SLACK * number * tokens * activations_per_token(blueprint, settings, on_gpu=devices.kind == "cuda")
+def _micro_batches(blueprint: Blueprint, settings: PretrainSettings, devices: Devices, zero_stage: int) -> int:
+    sequence_bytes = _bytes_per_sequence(blueprint, settings, devices)
+    if devices.kind == "cpu":
+        fitting = max(CPU_ACTIVATION_BYTES / sequence_bytes, MICRO_BATCH_TOKENS["cpu"] / settings.seq_len)
+    else:
+        fixed = _fixed_bytes(*_parameters(blueprint, settings), devices, zero_stage)
+        fitting = (USABLE_SHARE * devices.memory - fixed) / sequence_bytes
+    fitting = min(fitting, MOST_MICRO_BATCH_TOKENS[devices.kind] / settings.seq_len)
+    return count_micro_batches(settings.batch_size, devices.count, int(fitting), settings.micro_batch_size)
 
-    def state(stage: int) -> float:
-        if stage == 0:  # in fp32: the weight, its gradient, two moments, and DDP's copy of the gradient
-            return (16 + narrow + 4 * (ranks > 1)) * trained + (4 + narrow) * frozen
-        total = trained + frozen
-        weights = number * (total / ranks + min(total, MOST_GATHERED) if stage == 3 else total)
-        gradients = number * trained / (ranks if stage >= 2 else 1)
-        buckets = number * (2 * BUCKET + (stage == 3) * BUCKET) if trained > BUCKET else 2 * number * trained
-        masters = 16 * trained / ranks  # in fp32: the weight, its gradient and two moments
-        return DEEPSPEED_BYTES + weights + gradients + buckets + masters
 
-    return {name: round(PROCESS_BYTES[devices.kind] + activations + state(stage)) for name, stage in ENGINES.items()}
+def _bytes_per_sequence(blueprint: Blueprint, settings: PretrainSettings, devices: Devices) -> float:
+    numbers = settings.seq_len * activations_per_token(blueprint, settings, on_gpu=devices.kind == "cuda")
+    return SLACK * DTYPES[devices.precision].itemsize * numbers
+
+
+def _fixed_bytes(trained: int, frozen: int, devices: Devices, zero_stage: int) -> float:
+    """What a process holds whatever the batch: the libraries, the weights, their gradients and Adam's state."""
+    itemsize, ranks, total = DTYPES[devices.precision].itemsize, devices.count, trained + frozen
+    if zero_stage == 0:
+        half_copy = itemsize if itemsize < 4 else 0  # autocast's
+        ddp_copy = 4 if ranks > 1 else 0  # of the gradient
+        # In fp32: the weight, its gradient and two moments.
+        return PROCESS_BYTES[devices.kind] + (16 + half_copy + ddp_copy) * trained + (4 + half_copy) * frozen
+    weights = itemsize * (total / ranks + min(total, MOST_GATHERED) if zero_stage == 3 else total)
+    gradients = 4 * trained / (ranks if zero_stage >= 2 else 1)  # summed in fp32
+    buckets = itemsize * (BUCKET * max(zero_stage, 2) if trained > BUCKET else 2 * trained)
+    masters = 16 * trained / ranks
+    return PROCESS_BYTES[devices.kind] + DEEPSPEED_BYTES + weights + gradients + buckets + masters
 
 
 def _seconds_per_step(
@@ -118,7 +145,7 @@ def _seconds_per_step(
     peak = gpu.teraflops * 1e12 * devices.count / (fp32_slowdown if devices.precision == "fp32" else 1)
     operations *= 4 / 3 if settings.recompute_activations else 1
     # The courses share each call of a network.
-    calls = {(own.is_generator, own.learns, own.is_correction): own.config for own in passes(blueprint, settings)}
+    calls = {(run.is_generator, run.learns, run.is_correction): run.config for run in passes(blueprint, settings)}
     layers = micro_batches * sum(config.num_hidden_layers + 4 for config in calls.values())  # the ends count as four
     return [
         max(operations / (share * peak), layers * queueing)

@@ -71,7 +71,7 @@ def check_gradients(settings: SelfcheckSettings) -> dict[str, Any]:
             stepper.engine.set_loss_scale(SAFE_LOSS_SCALE, good_steps=0)
         stepper.engine.accumulate(batches)
         found = stepper.engine.gradients()
-        norm = stepper.engine.update(rate=0, step=1, progress=0)
+        norm = float(stepper.engine.update(lr=0, step=1, progress=0))
         errors = cluster.on_main(lambda: _relative_errors(found, norm, expected))
 
     worst = max(errors, key=lambda name: np.nan_to_num(errors[name], nan=np.inf))

@@ -53,7 +53,7 @@ def test_operations_are_those_that_pytorch_counts(changes):
 @pytest.mark.parametrize("long_row", [LENGTH, LENGTH - 1])
 @pytest.mark.parametrize("changes", SHAPES, ids=str)
 def test_activations_are_a_little_more_than_autograd_keeps(changes, long_row, monkeypatch):
-    for module in ("core.kernels", "pretrain.cost"):
+    for module in ("models.kernels", "pretrain.cost"):
         monkeypatch.setattr(f"multicourse.{module}.LONG_ROW", long_row)
     monkeypatch.setattr("multicourse.models.dropout._strips", {})  # another test may have left a long one
     settings, networks, loss = full_step(changes)
@@ -114,7 +114,6 @@ def test_an_estimate_prepares_nothing_and_takes_a_prepared_corpuss_vocabulary(co
         ({"gpu": "h900"}, "choose from h200, h100"),
         ({"dry_run": False}, "needs --dry-run"),
         ({"gpu": None, "gpu_count": 8}, "needs --gpu"),
-        ({"gpu_count": 7}, "multiple of the 7"),
     ],
 )
 def test_what_cannot_be_estimated_is_refused(changes, complaint):

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from multicourse import MulticourseError, SelfcheckSettings, check_gradients, pretrain_encoder
-from multicourse.train.replicated import ReplicatedEngine
+from multicourse.train.engine import ReplicatedEngine
 from tests.support import (
     BIN,
     assert_identical,

@@ -10,7 +10,7 @@ from tests.support import assert_identical, small, stop_after
 
 @pytest.fixture
 def fp16_on_the_cpu(monkeypatch):
-    monkeypatch.setattr("multicourse.train.layout.choose_precision", lambda asked, _: asked)
+    monkeypatch.setattr("multicourse.train.layout.choose_precision", lambda asked, *_: asked)
     monkeypatch.setattr("deepspeed.accelerator.cpu_accelerator.CPU_Accelerator.is_fp16_supported", lambda _: True)
 
 

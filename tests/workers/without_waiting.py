@@ -1,18 +1,19 @@
 """A few steps on the given corpus, in whose forward and backward passes CUDA treats any wait as an error."""
 
 import sys
+from itertools import count
 
 import torch
 
 from multicourse import PretrainSettings, pretrain_encoder
 from multicourse.train.engine import Engine
 
-accumulate = Engine.accumulate
+accumulate, steps = Engine.accumulate, count()
 
 
 def watched(engine, batches, **options):
     assert all(batch.groups["rtd"].uniforms.is_pinned() for batch in batches)
-    torch.cuda.set_sync_debug_mode("error" if engine.updates else "default")  # the first step sets up libraries
+    torch.cuda.set_sync_debug_mode("error" if next(steps) else "default")  # the first step sets up libraries
     try:
         return accumulate(engine, batches, **options)
     finally:

@@ -10,22 +10,17 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from accelerate import PartialState
-from accelerate.state import AcceleratorState
 from torch import Tensor
 
 from multicourse.errors import InputError, MulticourseError, first_line
+from multicourse.train import launcher
 from multicourse.train.hardware import local_device
+from multicourse.train.launcher import world_size
 
 Result = TypeVar("Result")
 
-PATIENCE = timedelta(hours=2)  # for the slowest rank, which may be writing a checkpoint to a busy disk
+TIMEOUT = timedelta(hours=2)  # for the slowest rank, which may be writing a checkpoint to a busy disk
 ALONE = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
-
-
-def world_size() -> int:
-    """The number of processes that the launcher started. Known before they meet."""
-    return int(os.environ.get("WORLD_SIZE", "1"))
 
 
 @dataclass(frozen=True)
@@ -38,9 +33,9 @@ class Cluster:
     def is_main(self) -> bool:
         return self.rank == 0
 
-    def total(self, values: Mapping[str, Tensor | int]) -> dict[str, Tensor]:
+    def total(self, values: Mapping[str, Tensor | float]) -> dict[str, Tensor]:
         """Each value summed over the ranks, in float64 on the CPU. All ranks give the same names and shapes."""
-        tensors = {name: self._placed(torch.as_tensor(value)) for name, value in values.items()}
+        tensors = {name: self._placed(torch.as_tensor(value, dtype=torch.float64)) for name, value in values.items()}
         flat = self.summed(torch.cat([tensor.flatten() for tensor in tensors.values()]))
         parts = flat.cpu().split([tensor.numel() for tensor in tensors.values()])
         return {name: part.view(tensor.shape) for (name, tensor), part in zip(tensors.items(), parts, strict=True)}
@@ -59,12 +54,12 @@ class Cluster:
         dist.all_reduce(tensor, dist.ReduceOp.MAX)
         return tensor.tolist()
 
-    def merged(self, mine: dict[int, Result]) -> dict[int, Result]:
+    def merged(self, results: dict[int, Result]) -> dict[int, Result]:
         """Every rank's results, by their ids. Nothing is counted twice, however unevenly the work was shared."""
         if self.size == 1:
-            return mine
+            return results
         parts: list[Any] = [None] * self.size
-        dist.all_gather_object(parts, mine)
+        dist.all_gather_object(parts, results)
         return {key: value for part in parts for key, value in part.items()}
 
     def on_main(self, work: Callable[[], Result]) -> Result:
@@ -94,27 +89,22 @@ class Cluster:
 @contextmanager
 def join_cluster(*, even_alone: bool = False) -> Iterator[Cluster]:
     """Meet the launcher's other processes. DeepSpeed needs a process group `even_alone`."""
-    device = local_device()
-    creates_group = not dist.is_initialized() and (world_size() > 1 or even_alone)
-    environment = dict(os.environ)
+    launcher.require_supported()
+    device, size = local_device(), world_size()
+    creates_group = not dist.is_initialized() and (size > 1 or even_alone)
+    environment = set(os.environ)
     try:
-        if even_alone and world_size() == 1:
+        if even_alone and size == 1:
             os.environ.update(ALONE)
         if creates_group:
             _create_group(device)
-        # Without `cpu`, accelerate lets each process on a machine with no GPU believe that it is alone.
-        state = PartialState(cpu=device.type == "cpu")
-        if state.num_processes != world_size():
-            raise MulticourseError(f"The launcher started {world_size()} processes, but {state.num_processes} met.")
-        yield Cluster(device, state.process_index, state.num_processes)
+        yield Cluster(device, dist.get_rank(), size) if size > 1 else Cluster(device)
         if creates_group:
-            dist.barrier()
+            dist.barrier(device_ids=[device.index] if device.type == "cuda" else None)
     finally:
-        # accelerate keeps its state in singletons and the environment, which would bind the caller's next run.
-        AcceleratorState._reset_state(reset_partial_state=True)
-        for name in os.environ.keys() - environment.keys():
+        for name in os.environ.keys() - environment:  # ours and DeepSpeed's, which would bind the caller's next run
             del os.environ[name]
-    if creates_group and world_size() > 1:
+    if creates_group and size > 1:
         atexit.register(_leave_group)  # not now: the same processes cannot reliably form a second one
 
 
@@ -128,7 +118,11 @@ def _create_group(device: torch.device) -> None:
     if device.type == "cuda":
         backend = "nccl"
         torch.cuda.set_device(device)
+        if launcher.option("CPU_AFFINITY"):
+            from accelerate.utils import set_numa_affinity
+
+            set_numa_affinity(device.index)
     if world_size() > 1:
-        dist.init_process_group(backend, timeout=PATIENCE)
+        dist.init_process_group(backend, timeout=TIMEOUT)
     else:
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)

@@ -2,24 +2,51 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from multicourse.config.training import TrainingSettings
 from multicourse.train.cluster import Cluster
-from multicourse.train.hardware import emulated_matmul
-from multicourse.train.optimizer import MOMENTS, LrPolicy, create_optimizer, first_state
+from multicourse.train.hardware import autocast, emulated_matmul
+from multicourse.train.optimizer import MOMENTS, LrPolicy, create_optimizer, first_state, step_if
 from multicourse.train.snapshot import Snapshot
 from multicourse.train.stage import Batch, Metrics, Stage, StepOutput, moved
-from multicourse.train.tally import Tally
 
 FIRST_LOSS_SCALE_POWER = 12  # fp16 only. The usual 16 overflows for several steps under a loss weighted 50.
+
+
+class Tally:
+    """Adds up micro-batches into the figures of a step or an evaluation."""
+
+    def __init__(self, stage: Stage[Any], cluster: Cluster) -> None:
+        self._stage, self._cluster = stage, cluster
+        self.sums: dict[str, Tensor | int] = {}  # this rank's
+        self.outputs: dict[int, Any] = {}
+
+    def add(self, batch: Batch, output: StepOutput, *, is_padding: bool = False) -> None:
+        self.outputs |= output.outputs
+        sums: dict[str, Tensor | int] = {**output.tallies}
+        for loss in self._stage.loss_weights:
+            sums |= {f"sum/{loss}": output.losses[loss], f"count/{loss}": batch.counts[loss]}
+        for name, value in sums.items():
+            self.sums[name] = self.sums.get(name, 0) + (value * 0 if is_padding else value)
+
+    def metrics(self, totals: Mapping[str, Tensor] | None = None) -> Metrics:
+        """All ranks call this together, unless they have added up their `sums` into `totals` already."""
+        totals = totals or self._cluster.total(self.sums)
+        weights = self._stage.loss_weights
+        means = {loss: float(totals[f"sum/{loss}"] / totals[f"count/{loss}"].clamp(min=1)) for loss in weights}
+        return {
+            "loss": sum(weights[loss] * mean for loss, mean in means.items()),
+            **{f"loss/{loss}": mean for loss, mean in means.items()},
+            **self._stage.metrics(totals),
+        }
 
 
 class Engine(ABC):
@@ -35,46 +62,56 @@ class Engine(ABC):
             name: weight.detach().clone() for name, weight in parameters.items() if name not in self.trained
         }
         stage.model.to(cluster.device)
-        self.optimizer, self._paces = create_optimizer(self.trained, stage.lr_policy, settings, stage.optimizer)
-        self.updates = 0  # steps that were not skipped
-        self._rests: Counter[str | None] = Counter()  # how many of them each part of the model sat out
+        self.optimizer, self._lr_policies = create_optimizer(self.trained, stage.lr_policy, settings, stage.optimizer)
+        # Counted on the device, which alone knows whether a step was skipped.
+        self._updates: Tensor | int = 0
+        self._idle_updates: dict[str | None, Tensor | int] = {}  # those that left out each part of the model
         self._step_counts: list[tuple[Tensor, LrPolicy]] = []  # the optimiser's own
         self._loss_weights = torch.tensor(list(stage.loss_weights.values()), dtype=torch.float64).to(cluster.device)
         self._objective = _Objective(stage)
         self._wrapped: nn.Module = self._objective
 
-    def accumulate(self, batches: Sequence[Batch], *, measure: bool = False) -> Tally:
-        """Leave the gradient of the whole batch's loss in place, ready for `update`."""
-        own_counts = [sum(batch.counts[loss] for batch in batches) for loss in self.stage.loss_weights]
-        counts = self.cluster.summed(torch.tensor(own_counts)).clamp(min=1)
+    def accumulate(self, batches: Sequence[Batch], *, measure: bool = False, padding: Sequence[Batch] = ()) -> Tally:
+        """Leave the gradient of the whole batch's loss in place, ready for `update`.
+
+        `padding` is run and counts for nothing, so that a rank with fewer batches makes the same calls as the others.
+        """
+        local_counts = [sum(batch.counts[loss] for batch in batches) for loss in self.stage.loss_weights]
+        counts = self.cluster.summed(torch.tensor(local_counts)).clamp(min=1)
         # Ranks average their gradients, which the factor of their number turns back into a sum.
         factors = (self._loss_weights * self.cluster.size / counts).float()
         tally = Tally(self.stage, self.cluster)
         self._wrapped.train()
         with emulated_matmul(self.precision, self.cluster.device):
-            for index, batch in enumerate(batches, 1):
-                with self._micro_step(last=index == len(batches)):
-                    self._backward(self._forward(batch, factors, measure, tally))
+            for number, batch in enumerate([*batches, *padding], 1):
+                is_padding = number > len(batches)
+                with self._micro_step(last=number == len(batches) + len(padding)):
+                    self._backward(self._forward(batch, factors * 0 if is_padding else factors, measure))
+                tally.add(batch, self._objective.output, is_padding=is_padding)
         return tally
 
-    def update(self, rate: float, step: int, progress: float) -> float:
-        """Clip and step. Returns the gradient's norm; if that is not finite, nothing was changed."""
+    def update(self, lr: float, step: int, progress: float) -> Tensor:
+        """Clip and step. Returns the gradient's norm, unread. If that is not finite, nothing was changed."""
         idle = self.stage.idle_parts(step, progress)
-        for group, lr_policy in zip(self.optimizer.param_groups, self._paces, strict=True):
-            group["lr"], group["idle"] = rate * lr_policy.factor(step, progress), lr_policy.part in idle
-        if math.isfinite(norm := self._clip_and_step()):
-            self.updates += 1
-            self._rests.update(idle)
+        for group, lr_policy in zip(self.optimizer.param_groups, self._lr_policies, strict=True):
+            group["lr"], group["idle"] = lr * lr_policy.factor(step, progress), lr_policy.part in idle
+        norm = self._clip_and_step()
+        applied = norm.isfinite().long()
+        self._updates = self._updates + applied
+        for part in idle:
+            self._idle_updates[part] = self._idle_updates.get(part, 0) + applied
         return norm
 
     @torch.no_grad()
     def evaluate(self, batches: Iterable[Batch]) -> Metrics:
+        """All ranks call this together."""
         tally = Tally(self.stage, self.cluster)
         self._wrapped.eval()
         with emulated_matmul(self.precision, self.cluster.device):
             for batch in batches:
-                self._forward(batch, self._loss_weights, True, tally)
-        return tally.evaluation()
+                self._forward(batch, self._loss_weights, measure=True)
+                tally.add(batch, self._objective.output)
+        return self.stage.conclude(tally.metrics() | self.stage.score_outputs(self.cluster.merged(tally.outputs)))
 
     def gradients(self) -> dict[str, Tensor]:
         """Between `accumulate` and `update`: the whole gradients, on rank 0."""
@@ -91,14 +128,15 @@ class Engine(ABC):
             for moment in MOMENTS[self.stage.optimizer]
             for name, tensor in self._collected(lambda parameter, key=moment: self._moment(parameter, key)).items()
         }
-        notes = {"updates": self.updates, "rests": dict(self._rests), "loss_scale": self._loss_scale()}
+        idle = {part: int(count) for part, count in self._idle_updates.items()}
+        notes = {"updates": int(self._updates), "rests": idle, "loss_scale": self._loss_scale()}
         return Snapshot(self.weights(), moments, notes)
 
     def restore(self, snapshot: Snapshot) -> None:
         """Take up a snapshot's optimiser state. The stage's model held its weights when this engine was made."""
-        self.updates, self._rests = snapshot.notes["updates"], Counter(snapshot.notes.get("rests", {}))
+        self._updates, self._idle_updates = snapshot.notes["updates"], dict(snapshot.notes.get("rests", {}))
         for count, lr_policy in self._step_counts:
-            count.fill_(self.updates - self._rests[lr_policy.part])
+            count.fill_(self._updates - self._idle_updates.get(lr_policy.part, 0))
         for name, parameter in self.trained.items():
             for moment in MOMENTS[self.stage.optimizer]:
                 self._set_moment(parameter, moment, snapshot.moments[f"{name}/{moment}"])
@@ -109,11 +147,9 @@ class Engine(ABC):
         """All ranks call this when the run is over, so that its memory can be freed. Collect the weights first."""
         return
 
-    def _forward(self, batch: Batch, factors: Tensor, measure: bool, tally: Tally) -> Tensor:
+    def _forward(self, batch: Batch, factors: Tensor, measure: bool) -> Tensor:
         with self._autocast():
-            loss = self._wrapped(moved(batch, self.cluster.device), factors, measure)
-        tally.add(batch, self._objective.outcome)
-        return loss
+            return self._wrapped(moved(batch, self.cluster.device), factors, measure)
 
     def _collected(self, read: Callable[..., Tensor]) -> dict[str, Tensor]:
         wholes = ((name, read(parameter)) for name, parameter in self.trained.items())
@@ -129,7 +165,7 @@ class Engine(ABC):
     def _backward(self, loss: Tensor) -> None: ...
 
     @abstractmethod
-    def _clip_and_step(self) -> float: ...
+    def _clip_and_step(self) -> Tensor: ...
 
     @abstractmethod
     def _gradient(self, parameter: nn.Parameter) -> Tensor: ...
@@ -153,7 +189,65 @@ class Engine(ABC):
         """Each comes after its group's number. Adam would make its state in its first step, too late to restore it."""
         for group, parameter in parameters:
             self.optimizer.state[parameter] = state = first_state(parameter, self.stage.optimizer)
-            self._step_counts.append((state["step"], self._paces[group]))
+            self._step_counts.append((state["step"], self._lr_policies[group]))
+
+
+class ReplicatedEngine(Engine):
+    """For one process and for DDP, where every rank holds all weights and all of Adam's state."""
+
+    def __init__(self, stage: Stage[Any], settings: TrainingSettings, cluster: Cluster, precision: str) -> None:
+        super().__init__(stage, settings, cluster, precision)
+        self._scaler = torch.amp.GradScaler(
+            cluster.device.type, 2.0**FIRST_LOSS_SCALE_POWER, enabled=precision == "fp16"
+        )
+        groups = enumerate(self.optimizer.param_groups)
+        self._start_adam((number, parameter) for number, group in groups for parameter in group["params"])
+        if cluster.size > 1:
+            # Looking for unused parameters also fixes DDP's buckets, and so its order of summing after a resume.
+            self._wrapped = DistributedDataParallel(
+                self._objective, find_unused_parameters=True, forward_sync_buffers=False
+            )
+
+    def _autocast(self) -> AbstractContextManager[Any]:
+        return autocast(self.precision, self.cluster.device)
+
+    def _micro_step(self, last: bool) -> AbstractContextManager[Any]:
+        if isinstance(self._wrapped, DistributedDataParallel) and not last:
+            return self._wrapped.no_sync()
+        return nullcontext()
+
+    def _backward(self, loss: Tensor) -> None:
+        self._scaler.scale(loss).backward()
+
+    def _clip_and_step(self) -> Tensor:
+        for parameter in self.trained.values():
+            if parameter.grad is None:  # as under ZeRO, so that one count of Adam's steps holds for all
+                parameter.grad = torch.zeros_like(parameter)
+        self._scaler.unscale_(self.optimizer)
+        norm = nn.utils.clip_grad_norm_(self.trained.values(), self.settings.clip or math.inf, foreach=True)
+        step_if(norm.isfinite(), self.optimizer)
+        self._scaler.update()
+        self.optimizer.zero_grad()
+        return norm
+
+    def _gradient(self, parameter: nn.Parameter) -> Tensor:
+        return torch.zeros_like(parameter) if parameter.grad is None else parameter.grad / self._scaler.get_scale()
+
+    def _weight(self, parameter: nn.Parameter) -> Tensor:
+        return parameter
+
+    def _moment(self, parameter: nn.Parameter, key: str) -> Tensor:
+        return self.optimizer.state[parameter][key]
+
+    def _loss_scale(self) -> dict[str, float] | None:
+        state = self._scaler.state_dict()
+        return {"scale": state["scale"], "good_steps": state["_growth_tracker"]} if state else None
+
+    def _set_moment(self, parameter: nn.Parameter, key: str, whole: Tensor) -> None:
+        self.optimizer.state[parameter][key].copy_(whole)
+
+    def set_loss_scale(self, scale: float, good_steps: int) -> None:
+        self._scaler.load_state_dict(self._scaler.state_dict() | {"scale": scale, "_growth_tracker": good_steps})
 
 
 class _Objective(nn.Module):
@@ -162,9 +256,9 @@ class _Objective(nn.Module):
     def __init__(self, stage: Stage[Any]) -> None:
         super().__init__()
         self.model, self._stage = stage.model, stage
-        self.outcome = StepOutput()
+        self.output = StepOutput()
 
     def forward(self, batch: Batch, factors: Tensor, measure: bool) -> Tensor:
-        outcome = self._stage.forward(batch, measure)
-        self.outcome = replace(outcome, losses={name: loss.detach() for name, loss in outcome.losses.items()})
-        return (torch.stack([outcome.losses[name] for name in self._stage.loss_weights]) * factors).sum()
+        output = self._stage.forward(batch, measure)
+        self.output = replace(output, losses={name: loss.detach() for name, loss in output.losses.items()})
+        return (torch.stack([output.losses[name] for name in self._stage.loss_weights]) * factors).sum()

@@ -3,9 +3,12 @@
 import ctypes
 import os
 import platform
+import shutil
+import subprocess
 import sys
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
 from typing import Any
 
 import psutil
@@ -13,16 +16,62 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from multicourse.errors import InputError, MulticourseError
+from multicourse.train import launcher
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 KEPT_KERNELS = 192  # a step of five courses needs about half as many
+OTHER_BUILD = (
+    "Install a build of PyTorch that suits the card and its driver, from https://pytorch.org/get-started/locally"
+)
 
 
 def local_device() -> torch.device:
-    if not torch.cuda.is_available():
+    """This process's device, made ready. Everything that runs a model asks for it first."""
+    if launcher.wants_cpu() or not torch.cuda.is_available():
         os.environ.setdefault("DS_ACCELERATOR", "cpu")  # or DeepSpeed looks for another, and warns that it found none
+        _warn_of_unusable_gpu()
         return torch.device("cpu")
-    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count())
+    device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count())
+    _require_kernels(device)
+    # cuDNN's attention, the first choice on an H100, takes a second to plan for each new shape of batch, and gives
+    # NaN gradients for some masked rows. The switch holds for the whole process, and so for stock models too.
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    return device
+
+
+def device_memory(device: torch.device) -> int:
+    """Bytes, in all. What is free would differ from one start to the next, and with it the micro-batches."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    return psutil.virtual_memory().total
+
+
+@cache
+def _warn_of_unusable_gpu() -> None:
+    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if launcher.wants_cpu() or is_hidden or not (program := shutil.which("nvidia-smi")):
+        return
+    query = [program, "--query-gpu=name,driver_version", "--format=csv,noheader"]
+    answer = subprocess.run(query, capture_output=True, text=True, errors="replace", check=False)
+    if answer.returncode == 0 and answer.stdout.strip():
+        card, _, driver = answer.stdout.splitlines()[0].rpartition(", ")
+        build = f"is built for CUDA {torch.version.cuda}" if torch.version.cuda else "is built without CUDA"
+        launcher.warn_once(
+            f"This machine has a GPU ({card}, driver {driver}) that PyTorch {torch.__version__} cannot use, so this "
+            f"runs on the CPU. That PyTorch {build}. {OTHER_BUILD}"
+        )
+
+
+@cache
+def _require_kernels(device: torch.device) -> None:
+    """PyTorch calls a card available even if it has no code for it, and then fails in the first operation."""
+    built_for = [int(name[3:].rstrip("af")) for name in torch.cuda.get_arch_list() if name.startswith("sm_")]
+    major, minor = torch.cuda.get_device_capability(device)
+    if 10 * major + minor < min(built_for, default=0):
+        raise InputError(
+            f"PyTorch {torch.__version__} has no kernels for the {torch.cuda.get_device_name(device)}. "
+            f"{OTHER_BUILD}, or set CUDA_VISIBLE_DEVICES=-1 to run on the CPU."
+        )
 
 
 def has_fast_bf16(device: torch.device) -> bool:
@@ -32,13 +81,25 @@ def has_fast_bf16(device: torch.device) -> bool:
     return any(features.get(name) for name in ("avx512_bf16", "amx_bf16"))
 
 
-def choose_precision(asked: str, device: torch.device) -> str:
-    if asked == "auto" and os.environ.get("ACCELERATE_MIXED_PRECISION") in ("bf16", "fp16"):
-        asked = os.environ["ACCELERATE_MIXED_PRECISION"]
+def choose_precision(asked: str, device: torch.device, configured: str | None = None) -> str:
+    """`auto` follows accelerate's configuration, then what a DeepSpeed file has `configured`, then the hardware."""
     if asked == "fp16" and device.type != "cuda":
         raise InputError("--precision fp16 needs a GPU. Use auto, fp32 or bf16.")
     if asked != "auto":
         return asked
+    fastest = _fastest_precision(device)
+    wanted = launcher.wanted_precision() or configured or fastest
+    if wanted not in DTYPES or (wanted == "fp16" and device.type != "cuda"):
+        launcher.warn_once(f"The launcher's {wanted} is not supported on this device, so this runs in {fastest}.")
+        return fastest
+    if wanted == "fp32" != fastest:
+        launcher.warn_once(
+            f"accelerate's mixed_precision is 'no', so this runs in fp32. --precision {fastest} is faster."
+        )
+    return wanted
+
+
+def _fastest_precision(device: torch.device) -> str:
     if has_fast_bf16(device):
         return "bf16"
     return "fp16" if device.type == "cuda" and torch.cuda.get_device_capability(device) >= (7, 0) else "fp32"
@@ -50,16 +111,16 @@ def autocast(precision: str, device: torch.device) -> AbstractContextManager[Any
 
 @contextmanager
 def tensor_float_32(device: torch.device) -> Iterator[None]:
-    """Let a GPU round the inputs of fp32 products to 10 bits, which is several times as fast."""
-    products = torch.backends.cuda.matmul
-    if device.type != "cuda" or products.fp32_precision == "tf32":
+    """Let a GPU round the inputs of fp32 matrix multiplications to 10 bits, which is several times as fast."""
+    matmul = torch.backends.cuda.matmul
+    if device.type != "cuda" or matmul.fp32_precision == "tf32":
         yield
         return
-    products.allow_tf32 = True  # the compiler reads this switch, and refuses to if its successor was set
+    matmul.allow_tf32 = True  # the compiler reads this switch, and refuses to if its successor was set
     try:
         yield
     finally:
-        products.allow_tf32 = False
+        matmul.allow_tf32 = False
 
 
 def emulated_matmul(precision: str, device: torch.device) -> AbstractContextManager[Any]:
@@ -95,9 +156,9 @@ def keep_freed_memory() -> None:
 
 
 def limit_kept_kernels() -> None:
-    """oneDNN keeps half a megabyte for each shape of product, so memory would climb while a step's shapes vary.
+    """oneDNN keeps half a megabyte for each shape of multiplication, so memory would climb while shapes vary.
 
-    It reads these at a process's first product.
+    It reads these at a process's first matrix multiplication.
     """
     for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(name, str(KEPT_KERNELS))
@@ -105,15 +166,11 @@ def limit_kept_kernels() -> None:
 
 def use_idle_cores() -> None:
     """Launchers allow each process one thread, which suits GPUs. Undo that on a CPU, unless the user chose it."""
-    with suppress(psutil.Error):
-        parent = psutil.Process().parent()
-        command = " ".join(parent.cmdline()).replace("-", "_") if parent else ""
-        is_launcher = "ACCELERATE_DYNAMO_BACKEND" in os.environ or "TORCHELASTIC_RUN_ID" in os.environ
-        if parent and is_launcher and "OMP_NUM_THREADS" not in parent.environ() and "num_cpu_threads" not in command:
-            cores = psutil.cpu_count(logical=False) or 1
-            if hasattr(os, "sched_getaffinity"):
-                cores = min(cores, len(os.sched_getaffinity(0)))
-            torch.set_num_threads(max(cores // int(os.environ.get("LOCAL_WORLD_SIZE", "1")), 1))
+    if launcher.imposed_one_thread():
+        cores = psutil.cpu_count(logical=False) or 1
+        if hasattr(os, "sched_getaffinity"):
+            cores = min(cores, len(os.sched_getaffinity(0)))
+        torch.set_num_threads(max(cores // int(os.environ.get("LOCAL_WORLD_SIZE", "1")), 1))
 
 
 def peak_memory(device: torch.device) -> int | None:

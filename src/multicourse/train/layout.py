@@ -1,8 +1,9 @@
 """How a run is spread over devices. Worked out, and checked, before any long work."""
 
-import os
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from importlib import metadata
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +11,14 @@ from packaging.version import Version
 
 from multicourse.config.settings import packaged_files, read_mapping
 from multicourse.config.training import TrainingSettings
-from multicourse.console import warn
 from multicourse.errors import InputError
-from multicourse.train.cluster import world_size
-from multicourse.train.hardware import choose_precision, local_device
+from multicourse.train import launcher
+from multicourse.train.hardware import choose_precision, device_memory, local_device
 
+# For a model of about base size, where the stage has no estimate of its own.
 MICRO_BATCH_TOKENS = {"cpu": 2048, "cuda": 8192}
+USUAL_GPU_MEMORY = 24e9  # other cards take more tokens, or fewer, in proportion
+
 OLDEST_DEEPSPEED = "0.20.3"  # earlier ones give wrong ZeRO-2 gradients when an encoder runs twice in a step
 OUR_DEEPSPEED_KEYS = {
     "train_batch_size": "--batch-size",
@@ -24,95 +27,127 @@ OUR_DEEPSPEED_KEYS = {
     "gradient_clipping": "--clip",
     "optimizer": "--lr and the other optimisation options",
     "scheduler": "--warmup",
-    "fp16": "--precision",
-    "bf16": "--precision",
 }
 
 
 @dataclass(frozen=True)
 class Layout:
     ranks: int
-    micro_batch_size: int
+    batch_size: int  # over all ranks
     micro_batches: int  # on each rank in each step
     precision: str
     deepspeed: dict[str, Any] | None
+
+    @staticmethod
+    def of_batch(
+        batch_size: int,
+        fitting: int = 1,
+        *,
+        micro_batch_size: int | None = None,
+        precision: str = "auto",
+        deepspeed: str | None = None,
+    ) -> "Layout":
+        """For this launch. `fitting` is how many sequences a device can hold, if no `micro_batch_size` is given."""
+        launcher.require_supported()
+        ranks = launcher.world_size()
+        config, file_precision = _deepspeed_config(deepspeed)
+        precision = choose_precision(precision, local_device(), file_precision)
+        return Layout(
+            ranks, batch_size, count_micro_batches(batch_size, ranks, fitting, micro_batch_size), precision, config
+        )
+
+    @staticmethod
+    def plan(settings: TrainingSettings, room: int = 1) -> "Layout":
+        """`room` multiplies the usual size of a micro-batch, for a stage that is lighter than pretraining."""
+        device = local_device()
+        tokens = room * MICRO_BATCH_TOKENS[device.type]
+        if device.type == "cuda":
+            tokens = round(tokens * device_memory(device) / USUAL_GPU_MEMORY)
+        given = settings.model_dump(include={"micro_batch_size", "precision", "deepspeed"})
+        return Layout.of_batch(settings.batch_size, tokens // settings.seq_len, **given)
+
+    @property
+    def micro_batch_size(self) -> int:
+        """The largest. Others are one smaller where the batch does not divide evenly."""
+        return math.ceil(self.batch_size / (self.ranks * self.micro_batches))
 
     @property
     def zero_stage(self) -> int | None:
         return self.deepspeed["zero_optimization"]["stage"] if self.deepspeed else None
 
     def positions(self, step: int, rank: int) -> list[range]:
-        """The positions in the data order of a rank's micro-batches. Steps count from 1."""
-        size = self.micro_batch_size
-        first = ((step - 1) * self.ranks + rank) * self.micro_batches * size
-        return [range(first + index * size, first + (index + 1) * size) for index in range(self.micro_batches)]
+        """The positions in the data order of a rank's micro-batches, without any that are empty. Steps count from 1."""
+        first, parts = (step - 1) * self.batch_size, self.ranks * self.micro_batches
+        numbers = range(rank * self.micro_batches, (rank + 1) * self.micro_batches + 1)
+        bounds = [first + number * self.batch_size // parts for number in numbers]
+        return [range(start, stop) for start, stop in pairwise(bounds) if start < stop]
+
+    def shortened(self, micro_batches: int) -> "Layout":
+        """A step of at most this many micro-batches, of the same size."""
+        if self.micro_batches <= micro_batches:
+            return self
+        return replace(self, batch_size=self.ranks * micro_batches * self.micro_batch_size, micro_batches=micro_batches)
 
     def describe(self, unit: str = "sequences") -> str:
-        engine = f"ZeRO-{self.zero_stage}" if self.deepspeed else "DDP" if self.ranks > 1 else None
-        processes = f"{self.ranks} {local_device().type} process{'es' * (self.ranks > 1)}"
-        batches = f"{self.micro_batches} x {self.micro_batch_size} {unit} a step{' each' * (self.ranks > 1)}"
-        return ", ".join(filter(None, [processes, engine, self.precision, batches]))
-
-    @staticmethod
-    def plan(settings: TrainingSettings, room: int = 1) -> "Layout":
-        """`room` multiplies the usual size of a micro-batch, for a stage that is lighter than pretraining."""
-        ranks, device = world_size(), local_device()
-        size, count = split_batch(settings, ranks, device.type, room)
-        precision = choose_precision(settings.precision, device)
-        return Layout(ranks, size, count, precision, _deepspeed_config(settings.deepspeed))
+        device, is_even = local_device().type, self.batch_size % (self.ranks * self.micro_batches) == 0
+        batches = f"{self.micro_batches} x {'' if is_even else 'up to '}{self.micro_batch_size} {unit} a step"
+        if self.ranks == 1:
+            engine = f"ZeRO-{self.zero_stage}, " if self.deepspeed else ""
+            return f"1 {device} process, {engine}{self.precision}, {batches}"
+        engine = f"ZeRO-{self.zero_stage}" if self.deepspeed else "DDP"
+        return f"{self.ranks} {device} processes, {engine}, {self.precision}, {batches} each"
 
 
-def split_batch(settings: TrainingSettings, ranks: int, device: str, room: int = 1) -> tuple[int, int]:
-    """The size of a micro-batch, and how many of them a rank takes in a step."""
-    share, left_over = divmod(settings.batch_size, ranks)
-    if left_over:
-        raise InputError(f"--batch-size {settings.batch_size} should be a multiple of the {ranks} processes.")
-    fitting = min(share, max(room * MICRO_BATCH_TOKENS[device] // settings.seq_len, 1))
-    micro = settings.micro_batch_size or next(size for size in range(fitting, 0, -1) if share % size == 0)
-    if share % micro:
-        raise InputError(
-            f"--micro-batch-size {micro} should divide the {share} sequences that each process takes "
-            f"of --batch-size {settings.batch_size}."
-        )
-    return micro, share // micro
+def count_micro_batches(batch_size: int, ranks: int, fitting: int, asked: int | None = None) -> int:
+    """How many a rank takes in a step, so that none is larger than the user `asked`, or else than `fitting`."""
+    share = math.ceil(batch_size / ranks)
+    if asked:
+        return math.ceil(share / asked)
+    fewest = math.ceil(share / max(fitting, 1))
+    if batch_size % ranks:
+        return min(fewest, max(batch_size // ranks, 1))  # more would leave some empty
+    # Micro-batches of one size are worth a few more of them, since each shape is compiled anew.
+    return next((count for count in range(fewest, 2 * fewest) if share % count == 0), fewest)
 
 
-def _deepspeed_config(name: str | None) -> dict[str, Any] | None:
-    """From --deepspeed, or else from `accelerate launch --use_deepspeed` and its options."""
+def _deepspeed_config(asked: str | None) -> tuple[dict[str, Any] | None, str | None]:
+    """From --deepspeed, or else from accelerate's DeepSpeed options. With the precision that the file turns on."""
+    if not (name := asked or launcher.wanted_deepspeed()):
+        return None, None
     presets = packaged_files("multicourse.ds_configs", ".json")
-    if name is None:
-        if os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() != "true":
-            return None
-        name = _launcher_option("CONFIG_FILE") or f"zero{_launcher_option('ZERO_STAGE') or 2}"
-        offloaded = {
-            part: _launcher_option(f"{part.upper()}_DEVICE") for part in ("offload_optimizer", "offload_param")
-        }
-    else:
-        offloaded = {}
-    path = presets.get(name, Path(name))
-    if not path.is_file():
-        raise InputError(f"--deepspeed {name}: no such preset or file. The presets are {', '.join(presets)}.")
-    config = read_mapping(path)
-    zero = config.get("zero_optimization")
-    if not isinstance(zero, dict) or zero.get("stage") not in (1, 2, 3):
-        raise InputError(f"--deepspeed {name}: zero_optimization.stage should be 1, 2 or 3.")
-    config["zero_optimization"] = {part: {"device": where} for part, where in offloaded.items() if where} | zero
+    if not (path := presets.get(name, Path(name))).is_file():
+        raise InputError(f"DeepSpeed has no preset or file {name}. --deepspeed takes a file, or {', '.join(presets)}.")
+    written = read_mapping(path)
+    config = _without_auto(written)
+    precisions = [key for key in ("bf16", "fp16") if _section(config, key, name).get("enabled") is True]
     for key, option in OUR_DEEPSPEED_KEYS.items():
-        if config.pop(key, "auto") not in ("auto", {"enabled": "auto"}):
-            warn(f"{key} in {name} is ignored. It follows from {option}.")
+        if config.pop(key, None) is not None:
+            launcher.warn_once(f"{key} in {name} is ignored. It follows from {option}.")
+
+    zero = ({} if asked else launcher.offloading()) | _section(config, "zero_optimization", name)
+    if "zero_optimization" in written:
+        zero.setdefault("stage", launcher.zero_stage())
+    if zero.get("stage", 0) == 0:  # no sharding, which is DDP
+        return None, next(iter(precisions), None)
+    if zero["stage"] not in (1, 2, 3):
+        raise InputError(f"{name}: zero_optimization.stage should be 0, 1, 2 or 3.")
+    if any(_section(zero, part, name).get("device") == "nvme" for part in ("offload_optimizer", "offload_param")):
+        raise InputError("Checkpoints cannot be saved when DeepSpeed offloads to NVMe. Offload to `cpu` instead.")
     _require_deepspeed()
-    return _without_auto(config)
+    kept = {key: value for key, value in config.items() if key not in ("bf16", "fp16")}
+    return kept | {"zero_optimization": zero}, next(iter(precisions), None)
 
 
-def _launcher_option(name: str) -> str | None:
-    value = os.environ.get(f"ACCELERATE_DEEPSPEED_{name}", "none")
-    return None if value.lower() == "none" else value
+def _section(config: dict[str, Any], key: str, file: str) -> dict[str, Any]:
+    if not isinstance(section := config.get(key) or {}, dict):
+        raise InputError(f"{file}: {key} should be an object of settings, not {section!r}.")
+    return section
 
 
 def _without_auto(config: dict[str, Any]) -> dict[str, Any]:
-    """Files written for transformers' Trainer say "auto" where DeepSpeed's default will do."""
-    kept = {key: value for key, value in config.items() if value != "auto"}
-    return {key: _without_auto(value) if isinstance(value, dict) else value for key, value in kept.items()}
+    """Files written for accelerate and transformers' Trainer say "auto" where the default will do."""
+    kept = {key: _without_auto(value) if isinstance(value, dict) else value for key, value in config.items()}
+    return {key: value for key, value in kept.items() if value not in ("auto", {})}
 
 
 def _require_deepspeed() -> None:

@@ -4,7 +4,7 @@ import math
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -23,7 +23,7 @@ MOST_FP16_SKIPS_IN_A_ROW = 12  # each halves the loss scale, which may have some
 
 
 class DivergedError(MulticourseError):
-    """The gradients are no longer finite. All ranks raise it together."""
+    """Training has gone wrong for good, and its model must not be exported. All ranks raise it together."""
 
 
 @dataclass
@@ -38,6 +38,7 @@ class Position:
     log_size: int = 0
     evaluation: Metrics = field(default_factory=dict)
     alarms: list[str] = field(default_factory=list)
+    failed: bool = False  # the last alarm ended the run
     best_step: int = 0
     best_evaluation: Metrics = field(default_factory=dict)
     evaluations_since_best: int = 0
@@ -62,7 +63,7 @@ class Loop:
         self.stepper, self.recorder = stepper, recorder
         self.engine, self.settings, self.cluster = stepper.engine, stepper.settings, stepper.cluster
         self.position = Position(**resumed.notes["position"]) if resumed else Position()
-        self.best_weights = resumed.best if resumed else {}  # rank 0's count
+        self.best_weights = resumed.best if resumed else {}  # only rank 0's count
         self.interrupted = False  # a stop was asked for, if only in the last step
         self._skips_in_a_row = 0
         if resumed:
@@ -81,6 +82,7 @@ class Loop:
 
     def run(self, deadline: float) -> dict[str, Any]:
         """Train until the run is finished, a signal comes or time.monotonic() passes `deadline`. Returns a summary."""
+        self._require_no_failure()
         settings, position = self.settings, self.position
         with (
             self.recorder.logging(position),
@@ -89,20 +91,21 @@ class Loop:
         ):
             last_save = time.monotonic()
             clock_start = last_save - position.seconds
-            stop = 0.0
+
+            def poll() -> dict[str, float]:
+                """Clocks and signals differ between ranks, which must still all do the same thing next."""
+                now = time.monotonic()
+                return {
+                    "seconds": now - clock_start if self.cluster.is_main else 0,
+                    "stop": signalled.is_set() or now > deadline,
+                    "save": now - last_save > 60 * settings.save_minutes,
+                }
+
+            stop = False
             while not (self.finished or stop):
                 before = self.progress
-                figures = self._take_step()
-
-                # Clocks and signals differ between ranks, which must still all do the same thing next.
-                now = time.monotonic()
-                position.seconds, stop, save_is_due = self.cluster.largest(
-                    [
-                        now - clock_start,
-                        signalled.is_set() or now > deadline,
-                        now - last_save > 60 * settings.save_minutes,
-                    ]
-                )
+                figures, polled = self._take_step(poll)
+                position.seconds, stop = polled["seconds"], bool(polled["stop"]) or position.failed
                 if self._evaluation_is_due(before):
                     position.evaluation = finite_or_none(self.stepper.evaluate())
                     self._keep_if_best()
@@ -110,35 +113,39 @@ class Loop:
                 if figures:
                     self._write(figures)
                 self._require_finite_steps()
-                if stop or save_is_due or self.finished or _is_multiple(position.step, settings.save_every):
+                if stop or polled["save"] or self.finished or _is_multiple(position.step, settings.save_every):
                     self._save()
                     last_save = time.monotonic()
                 show(self.progress, self._status())
             self.interrupted = bool(self.cluster.largest([stop or signalled.is_set()])[0])
+        self._require_no_failure()
         return self._summary()
 
-    def _take_step(self) -> Metrics:
-        """Returns the figures to log, if any."""
+    def _take_step(self, poll: Callable[[], dict[str, float]]) -> tuple[Metrics, dict[str, float]]:
+        """Returns the figures to log, if any, and the sums of what the ranks polled."""
         settings, position = self.settings, self.position
         step = position.step + 1
-        # The schedule is read in the middle of a step, so that the first and last rates are not zero.
+        # The schedule is read in the middle of a step, so that the first and last learning rates are not zero.
         progress = self.progress if settings.train_minutes else (step - 0.5) / settings.steps
         logged = step == 1 or _is_multiple(step, settings.log_every) or step == settings.steps
-        result = self.stepper.step(step, progress, measure=logged)
+        result = self.stepper.step(step, progress, measure=logged, poll=poll)
         position.step, position.tokens = step, position.tokens + result.tokens
         position.tokens_per_second = self.stepper.tokens_per_second
 
-        figures = {**result.metrics, "grad_norm": result.grad_norm, "lr": result.rate}
+        figures = {**result.metrics, "grad_norm": result.grad_norm, "lr": result.lr}
         if not math.isfinite(result.grad_norm):
             position.skipped_steps += 1
             self._skips_in_a_row += 1
             warn(f"Step {step} was skipped: its gradient is not finite.")
-            return figures | {"skipped": True}
+            return figures | {"skipped": True}, result.polled
         self._skips_in_a_row = 0
-        if logged and (alarm := self.engine.stage.alarm(result.metrics, progress)) and alarm not in position.alarms:
-            position.alarms.append(alarm)
-            warn(f"Step {step}: {alarm}")
-        return figures if logged else {}
+        if logged and (alarm := self.engine.stage.alarm(result.metrics, progress)):
+            position.alarms, position.failed = [*position.alarms, alarm], True
+        return figures if logged else {}, result.polled
+
+    def _require_no_failure(self) -> None:
+        if self.position.failed:
+            raise DivergedError(f"Stopped at step {self.position.step}, with no export. {self.position.alarms[-1]}")
 
     def _evaluation_is_due(self, progress_before: float) -> bool:
         if self.settings.eval_every:
@@ -152,16 +159,16 @@ class Loop:
         if not position.best_step or merit > (stage.merit(position.best_evaluation) or []):
             position.best_step, position.best_evaluation = position.step, position.evaluation
             position.evaluations_since_best, self.best_weights = 0, self.engine.weights()
-        elif self.progress > self.settings.warmup:  # at a low rate, standing still means nothing
+        elif self.progress > self.settings.warmup:  # at a low learning rate, standing still means nothing
             position.evaluations_since_best += 1
 
     def _require_finite_steps(self) -> None:
-        half = self.engine.precision == "fp16"
-        if self._skips_in_a_row >= (MOST_FP16_SKIPS_IN_A_ROW if half else MOST_SKIPS_IN_A_ROW):
+        is_fp16 = self.engine.precision == "fp16"
+        if self._skips_in_a_row >= (MOST_FP16_SKIPS_IN_A_ROW if is_fp16 else MOST_SKIPS_IN_A_ROW):
+            also = ", or with --precision bf16" if is_fp16 else ""
             raise DivergedError(
                 f"Stopped at step {self.position.step}: {self._skips_in_a_row} gradients in a row were not finite. "
-                f"Start again with a lower --lr or a longer --warmup{', or with --precision bf16' * half}. "
-                "The checkpoints so far are kept."
+                f"Start again with a lower --lr or a longer --warmup{also}. The checkpoints so far are kept."
             )
 
     def _write(self, figures: Metrics) -> None:

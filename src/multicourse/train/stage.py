@@ -90,7 +90,7 @@ class Stage(ABC, Generic[StageBatch]):
         return ()
 
     def alarm(self, metrics: Metrics, progress: float) -> str | None:
-        """Sees each logged step, and may warn that training has gone wrong."""
+        """Sees each logged step, and returns a message if the model is useless. That ends the run with an error."""
         return None
 
 

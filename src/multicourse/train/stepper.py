@@ -1,7 +1,8 @@
 """One optimiser step, from positions in the data order to new weights. The loop, dry runs and benchmarks share it."""
 
 import time
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -10,11 +11,10 @@ from multicourse.config.training import TrainingSettings
 from multicourse.randomness import hashed
 from multicourse.train.cluster import Cluster
 from multicourse.train.compiling import explaining_compiler_errors
-from multicourse.train.engine import Engine
+from multicourse.train.engine import Engine, ReplicatedEngine
 from multicourse.train.hardware import keep_freed_memory, tensor_float_32, use_idle_cores
 from multicourse.train.layout import Layout
 from multicourse.train.optimizer import scheduled_rate
-from multicourse.train.replicated import ReplicatedEngine
 from multicourse.train.stage import Metrics, Stage
 
 WARM_UP_STEPS = 2  # they allocate memory and pick kernels, so the speed leaves them out
@@ -23,13 +23,16 @@ WARM_UP_STEPS = 2  # they allocate memory and pick kernels, so the speed leaves 
 @dataclass(frozen=True)
 class StepResult:
     tokens: int
-    rate: float
+    lr: float
     grad_norm: float  # not finite if the step was skipped
     metrics: Metrics  # empty unless the step was measured
+    polled: dict[str, float]  # the caller's own numbers, summed over the ranks
 
 
 class Stepper:
     def __init__(self, stage: Stage[Any], settings: TrainingSettings, cluster: Cluster, layout: Layout) -> None:
+        # Cards of different sizes plan differently, and every rank must take as many micro-batches.
+        layout = replace(layout, micro_batches=int(cluster.largest([layout.micro_batches])[0]))
         self.stage, self.settings, self.cluster, self.layout = stage, settings, cluster, layout
         self.engine = _create_engine(stage, settings, cluster, layout)
         self._steps = self._timed_tokens = 0
@@ -43,34 +46,49 @@ class Stepper:
         """Over this process's steps after the warm-up. Evaluating and saving are not counted."""
         return self._timed_tokens / self._timed_seconds if self._timed_seconds else None
 
-    def step(self, step: int, progress: float, *, measure: bool = False) -> StepResult:
-        started = time.perf_counter()
+    def step(
+        self, step: int, progress: float, *, measure: bool = False, poll: Callable[[], Mapping[str, float]] = dict
+    ) -> StepResult:
+        """`poll` is called when the step's work is queued. Its numbers share the step's one wait for the device."""
+        started, cluster, layout = time.perf_counter(), self.cluster, self.layout
         # Seeding dropout by the step leaves no random state to save.
-        torch.manual_seed(int(hashed(self.settings.seed, "dropout", step, self.cluster.rank)[0]))
-        batches = self.stage.batches(self.layout.positions(step, self.cluster.rank), progress)
-        self.stage.expect(self.layout.positions(step + 1, self.cluster.rank))
-        with tensor_float_32(self.cluster.device), explaining_compiler_errors():
-            tally = self.engine.accumulate(batches, measure=measure)
-        rate = scheduled_rate(self.settings, progress, self.stage.decay)
-        grad_norm = self.engine.update(rate, step, progress)
-        tokens = int(self.cluster.total({"tokens": sum(batch.tokens for batch in batches)})["tokens"])
-        result = StepResult(tokens, rate, grad_norm, tally.metrics() if measure else {})
+        torch.manual_seed(int(hashed(self.settings.seed, "dropout", step, cluster.rank)[0]))
+        parts = layout.positions(step, cluster.rank)
+        batches = self.stage.batches(parts, progress) if parts else []
+        first = (step - 1) * layout.batch_size
+        padding = [
+            self.stage.batch(range(first, first + 1), progress) for _ in range(layout.micro_batches - len(parts))
+        ]
+        self.stage.expect(layout.positions(step + 1, cluster.rank))
 
-        self._steps += 1
-        if self._steps <= WARM_UP_STEPS + 1:
-            self._timed_tokens, self._timed_seconds = 0, 0.0
-        self._timed_tokens += tokens
-        self._timed_seconds += time.perf_counter() - started
-        return result
+        with tensor_float_32(cluster.device), explaining_compiler_errors():
+            tally = self.engine.accumulate(batches, measure=measure, padding=padding)
+        lr = scheduled_rate(self.settings, progress, self.stage.decay)
+        norm = self.engine.update(lr, step, progress)
+
+        polled = poll()
+        ours = {"step/tokens": sum(batch.tokens for batch in batches), "step/norm": norm if cluster.is_main else 0}
+        totals = cluster.total({**(tally.sums if measure else {}), **ours, **polled})
+        tokens = int(totals["step/tokens"])
+        self._time(tokens, time.perf_counter() - started)
+        metrics = tally.metrics(totals) if measure else {}
+        return StepResult(tokens, lr, float(totals["step/norm"]), metrics, {key: float(totals[key]) for key in polled})
 
     def evaluate(self) -> Metrics:
         batches = self.stage.held_out_batches(self.layout.micro_batch_size, self.cluster.rank, self.cluster.size)
         return self.engine.evaluate(batches)
 
+    def _time(self, tokens: int, seconds: float) -> None:
+        self._steps += 1
+        if self._steps <= WARM_UP_STEPS + 1:
+            self._timed_tokens, self._timed_seconds = 0, 0.0
+        self._timed_tokens += tokens
+        self._timed_seconds += seconds
+
 
 def _create_engine(stage: Stage[Any], settings: TrainingSettings, cluster: Cluster, layout: Layout) -> Engine:
     if layout.deepspeed is None:
         return ReplicatedEngine(stage, settings, cluster, layout.precision)
-    from multicourse.train.zero import ZeroEngine
+    from multicourse.train.zero import ZeroEngine  # DeepSpeed is optional, and slow to import
 
     return ZeroEngine(stage, settings, cluster, layout)

@@ -4,17 +4,21 @@ import math
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any
 
 import deepspeed
-from accelerate import Accelerator, DeepSpeedPlugin
+import torch
+import torch.distributed as dist
+from deepspeed import DeepSpeedConfig, DeepSpeedEngine
 from deepspeed import utils as fragments
+from deepspeed.runtime.zero.config import ZERO_OPTIMIZATION
+from deepspeed.utils import groups
 from torch import Tensor, nn
-from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from multicourse.config.training import TrainingSettings
-from multicourse.errors import InputError, MulticourseError
-from multicourse.train.cluster import Cluster
+from multicourse.errors import InputError
+from multicourse.train.cluster import TIMEOUT, Cluster
 from multicourse.train.engine import FIRST_LOSS_SCALE_POWER, Engine
 from multicourse.train.layout import Layout
 from multicourse.train.stage import Stage
@@ -24,26 +28,8 @@ class ZeroEngine(Engine):
     def __init__(self, stage: Stage[Any], settings: TrainingSettings, cluster: Cluster, layout: Layout) -> None:
         exact = {name: weight.detach().clone() for name, weight in stage.model.named_parameters()}
         super().__init__(stage, settings, cluster, layout.precision)
-        # On a CPU, DeepSpeed would compile its own collectives at start-up. gloo needs no compiler.
-        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-        warnings.filterwarnings("ignore", "`torch.distributed.*` is deprecated", FutureWarning)  # in DeepSpeed's calls
-        try:
-            plugin = DeepSpeedPlugin(hf_ds_config=_completed(layout, settings, cluster), zero3_init_flag=False)
-            accelerator = Accelerator(
-                deepspeed_plugin=plugin,
-                gradient_accumulation_steps=layout.micro_batches,
-                mixed_precision="no" if self.precision == "fp32" else self.precision,
-            )
-            self._deepspeed, _ = accelerator.prepare(self._objective, self.optimizer)
-        except (ValueError, AssertionError) as error:
-            raise InputError(f"DeepSpeed refused its settings: {' '.join(str(error).split())[:400]}") from error
-        finally:
-            # Or transformers would shard every model made from now on, such as the one that rank 0 exports.
-            unset_hf_deepspeed_config()
-        self._wrapped, self._zero = self._deepspeed, self._deepspeed.optimizer
-        self.zero_stage = int(self._deepspeed.zero_optimization_stage())
-        if (self.zero_stage, self._deepspeed.dp_world_size) != (layout.zero_stage, cluster.size):
-            raise MulticourseError(f"DeepSpeed came up as stage {self.zero_stage} on {self._deepspeed.dp_world_size}.")
+        self._deepspeed = _start(self._objective, self.optimizer, _completed(layout, settings, cluster), cluster.device)
+        self._wrapped, self._zero, self.zero_stage = self._deepspeed, self._deepspeed.optimizer, layout.zero_stage
         # DeepSpeed made its fp32 masters from weights that it had already rounded to half precision.
         for name, parameter in self.trained.items():
             self._set(parameter, exact.pop(name))
@@ -86,12 +72,13 @@ class ZeroEngine(Engine):
         yield
 
     def _backward(self, loss: Tensor) -> None:
-        # Not accelerator.backward, which would also step, and divide by the number of micro-batches.
-        self._deepspeed.backward(loss, scale_wrt_gas=False)
+        self._deepspeed.backward(loss, scale_wrt_gas=False)  # the loss already has the whole batch's denominator
 
-    def _clip_and_step(self) -> float:
-        self._deepspeed.step()
-        return float(self._deepspeed.get_global_grad_norm()) if self._deepspeed.was_step_applied() else math.nan
+    def _clip_and_step(self) -> Tensor:
+        self._deepspeed.step()  # waits for the device, to look for an overflow
+        return torch.as_tensor(
+            self._deepspeed.get_global_grad_norm() if self._deepspeed.was_step_applied() else math.nan
+        )
 
     def _gradient(self, parameter: nn.Parameter) -> Tensor:
         return fragments.safe_get_full_grad(parameter).float() / self._zero.loss_scale
@@ -110,20 +97,40 @@ class ZeroEngine(Engine):
         return {"scale": scaler.cur_scale, "good_steps": good_steps}
 
 
+class _AlwaysZero(DeepSpeedEngine):
+    def _do_optimizer_sanity_check(self, basic_optimizer: Any) -> str:
+        """For stage 1 in bf16 with fp32 sums, DeepSpeed would switch to an optimiser with other state."""
+        return ZERO_OPTIMIZATION
+
+
+def _start(module: nn.Module, optimizer: torch.optim.Optimizer, config: dict[str, Any], device: torch.device) -> Any:
+    # On a CPU, DeepSpeed would compile its own collectives at start-up. gloo needs no compiler.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    warnings.filterwarnings("ignore", "`torch.distributed.*` is deprecated", FutureWarning)  # in DeepSpeed's calls
+    deepspeed.init_distributed(dist.get_backend(), dist_init_required=False)
+    if groups._WORLD_GROUP is None:  # its own copy of our group would give up after NCCL's ten minutes
+        groups._WORLD_GROUP = dist.new_group(timeout=TIMEOUT)
+    # It would take LOCAL_RANK for the device's number, also where each process sees one GPU.
+    arguments = SimpleNamespace(device_rank=device.index) if device.type == "cuda" else None
+    try:
+        return _AlwaysZero(arguments, module, optimizer, config=config, config_class=DeepSpeedConfig(config))
+    except (ValueError, AssertionError) as error:
+        raise InputError(f"DeepSpeed refused its settings: {' '.join(str(error).split())[:400]}") from error
+
+
 def _completed(layout: Layout, settings: TrainingSettings, cluster: Cluster) -> dict[str, Any]:
     """The user's DeepSpeed settings, with those that our own options decide."""
     given = layout.deepspeed or {}
-    overlap = (
-        {"overlap_comm": True} if cluster.device.type == "cuda" else {}
-    )  # gradients travel during the backward pass
+    defaults = {"overlap_comm": True} if cluster.device.type == "cuda" else {}
+    # Stages 1 and 2 keep the weights in one buffer, and compiled kernels assume that each starts at an aligned address.
+    alignment = {} if layout.zero_stage == 3 else {"parameter_alignment": True}
     return given | {
-        "zero_optimization": overlap | given["zero_optimization"],
-        "train_batch_size": layout.ranks * layout.micro_batches * layout.micro_batch_size,
+        "zero_optimization": defaults | given["zero_optimization"] | alignment,
+        "data_types": {"grad_accum_dtype": "fp32"},  # in bf16, a sum of many micro-batches drifts
         "train_micro_batch_size_per_gpu": layout.micro_batch_size,
         "gradient_accumulation_steps": layout.micro_batches,
         "gradient_clipping": settings.clip,
         "bf16": {"enabled": layout.precision == "bf16", "check_grad_overflow": True},
         "fp16": {"enabled": layout.precision == "fp16", "initial_scale_power": FIRST_LOSS_SCALE_POWER, "hysteresis": 1},
         "zero_force_ds_cpu_optimizer": False,  # torch's fused AdamW also runs on the CPU, and needs no build
-        "zero_allow_untested_optimizer": True,  # Adamax, like Adam, treats each number alone
     }
