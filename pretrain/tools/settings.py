@@ -1,11 +1,11 @@
 """The options of the commands around a pretraining run. Imports nothing heavy, so `--help` is quick."""
 
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, ClassVar
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from multicourse.config.settings import CommaList, Location, Settings, Several
-from multicourse.config.training import BatchSize, DeviceSettings, Length, Precision, RunSettings, Seed, Share
+from multicourse.config.training import BatchSize, Length, Precision, RunSettings, Seed, Share
 from multicourse.pretrain.settings import CompileSettings
 
 
@@ -58,12 +58,3 @@ class DetectSettings(Settings):
     """Flag a token from this probability up."""
     precision: Precision = "fp32"
     """The precision to run the model in."""
-
-
-class SelfcheckSettings(DeviceSettings, CompileSettings):
-    """The model to check with."""
-
-    architecture: Literal["modernbert", "electra", "mpnet"] = "modernbert"
-    """The transformers body."""
-    sharing: Literal["tied", "disentangled", "none"] = "tied"
-    """How generator and encoder share embeddings."""

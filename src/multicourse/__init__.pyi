@@ -37,12 +37,12 @@ from .pretrain.settings import ExportSettings as ExportSettings
 from .pretrain.settings import PretrainSettings as PretrainSettings
 from .pretrain.tools.detect import detect_tokens as detect_tokens
 from .pretrain.tools.ingredients import train_ingredients as train_ingredients
-from .pretrain.tools.selfcheck import check_gradients as check_gradients
 from .pretrain.tools.settings import DetectSettings as DetectSettings
 from .pretrain.tools.settings import IngredientsSettings as IngredientsSettings
-from .pretrain.tools.settings import SelfcheckSettings as SelfcheckSettings
 from .report.page import write_report as write_report
 from .report.settings import ReportSettings as ReportSettings
+from .selfcheck.check import check_gradients as check_gradients
+from .selfcheck.settings import SelfcheckSettings as SelfcheckSettings
 from .workflows.pipeline.pipeline import run_pipeline as run_pipeline
 from .workflows.pipeline.settings import PipelineSettings as PipelineSettings
 from .workflows.robust import train_robust as train_robust

@@ -15,8 +15,9 @@ from multicourse.finetune.predict.settings import (
 from multicourse.finetune.settings import FinetuneSettings
 from multicourse.pretrain.corpus.settings import PrepareSettings
 from multicourse.pretrain.settings import ExportSettings, PretrainSettings
-from multicourse.pretrain.tools.settings import DetectSettings, IngredientsSettings, SelfcheckSettings
+from multicourse.pretrain.tools.settings import DetectSettings, IngredientsSettings
 from multicourse.report.settings import ReportSettings
+from multicourse.selfcheck.settings import SelfcheckSettings
 from multicourse.workflows.pipeline.settings import PipelineSettings
 from multicourse.workflows.settings import RobustSettings, SoupSettings
 
@@ -55,7 +56,7 @@ SELFCHECK = Command(
     "selfcheck",
     "Under your launcher, check that distributed gradients equal a single process's.",
     SelfcheckSettings,
-    "multicourse.pretrain.tools.selfcheck:check_gradients",
+    "multicourse.selfcheck.check:check_gradients",
 )
 
 

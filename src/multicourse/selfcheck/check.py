@@ -20,7 +20,7 @@ from multicourse.pretrain.settings import PretrainSettings
 from multicourse.pretrain.stage import Pretraining, compiles
 from multicourse.pretrain.start import StartModels, first_networks
 from multicourse.pretrain.step import course_losses
-from multicourse.pretrain.tools.settings import SelfcheckSettings
+from multicourse.selfcheck.settings import SelfcheckSettings
 from multicourse.train.cluster import join_cluster, world_size
 from multicourse.train.layout import Layout
 from multicourse.train.order import Example

@@ -1,0 +1,1 @@
+"""Checking, on the user's own devices, that pretraining and fine-tuning get the right gradients."""
