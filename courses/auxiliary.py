@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import numpy as np
 from torch import Tensor, nn
@@ -19,6 +19,15 @@ class Targets:
     """What a loss prepares with the batch, on the CPU. Any tensors in a subclass move to the device with the batch."""
 
     count: int  # the micro-batch's part of the loss's denominator
+
+
+class EncoderPass(NamedTuple):
+    """The discriminator's first pass, over the groups of a batch one after another."""
+
+    encoder: Any
+    text: Sequences
+    states: Tensor  # [rows, length, width]
+    compile: bool
 
 
 LossTargets = TypeVar("LossTargets", bound=Targets)
@@ -44,8 +53,8 @@ class AuxiliaryLoss(ABC, Generic[LossTargets]):
         """`groups` are those that the discriminator reads."""
 
     @abstractmethod
-    def loss(self, head: nn.Module, encoder: Any, text: Sequences, states: Tensor, targets: LossTargets) -> Tensor:
-        """A sum. `text` is what the discriminator read, one group after another, and `states` is what it gave."""
+    def loss(self, head: nn.Module, encoded: EncoderPass, targets: LossTargets) -> Tensor:
+        """A sum, which the engine divides by the targets' count."""
 
     def start_encoder(self, encoder: Any) -> None:
         """May change the random weights of a new encoder."""

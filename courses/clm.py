@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import gelu, linear, pad
+from torch.nn.functional import gelu
 
-from multicourse.courses.auxiliary import AuxiliaryLoss, Targets
+from multicourse.courses.auxiliary import AuxiliaryLoss, EncoderPass, Targets
 from multicourse.courses.course import HEAD_INIT_STD, Course, Draws
 from multicourse.courses.losses import vocabulary_loss
 from multicourse.courses.schedules import DrawsByName
-from multicourse.courses.sequences import Sequences, start_at_frequencies
+from multicourse.courses.sequences import start_at_frequencies
 from multicourse.courses.views import PaddedIndex, ViewGroup, bucket_for
-from multicourse.models.kernels import ALIGNMENT
+from multicourse.models.kernels import aligned_linear
 
 # The share of uncorrupted tokens that are predicted too, so that the encoder's states keep each token's identity.
 UNCORRUPTED_SHARE = 0.1
@@ -33,21 +33,15 @@ class WordHead(nn.Module):
         nn.init.normal_(self.dense.weight, std=HEAD_INIT_STD)
         nn.init.zeros_(self.dense.bias)
 
-    def forward(self, states: Tensor, embedding: Any, aligned: bool) -> Tensor:
+    def forward(self, states: Tensor, embedding: Any) -> Tensor:
         """The table is read inside this call, where ZeRO-3 knows to gather it."""
-        hidden, table = self.norm(gelu(self.dense(states))), embedding.weight
-        padding = -len(table) % ALIGNMENT
-        if not (aligned and padding):
-            return linear(hidden, table, self.bias)
-        # A GPU's fast matrix multiplication needs rows of aligned length, which a vocabulary of 30,522 does not give.
-        return linear(hidden, pad(table, (0, 0, 0, padding)), pad(self.bias, (0, padding)))[:, :-padding]
+        return aligned_linear(self.norm(gelu(self.dense(states))), embedding.weight, self.bias)
 
 
 @dataclass(frozen=True)
 class WordTargets(Targets):
     positions: PaddedIndex
     labels: Tensor  # [capacity]
-    aligned: bool
 
 
 class CorrectiveLanguageModelling(AuxiliaryLoss[WordTargets]):
@@ -73,12 +67,13 @@ class CorrectiveLanguageModelling(AuxiliaryLoss[WordTargets]):
         )
         positions = PaddedIndex.from_mask(torch.cat(masks), capacity or None)
         labels = positions.read(torch.cat([group.original for group in groups])).clamp(min=0)
-        return WordTargets(int(positions.valid.sum()), positions, labels, aligned=static_shapes)
+        return WordTargets(int(positions.valid.sum()), positions, labels)
 
-    def loss(self, head: nn.Module, encoder: Any, text: Sequences, states: Tensor, targets: WordTargets) -> Tensor:
-        selected = states.flatten(0, 1).index_select(0, targets.positions.index)
-        logits = head(selected, encoder.get_input_embeddings(), targets.aligned)
-        return (vocabulary_loss(logits, targets.labels).losses * targets.positions.valid).sum()
+    def loss(self, head: nn.Module, encoded: EncoderPass, targets: WordTargets) -> Tensor:
+        selected = encoded.states.flatten(0, 1).index_select(0, targets.positions.index)
+        logits = head(selected, encoded.encoder.get_input_embeddings())
+        losses = vocabulary_loss(logits, targets.labels, compile=encoded.compile).losses
+        return (losses * targets.positions.valid).sum()
 
     def vocabulary_share(self, course: type[Course], rate: float, is_blended: bool) -> float:
         uncorrupted = UNCORRUPTED_SHARE * (1 - rate)

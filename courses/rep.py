@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from multicourse.courses.auxiliary import AuxiliaryLoss, Targets
+from multicourse.courses.auxiliary import AuxiliaryLoss, EncoderPass, Targets
 from multicourse.courses.course import Course, DetectionHead
 from multicourse.courses.losses import detection_loss
 from multicourse.courses.schedules import DrawsByName
@@ -39,8 +39,8 @@ class RepeatDetection(AuxiliaryLoss[Targets]):
         """The labels have to wait for the generator's samples."""
         return Targets(count=sum(int(group.text.real.sum()) for group in groups))
 
-    def loss(self, head: nn.Module, encoder: Any, text: Sequences, states: Tensor, targets: Targets) -> Tensor:
-        return detection_loss(head(states), repeated(text), text.real)
+    def loss(self, head: nn.Module, encoded: EncoderPass, targets: Targets) -> Tensor:
+        return detection_loss(head(encoded.states), repeated(encoded.text), encoded.text.real)
 
 
 def repeated(text: Sequences) -> Tensor:

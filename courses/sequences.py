@@ -25,12 +25,13 @@ class Sequences:
 
     ids: Tensor  # [rows, length]
     documents: Tensor  # [rows, length], counting from 1 in each row, and 0 on padding
+    max_spans: int | None = None  # a bound on the documents and stretches of padding, which FlashAttention needs
 
     def __len__(self) -> int:
         return len(self.ids)
 
     def __getitem__(self, rows: Tensor | slice) -> "Sequences":
-        return Sequences(self.ids[rows], self.documents[rows])
+        return Sequences(self.ids[rows], self.documents[rows], self.max_spans)
 
     @property
     def real(self) -> Tensor:
@@ -38,11 +39,13 @@ class Sequences:
         return self.documents > 0
 
     def with_ids(self, ids: Tensor) -> "Sequences":
-        return Sequences(ids, self.documents)
+        return Sequences(ids, self.documents, self.max_spans)
 
     @staticmethod
     def join(parts: Sequence["Sequences"]) -> "Sequences":
-        return Sequences(torch.cat([part.ids for part in parts]), torch.cat([part.documents for part in parts]))
+        ids, documents = torch.cat([part.ids for part in parts]), torch.cat([part.documents for part in parts])
+        bounds = [part.max_spans for part in parts if part.max_spans]
+        return Sequences(ids, documents, sum(bounds) if len(bounds) == len(parts) else None)
 
 
 SPACE_MARKS = ("\N{LATIN CAPITAL LETTER G WITH DOT ABOVE}", "\N{LOWER ONE EIGHTH BLOCK}")  # byte-level, SentencePiece

@@ -47,6 +47,7 @@ class ViewGroup:
     # With static shapes, the most positions that the generator may write at, in its first pass and in its second.
     capacity: int | None = None
     second_capacity: int | None = None
+    max_spans: int | None = None  # with static shapes: see Sequences
 
     def __iter__(self) -> Iterator[CourseView]:
         return iter(self.views.values())
@@ -58,7 +59,8 @@ class ViewGroup:
 
     @property
     def text(self) -> Sequences:
-        return self.views[self.name].corruption.text
+        text = self.views[self.name].corruption.text
+        return Sequences(text.ids, text.documents, self.max_spans)
 
     @property
     def original(self) -> Tensor:

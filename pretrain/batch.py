@@ -17,6 +17,7 @@ from multicourse.courses.curriculum import AUXILIARY_LOSSES, BUILT_IN, correctio
 from multicourse.courses.schedules import SCHEDULES, rows_to_correct
 from multicourse.courses.sequences import Sequences
 from multicourse.courses.views import CourseView, PaddedIndex, ViewGroup, bucket_for, union
+from multicourse.models.packed import count_spans
 from multicourse.pretrain.monitors import Halves
 from multicourse.randomness import hashed
 from multicourse.train.order import Example
@@ -86,8 +87,8 @@ class Corrupter:
         groups = {}
         for views in SCHEDULES[self.schedule](self.courses, clean, draws):
             uniforms = draws(views[0].name).uniform("the generator's sample")
-            capacities = () if second_rows is None else self._capacities(views, second_rows)
-            groups[views[0].name] = ViewGroup({view.name: view for view in views}, uniforms, *capacities)
+            sizes = () if second_rows is None else self._static_sizes(views, second_rows)
+            groups[views[0].name] = ViewGroup({view.name: view for view in views}, uniforms, *sizes)
 
         detected = _groups_of(groups.values(), lambda course: course.detects)
         auxiliary = {
@@ -104,15 +105,15 @@ class Corrupter:
         """A user's course may have the name of an auxiliary loss that the run does not have."""
         return {loss for course in self.courses for loss in (course.name, course.generator_loss)}
 
-    def _capacities(self, views: list[CourseView], second_rows: Tensor) -> tuple[int, int]:
-        """For all positions that the generator may write at, in its first pass and in its second."""
+    def _static_sizes(self, views: list[CourseView], second_rows: Tensor) -> tuple[int, int, int]:
+        """A group's `capacity`, `second_capacity` and `max_spans`."""
         corruption = views[0].corruption
         where = union([corruption.text.ids != corruption.original, *(view.corruption.chosen for view in views)])
         for course in (type(view.course) for view in views):
             has_custom_labels = course not in BUILT_IN and course.tampered is not Course.tampered
             if has_custom_labels and correction_name(course.generator_loss) in self.weights:
                 where = torch.ones_like(where)  # any token may be caught
-        return bucket_for(where), bucket_for(where[second_rows])
+        return bucket_for(where), bucket_for(where[second_rows]), count_spans(corruption.text.documents)
 
 
 def _groups_of(groups: Iterable[ViewGroup], keep: Callable[[Course], bool]) -> list[ViewGroup]:

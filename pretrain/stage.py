@@ -93,8 +93,8 @@ class Pretraining(Stage[CourseBatch]):
         self.corrupted = replace(
             self._held_out_corrupter, schedule=settings.schedule, correction_share=settings.correction_share
         )
-        self._prefetcher = Prefetcher(self._training_batch, device)
-        networks.speed_up(Execution(settings.recompute_activations, compile), self._static_shapes)
+        self._prefetcher = Prefetcher(self._training_batch, device, shared=self.courses)
+        networks.speed_up(Execution(settings.recompute_activations, compile))
 
     def batch(self, positions: range, progress: float) -> CourseBatch:
         self._steps_done, self._progress = positions.start // self.settings.batch_size, progress

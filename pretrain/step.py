@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
+from multicourse.courses.auxiliary import EncoderPass
 from multicourse.courses.course import NO_TOKEN
 from multicourse.courses.curriculum import AUXILIARY_LOSSES, correction_name
 from multicourse.courses.losses import detection_loss, vocabulary_loss
@@ -83,7 +84,7 @@ def _generate(networks: Networks, batch: CourseBatch, groups: list[ViewGroup], m
     selections = [Selection.from_mask(group.text, group.chosen, group.capacity) for group in groups]
     logits, labels = networks.predict(*join(selections)), _labels(groups, selections)
     uniforms = gather(selections, (group.uniforms for group in groups))
-    losses, samples = vocabulary_loss(logits, labels, uniforms, batch.temperature)
+    losses, samples = vocabulary_loss(logits, labels, uniforms, batch.temperature, compile=networks.execution.compile)
     is_correct = logits.argmax(dim=1) == labels if measure else None
 
     for group, selection, part in zip(groups, selections, parts(selections), strict=True):
@@ -114,9 +115,9 @@ def discriminate(networks: Networks, batch: CourseBatch, filled: Mapping[str, Te
             output.notebooks[name] = Notebook(view.loss_mask, labels, batch.replay.flagged.get(name, logits > 0))
             if name in batch.weights:
                 output.losses[name] = detection_loss(logits, labels, view.loss_mask)
+    encoded = EncoderPass(networks.discriminator, text, states, networks.execution.compile)
     for name, targets in batch.auxiliary.items():
-        head = networks.auxiliary_head(name)
-        output.losses[name] = AUXILIARY_LOSSES[name].loss(head, networks.discriminator, text, states, targets)
+        output.losses[name] = AUXILIARY_LOSSES[name].loss(networks.auxiliary_head(name), encoded, targets)
     return output
 
 
@@ -135,7 +136,7 @@ def regenerate(networks: Networks, batch: CourseBatch, notebooks: Mapping[str, N
         selections.append(Selection.from_mask(group.text.with_ids(ids), caught, group.second_capacity, rows))
 
     logits = networks.predict(*join(selections))
-    losses = vocabulary_loss(logits, _labels(groups, selections)).losses
+    losses = vocabulary_loss(logits, _labels(groups, selections), compile=networks.execution.compile).losses
     return {
         correction_name(view.course.generator_loss): (losses[part] * selection.read(notebooks[view.name].caught)).sum()
         for group, selection, part in zip(groups, selections, parts(selections), strict=True)

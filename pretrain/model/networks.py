@@ -63,15 +63,14 @@ class Networks(nn.Module):
                 if isinstance(table, nn.Embedding):
                     setattr(self.discriminator.embeddings, name, DisentangledEmbedding(table))
 
-    def speed_up(self, execution: Execution, static_shapes: bool) -> None:
+    def speed_up(self, execution: Execution) -> None:
         """Switch to the fast kernels. No weight changes."""
         self._execution = execution
         for model in (self.generator, self.discriminator):
             use_fast_kernels(model)
             if execution.recompute and model.config.model_type == "deberta-v2":  # it runs its own layers
                 recompute_activations(model)
-        if static_shapes:
-            align_outputs(self.generator.get_output_embeddings())
+        align_outputs(self.generator.get_output_embeddings())
 
     def predict(self, text: Sequences, wanted: Tensor) -> Tensor:
         """The generator's logits [wanted, vocabulary], for indices into the flattened rows."""
@@ -83,6 +82,11 @@ class Networks(nn.Module):
 
     def auxiliary_head(self, loss: str) -> nn.Module:
         return self.get_submodule(AUXILIARY_LOSSES[loss].head_name)
+
+    @property
+    def execution(self) -> Execution:
+        """An evaluation is short, and its last batch has another shape, so it is not worth compiling."""
+        return self._execution if self.training else PLAINLY
 
     @property
     def encoder_is_deterministic(self) -> bool:
@@ -118,8 +122,7 @@ class Networks(nn.Module):
         self.discriminator.load_state_dict(state)
 
     def _states(self, body: Any, text: Sequences, wanted: Tensor | None) -> Tensor:
-        # Evaluation is short, and its last batch has a shape of its own, so it is not worth compiling.
-        return encode_packed(body, text.ids, text.documents, wanted, self._execution if self.training else PLAINLY)
+        return encode_packed(body, text.ids, text.documents, wanted, self.execution, text.max_spans)
 
     def _disentangled_tables(self) -> dict[str, DisentangledEmbedding]:
         modules = self.discriminator.named_modules()

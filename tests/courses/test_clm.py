@@ -17,9 +17,8 @@ def test_it_also_predicts_a_tenth_of_the_uncorrupted_words(corpus, schedule):
     assert not predicted[-1][batch.views["itd"].corruption.chosen].any()
 
 
-def test_aligning_the_head_changes_only_the_layout_of_its_logits():
-    embedding, states = nn.Embedding(70, 8), torch.randn(5, 8)
-    head = WordHead(8, embedding.weight)
-    plain, aligned = head(states, embedding, aligned=False), head(states, embedding, aligned=True)
-    torch.testing.assert_close(aligned, plain)
-    assert (plain.stride(0), aligned.stride(0)) == (70, 128)
+def test_its_logits_have_aligned_rows_off_the_cpu():
+    with torch.device("meta"):
+        embedding = nn.Embedding(70, 8)
+        logits = WordHead(8, embedding.weight)(torch.empty(5, 8), embedding)
+    assert (logits.shape, logits.stride(0)) == ((5, 70), 128)

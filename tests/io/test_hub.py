@@ -13,7 +13,9 @@ from tests.loopback_hub import NAME, commit_of, serving
 def write_data_set(folder, word):
     folder.mkdir(exist_ok=True)
     (folder / "README.md").write_text("A data set.")
-    schema = datasets.Features(text=datasets.Value("string"), label=datasets.ClassLabel(names=["no", "yes"])).arrow_schema
+    schema = datasets.Features(
+        text=datasets.Value("string"), label=datasets.ClassLabel(names=["no", "yes"])
+    ).arrow_schema
     for split in ("train", "test"):
         table = pyarrow.table({"text": [word, split], "label": [1, -1]}, schema)
         parquet.write_table(table, folder / f"{split}-00000-of-00001.parquet")

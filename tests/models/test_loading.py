@@ -79,7 +79,9 @@ def test_an_old_cased_bert_loads_and_stays_cased(encoder, tmp_path, has_model_ty
         file.unlink()
     (folder / "vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\nthe\nThe\nbrca\nBRCA\n##1\n")
     config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps({k: v for k, v in config.items() if has_model_type or k != "model_type"}))
+    (folder / "config.json").write_text(
+        json.dumps({k: v for k, v in config.items() if has_model_type or k != "model_type"})
+    )
     assert has_weights_of(folder, encoder)
     assert load_tokenizer(str(folder)).tokenize("The BRCA1") == ["The", "BRCA", "##1"]
     (folder / "tokenizer_config.json").write_text('{"do_lower_case": true}')
@@ -87,7 +89,13 @@ def test_an_old_cased_bert_loads_and_stays_cased(encoder, tmp_path, has_model_ty
 
 
 def test_deberta_v3_keeps_its_masked_head(tmp_path):
-    shape = {"vocab_size": 20, "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
+    shape = {
+        "vocab_size": 20,
+        "hidden_size": 8,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+        "intermediate_size": 8,
+    }
     published = DebertaV2ForMaskedLM(DebertaV2Config(**shape, legacy=False)).eval()
     for weight in published.lm_predictions.parameters():
         torch.nn.init.normal_(weight)

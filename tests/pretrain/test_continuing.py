@@ -191,10 +191,8 @@ def test_a_frozen_generator_cools(corpus, saved):
 
 def test_what_cannot_be_continued_is_refused(corpus, saved, tmp_path):
     good, stranger = saved(), saved(name="stranger", tokenizer=numbered_tokenizer(120))
-    pickled, holed = (shutil.copytree(good, tmp_path / name) for name in ("pickled", "holed"))
+    holed = shutil.copytree(good, tmp_path / "holed")
     weights = load_file(good / "model.safetensors")
-    (pickled / "model.safetensors").unlink()
-    torch.save(weights, pickled / "pytorch_model.bin")
     save_file({name: value for name, value in weights.items() if "layer.2" not in name}, holed / "model.safetensors")
     refusals = [
         ({"init_from": stranger}, "tokenizers of the model and the corpus .* differ"),
@@ -205,7 +203,6 @@ def test_what_cannot_be_continued_is_refused(corpus, saved, tmp_path):
         ({"init_from": good, "generator_layers": 4}, "more than the 3 layers"),
         ({"init_from": good, "freeze_generator": True, "sharing": "tied"}, "--sharing tied cannot work"),
         ({"generator": saved("bert", AutoModel, name="bare")}, "no masked-language-model head"),
-        ({"init_from": pickled}, "Only safetensors"),
         ({"init_from": holed}, "lacks 16 of the encoder's weights"),
     ]
     for changes, message in refusals:

@@ -6,6 +6,7 @@ import torch
 from transformers import AutoModel
 
 from multicourse import PretrainSettings
+from multicourse.models.packed import count_spans, encode_packed
 from multicourse.pretrain.batch import Decisions
 from multicourse.pretrain.model.blueprint import new_config
 from tests.reference import Reference
@@ -35,6 +36,9 @@ def roughen(networks, batch):
         {"architecture": "electra", "sharing": "disentangled", "shared_head": True},
         {"architecture": "mpnet", "recompute_activations": True},
         {"architecture": "mpnet", "sharing": "none"},
+        # Wide enough for the C kernels.
+        {"architecture": "modernbert", "width": 64, "heads": 4},
+        {"architecture": "electra", "width": 32, "heads": 2},
         # As on a GPU: fixed shapes, PyTorch's attention, and traced layers.
         {"architecture": "modernbert", "compile": True},
         {"architecture": "electra", "embedding_width": 12, "compile": True, "recompute_activations": True},
@@ -71,7 +75,7 @@ def test_the_fast_path_has_the_plain_references_losses_and_gradients(corpus, cha
 
 
 def test_with_dropout_every_misjudged_token_is_read_again(corpus):
-    """Without dropout, a row in which nothing was put right keeps its first verdicts. Both ways must agree."""
+    """Without dropout, a row in which nothing was put right keeps its first logits. Both ways must agree."""
     stages = [stage_of(small(corpus, dropout=rate)) for rate in (0, 1e-9)]
     losses, rows_read = [], []
     for stage in stages:
@@ -137,6 +141,20 @@ def test_until_self_correction_starts_a_step_is_that_of_three_courses(corpus, sc
     torch.testing.assert_close(step(0.5, correction_start=0.5), step(0))
     loss, gradients = step(0, correction_start=0.5, skip_losses="mlm,slm,rtd,std,itd")
     assert loss == sum(gradient.abs().sum() for gradient in gradients.values()) == 0
+
+
+def test_with_static_shapes_every_pass_bounds_its_documents(corpus, monkeypatch):
+    """FlashAttention needs that bound, and a GPU falls back on a slower kernel without it."""
+    stage, bounds = stage_of(small(corpus, compile=True, correction_share=0.5)), []
+
+    def watched(body, ids, documents, wanted, execution, max_spans):
+        bounds.append(max_spans >= count_spans(documents))
+        return encode_packed(body, ids, documents, wanted)
+
+    monkeypatch.setattr("multicourse.pretrain.model.networks.encode_packed", watched)
+    stage.model.eval()
+    stage.forward(stage.batch(range(8), 0), measure=False)
+    assert bounds == [True] * 5
 
 
 def test_corruption_follows_the_seed_the_example_the_epoch_and_the_course(corpus):

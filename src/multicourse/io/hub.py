@@ -135,7 +135,9 @@ class HubDataSet:
                     f"{self.location} is made by a script, and none is ever run. If the hub has converted it, pass "
                     f"{self._option} {self._name}@refs/convert/parquet."
                 ) from error
-            raise InputError(f"{given}: no such file or folder, and loading it from the hub failed: {reason}") from error
+            raise InputError(
+                f"{given}: no such file or folder, and loading it from the hub failed: {reason}"
+            ) from error
 
 
 def data_set_records(rows: Any, origin: str, columns: Sequence[str] = (), *, rows_before: int = 0) -> Iterator[Record]:
