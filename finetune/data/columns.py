@@ -114,7 +114,7 @@ def _text_columns(table: Table, label: str | None, task: Task | None, *, has_que
         for tier in names.TEXTS:
             found = [column for column in free if folded(column) in tier and (column in worded or not worded)]
             # Beside other prose, only the plainest names settle it.
-            if len(found) == 1 and (tier is names.TEXTS[0] or set(prose) <= set(found)):
+            if len(found) == 1 and (tier is names.TEXTS[0] or set(prose) <= set(found) or _holds_lists(table, *found)):
                 return found
     candidates = prose or [column for column in worded if not ID_NAME.fullmatch(folded(column))]
     if all(_mean_words(table, column) < 5 for column in candidates):  # names, beside a text that is mostly blank?
@@ -167,6 +167,10 @@ def _holds_words(table: Table, column: str) -> bool:
     cells = table.cells(column)
     words = [cell for cell in cells if isinstance(cell, list) or not DATE_OR_CODE.fullmatch(str(cell).strip()[:200])]
     return 2 * sum(isinstance(cell, str | list) for cell in words) > len(cells)
+
+
+def _holds_lists(table: Table, column: str) -> bool:
+    return all(isinstance(cell, list) for cell in table.cells(column))
 
 
 def _holds_prose(table: Table, column: str) -> bool:

@@ -1,29 +1,65 @@
-"""Reading labelled tables for a task that is given, or finding out the task from them."""
+"""From tables to examples, for a task that is given or is found out from them.
+
+A row is read, or else it is named in an error or a warning.
+"""
 
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from multicourse.console import say
 from multicourse.errors import InputError
 from multicourse.finetune.data.answer_sentences import as_candidates
 from multicourse.finetune.data.columns import Columns, find_columns, has_columns_of
-from multicourse.finetune.data.names import LABELS, named
-from multicourse.finetune.data.reading import ExampleReader, cell
+from multicourse.finetune.data.layouts import class_folders
+from multicourse.finetune.data.names import LABELS, cell, named
 from multicourse.finetune.data.settings import LabelledSettings, ReadingSettings
 from multicourse.finetune.data.sources import Splits, find_splits
+from multicourse.finetune.data.squad import SUBSET
 from multicourse.finetune.data.table import Table, open_file
 from multicourse.finetune.kinds import qa
 from multicourse.finetune.task.examples import Example
 from multicourse.finetune.task.findings import Findings
-from multicourse.finetune.task.kind import KindSpec, LabelColumn, kind_spec, kind_specs
-from multicourse.finetune.task.labels import found_labels, labels_of, respelled, shown
+from multicourse.finetune.task.kind import KindSpec, LabelColumn, TargetParser, kind_spec, kind_specs
+from multicourse.finetune.task.labels import found_labels, labels_of, merged_spellings, relabelled, respelled, shown
 from multicourse.finetune.task.task import Task, load_task, task_file
+from multicourse.io.cells import AmbiguousCellError, CellError, is_blank
 from multicourse.io.records import Record
-from multicourse.io.text import BadLineError, refuse
+from multicourse.io.text import BadLineError, is_unicode, refuse
 
 MOST_LABELS = 50_000
+HIDDEN = -1  # the hub's test sets have this in place of each number
+
+
+@dataclass(frozen=True)
+class ExampleReader:
+    """Reads the rows of one table, for one kind of task."""
+
+    source: str
+    columns: Columns
+    spec: KindSpec
+    task: Task | None = None
+
+    def example(self, record: Record, parse_target: TargetParser | None = None) -> Example:
+        line, values = record
+        identifier = cell(values, self.columns.id)
+        source = f"{self.source}: {values[SUBSET]}" if self.spec.has_answers and SUBSET in values else self.source
+        example = Example((), None, source, line, None if is_blank(identifier) else str(identifier).strip())
+        try:
+            if absent := [name for name in self.columns.text if name not in values and not named(list(values), name)]:
+                raise CellError(f'has no "{absent[0]}"')
+            label = cell(values, self.columns.label)
+            texts, words = self.spec.inputs([cell(values, name) for name in self.columns.text], label, self.task)
+            if not all(map(is_unicode, texts)):
+                raise CellError("holds text that is not valid Unicode")
+            example = replace(example, texts=texts, words=words)
+            return replace(example, target=parse_target(label, example, values)) if parse_target else example
+        except AmbiguousCellError as error:
+            raise InputError(f"{example.place}: {error}.") from None
+        except CellError as error:
+            raise BadLineError(example.place, str(error)) from None
 
 
 class LabelledReader:
@@ -62,7 +98,10 @@ class LabelledReader:
 
     def chosen(self, settings: LabelledSettings) -> list[Example]:
         """The file, or the split, that `evaluate` and `score` were given."""
-        if settings.data and Path(settings.data).expanduser().is_file():
+        path = Path(settings.data or "").expanduser()
+        if settings.data and (path.is_file() or (path.is_dir() and not settings.task and class_folders(path))):
+            if settings.split != "dev":
+                raise InputError(f"--split {settings.split} is for a folder with splits, and {path} has none.")
             return self.read(self.open([settings.data]))
         splits = self.splits(settings.data, settings.task)
         self.is_published = splits.is_published
@@ -76,6 +115,8 @@ class LabelledReader:
             raise InputError(f"{error} Mend it, or pass --skip-bad-lines.") from None
         if self.task.has_labels:
             examples = self._with_settled_labels(examples)
+        if (bounds := self.task.bounds) and all(example.target == HIDDEN < bounds[0] for example in examples):
+            examples = []
         if all(example.target is None for example in examples) or (
             self.task.spec.has_answers and not self.task.unanswerable and not any(row.target for row in examples)
         ):
@@ -129,6 +170,7 @@ class LabelledReader:
             [[cell(values, name) for name in columns.text] for _, values in records],
             self.options.decimal,
             (self._task and self._task.labels) or self._model_labels,
+            bounds=self._task.bounds if self._task else None,
             is_kind_stated=bool(self.options.kind) or self._is_declared,
         )
 
@@ -140,20 +182,18 @@ class LabelledReader:
         raise InputError(f'{column.source}: "{column.name}" does not show what the model is to do. Pass {names}.')
 
     def _with_settled_labels(self, examples: list[Example]) -> list[Example]:
-        found = found_labels(examples)
-        if len(found) > MOST_LABELS:
+        counts, known = Counter(labels_of(examples)), self.task.labels or self._model_labels
+        if len(counts) > MOST_LABELS:
             raise InputError(f"{examples[0].source} has over {MOST_LABELS:,} different labels. Check --label-field.")
-        if not self.task.labels and len(found) > 1:
-            self._task = self.task.replace(labels=found)
+        merged = merged_spellings(counts, known, self.options.similar_labels, examples[0].source)
         if self.declares_labels:
-            return respelled(examples, self.task.labels, declared=True)
-        before = Counter(labels_of(examples))
-        examples = respelled(respelled(examples, found, declared=False), self.task.labels, declared=False)
-        merged = before - Counter(labels_of(examples))
-        message = (
-            f"Labels that differ only in case, spacing or a full stop count as one. Respelled: {shown(list(merged))}."
-        )
-        self.findings.add("respelled_labels", merged.total(), message)
+            return respelled(examples, self.task.labels, declared=True, exact=self.options.similar_labels == "keep")
+        pairs = shown([f"{old} as {new}" for old, new in merged.items()])
+        message = f"Other spellings of a label count as that label: {pairs}."
+        self.findings.add("respelled_labels", sum(counts[label] for label in merged), message)
+        examples = relabelled(examples, merged)
+        if not self.task.labels and len(found := found_labels(examples)) > 1:
+            self._task = self.task.replace(labels=found)
         return examples
 
 
@@ -161,7 +201,7 @@ def _without_long_unused_cells(records: Iterable[Record], columns: Columns) -> l
     """The table is held whole. Short cells stay, since a kind may want one, such as where an answer starts."""
     used = {name.casefold() for name in (*columns.text, columns.label, columns.id) if name}
     return [
-        Record(line, {name: value for name, value in values.items() if name.casefold() in used or len(str(value)) < 20})
+        Record(line, {name: value for name, value in values.items() if name.casefold() in used or len(str(value)) < 40})
         for line, values in records
     ]
 

@@ -1,4 +1,7 @@
-"""The names that people give their columns. Of two tiers, the first wins."""
+"""The names that people give their columns, and finding a column by name. Of two tiers, the first wins."""
+
+from collections.abc import Mapping
+from typing import Any
 
 from multicourse.finetune.kinds.qa import ANSWERS, CONTEXTS
 from multicourse.io.records import folded
@@ -18,10 +21,10 @@ PAIRS = (
 TEXTS = (
     ("text", "sentence", "tokens", "words"),
     ("review", "comment", "tweet", "message", "utterance", "content", "body", "feedback", "document", "description"),
-    ("query", "question", "title", "headline"),
+    ("query", "question", "title", "headline", "word", "token"),
 )
 LABELS = (
-    ("label", "labels", "gold_label", "class", "y", "ner_tags"),
+    ("label", "labels", "gold_label", "class", "y", "ner_tags", "ner_tag", "ner"),
     (
         *("category", "sentiment", "intent", "topic", "polarity", "emotion", "tag", "tags", "is_duplicate", "quality"),
         *("target", "stance", "score", "rating", "stars", "similarity", "relevance", "relevant"),
@@ -43,3 +46,10 @@ def named(columns: list[str], *names: str) -> str | None:
         if found := [column for column in columns if folded(column) == folded(name)]:
             return found[0]
     return None
+
+
+def cell(values: Mapping[str, Any], column: str | None) -> Any:
+    """JSON records need not all spell a key alike."""
+    if column is None or column in values:
+        return values[column] if column else None
+    return values.get(named(list(values), column) or column)

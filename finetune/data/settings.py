@@ -18,9 +18,11 @@ class ReadingSettings(Settings):
     kind: KindName | None = None
     """The kind of task."""
     encoding: Encoding | None = None
-    """The encoding of files that are not Unicode or Windows-1252, such as cp1251."""
+    """The encoding of files that are not Unicode, such as cp1252."""
     decimal: Literal["auto", "point", "comma"] = "auto"
-    """The decimal mark, for a column in which every number looks like 1,234."""
+    """The decimal mark, for a column in which every number looks like 1,234 or 1.234."""
+    similar_labels: Literal["ask", "merge", "keep"] = "ask"
+    """Whether labels such as CO and Co, or 250 and 250.0, are one (merge) or two (keep). Rare ones merge unasked."""
     sheet: str | None = None
     """The sheet to read, in a workbook that has several."""
     skip_bad_lines: bool = False
@@ -33,7 +35,7 @@ class TrainingDataSettings(ReadingSettings):
     data: Location | None = None
     """The folder that holds the task's files, or a hub data set as NAME[:CONFIG]. Without it, the task's hub copy."""
     train: Several[Location] = []
-    """Labelled files to train on: CSV, TSV, JSON Lines, Parquet, xlsx, CoNLL, SQuAD or MRQA."""
+    """Labelled files to train on: tables, CoNLL, SQuAD, a labelling tool's export, or a folder for each class."""
     dev: Several[Location] = []
     """Labelled files to choose the best checkpoint on. Without any, some of --train is held out."""
     dev_share: Annotated[float, Field(gt=0, le=0.5)] | None = None

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from multicourse.errors import InputError, did_you_mean, first_line
+from multicourse.finetune.data.layouts import class_folders
 from multicourse.finetune.data.settings import ReadingSettings
 from multicourse.finetune.data.table import Table, open_file
 from multicourse.finetune.task.task import Task, is_built_in, load_task
@@ -16,9 +17,9 @@ from multicourse.io.records import Record
 from multicourse.io.text import BadLineHandler
 
 USUAL_FILES = {
-    "train": ["train.*", "training.*"],
-    "dev": ["dev.*", "validation.*", "valid.*", "val.*"],
-    "test": ["test.*"],
+    "train": ["train.*", "training.*", "train/", "training/"],
+    "dev": ["dev.*", "validation.*", "valid.*", "val.*", "devel.*", "dev/", "validation/", "valid/", "val/"],
+    "test": ["test.*", "test/"],
 }
 HUB_DEV = ("validation", "valid", "val")
 ROWS_AT_ONCE = 1000
@@ -42,7 +43,7 @@ class Splits:
         return self.openers[split]()
 
     def is_named_for(self, task: Task) -> bool:
-        return _bare(Path(self.where).resolve().name) in _own_names(task)
+        return _bare(Path(self.where).resolve().name) in _folder_names(task)
 
 
 def find_splits(task: Task | None, data: str | None, options: ReadingSettings, home: Path | None = None) -> Splits:
@@ -67,18 +68,20 @@ def find_splits(task: Task | None, data: str | None, options: ReadingSettings, h
 
 
 def _folder_splits(task: Task | None, root: Path, options: ReadingSettings) -> Splits:
-    own_names = _own_names(task) if task else set()
-    folder = next((path for path in sorted(root.iterdir()) if path.is_dir() and _bare(path.name) in own_names), root)
+    folder_names = _folder_names(task) if task else set()
+    folder = next((path for path in sorted(root.iterdir()) if path.is_dir() and _bare(path.name) in folder_names), root)
     expected = task.files if task and task.files else USUAL_FILES
     openers: dict[str, Callable[[], list[Table]]] = {}
     for layout in (expected, USUAL_FILES):
-        found = {split: next(filter(None, (_matching(folder, own) for own in layout[split])), []) for split in layout}
+        found = {
+            split: next(filter(None, (_matching(folder, pattern) for pattern in layout[split])), []) for split in layout
+        }
         for paths in found.values():
             if layout is USUAL_FILES and len(paths) > 1:
                 raise InputError(f"{folder} has both {paths[0].name} and {paths[1].name}. Name the file to use.")
         if openers := {split: partial(_open_files, paths, options, task) for split, paths in found.items() if paths}:
             break
-    if folder == root and task and task.folder and not openers and _bare(root.resolve().name) not in own_names:
+    if folder == root and task and task.folder and not openers and _bare(root.resolve().name) not in folder_names:
         folder = root / task.folder
     return Splits(str(folder), openers, expected, _is_built_in(task))
 
@@ -91,7 +94,7 @@ def _is_built_in(task: Task | None) -> bool:
     return task is not None and is_built_in(task.name) and task.files == load_task(task.name).files
 
 
-def _own_names(task: Task) -> set[str]:
+def _folder_names(task: Task) -> set[str]:
     return {_bare(name) for name in (task.folder, task.name) if name}
 
 
@@ -101,6 +104,8 @@ def _bare(name: str) -> str:
 
 def _matching(folder: Path, pattern: str) -> list[Path]:
     path = folder / Path(pattern).expanduser()
+    if pattern.endswith("/"):
+        return [path] if path.is_dir() and class_folders(path) else []
     found = [path] if path.is_file() else sorted(path.parent.glob(path.name))
     return [path for path in found if path.is_file() and not path.name.startswith((".", "~$"))]
 
@@ -113,7 +118,9 @@ def _hub_splits(task: Task | None, name: str, config: str) -> Splits:
     except Exception as error:  # datasets raises many kinds, its own and those of its HTTP and Arrow libraries
         remedy = "" if Path(name).is_dir() else " If you have its files, name their folder with --data."
         raise InputError(f"Cannot load the data set {name}: {first_line(error.__cause__ or error)}{remedy}") from error
-    ours = dict.fromkeys(HUB_DEV, "dev") | {theirs: own for own, theirs in (task.hub_splits if task else {}).items()}
+    ours = dict.fromkeys(HUB_DEV, "dev") | {
+        theirs: split for split, theirs in (task.hub_splits if task else {}).items()
+    }
     openers: dict[str, Callable[[], list[Table]]] = {
         ours.get(split, str(split)): partial(_open_split, f"{name} ({split})", rows) for split, rows in splits.items()
     }
@@ -121,8 +128,6 @@ def _hub_splits(task: Task | None, name: str, config: str) -> Splits:
 
 
 def _open_split(name: str, rows: Any) -> list[Table]:
-    if not len(rows):
-        raise InputError(f"{name} has no rows.")
     return [Table.from_reader(name, partial(_hub_records, rows))]
 
 

@@ -14,6 +14,8 @@ from multicourse.finetune.task.examples import Answer, Example
 from multicourse.io.atomic import new_file
 from multicourse.io.records import Record
 
+SUBSET = "subset"  # the column in which the hub's MRQA names the data set that a question is from
+MOST_STRIPPED = 32
 ROW_KEYS = {*TEXTS[0], *TEXTS[1], *LABELS[0], *QUESTIONS} - {"description"}  # with one, "data" is only a column
 
 
@@ -38,7 +40,7 @@ def _rows(values: dict[str, Any]) -> Iterator[dict[str, Any]]:
         for question in values["qas"]:
             yield _question(question, values["context"])
     elif "detected_answers" in values and "qid" in values:  # MRQA, as the hub has it
-        yield _question(values, values["context"])
+        yield _question(values, values["context"]) | ({SUBSET: values[SUBSET]} if SUBSET in values else {})
     else:
         yield values
 
@@ -52,8 +54,17 @@ def _question(question: Mapping[str, Any], context: str) -> dict[str, Any]:
         # A span includes its end, and its text can differ from the answer's, which is what gets scored.
         spans = [span for answer in found for span in transposed(answer["char_spans"])]
         start, last = spans[0].values() if isinstance(spans[0], dict) else spans[0]
-        answers = [{"text": text, "span": [start, last + 1]} for text in answers or [found[0]["text"]]]
+        span = _unshifted(start, last + 1, found[0]["text"], context) if SUBSET in question else (start, last + 1)
+        answers = [{"text": text, "span": span} for text in answers or [found[0]["text"]]]
     return row if answers is None else row | {"answers": answers}
+
+
+def _unshifted(start: int, end: int, text: str, context: str) -> tuple[int, int]:
+    """The hub's copy strips the spaces before a context and keeps its offsets, which are then a little too high."""
+    for shift in range(min(MOST_STRIPPED, start) + 1):
+        if context[start - shift : end - shift].casefold() == text.casefold():
+            return start - shift, end - shift
+    return start, end
 
 
 def exactly_placed(example: Example) -> Example:
@@ -81,7 +92,7 @@ def write_squad(path: Path, examples: Iterable[Example]) -> None:
 
     with new_file(path) as partial, partial.open("w", encoding="ascii") as file:
         file.write('{"version": "v2.0", "data": [')
-        for number, (context, own) in enumerate(groupby(examples, lambda example: example.texts[1])):
-            article = {"title": str(number), "paragraphs": [{"context": context, "qas": list(map(entry, own))}]}
-            file.write(f"{',' * bool(number)}\n{json.dumps(article)}")
+        for number, (context, questions) in enumerate(groupby(examples, lambda example: example.texts[1])):
+            article = {"title": str(number), "paragraphs": [{"context": context, "qas": list(map(entry, questions))}]}
+            file.write(f"{',' if number else ''}\n{json.dumps(article)}")
         file.write("\n]}\n")

@@ -20,6 +20,7 @@ from multicourse.finetune.task.kind import KindSpec, LabelColumn, Scores, Target
 from multicourse.finetune.task.labels import joined_labels, joined_numbers, labels_of, shown
 from multicourse.finetune.task.task import Task
 from multicourse.io.cells import (
+    as_label,
     as_list,
     exact_label,
     is_number,
@@ -51,18 +52,15 @@ class ClassificationSpec(KindSpec):
     def target_parser(self, column: LabelColumn) -> TargetParser:
         _require_one_label(column)
         spellings = {label for cell in column.cells if isinstance(cell, str) and (label := exact_label(cell))}
-        spellings.update(column.known)
+        known = set(column.known)
         # 250.0 is 250, unless both occur: they may then be different codes.
         uses = Counter(map(without_zeros, spellings))
 
         def parse(cell: Any, *_: Any) -> str | None:
             listed = as_list(cell)
-            label = exact_label(cell if listed is None or cell in column.known else next(iter(listed), None))
-            return (
-                without_zeros(label)
-                if label and uses[without_zeros(label)] < 2 and label not in column.known
-                else label
-            )
+            label = exact_label(cell if listed is None or str(cell) in known else next(iter(listed), None))
+            is_exact = label is None or label in known or uses[without_zeros(label)] > 1
+            return label if is_exact else as_label(label)
 
         return parse
 

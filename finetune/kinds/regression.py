@@ -71,6 +71,8 @@ class RegressionSpec(KindSpec):
 
     def target_parser(self, column: LabelColumn) -> TargetParser:
         mark = decimal_mark(column.cells, column.decimal)
+        if mark is None and column.bounds and column.bounds[1] < 1000:  # then no mark groups thousands
+            mark = "," if any("," in str(cell) for cell in column.cells) else "."
         return lambda cell, *_: as_number(cell, mark)
 
     def describe(self, task: Task, train: Sequence[Example], findings: Findings) -> None:

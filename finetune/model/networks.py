@@ -10,7 +10,7 @@ import xxhash
 from torch import Tensor, nn
 
 from multicourse.errors import InputError
-from multicourse.io.cells import label_key
+from multicourse.finetune.task.labels import label_positions
 from multicourse.models.kernels import layer_stack, recompute_activations, use_fast_kernels
 from multicourse.models.loading import load_any_config, load_model, set_dropout
 from multicourse.models.packed import ARCHITECTURES, first_position
@@ -54,15 +54,16 @@ def with_head(location: str, head: str, outputs: Sequence[str], dropout: float |
     original, config = load_any_config(location), labelled_config(location, head, outputs, dropout)
     network, new = load_model(auto_class(head), location, config=config)
 
-    old, wanted = [label_key(name) for name in output_names(original)], [label_key(name) for name in outputs]
-    is_nameless = head == "QuestionAnswering" or len(old) == len(wanted) == 1
-    is_kept = has_head(original, head) and not new and (is_nameless or sorted(old) == sorted(wanted))
+    rows = label_positions(outputs, output_names(original), synonyms=False)
+    is_nameless = head == "QuestionAnswering" or original.num_labels == len(outputs) == 1
+    has_same_labels = set(rows) == set(range(original.num_labels)) and len(rows) == original.num_labels
+    is_kept = has_head(original, head) and not new and (is_nameless or has_same_labels)
     if not is_kept:
         renew_output(network)
     elif not is_nameless:
         with torch.no_grad():
             for parameter in output_layer(network).parameters():
-                parameter.copy_(parameter[[old.index(name) for name in wanted]])
+                parameter.copy_(parameter[rows])
     return network, is_kept
 
 

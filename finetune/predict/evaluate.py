@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from multicourse.console import progress_bar
+from multicourse.errors import InputError
 from multicourse.finetune.data.labelled import LabelledReader, given_task
 from multicourse.finetune.model.heads import read_trained_on
 from multicourse.finetune.model.task_model import SavedModel, TaskModel
@@ -35,6 +36,8 @@ class EvalSet(NamedTuple):
 
 def evaluate_model(settings: EvaluateSettings) -> dict[str, Any]:
     """Score a model on a task's split or on a file. Under a launcher, every rank calls it."""
+    if settings.seed and not settings.sample:
+        raise InputError("--seed only decides --sample. Give both, or neither.")
     model, task, labels, examples, findings = read_eval_set(settings)
     out = PredictionFile(Path(settings.out).expanduser(), task.kind, labels) if settings.out else None
     if out:

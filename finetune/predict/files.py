@@ -12,7 +12,7 @@ from multicourse.finetune.task.examples import Example, Prediction
 from multicourse.finetune.task.kind import kind_spec
 from multicourse.io.atomic import new_file, require_free
 from multicourse.io.records import folded
-from multicourse.io.writers import as_text, require_writable, table_writer
+from multicourse.io.writers import as_text, naming_write_errors, require_writable, table_writer
 
 BESIDE_ANSWERS = {"confidence": "confidences", "no_answer_score": "no-answer"}
 
@@ -94,7 +94,7 @@ class PredictionFile:
 
     @contextmanager
     def _official(self) -> Iterator[Write]:
-        with ExitStack() as stack:
+        with naming_write_errors(self.path), ExitStack() as stack:
             partials = [stack.enter_context(new_file(path)) for path in self.paths]
             files = [stack.enter_context(partial.open("w", encoding="ascii")) for partial in partials]
             written = 0

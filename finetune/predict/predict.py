@@ -6,11 +6,12 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
+from multicourse.config.settings import flag
 from multicourse.console import counted, progress_bar, say
 from multicourse.errors import InputError
 from multicourse.finetune.data.columns import find_columns
-from multicourse.finetune.data.labelled import given_task
-from multicourse.finetune.data.reading import ExampleReader
+from multicourse.finetune.data.labelled import ExampleReader, given_task
+from multicourse.finetune.data.settings import ReadingSettings
 from multicourse.finetune.data.table import Table, open_file
 from multicourse.finetune.predict.files import PredictionFile, Row
 from multicourse.finetune.predict.inference import described, running
@@ -26,8 +27,9 @@ CHUNK_ROWS, CHUNK_CHARACTERS = 8192, 4_000_000  # held at once, and sorted by le
 
 def predict_file(settings: PredictSettings) -> dict[str, Any]:
     """Write each row with its prediction. Under a launcher, every rank calls it."""
-    if settings.skip_bad_lines:
-        raise InputError("--skip-bad-lines is for labelled data. `predict` gives every row a prediction, or none.")
+    for name in ("skip_bad_lines", "decimal", "similar_labels"):
+        if getattr(settings, name) != ReadingSettings.model_fields[name].default:
+            raise InputError(f"{flag(name)} is for labelled data. `predict` reads no label, and predicts every row.")
     given = given_task(settings.task)
     model = described(settings, given, settings.kind)
     task, labels = given or model.task.as_hint(), renamed(model.labels, settings.label_map)

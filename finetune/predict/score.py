@@ -2,16 +2,17 @@
 
 from collections import Counter
 from collections.abc import Container, Sequence
+from pathlib import Path
 from typing import Any
 
 from multicourse.console import say
 from multicourse.errors import InputError
 from multicourse.finetune.data import names
 from multicourse.finetune.data.labelled import LabelledReader, given_task
-from multicourse.finetune.data.names import named
-from multicourse.finetune.data.reading import cell
+from multicourse.finetune.data.names import cell, named
 from multicourse.finetune.data.settings import ReadingSettings
 from multicourse.finetune.data.table import Table, open_file
+from multicourse.finetune.kinds import classification
 from multicourse.finetune.predict.settings import ScoreSettings
 from multicourse.finetune.task.examples import Example, Prediction
 from multicourse.finetune.task.findings import Findings
@@ -20,26 +21,27 @@ from multicourse.finetune.task.labels import found_labels, labels_of, respelled,
 from multicourse.finetune.task.metrics import result
 from multicourse.finetune.task.task import Task
 from multicourse.io.cells import CellError, as_label, decimal_mark
-from multicourse.io.records import Record, folded, listing
+from multicourse.io.records import Record, UnclearHeaderError, folded, listing
 from multicourse.io.text import refuse
 from multicourse.io.writers import unguarded
 
 COLUMNS = ("prediction", "predictions", "predicted", "pred", "prediction_text", "predicted_label", "y_pred")
 LONE_HEADERS = (*COLUMNS, "text", "label", "answer", "score", "tags")
+PREDICTIONS = Task(name="predictions", kind=classification.SPEC.name, label=list(COLUMNS))  # a row is one prediction
 
 
 def score_predictions(settings: ScoreSettings) -> dict[str, Any]:
     """Predictions are matched to examples by id where both have one, and otherwise by their order."""
     reader = LabelledReader(settings, given_task(settings.task))
     examples, task = reader.chosen(settings), reader.task
-    options = ReadingSettings(encoding=settings.encoding, label_field=settings.prediction_field)
-    table = open_file(settings.predictions, options, labelled=False)
+    table = open_predictions(settings.predictions, settings.encoding, settings.prediction_field)
     guesses = _aligned(examples, _guesses(table, task, settings.prediction_field), task, reader.findings)
 
     pairs = [(example, guess) for example, guess in zip(examples, guesses, strict=True) if example.target is not None]
     cells = [guess.target for _, guess in pairs if guess]
     # The predictions need not have the data's decimal mark.
-    decimal = "auto" if decimal_mark(cells, "auto") else settings.decimal
+    has_commas = any("," in str(cell) for cell in cells)
+    decimal = "auto" if decimal_mark(cells, "auto") else settings.decimal if has_commas else "point"
     column = LabelColumn(table.name, "prediction", cells, decimal=decimal, known=task.labels, is_kind_stated=True)
     parse = task.spec.prediction_parser(column)
     read = [guess and _read(guess, example, task, parse) for example, guess in pairs]
@@ -48,6 +50,16 @@ def score_predictions(settings: ScoreSettings) -> dict[str, Any]:
     predictions = [Prediction(guess and guess.target) for guess in read]
     scores = result(task, [example for example, _ in pairs], predictions)
     return {"task": task.name, "kind": task.kind} | scores | {"data": reader.findings}
+
+
+def open_predictions(path: str | Path, encoding: str | None, column: str | None) -> Table:
+    """JSON is always Unicode, so `encoding` is for other files. A lone first line is left to `with_lone_header`."""
+    is_json = Path(path).suffix.lower() in (".json", ".jsonl")
+    options = ReadingSettings(encoding=None if is_json else encoding, label_field=column)
+    try:
+        return open_file(path, options, PREDICTIONS, labelled=False)
+    except UnclearHeaderError:
+        return open_file(path, options, PREDICTIONS, labelled=False, has_header=True)
 
 
 def _guesses(table: Table, task: Task, asked: str | None) -> list[Example]:

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from multicourse.console import is_main_process, progress_bar, say, warn
+from multicourse.console import is_main_process, progress_bar, say
 from multicourse.errors import InputError, first_line
 from multicourse.finetune.data.columns import find_columns
-from multicourse.finetune.data.reading import ExampleReader
+from multicourse.finetune.data.labelled import ExampleReader
 from multicourse.finetune.data.settings import ReadingSettings
 from multicourse.finetune.data.sources import find_splits
 from multicourse.finetune.predict.settings import InferenceSettings, SubmissionSettings
@@ -19,6 +19,7 @@ from multicourse.finetune.task.labels import match_outputs
 from multicourse.finetune.task.task import Task, load_task
 from multicourse.io.atomic import new_file, require_free
 from multicourse.io.text import refuse
+from multicourse.io.writers import naming_write_errors
 
 
 class Entry(NamedTuple):
@@ -41,6 +42,7 @@ ENTRIES = {
     "AX.tsv": Entry("ax", by_name=True),
 }
 HEADER = "index\tprediction"
+COMPLETE: dict[str, Any] = {"complete": True, "missing": [], "faults": []}  # anything less is an error
 MAX_MEMBER_BYTES = 1 << 26
 
 
@@ -48,35 +50,38 @@ def write_submission(settings: SubmissionSettings) -> dict[str, Any]:
     """Write and check the zip of a GLUE run. Given a zip, only check it, and raise if it has a fault."""
     run = Path(settings.run).expanduser()
     if run.is_file():
-        if faults := list(submission_faults(run)):
-            raise InputError("\n".join([f"The server would refuse {run}:", *faults]))
+        _require_acceptable(run, run)
         say(f"{run} has all {len(ENTRIES)} files, each with the right rows and labels.")
-        return {"out": str(run), "complete": True, "missing": [], "faults": []}
+        return {"out": str(run), **COMPLETE}
     if not any((run / entry.task).is_dir() for entry in ENTRIES.values()):
         raise InputError(f"{run} is neither a run of `multicourse finetune --task glue` nor a zip.")
     out = Path(settings.out).expanduser() if settings.out else run / "submission.zip"
     require_free(out, settings.overwrite)
 
-    inputs, missing = _inputs(run, settings.data)
-    texts = {name: _predictions(ENTRIES[name], *own, settings) for name, own in inputs.items()}
+    inputs = _inputs(run, settings.data)
+    texts = {name: _predictions(ENTRIES[name], model, examples, settings) for name, (model, examples) in inputs.items()}
     if not is_main_process():
         return {}
     out.parent.mkdir(parents=True, exist_ok=True)
-    with new_file(out) as partial, zipfile.ZipFile(partial, "w", zipfile.ZIP_DEFLATED) as archive:
-        for name, text in texts.items():
-            archive.writestr(name, text)
-    if faults := list(submission_faults(out)):
-        warn("\n".join([f"Wrote {out}, which the server would refuse:", *faults]))
-    else:
-        say(f"Wrote {out}, which has all {len(ENTRIES)} files, each with the right rows and labels.")
-    return {"out": str(out), "complete": not faults, "missing": missing, "faults": faults}
+    with naming_write_errors(out), new_file(out) as partial:
+        with zipfile.ZipFile(partial, "w", zipfile.ZIP_DEFLATED) as archive:
+            for name, text in texts.items():
+                archive.writestr(name, text)
+        _require_acceptable(partial, out)
+    say(f"Wrote {out}, which has all {len(ENTRIES)} files, each with the right rows and labels.")
+    return {"out": str(out), **COMPLETE}
 
 
-def _inputs(run: Path, data: str | None) -> tuple[dict[str, tuple[Any, list[Example]]], list[str]]:
+def _require_acceptable(path: Path, name: Path) -> None:
+    if faults := list(submission_faults(path)):
+        raise InputError("\n".join([f"The server would refuse {name}:", *faults]))
+
+
+def _inputs(run: Path, data: str | None) -> dict[str, tuple[Any, list[Example]]]:
     """For each file, its model and its test examples. All that is missing is named before any model runs."""
     from multicourse.finetune.model.task_model import SavedModel
 
-    inputs, missing, options = {}, [], ReadingSettings()
+    inputs, faults, options = {}, [], ReadingSettings()
     for name, entry in ENTRIES.items():
         task, folder = load_task(entry.task), run / ("mnli" if entry.task == "ax" else entry.task)
         try:
@@ -86,11 +91,13 @@ def _inputs(run: Path, data: str | None) -> tuple[dict[str, tuple[Any, list[Exam
             guesses = entry.task == "wnli" and not folder.exists()
             inputs[name] = None if guesses else SavedModel.open(str(folder), task.kind), examples
         except InputError as error:
-            warn(f"{name} is left out: {error}")
-            missing.append(name)
-    if not inputs:
-        raise InputError("No task has both its test file and its model, so there is nothing to write.")
-    return inputs, missing
+            faults.append(f"{name}: {error}")
+            continue
+        if len(examples) != (size := task.sizes[entry.split]):
+            faults.append(f"{name}: {table.name} has {len(examples):,} rows, and the test set {size:,}.")
+    if faults:
+        raise InputError("\n".join(["The server takes only a complete submission, so none was written.", *faults]))
+    return inputs
 
 
 def _predictions(entry: Entry, model: Any, examples: list[Example], settings: SubmissionSettings) -> str:

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
+from itertools import product
 from math import comb, fsum
 from pathlib import Path
 from statistics import fmean
@@ -18,9 +19,10 @@ from multicourse.finetune.predict.settings import ScoreSettings, VoteSettings
 from multicourse.finetune.predict.vote_members import Ballot, Voter, member_files, read_member, require_labels
 from multicourse.finetune.task.kind import kind_spec
 from multicourse.finetune.task.labels import shown
-from multicourse.finetune.task.squad_scores import normalised
+from multicourse.finetune.task.squad_scores import characters, is_unspaced, normalised
 from multicourse.io.atomic import require_free, write_json
-from multicourse.io.cells import as_label, label_key
+from multicourse.io.cells import as_label, as_list, is_number, label_key
+from multicourse.io.records import folded
 from multicourse.io.writers import require_writable, table_writer
 
 OF_ONE_MEMBER = ("start", "end", "no_answer_score", "votes")  # columns that say nothing of the winner
@@ -40,19 +42,19 @@ def decide(ballots: Sequence[Ballot], key: Callable[[str], str]) -> Verdict:
     def winner(groups: dict[str, list[Ballot]]) -> str:
         is_confident = all(ballot.confidence is not None for ballot in ballots)
         merits = {
-            name: (len(own), fsum(ballot.confidence or 0 for ballot in own) * is_confident)
-            for name, own in groups.items()
+            name: (len(group), fsum(ballot.confidence or 0 for ballot in group) if is_confident else 0)
+            for name, group in groups.items()
         }
         return max(sorted(merits), key=merits.__getitem__)
 
     groups = _grouped(ballots, key)
     best, sizes = groups[winner(groups)], Counter(map(len, groups.values()))
-    pairs = sum(comb(len(own), 2) for own in groups.values())
+    pairs = sum(comb(len(group), 2) for group in groups.values())
     return Verdict(winner(_grouped(best, str)), len(best), len(ballots), pairs, sizes[len(best)] > 1)
 
 
 def answer_key(answer: str) -> str:
-    return " ".join(normalised(answer))
+    return " ".join(characters(answer) if is_unspaced(answer) else normalised(answer))
 
 
 def vote_predictions(settings: VoteSettings) -> dict[str, Any]:
@@ -70,7 +72,7 @@ def vote_predictions(settings: VoteSettings) -> dict[str, Any]:
 
     ids = list(dict.fromkeys(key for member in members for key in member.ballots))
     cast = {
-        key: [own for member in members if (own := member.ballots.get(key)) and (is_qa or own.value.strip())]
+        key: [vote for member in members if (vote := member.ballots.get(key)) and (is_qa or vote.value.strip())]
         for key in ids
     }
     if blank := [key for key in ids if not cast[key]]:
@@ -80,11 +82,15 @@ def vote_predictions(settings: VoteSettings) -> dict[str, Any]:
     # A missing answer counts as wrong. Labels are scored only when all are there.
     whole = [path for path in scored if is_qa or str(path) not in missing]
     scores = {str(path): _scored(path, settings, settings.prediction_field) for path in whole if is_scored}
-    verdicts = {key: decide(cast[key], answer_key if is_qa else _label_key) for key in ids}
+    label_names = {} if is_qa else _label_names(members, settings.similar_labels)
+    verdicts = {key: decide(cast[key], answer_key if is_qa else label_names.__getitem__) for key in ids}
     if is_qa and out.suffix.lower() == ".json":
         out.parent.mkdir(parents=True, exist_ok=True)
-        write_json(out.with_suffix(".confidences.json"), {key: own.votes / own.voters for key, own in verdicts.items()})
-        write_json(out, {key: own.value for key, own in verdicts.items()})
+        write_json(
+            out.with_suffix(".confidences.json"),
+            {key: verdict.votes / verdict.voters for key, verdict in verdicts.items()},
+        )
+        write_json(out, {key: verdict.value for key, verdict in verdicts.items()})
     else:
         _write_table(out, verdicts, cast, any(member.has_ids for member in members))
 
@@ -123,8 +129,15 @@ def _grouped(ballots: Sequence[Ballot], key: Callable[[str], str]) -> dict[str, 
     return groups
 
 
-def _label_key(label: str) -> str:
-    return label_key(as_label(label) or label)
+def _label_names(members: Sequence[Voter], choice: str) -> dict[str, str]:
+    """Members may spell a label differently. Two spellings that one member uses are two labels."""
+    used = [{ballot.value for ballot in member.ballots.values()} for member in members]
+    distinct = {key for labels in used for key, count in Counter(map(label_key, labels)).items() if count > 1}
+    keys = {label: label_key(as_label(label) or label) for labels in used for label in labels}
+    return {
+        label: label if choice == "keep" or (choice == "ask" and key in distinct) else key
+        for label, key in keys.items()
+    }
 
 
 def _require_matching(members: Sequence[Voter]) -> None:
@@ -135,12 +148,27 @@ def _require_matching(members: Sequence[Voter]) -> None:
         if not (first.has_ids and member.has_ids) and member.ballots.keys() != first.ballots.keys():
             counts = f"{member.name} has {len(member.ballots):,} rows, and {first.name} {len(first.ballots):,}"
             raise InputError(f"{counts}. Without ids in both, they cannot be matched.")
-        for key in member.ballots.keys() & first.ballots.keys():
-            one, other = first.ballots[key].row, member.ballots[key].row
-            for name in one.keys() & other.keys() & names.USUAL:
-                is_text = isinstance(one[name], str) and isinstance(other[name], str) and " " in one[name].strip()
-                if is_text and one[name].lstrip("'").split() != other[name].lstrip("'").split():
-                    raise InputError(f'{member.name} has another "{name}" than {first.name} for {key}.')
+        for name, other_name in product(_identifying_columns(first), _identifying_columns(member)):
+            if folded(name) != folded(other_name):
+                continue
+            for key in filter(member.ballots.__contains__, first.ballots):
+                one, other = str(first.ballots[key].row.get(name)), str(member.ballots[key].row.get(other_name))
+                if one.split() != other.split():
+                    where = f"the id {key}" if first.has_ids else f"row {int(key) + 1}"
+                    raise InputError(
+                        f'{member.name} has another "{other_name}" than {first.name} for {where}. '
+                        "Sort the files into one order, or give each example the same id in all."
+                    )
+
+
+def _identifying_columns(member: Voter) -> list[str]:
+    """Columns of text, which say which example a row is for. One that only names the member is always the same."""
+    texts = defaultdict(set)
+    for ballot in member.ballots.values():
+        for name, value in ballot.row.items():
+            if isinstance(value, str) and value.strip() and not (is_number(value) or as_list(value)):
+                texts[name].add(value)
+    return [name for name, values in texts.items() if len(values) > 1 or folded(name) in names.TEXTS[0]]
 
 
 def _missing(members: Sequence[Voter], ids: Sequence[str], is_qa: bool) -> dict[str, list[str]]:
@@ -155,20 +183,20 @@ def _missing(members: Sequence[Voter], ids: Sequence[str], is_qa: bool) -> dict[
 
 def _agreement(verdicts: Sequence[Verdict]) -> dict[str, float]:
     """Among the examples that had two or more votes."""
-    contested = [own for own in verdicts if own.voters > 1]
+    contested = [verdict for verdict in verdicts if verdict.voters > 1]
     return {
-        "unanimous": fmean(own.votes == own.voters for own in contested) if contested else 0,
-        "pairwise": sum(own.agreeing_pairs for own in contested)
-        / max(sum(comb(own.voters, 2) for own in contested), 1),
-        "ties": sum(own.was_tied for own in contested),
+        "unanimous": fmean(verdict.votes == verdict.voters for verdict in contested) if contested else 0,
+        "pairwise": sum(verdict.agreeing_pairs for verdict in contested)
+        / max(sum(comb(verdict.voters, 2) for verdict in contested), 1),
+        "ties": sum(verdict.was_tied for verdict in contested),
     }
 
 
 def _write_table(out: Path, verdicts: dict[str, Verdict], cast: dict[str, list[Ballot]], has_ids: bool) -> None:
     rows, columns = [], defaultdict[str, set[type]](set)
     for key, verdict in verdicts.items():
-        own = cast[key][0].row
-        row = {name: value for name, value in own.items() if name not in OF_ONE_MEMBER and "probability_" not in name}
+        cells = cast[key][0].row
+        row = {name: value for name, value in cells.items() if name not in OF_ONE_MEMBER and "probability_" not in name}
         row = ({"id": key} if has_ids and not names.named(list(row), *names.IDS) else {}) | row
         rows.append(
             row | {"prediction": verdict.value, "confidence": verdict.votes / verdict.voters, "votes": verdict.votes}

@@ -9,11 +9,10 @@ from typing import Any, NamedTuple
 
 from multicourse.errors import InputError
 from multicourse.finetune.data import names
-from multicourse.finetune.data.reading import cell
-from multicourse.finetune.data.settings import ReadingSettings
-from multicourse.finetune.data.table import Table, open_file
+from multicourse.finetune.data.names import cell
+from multicourse.finetune.data.table import Table
 from multicourse.finetune.kinds import qa
-from multicourse.finetune.predict.score import is_one_object, prediction_column, with_lone_header
+from multicourse.finetune.predict.score import is_one_object, open_predictions, prediction_column, with_lone_header
 from multicourse.finetune.predict.settings import VoteSettings
 from multicourse.io.cells import CellError, are_quantities, as_label, as_list, as_number, as_text, decimal_mark
 from multicourse.io.text import refuse
@@ -60,22 +59,21 @@ def member_files(locations: Sequence[str]) -> list[Path]:
 
 
 def read_member(path: Path, settings: VoteSettings) -> Voter:
-    options = ReadingSettings(encoding=settings.encoding, label_field=settings.prediction_field)
-    table = open_file(path, options, labelled=False)
+    table = open_predictions(path, settings.encoding, settings.prediction_field)
     records = list(table.read(refuse))
     try:
         if is_one_object(table, records):
-            return _of_object(path, records[0].values, options)
+            return _of_object(path, records[0].values)
         return _of_table(str(path), table, with_lone_header(table, records), settings.prediction_field)
     except CellError as error:
         raise InputError(f"{path}: a prediction or a confidence {error}.") from None
 
 
-def _of_object(path: Path, values: dict[str, Any], options: ReadingSettings) -> Voter:
+def _of_object(path: Path, values: dict[str, Any]) -> Voter:
     beside = path.with_suffix(".confidences.json")
-    confidences = open_file(beside, options, labelled=False).sample[0] if beside.is_file() else {}
-    ballots = {key: Ballot(_value(own), as_number(confidences.get(key), "."), {}) for key, own in values.items()}
-    has_texts = all(isinstance(own, str) for own in values.values())
+    confidences = open_predictions(beside, None, None).sample[0] if beside.is_file() else {}
+    ballots = {key: Ballot(_value(value), as_number(confidences.get(key), "."), {}) for key, value in values.items()}
+    has_texts = all(isinstance(value, str) for value in values.values())
     return Voter(str(path), ballots, True, beside.is_file() or (has_texts and _are_answers(list(values.values()))))
 
 
@@ -89,7 +87,9 @@ def _are_answers(texts: Sequence[str]) -> bool:
 
 def _of_table(name: str, table: Table, records: Sequence[Any], asked: str | None) -> Voter:
     identity, confidence = names.named(table.columns, *names.IDS), names.named(table.columns, "confidence")
-    column = prediction_column(table, [own for own in table.columns if own not in (identity, confidence)], (), asked)
+    column = prediction_column(
+        table, [title for title in table.columns if title not in (identity, confidence)], (), asked
+    )
     mark = decimal_mark((cell(values, confidence) for _, values in records), "auto") or "."
     ballots: dict[str, Ballot] = {}
     for number, (line, values) in enumerate(records):
@@ -98,7 +98,7 @@ def _of_table(name: str, table: Table, records: Sequence[Any], asked: str | None
             raise InputError(
                 f"{table.name}, line {line}: " + (f"the id {key} is there twice." if key else "has no id.")
             )
-        row = {title: own for title, own in values.items() if title not in (column, confidence)}
+        row = {title: value for title, value in values.items() if title not in (column, confidence)}
         ballots[key] = Ballot(_value(cell(values, column)), as_number(cell(values, confidence), mark), row)
     holds_answers = names.named(table.columns, "no_answer_score", "prediction_text", "answers") is not None
     if names.named(table.columns, *qa.QUESTIONS) and names.named(table.columns, *qa.CONTEXTS):

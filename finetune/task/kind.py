@@ -47,6 +47,7 @@ class LabelColumn:
     texts: Sequence[Sequence[Any]] = ()
     decimal: str = "auto"
     known: Sequence[str] = ()  # the labels of the task or the model, if it has any yet
+    bounds: tuple[float, float] | None = None  # of the task's numbers
     is_kind_stated: bool = False  # by --kind or a task file
 
     @property

@@ -1,11 +1,10 @@
-"""Labels are matched by name, and by number only where there are no names to go by."""
+"""Which labels are one and the same: within a column, between files, and between data and a model."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from multicourse.console import warn
 from multicourse.errors import InputError, did_you_mean
 from multicourse.finetune.task.examples import Example
 from multicourse.io.cells import is_number, label_key
@@ -19,6 +18,7 @@ SYNONYMS = {
     "neg": "negative",
 }
 LABELS_SHOWN = 12
+STRAY_SHARE = 0.1  # a spelling that is this much rarer than another is a slip
 LIST_SEPARATORS, NAME_SEPARATORS = "|;,", " /+&"  # the latter are also usual within one name
 
 
@@ -29,97 +29,133 @@ def labels_of(examples: Iterable[Example]) -> Iterator[str]:
 
 
 def found_labels(examples: Iterable[Example]) -> list[str]:
-    """Each label in its commonest spelling, in order: as numbers if they are, and otherwise as words."""
-    spellings: dict[str, str] = {}
-    for label, _ in Counter(labels_of(examples)).most_common():
-        spellings.setdefault(label_key(label), label)
-    labels = list(spellings.values())
+    """The different labels, in order: as numbers if they are, and otherwise as words."""
+    labels = set(labels_of(examples))
     numbered = all(re.fullmatch(r"[+-]?\d{1,18}", label) for label in labels)
-    return sorted(labels, key=lambda label: (int(label) if numbered else 0, label_key(label)))
+    return sorted(labels, key=lambda label: (int(label) if numbered else 0, label_key(label), label))
 
 
-def spellings(found: Iterable[str], labels: Sequence[str], *, declared: bool) -> dict[str, str | None]:
-    """What each spelling means, for those that mean one of `labels`. Of `declared` ones, numbers are positions."""
-    known: dict[str, str | None] = {}
-    if declared:
-        known = dict.fromkeys(NO_LABEL)
-        if not any(label.lstrip("-").isdecimal() for label in labels):
-            known |= {str(position): label for position, label in enumerate(labels)}
-        known |= {_meaning(label): label for label in labels}
-    known |= {label_key(label): label for label in labels}
-    keys = {spelling: (label_key(spelling), _meaning(spelling) if declared else "") for spelling in found}
-    return {spelling: known[key] for spelling, own in keys.items() for key in reversed(own) if key in known}
+def merged_spellings(counts: Counter[str], known: Sequence[str], choice: str, source: str) -> dict[str, str]:
+    """The labels that are another's spelling, and that other. `choice` is --similar-labels."""
+    if choice == "keep":
+        return {}
+    groups = defaultdict(list)
+    for label in dict.fromkeys([*known, *(label for label, _ in counts.most_common())]):
+        groups[label_key(label)].append(label)
+    merged, kept = {}, set(known)
+    for spellings in groups.values():
+        commonest = max(spellings, key=counts.__getitem__)
+        for label in spellings[1:]:
+            if label in kept:
+                continue
+            rival = commonest if label != commonest else max(set(spellings) - {label}, key=counts.__getitem__)
+            rarer, commoner = sorted([counts[label], counts[rival]])
+            is_stray = rarer <= max(STRAY_SHARE * commoner, 1) or _letters(label) == _letters(rival)
+            if choice == "ask" and not is_stray:
+                raise InputError(
+                    f'{source} has {counts[rival]:,} rows with the label "{rival}" and {counts[label]:,} with '
+                    f'"{label}". Pass --similar-labels merge if they are one label, or --similar-labels keep if not.'
+                )
+            if sum(spelling in kept for spelling in spellings) < 2:
+                merged[label] = spellings[0]
+    return merged
 
 
-def respelled(examples: Sequence[Example], labels: Sequence[str], *, declared: bool) -> list[Example]:
-    """Examples with their labels spelled as in `labels`. Another label is an error if those were `declared`."""
-    meaning = spellings(set(labels_of(examples)), labels, declared=declared)
+def relabelled(examples: Iterable[Example], names: Mapping[str, str | None]) -> list[Example]:
+    """With these labels renamed. An example whose label becomes None has no target."""
 
-    def one(example: Example, label: str) -> str | None:
-        if declared and label not in meaning:
-            raise InputError(f'{example.place}: the label "{label[:40]}" is not one of the task\'s: {shown(labels)}.')
-        return meaning.get(label, label)
-
-    def whole(example: Example) -> Example:
-        target = example.target
-        if isinstance(target, tuple):
-            tags = tuple(one(example, tag) for tag in target)
-            return replace(example, target=None if None in tags else tags)
-        return (
-            example
-            if target is None or meaning.get(target) == target
-            else replace(example, target=one(example, target))
+    def changed(example: Example) -> Example:
+        labels = tuple(names.get(label, label) for label in labels_of([example]))
+        return replace(
+            example, target=None if None in labels else labels if isinstance(example.target, tuple) else labels[0]
         )
 
-    return list(map(whole, examples))
+    return [example if names.keys().isdisjoint(labels_of([example])) else changed(example) for example in examples]
+
+
+def respelled(
+    examples: Sequence[Example], labels: Sequence[str], *, declared: bool, exact: bool = False
+) -> list[Example]:
+    """Examples with their labels spelled as in `labels`.
+
+    Of `declared` labels, a synonym or the position will do too, and any other label is an error.
+    """
+    others = list(set(labels_of(examples)) - set(labels))
+    positions = [None] * len(others) if exact else label_positions(others, labels, synonyms=declared)
+    names: dict[str, str | None] = {
+        name: labels[at] for name, at in zip(others, positions, strict=True) if at is not None
+    }
+    if declared:
+        numbers: dict[str, str | None] = dict.fromkeys(NO_LABEL)
+        if not any(label.lstrip("-").isdecimal() for label in labels):
+            numbers |= {str(position): label for position, label in enumerate(labels)}
+        names = {name: numbers[label_key(name)] for name in others if label_key(name) in numbers} | names
+        if unknown := set(others) - names.keys():
+            place, label = next(
+                (row.place, label) for row in examples for label in labels_of([row]) if label in unknown
+            )
+            raise InputError(f'{place}: the label "{label[:40]}" is not one of the task\'s: {shown(labels)}.')
+    return relabelled(examples, names)
 
 
 def renamed(outputs: Sequence[str], label_map: Mapping[str, str]) -> list[str]:
     """A model's labels after --label-map."""
-    keys = {label_key(name): new for name, new in label_map.items()}
-    for name in label_map:
-        if label_key(name) not in map(label_key, outputs):
+    names = list(outputs)
+    for (old, new), position in zip(label_map.items(), label_positions(list(label_map), outputs), strict=True):
+        if position is None:
             raise InputError(
-                f"--label-map: the model has no label {name}.{did_you_mean(name, outputs)} It has {shown(outputs)}."
+                f"--label-map: the model has no label {old}.{did_you_mean(old, outputs)} It has {shown(outputs)}."
             )
-    return [keys.get(label_key(name), name) for name in outputs]
+        names = [new if output == outputs[position] else name for output, name in zip(outputs, names, strict=True)]
+    return names
 
 
 def match_outputs(outputs: Sequence[str], labels: Sequence[str], *, declared: bool) -> list[str]:
     """The data's name for each of a model's outputs. A small file need not have them all, but a task must."""
-    by_name = {_meaning(label): label for label in labels} | {label_key(label): label for label in labels}
-    names = [by_name.get(label_key(name)) or by_name.get(_meaning(name)) for name in outputs]
-    if not any(names):  # as in "4 stars"
-        names = [by_name.get(name.partition(" ")[0]) if name[:1].isdecimal() else None for name in outputs]
+    found = label_positions(outputs, labels)
+    if not any(at is not None for at in found):  # as in "4 stars"
+        found = label_positions([name.partition(" ")[0] if name[:1].isdecimal() else "" for name in outputs], labels)
+    # Where the model has CO and Co and the data only CO, Co stays another label.
+    exact = set(outputs) & set(labels)
+    names = [
+        None if at is None or labels[at] in exact - {name} else labels[at]
+        for name, at in zip(outputs, found, strict=True)
+    ]
     if any(names) and (not declared or set(names) == set(labels)):
         return [name or output for name, output in zip(names, outputs, strict=True)]
 
-    positions = [str(position) for position in range(len(outputs))]
-    is_nameless = [name.lower().removeprefix("label_") for name in outputs] == positions
-    if is_nameless and declared and len(labels) == len(outputs):
-        guess = list(labels)
-    elif not any(names) and set(labels) <= set(positions):
-        guess = positions
-    else:
-        odd = next((output for name, output in zip(names, outputs, strict=True) if not name), outputs[0])
-        raise InputError(
-            f"The model's labels are {shown(outputs)}, and the data's {shown(labels)}. "
-            f"Say which is which, as in --label-map {odd}=LABEL,..."
-        )
-    pairs = [f"{output}={name}" for output, name in zip(outputs, guess, strict=True)]
-    warn(f"The labels share no names, so they were matched in order: {shown(pairs)}. --label-map changes that.")
-    return guess
+    numbers = [str(position) for position in range(len(outputs))]
+    if [name.lower().removeprefix("label_") for name in outputs] == numbers and set(labels) <= set(numbers):
+        return numbers
+    if declared and list(outputs) == numbers and len(labels) == len(outputs):  # as in the task's own files
+        return list(labels)
+    unmatched = [output for name, output in zip(names, outputs, strict=True) if not name] or outputs
+    raise InputError(
+        f"The model's labels are {shown(outputs)}, and the data's {shown(labels)}. Models order their labels in "
+        f"different ways, so say which is which: --label-map {','.join(f'{name}=LABEL' for name in unmatched[:3])}"
+        + (",..." if len(unmatched) > 3 else "")
+    )
 
 
-def label_positions(wanted: Sequence[str], labels: Sequence[str]) -> list[int | None]:
-    """Where each of the `wanted` is among `labels`, by its name or else its meaning."""
-    places = {spelled(label): place for spelled in (_meaning, label_key) for place, label in enumerate(labels)}
-    return [places.get(label_key(name), places.get(_meaning(name))) for name in wanted]
+def label_positions(wanted: Sequence[str], labels: Sequence[str], *, synonyms: bool = True) -> list[int | None]:
+    """Where each of the `wanted` is among `labels`: as it is spelled, or else by a spelling that only one has."""
+    found: list[int | None] = [None] * len(wanted)
+    for spelled in (str, label_key, _meaning) if synonyms else (str, label_key):
+        owners = Counter(map(spelled, set(labels)))
+        places = {spelled(label): place for place, label in enumerate(labels) if owners[spelled(label)] == 1}
+        found = [places.get(spelled(name)) if at is None else at for name, at in zip(wanted, found, strict=True)]
+    return found
 
 
 def shown(labels: Sequence[str]) -> str:
     more = len(labels) - LABELS_SHOWN
-    return ", ".join(label[:60] for label in labels[:LABELS_SHOWN]) + f" and {more:,} more" * (more > 0)
+    first = ", ".join(label[:60] for label in labels[:LABELS_SHOWN])
+    return f"{first} and {more:,} more" if more > 0 else first
+
+
+def _letters(label: str) -> str:
+    """Without spacing and a closing full stop, which never tell two labels apart."""
+    return re.sub(r"[ _-]|\.$", "", label)
 
 
 def _meaning(label: str) -> str:

@@ -27,6 +27,10 @@ class CellError(ValueError):
     """What is wrong with a cell. The reader adds where it is."""
 
 
+class AmbiguousCellError(CellError):
+    """The cell is sound, and the user has to say what it means. Skipping its row would be no remedy."""
+
+
 def is_blank(cell: Any) -> bool:
     if isinstance(cell, str):
         return not cell.strip()
@@ -119,16 +123,16 @@ def decimal_mark(cells: Iterable[Any], asked: str) -> str | None:
     fits = {mark: sum(_number(text, mark) is not None for text in texts) for mark in ".,"}
     if fits["."] != fits[","]:
         return max(fits, key=fits.__getitem__)
-    # Beside 950, 1.250 may be a thousand and more. A column that always has three decimals is no such case.
-    has_whole = any(re.fullmatch(r"\d{2,}", text.strip()) for text in texts)
-    return None if any(_is_grouped(text) and ("," in text or has_whole) for text in texts) else "."
+    return None if any(map(_is_grouped, texts)) else "."
 
 
 def as_number(cell: Any, mark: str | None) -> float | None:
     if is_missing(cell):
         return None
     if isinstance(cell, str) and mark is None and _is_grouped(cell):
-        raise CellError(f"{cell} may have a decimal mark or a thousands mark (pass --decimal comma or point)")
+        raise AmbiguousCellError(
+            f"{cell} may have a decimal mark or a thousands mark. Pass --decimal point or --decimal comma"
+        )
     number = _number(str(cell), (mark or ".") if isinstance(cell, str) else ".")
     if number is None:
         other = " with the decimal mark of the rest of its column" * is_number(cell)

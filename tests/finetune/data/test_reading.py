@@ -44,7 +44,7 @@ def write_workbook(path, **sheets):
 
 @pytest.mark.parametrize("title", ["", "Export of reviews\r\n", "Reviews, March 2024\r\n\r\n", "Reviews;;\r\n;;\r\n"])
 @pytest.mark.parametrize("separator", ",;\t")
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_spreadsheet_exports_give_the_clean_files_examples(tmp_path, title, separator, encoding):
     rows = [{"ID": at, " Text": row["text"], "LABEL": f" {row['label']} "} for at, row in enumerate(ROWS)]
     path = write_rows(tmp_path / "a.csv", rows, delimiter=separator)
@@ -81,6 +81,7 @@ def test_a_workbook_with_two_tables_asks_which(tmp_path):
         ("był ciepły i mały", "cp1250"),
         ("とても美味しい", "shift_jis"),
         ("très bon café", "mac_roman"),
+        ("très bon café", "cp1252"),
     ],
 )
 def test_another_encoding_is_asked_for_and_not_guessed(tmp_path, text, encoding):
@@ -158,7 +159,7 @@ def test_an_ambiguous_file_names_the_option_that_settles_it(tmp_path, row, optio
         (["1.234,5", "1.000"], [1234.5, 1000]),
         (["1,234.5", "1,000"], [1234.5, 1000]),
         (["1\u00a0234,5", "\u22122", " 0,125 "], [1234.5, -2, 0.125]),
-        (["4.750", "1e-3", 2.5], [4.75, 0.001, 2.5]),
+        (["4.750", "1.5e-3", 2.5], [4.75, 0.0015, 2.5]),
     ],
 )
 def test_a_column_of_numbers_has_one_decimal_mark(cells, numbers):

@@ -1,6 +1,7 @@
 """`evaluate`, `predict` and `submission`."""
 
 import csv
+import datetime
 import json
 import shutil
 import zipfile
@@ -15,8 +16,10 @@ from multicourse import InputError
 from multicourse.cli import main
 from multicourse.finetune.model.task_model import TaskModel
 from multicourse.finetune.predict import predict as prediction
+from multicourse.finetune.predict import submission
+from multicourse.finetune.task.task import load_task
 from multicourse.io.tables import read_table
-from tests.finetune.toys import DATA, flags, json_lines, questions, quick, reviews, write_encoder, write_rows
+from tests.finetune.toys import DATA, flags, json_lines, questions, quick, reviews, searches, write_encoder, write_rows
 from tests.support import hub_model
 
 
@@ -56,6 +59,10 @@ def test_labels_are_matched_by_name_or_as_the_user_says(trained, tmp_path):
     )
     numbered = [row | {"label": ["good", "bad", "fair"].index(row["label"])} for row in json_lines(run.dev)]
     assert evaluate(nameless, write_rows(tmp_path / "numbered.csv", numbered))["metrics"] == run.summary["metrics"]
+
+    with pytest.raises(InputError, match="--label-map GOOD=LABEL,Bad=LABEL,fair=LABEL"):
+        evaluate(turned, tmp_path / "numbered.csv")
+    assert evaluate(turned, tmp_path / "numbered.csv", label_map="good=0,bad=1,fair=2")["metrics"]["accuracy"] == 1
 
     two = [row | {"label": row["label"].replace("fair", "bad")} for row in json_lines(run.dev)]
     assert evaluate(turned, write_rows(tmp_path / "two.csv", two), label_map="fair=bad")["metrics"]["accuracy"] == 1
@@ -127,7 +134,7 @@ def test_predict_streams_and_keeps_every_row_in_order(trained, tmp_path, monkeyp
     [
         ("a.txt", [], "", ["Quality, price and soup", "quality", "the soup, the bread, was plain"]),
         ("a.csv", [], "", ["awful soup, and bread", "lovely", "the soup, the bread, was plain"]),
-        ("a.csv", ["Meinung"], "", ["soup", "bread", "table", "plain", "good, cheap", "awful, cold", "fine, ok"]),
+        ("a.csv", ["review"], "", ["soup", "bread", "table", "plain", "good, cheap", "awful, cold", "fine, ok"]),
         ("a.csv", [], ["a17,", "b2,"], ["lovely soup today", "awful bread today"]),
         ("a.csv", [",text"], ["0,", "1,"], ["lovely soup today", "awful bread today"]),
     ],
@@ -137,6 +144,62 @@ def test_a_file_of_bare_texts_loses_nothing(trained, tmp_path, name, header, pre
     (tmp_path / name).write_text("\n".join(header + rows))
     out = json_lines(predict(trained("classification").run, tmp_path / name, tmp_path / "out.jsonl"))
     assert [",".join(list(row.values())[:-2]) for row in out] == rows
+
+
+def test_predict_asks_where_the_trained_columns_are_absent_and_others_could_be_meant(trained, encoder, tmp_path):
+    rows = [{"title": "Mr", "Freitext": row["text"]} for row in reviews(6)]
+    source, model = write_rows(tmp_path / "a.csv", rows), trained("classification").run
+    with pytest.raises(InputError, match=r'could be "title" or "Freitext".*--text-field'):
+        predict(model, source, tmp_path / "a.jsonl")
+    out = json_lines(predict(model, source, tmp_path / "a.jsonl", text_field="Freitext"))
+    assert [row["prediction"] for row in out] == [row["label"] for row in reviews(6)]
+
+    turned = [{"found": row["candidate"], "asked": row["query"] + " the soup"} for row in searches(3)]
+    with pytest.raises(InputError, match=r"either order.*--text-field"):
+        predict(trained("ranking").run, write_rows(tmp_path / "b.csv", turned), tmp_path / "b.jsonl")
+
+
+@pytest.mark.parametrize(
+    ("kind", "option"),
+    [
+        ("classification", {"threshold": 0.5}),
+        ("classification", {"overlap": 4}),
+        ("classification", {"decimal": "comma"}),
+        ("classification", {"sheet": "a"}),
+        ("tagging", {"max_answer_tokens": 4}),
+        ("regression", {"probabilities": True}),
+        ("regression", {"label_map": "a=b"}),
+    ],
+)
+def test_an_option_that_does_not_apply_is_refused(trained, tmp_path, kind, option):
+    with pytest.raises(InputError, match=f"{flags(**option)[0]}"):
+        predict(trained(kind).run, trained(kind).dev, tmp_path / "out.csv", **option)
+
+
+def test_the_data_says_whether_another_models_one_number_ranks(trained, tmp_path):
+    run = trained("ranking")
+    foreign = shutil.copytree(run.model, tmp_path / "model", ignore=shutil.ignore_patterns("task.json"))
+    assert evaluate(foreign, run.dev)["metrics"] == run.summary["metrics"]
+    assert evaluate(foreign, trained("regression").dev)["kind"] == "regression"
+    unnamed = [
+        {"text_a": row["query"], "text_b": row["candidate"], "label": row["label"]} for row in json_lines(run.dev)
+    ]
+    with pytest.raises(InputError, match="--kind ranking or --kind regression"):
+        evaluate(foreign, write_rows(tmp_path / "a.csv", unnamed))
+    assert evaluate(foreign, tmp_path / "a.csv", kind="ranking")["metrics"] == run.summary["metrics"]
+
+
+def test_a_workbooks_cells_come_out_as_they_went_in(trained, tmp_path):
+    book, day = openpyxl.Workbook(), datetime.datetime(2024, 3, 1)
+    for row in (["text", "zip", "code", "day"], ["lovely café", 1067, "007", day]):
+        book.active.append(row)
+    book.active["B2"].number_format = "00000"
+    book.save(tmp_path / "a.xlsx")
+    sheet = openpyxl.load_workbook(
+        predict(trained("classification").run, tmp_path / "a.xlsx", tmp_path / "b.xlsx")
+    ).active
+    assert [cell.value for cell in sheet[2][:4]] == ["lovely café", 1067, "007", day]
+    assert sheet["B2"].number_format == "00000"
 
 
 def test_a_models_own_column_numbers_do_not_apply_to_a_new_file(encoder, glue, tmp_path):
@@ -153,7 +216,9 @@ def test_a_models_own_column_numbers_do_not_apply_to_a_new_file(encoder, glue, t
 def test_a_formula_stays_text(trained, tmp_path):
     texts = ["=1+1", "@soup", "-awful", "+lovely", " =A1", "-3.5", "bell\x07 _x0041_"]
     source = write_rows(tmp_path / "a.jsonl", [{"text": text, "=head": 1} for text in texts])
-    with predict(trained("classification").run, source, tmp_path / "b.csv").open(newline="") as file:
+    with predict(trained("classification").run, source, tmp_path / "b.csv").open(
+        newline="", encoding="utf-8-sig"
+    ) as file:
         header, *rows = csv.reader(file)
     assert (header[1], [row[0] for row in rows]) == ("'=head", [f"'{text}" for text in texts[:5]] + texts[5:])
     book = predict(trained("classification").run, source, tmp_path / "b.xlsx")
@@ -201,14 +266,21 @@ def test_entities_are_cut_from_raw_text(trained, tmp_path):
     assert {"type": "LOC", "text": "Oslo", "start": 16, "end": 20} in row["entities"]
 
 
-def test_the_submission_names_what_is_missing_and_is_checked(encoder, glue, tmp_path, capsys):
-    data, run = shutil.copytree(glue, tmp_path / "glue"), tmp_path / "run"
-    multicourse.finetune_model(quick(encoder, task="stsb,mnli,qqp,cola", data=data, steps=1, out=run))
-    (data / "QQP/test.tsv").unlink()
-    result = multicourse.write_submission(multicourse.SubmissionSettings(run=run, data=data))
-    assert "QQP has no test.tsv" in capsys.readouterr().err
-    assert result["missing"] == ["SST-2.tsv", "MRPC.tsv", "QQP.tsv", "QNLI.tsv", "RTE.tsv"]
-    assert "CoLA.tsv has 12 rows, and the test set 1,063." in result["faults"]
+def test_a_submission_is_whole_or_is_not_written(encoder, glue, tmp_path, monkeypatch):
+    run = tmp_path / "run"
+    multicourse.finetune_model(quick(encoder, task="stsb,mnli", data=glue, steps=1, out=run))
+    settings = multicourse.SubmissionSettings(run=run, data=glue)
+    with pytest.raises(InputError, match=r"(?s)none was written.*CoLA\.tsv: .*has 12 rows, and the test set 1,379"):
+        multicourse.write_submission(settings)
+    assert not (run / "submission.zip").exists()
+
+    entries = {
+        name: entry for name, entry in submission.ENTRIES.items() if name[:4] in ("STS-", "MNLI", "WNLI", "AX.t")
+    }
+    sizes = dict.fromkeys(["test", "test_mismatched"], 12)
+    monkeypatch.setattr(submission, "ENTRIES", entries)
+    monkeypatch.setattr(submission, "load_task", lambda name: load_task(name).replace(sizes=sizes))
+    assert multicourse.write_submission(settings)["complete"]
     with zipfile.ZipFile(run / "submission.zip") as archive:
         files = {
             name: [line.split("\t") for line in archive.read(name).decode().splitlines()] for name in archive.namelist()

@@ -111,6 +111,24 @@ def test_members_that_do_not_fit_are_refused(tmp_path, other, message):
     assert not (tmp_path / "out.csv").exists()
 
 
+def test_members_without_ids_must_have_their_texts_in_one_order(tmp_path):
+    rows = [{"Meinung": row["text"], "prediction": row["label"]} for row in reviews(6)]
+    files = [write_rows(tmp_path / "a.csv", rows), write_rows(tmp_path / "b.csv", rows[::-1])]
+    with pytest.raises(InputError, match=r'another "Meinung".*row 1\. Sort'):
+        vote_predictions(VoteSettings(predictions=files, out=tmp_path / "out.csv"))
+    write_rows(files[1], rows)
+    assert vote_predictions(VoteSettings(predictions=files, out=tmp_path / "out.csv"))["agreement"]["unanimous"] == 1
+
+
+def test_spellings_that_a_member_tells_apart_are_two_labels(tmp_path):
+    members = {"a": ["CO", "Co"], "b": ["Co", "CO"], "c": ["Co", "CO"]}
+    files = [
+        write_rows(tmp_path / f"{name}.csv", [{"prediction": label} for label in members[name]]) for name in members
+    ]
+    vote_predictions(VoteSettings(predictions=files, out=tmp_path / "out.jsonl"))
+    assert [row["votes"] for row in json_lines(tmp_path / "out.jsonl")] == [2, 2]
+
+
 @pytest.mark.parametrize(
     ("values", "kind"),
     [

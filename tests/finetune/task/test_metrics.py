@@ -1,10 +1,12 @@
 """Metrics against worked examples and published figures, and `multicourse score`."""
 
 import json
+import tracemalloc
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from sklearn import metrics
 
 from multicourse import InputError, ScoreSettings, score_predictions
 from multicourse.finetune.kinds.tagging import entities
@@ -43,6 +45,45 @@ def test_worked_examples():
 def test_entities_in_each_scheme():
     assert entities(["I-A", "I-A", "B-A", "I-B", "O", "I-B"]) == [("A", 0, 2), ("A", 2, 3), ("B", 3, 4), ("B", 5, 6)]
     assert entities(["S-A", "B-A", "E-A", "U-B", "B-B", "L-B"]) == [("A", 0, 1), ("A", 1, 3), ("B", 3, 4), ("B", 4, 6)]
+
+
+def test_an_entity_that_is_cut_short_is_wrong_in_every_scheme():
+    for inside, last in ("ME", "IE", "IL", "II"):
+        truth, guess = [f"{tag}-A" for tag in ("B", inside, inside, last)], ["B-A", f"{inside}-A", f"{last}-A", "O"]
+        assert (scored("tagging", [truth], [guess])["f1"], scored("tagging", [truth], [truth])["f1"]) == (0, 1)
+    assert scored("tagging", [list("BIOB")], [list("BBOB")])["f1"] == pytest.approx(0.4)
+
+
+@given(st.lists(st.tuples(st.sampled_from("abc"), st.sampled_from("abd")), min_size=1, max_size=30))
+@pytest.mark.filterwarnings("ignore")
+def test_class_scores_are_scikit_learns(pairs):
+    truth, guesses = zip(*pairs, strict=True)
+    assert scored("classification", truth, guesses) == pytest.approx(
+        {
+            "accuracy": metrics.accuracy_score(truth, guesses),
+            "f1": metrics.f1_score(truth, guesses, average="macro"),
+            "mcc": metrics.matthews_corrcoef(truth, guesses),
+        }
+    )
+
+
+def test_memory_follows_the_rows_and_not_the_square_of_the_labels():
+    labels = list(map(str, range(5000)))
+    tracemalloc.start()
+    try:
+        assert scored("classification", labels, labels)["mcc"] == 1
+        assert tracemalloc.get_traced_memory()[1] < 10e6
+    finally:
+        tracemalloc.stop()
+
+
+def test_answers_in_a_script_without_spaces_are_compared_by_characters():
+    task, context = Task(name="toy", kind="qa"), "这家店在一九九八年由三位老师开办。"
+    examples = [Example(("", context), (Answer(text, None),)) for text in ("一九九八年", "三位老师")]
+    found = scores(task, examples, [Prediction("一九九八年。"), Prediction("老师")])
+    assert found == pytest.approx({"exact": 50, "f1": 100 * (1 + 2 / 3) / 2})
+    english = Example(("", "Its name was written 大都 in those years."), (Answer("大都", None),))
+    assert scores(task, [english], [Prediction("大")])["f1"] == 0
 
 
 def test_answers_are_compared_as_in_the_official_script():

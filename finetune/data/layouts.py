@@ -1,0 +1,99 @@
+"""What labelling tools and public sets write in place of a table, as rows with a "text" and a "label"."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from multicourse.io.records import Record
+from multicourse.io.text import ABOUT_THE_DATA, BadLineError, BadLineHandler, InputFile, open_input
+
+FASTTEXT_LABEL = re.compile(r"(?<!\S)__label__(\S+)\s*")
+PRODIGY_ANSWERS = ("accept", "reject", "ignore")
+UNLABELLED_FOLDERS = ("unsup", "unlabelled", "unlabeled")
+SPLIT_FOLDERS = ("train", "training", "dev", "valid", "validation", "val", "test")
+
+
+def from_labelling_tools(records: Iterable[Record], source: str, on_bad_line: BadLineHandler) -> Iterator[Record]:
+    """Other records pass as they are. A label is a name, a list of names or a list of character spans."""
+    for line, values in records:
+        if isinstance(values.get("data"), dict) and isinstance(values.get("annotations"), list):
+            try:
+                yield Record(line, _label_studio(values))
+            except (KeyError, TypeError, AttributeError, ValueError) as error:
+                fault = str(error) if isinstance(error, ValueError) else "is not in Label Studio's layout"
+                on_bad_line(BadLineError(f"{source}, task {values.get('id', line)}", fault))
+        elif "text" in values and values.get("answer") in PRODIGY_ANSWERS:
+            yield Record(line, _prodigy(values))
+        elif isinstance(values.get("cats"), dict) and "label" not in values:
+            yield Record(line, _without(values, "cats") | {"label": _categories(values["cats"])})
+        else:
+            yield Record(line, values)
+
+
+def _label_studio(task: Mapping[str, Any]) -> dict[str, Any]:
+    def label(annotation: Mapping[str, Any]) -> list[Any]:
+        found = [result["value"] for result in annotation["result"] if "value" in result]  # a relation has none
+        spans = [[value["start"], value["end"], name] for value in found for name in value.get("labels", ())]
+        return sorted(spans or [name for value in found for name in value.get("choices", ())])
+
+    done = [annotation for annotation in task["annotations"] if not annotation.get("was_cancelled")]
+    labels = list(map(label, [annotation for annotation in done if annotation.get("ground_truth")] or done))
+    if any(other != labels[0] for other in labels):
+        raise ValueError("has annotations that disagree, and none is marked as the ground truth")
+    return {"id": task.get("id"), **task["data"], "label": labels[0] if labels else None}
+
+
+def _prodigy(row: Mapping[str, Any]) -> dict[str, Any]:
+    """A rejected row says only what its label is not. A text without entities has no "spans"."""
+    label = row.get("accept", row.get("label", row.get("spans", [])))
+    kept = _without(row, "accept", "answer", "options", "spans", "tokens")
+    return kept | {"label": label if row["answer"] == "accept" else None}
+
+
+def _categories(scores: Mapping[str, Any]) -> list[str]:
+    """spaCy's. A single category is either there or not."""
+    chosen = [name for name, score in scores.items() if isinstance(score, int | float) and score >= 0.5]
+    return [f"not {name}" for name in scores] if len(scores) == 1 and not chosen else chosen
+
+
+def _without(row: Mapping[str, Any], *names: str) -> dict[str, Any]:
+    return {name: value for name, value in row.items() if name not in names}
+
+
+def looks_like_fasttext(lines: list[str]) -> bool:
+    return bool(FASTTEXT_LABEL.search(lines[0])) and 2 * sum("__label__" in line for line in lines) > len(lines)
+
+
+def fasttext_row(line: str) -> dict[str, Any]:
+    labels = FASTTEXT_LABEL.findall(line)
+    return {"text": FASTTEXT_LABEL.sub("", line).strip(), "label": labels if len(labels) > 1 else "".join(labels)}
+
+
+def class_folders(folder: Path) -> list[Path]:
+    """The folders within one that has a folder of text files for each class. Empty if it is laid out otherwise."""
+    found = [path for path in _visible(folder) if path.is_dir() and path.name.lower() not in UNLABELLED_FOLDERS]
+    return found if len(found) > 1 and not any(path.name.lower() in SPLIT_FOLDERS for path in found) else []
+
+
+def class_folder_records(folder: Path, encoding: str | None, on_bad_line: BadLineHandler) -> Iterator[Record]:
+    for label in class_folders(folder):
+        for path in _visible(label):
+            name = f"{label.name}/{path.name}"
+            if path.is_dir():
+                on_bad_line(BadLineError(str(path), "is a folder, where a class's folder should hold text files"))
+            elif not ABOUT_THE_DATA.fullmatch(path.name):
+                try:
+                    with open_input(path, encoding) as file:
+                        yield Record(0, {"id": name, "text": _whole_text(file), "label": label.name})
+                except BadLineError as error:
+                    on_bad_line(error)
+
+
+def _whole_text(file: InputFile) -> str:
+    return "".join(fragment for _, fragment in file.checked_fragments()).strip()
+
+
+def _visible(folder: Path) -> list[Path]:
+    hidden = (".", "__MACOSX", "Thumbs.db", "desktop.ini")
+    return sorted(path for path in folder.iterdir() if not path.name.startswith(hidden))
