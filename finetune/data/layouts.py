@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from multicourse.io.records import Record
+from multicourse.io.tables import BINARY_SUFFIXES, TEXT_SUFFIXES
 from multicourse.io.text import ABOUT_THE_DATA, BadLineError, BadLineHandler, InputFile, open_input
 
 FASTTEXT_LABEL = re.compile(r"(?<!\S)__label__(\S+)\s*")
@@ -73,7 +74,10 @@ def fasttext_row(line: str) -> dict[str, Any]:
 def class_folders(folder: Path) -> list[Path]:
     """The folders within one that has a folder of text files for each class. Empty if it is laid out otherwise."""
     found = [path for path in _visible(folder) if path.is_dir() and path.name.lower() not in UNLABELLED_FOLDERS]
-    return found if len(found) > 1 and not any(path.name.lower() in SPLIT_FOLDERS for path in found) else []
+    if len(found) < 2 or any(path.name.lower() in SPLIT_FOLDERS for path in found):
+        return []
+    tables = {*TEXT_SUFFIXES, *BINARY_SUFFIXES, ".xlsx"}
+    return [] if any(tables.intersection(path.suffixes) for label in found for path in label.iterdir()) else found
 
 
 def class_folder_records(folder: Path, encoding: str | None, on_bad_line: BadLineHandler) -> Iterator[Record]:

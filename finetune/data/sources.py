@@ -1,20 +1,17 @@
 """From --task and --data to the tables of each split: a task's original files, or a data set in the hub's layout."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
 
-from multicourse.errors import InputError, did_you_mean, first_line
+from multicourse.errors import InputError, did_you_mean
 from multicourse.finetune.data.layouts import class_folders
 from multicourse.finetune.data.settings import ReadingSettings
 from multicourse.finetune.data.table import Table, open_file
 from multicourse.finetune.task.task import Task, is_built_in, load_task
-from multicourse.io.hub import could_be_on_hub, has_hub_layout, load_splits
-from multicourse.io.records import Record
-from multicourse.io.text import BadLineHandler
+from multicourse.io.hub import HubDataSet, could_be_on_hub, data_set_records, has_hub_layout
 
 USUAL_FILES = {
     "train": ["train.*", "training.*", "train/", "training/"],
@@ -22,7 +19,8 @@ USUAL_FILES = {
     "test": ["test.*", "test/"],
 }
 HUB_DEV = ("validation", "valid", "val")
-ROWS_AT_ONCE = 1000
+
+Opener = Callable[[], list[Table]]
 
 
 @dataclass(frozen=True)
@@ -30,7 +28,7 @@ class Splits:
     """Opens a split only when it is asked for."""
 
     where: str
-    openers: dict[str, Callable[[], list[Table]]]
+    openers: dict[str, Opener]
     expected: dict[str, list[str]]  # the files that would be a split, to name one that is missing
     is_published: bool  # a built-in task's, or on the hub
 
@@ -71,7 +69,7 @@ def _folder_splits(task: Task | None, root: Path, options: ReadingSettings) -> S
     folder_names = _folder_names(task) if task else set()
     folder = next((path for path in sorted(root.iterdir()) if path.is_dir() and _bare(path.name) in folder_names), root)
     expected = task.files if task and task.files else USUAL_FILES
-    openers: dict[str, Callable[[], list[Table]]] = {}
+    openers: dict[str, Opener] = {}
     for layout in (expected, USUAL_FILES):
         found = {
             split: next(filter(None, (_matching(folder, pattern) for pattern in layout[split])), []) for split in layout
@@ -81,6 +79,8 @@ def _folder_splits(task: Task | None, root: Path, options: ReadingSettings) -> S
                 raise InputError(f"{folder} has both {paths[0].name} and {paths[1].name}. Name the file to use.")
         if openers := {split: partial(_open_files, paths, options, task) for split, paths in found.items() if paths}:
             break
+    if not openers and class_folders(folder):
+        openers = {"train": partial(_open_files, [folder], options, task)}
     if folder == root and task and task.folder and not openers and _bare(root.resolve().name) not in folder_names:
         folder = root / task.folder
     return Splits(str(folder), openers, expected, _is_built_in(task))
@@ -111,39 +111,21 @@ def _matching(folder: Path, pattern: str) -> list[Path]:
 
 
 def _hub_splits(task: Task | None, name: str, config: str) -> Splits:
+    data_set = HubDataSet(name, config or None, "--data")
     try:
-        splits = load_splits(name, config or None, "--data", lone="train")
-    except InputError:
-        raise
-    except Exception as error:  # datasets raises many kinds, its own and those of its HTTP and Arrow libraries
-        remedy = "" if Path(name).is_dir() else " If you have its files, name their folder with --data."
-        raise InputError(f"Cannot load the data set {name}: {first_line(error.__cause__ or error)}{remedy}") from error
+        splits = data_set.splits()
+    except InputError as error:
+        if data_set.is_local:
+            raise
+        raise InputError(f"{error} If you have its files, name their folder with --data.") from error
     ours = dict.fromkeys(HUB_DEV, "dev") | {
         theirs: split for split, theirs in (task.hub_splits if task else {}).items()
     }
-    openers: dict[str, Callable[[], list[Table]]] = {
-        ours.get(split, str(split)): partial(_open_split, f"{name} ({split})", rows) for split, rows in splits.items()
-    }
-    return Splits(name, openers, {}, _is_built_in(task) or not Path(name).exists())
+    openers: dict[str, Opener] = {ours.get(split, split): partial(_open_split, data_set, split) for split in splits}
+    return Splits(name, openers, {}, _is_built_in(task) or not data_set.is_local)
 
 
-def _open_split(name: str, rows: Any) -> list[Table]:
-    return [Table.from_reader(name, partial(_hub_records, rows))]
-
-
-def _hub_records(rows: Any, _: BadLineHandler) -> Iterator[Record]:
-    """Class numbers become their names, and -1, which hides a test label, becomes a blank."""
-    features = {column: getattr(feature, "feature", feature) for column, feature in rows.features.items()}
-    classes = {column: feature.names for column, feature in features.items() if hasattr(feature, "names")}
-
-    def spelled(value: Any, names: list[str]) -> Any:
-        if isinstance(value, list):
-            return [spelled(item, names) for item in value]
-        return None if value is None or value < 0 else names[value]
-
-    number = 0
-    for batch in rows.remove_columns([column for column in features if column.endswith("_tokens")]).iter(ROWS_AT_ONCE):
-        batch |= {column: spelled(batch[column], names) for column, names in classes.items()}
-        for cells in zip(*batch.values(), strict=True):
-            number += 1
-            yield Record(number, dict(zip(batch, cells, strict=True)))
+def _open_split(data_set: HubDataSet, split: str) -> list[Table]:
+    name, rows = f"{data_set.location} ({split})", data_set.load(split)
+    columns = [column for column in rows.column_names if not column.endswith("_tokens")]  # MRQA's are huge
+    return [Table.from_reader(name, lambda _: data_set_records(rows, name, columns))]

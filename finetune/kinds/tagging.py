@@ -52,7 +52,9 @@ class TaggingSpec(KindSpec):
         rows = [
             (texts[0], cell) for texts, cell in zip(column.texts, column.cells, strict=True) if not is_missing(cell)
         ]
-        return bool(rows) and all(_are_tags(*row) for row in rows[:50])
+        # One word with a list of one label is as likely a class.
+        has_sentences = any(isinstance(text, list) or len(str(text).split()) > 1 or as_list(text) for text, _ in rows)
+        return has_sentences and all(_are_tags(*row) for row in rows[:50])
 
     def inputs(self, cells: Sequence[Any], label: Any, task: Task | None) -> tuple[tuple[str, ...], Spans]:
         if (listed := as_list(cells[0])) is not None:

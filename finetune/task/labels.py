@@ -99,15 +99,17 @@ def respelled(
 
 
 def renamed(outputs: Sequence[str], label_map: Mapping[str, str]) -> list[str]:
-    """A model's labels after --label-map."""
-    names = list(outputs)
-    for (old, new), position in zip(label_map.items(), label_positions(list(label_map), outputs), strict=True):
+    """A model's labels after --label-map. A new name that is another spelling of a label joins that label."""
+    new_names = list(label_map.values())
+    joined = zip(label_positions(new_names, outputs, synonyms=False), new_names, strict=True)
+    names = {outputs[position]: new for position, new in joined if position is not None}
+    for old, position in zip(label_map, label_positions(list(label_map), outputs), strict=True):
         if position is None:
             raise InputError(
                 f"--label-map: the model has no label {old}.{did_you_mean(old, outputs)} It has {shown(outputs)}."
             )
-        names = [new if output == outputs[position] else name for output, name in zip(outputs, names, strict=True)]
-    return names
+        names[outputs[position]] = label_map[old]
+    return [names.get(output, output) for output in outputs]
 
 
 def match_outputs(outputs: Sequence[str], labels: Sequence[str], *, declared: bool) -> list[str]:

@@ -133,7 +133,7 @@ def test_predict_streams_and_keeps_every_row_in_order(trained, tmp_path, monkeyp
     ("name", "header", "prefixes", "lines"),
     [
         ("a.txt", [], "", ["Quality, price and soup", "quality", "the soup, the bread, was plain"]),
-        ("a.csv", [], "", ["awful soup, and bread", "lovely", "the soup, the bread, was plain"]),
+        ("a.csv", [], "", ["The soup was awful, and the bread.", "lovely", "the soup, the bread, was plain"]),
         ("a.csv", ["review"], "", ["soup", "bread", "table", "plain", "good, cheap", "awful, cold", "fine, ok"]),
         ("a.csv", [], ["a17,", "b2,"], ["lovely soup today", "awful bread today"]),
         ("a.csv", [",text"], ["0,", "1,"], ["lovely soup today", "awful bread today"]),
@@ -144,6 +144,15 @@ def test_a_file_of_bare_texts_loses_nothing(trained, tmp_path, name, header, pre
     (tmp_path / name).write_text("\n".join(header + rows))
     out = json_lines(predict(trained("classification").run, tmp_path / name, tmp_path / "out.jsonl"))
     assert [",".join(list(row.values())[:-2]) for row in out] == rows
+
+
+def test_a_first_line_that_may_be_a_header_asks(trained, tmp_path):
+    (tmp_path / "a.csv").write_text("Lovely soup\nAwful bread\nPlain table\n")
+    files = trained("classification").run, tmp_path / "a.csv", tmp_path / "out.jsonl"
+    with pytest.raises(InputError, match=r'--text-field "Lovely soup".*--text-field 1'):
+        predict(*files)
+    assert len(json_lines(predict(*files, text_field="1"))) == 3
+    assert len(json_lines(predict(*files, text_field="Lovely soup", overwrite=True))) == 2
 
 
 def test_predict_asks_where_the_trained_columns_are_absent_and_others_could_be_meant(trained, encoder, tmp_path):
