@@ -1,114 +1,149 @@
-"""ELECTRA and MCL steps without multicourse, as a careful user would write them.
+"""ELECTRA and MCL steps without multicourse's own, as a careful user would write them with transformers.
 
 Each has tied embeddings, mixed precision, clipping and fused AdamW, and logs no figure.
 """
 
-from collections.abc import Callable, Collection
+import copy
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
-from transformers import ElectraForMaskedLM, ElectraForPreTraining
+from transformers import AutoModel, AutoModelForMaskedLM
 
+from multicourse.courses.clm import UNCORRUPTED_SHARE
+from multicourse.courses.course import DetectionHead
+from multicourse.models.packed import vocabulary_logits
 from multicourse.pretrain.cost import ACCUSED, CAUGHT
 
-CLS, PAD, SEP, UNK, MASK = SPECIAL_IDS = range(5)
-RATE, MASKED_SHARE, DISCRIMINATOR_WEIGHT = 0.15, 0.85, 50
+RATE, MASKED_SHARE = 0.15, 0.85
+IGNORED = -100
 
 
-def trained_verdicts(tampered: Tensor) -> Tensor:
-    """A new discriminator soon flags nothing, which would leave self-correction less to do than in a real run."""
-    return torch.rand_like(tampered, dtype=torch.float32) < torch.where(tampered, CAUGHT, ACCUSED)
+def trained_flags(tampered: Tensor) -> Tensor:
+    """What a trained discriminator would flag."""
+    return _uniform(tampered) < torch.where(tampered, CAUGHT, ACCUSED)
 
 
 class Stock(nn.Module):
-    """transformers' own ELECTRA models and losses. The courses share one detection head."""
+    """transformers' own models and losses. The courses share one detection head."""
 
-    def __init__(self, generator_config: Any, discriminator_config: Any, courses: Collection[str]) -> None:
+    def __init__(self, blueprint: Any, settings: Any, attention: str) -> None:
         super().__init__()
-        self.generator = ElectraForMaskedLM(generator_config)
-        self.discriminator = ElectraForPreTraining(discriminator_config)
-        self.discriminator.electra.embeddings = self.generator.electra.embeddings
-        self.courses = courses
+        generator, encoder = copy.deepcopy(blueprint.generator), copy.deepcopy(blueprint.encoder)
+        self.generator = AutoModelForMaskedLM.from_config(generator, attn_implementation=attention)
+        self.encoder = AutoModel.from_config(encoder, attn_implementation=attention)
+        self.encoder.embeddings = self.generator.base_model.embeddings
+        self.head = DetectionHead(encoder.hidden_size)
+        self.settings, self.tokenizer = settings, blueprint.tokenizer
+        self.mask_id, self.last_special_id = self.tokenizer.mask_token_id, max(self.tokenizer.all_special_ids)
 
     def forward(self, ids: Tensor) -> Tensor:
-        chosen = _chosen(ids, RATE)
-        masked = ids.masked_fill(chosen & (torch.rand_like(ids, dtype=torch.float32) < MASKED_SHARE), MASK)
-        loss = self.teach("rtd", masked, chosen, ids)
-        if "std" in self.courses:
-            chosen = _chosen(ids, RATE)
+        if self.settings.schedule == "mixed":
+            return self.teach_mixed(ids)
+        chosen = self.choose(ids, RATE)
+        loss = self.teach("rtd", ids.masked_fill(chosen & (_uniform(ids) < MASKED_SHARE), self.mask_id), chosen, ids)
+        if "std" in self.settings.courses:
+            chosen = self.choose(ids, RATE)
             loss = loss + self.teach("std", ids.masked_scatter(chosen, ids[chosen].roll(1)), chosen, ids)
-        if "itd" in self.courses:
-            inserted = _chosen(ids, RATE / (1 + RATE))
-            widened = ids.gather(1, (~inserted).cumsum(1) - 1).masked_fill(inserted, MASK)
+        if "itd" in self.settings.courses:
+            inserted = self.choose(ids, RATE / (1 + RATE))
+            widened = ids.gather(1, (~inserted).cumsum(1) - 1).masked_fill(inserted, self.mask_id)
             with torch.no_grad():
                 filled = widened.masked_scatter(inserted, _sampled(self.generate(widened, inserted, None)[1]))
-            loss = loss + DISCRIMINATOR_WEIGHT * self.discriminator(filled, labels=inserted).loss
+            loss = loss + self.detection_loss(self.encoder(filled).last_hidden_state, inserted)
         return loss
 
     def teach(self, course: str, corrupted: Tensor, chosen: Tensor, ids: Tensor) -> Tensor:
         generator_loss, logits = self.generate(corrupted, chosen, ids)
         filled = ids.masked_scatter(chosen, _sampled(logits))
         replaced = filled != ids
-        loss = generator_loss + DISCRIMINATOR_WEIGHT * self.discriminator(filled, labels=replaced).loss
-        if f"re-{course}" not in self.courses:
+        loss = generator_loss + self.detection_loss(self.encoder(filled).last_hidden_state, replaced)
+        if f"re-{course}" not in self.settings.courses:
             return loss
-        flagged = trained_verdicts(replaced)
+        flagged = trained_flags(replaced)
         caught = flagged & replaced
-        loss = loss + self.generate(torch.where(caught, MASK if course == "rtd" else corrupted, ids), caught, ids)[0]
-        verdicts = self.discriminator(torch.where(caught, ids, filled)).logits.float()
-        again = binary_cross_entropy_with_logits(verdicts, replaced.float(), weight=(flagged != replaced).float())
-        return loss + DISCRIMINATOR_WEIGHT * again
+        again = torch.where(caught, self.mask_id if course == "rtd" else corrupted, ids)
+        states = self.encoder(torch.where(caught, ids, filled)).last_hidden_state
+        return loss + self.generate(again, caught, ids)[0] + self.detection_loss(states, replaced, flagged != replaced)
+
+    def teach_mixed(self, ids: Tensor) -> Tensor:
+        """A lower bound on the default recipe's work: masks stand in for all its corruptions, and `rep` is left out."""
+        chosen = self.choose(ids, RATE)
+        generator_loss, logits = self.generate(ids.masked_fill(chosen, self.mask_id), chosen, ids)
+        filled = ids.masked_scatter(chosen, _sampled(logits))
+        states = self.encoder(filled).last_hidden_state
+        corrective_loss = self.predict(states, self.choose(ids, RATE * 2 / 3 + UNCORRUPTED_SHARE * (1 - RATE)), ids)[0]
+        return generator_loss + self.detection_loss(states, filled != ids) + corrective_loss
+
+    def choose(self, ids: Tensor, rate: float) -> Tensor:
+        return (_uniform(ids) < rate) & (ids > self.last_special_id)
 
     def generate(self, corrupted: Tensor, chosen: Tensor, ids: Tensor | None) -> tuple[Any, Tensor]:
-        output = self.generator(corrupted, labels=None if ids is None else ids.masked_fill(~chosen, -100))
-        return output.loss, output.logits.detach()[chosen]
+        return self.predict(self.generator.base_model(corrupted).last_hidden_state, chosen, ids)
+
+    def predict(self, states: Tensor, chosen: Tensor, ids: Tensor | None) -> tuple[Any, Tensor]:
+        """The loss and the chosen tokens' logits, as a masked language model's own `forward` computes them."""
+        logits = vocabulary_logits(self.generator, states)
+        loss = None if ids is None else cross_entropy(logits.flatten(0, 1), ids.masked_fill(~chosen, IGNORED).flatten())
+        return loss, logits.detach()[chosen]
+
+    def detection_loss(self, states: Tensor, labels: Tensor, where: Tensor | None = None) -> Tensor:
+        weight = None if where is None else where.float()
+        loss = binary_cross_entropy_with_logits(self.head(states).float(), labels.float(), weight)
+        return self.settings.discriminator_weight * loss
 
 
 class StockWithSparseHead(Stock):
-    """The generator taken apart, so that its vocabulary head runs only where tokens are drawn."""
+    """The vocabulary head runs only where a token is predicted."""
 
-    def generate(self, corrupted: Tensor, chosen: Tensor, ids: Tensor | None) -> tuple[Any, Tensor]:
-        states = self.generator.electra(corrupted).last_hidden_state[chosen]
-        logits = self.generator.generator_lm_head(self.generator.generator_predictions(states))
+    def predict(self, states: Tensor, chosen: Tensor, ids: Tensor | None) -> tuple[Any, Tensor]:
+        logits = vocabulary_logits(self.generator, states[chosen])
         return None if ids is None else cross_entropy(logits, ids[chosen]), logits.detach()
 
 
 class ElectraPytorch(Stock):
-    """The electra-pytorch package, around the same two models. It has only RTD."""
+    """The electra-pytorch package, around the same two models."""
 
-    def __init__(self, generator_config: Any, discriminator_config: Any, courses: Collection[str]) -> None:
+    def __init__(self, blueprint: Any, settings: Any, attention: str) -> None:
         from electra_pytorch import Electra
 
-        super().__init__(generator_config, discriminator_config, courses)
-        for model in (self.generator, self.discriminator):
-            model.register_forward_hook(lambda _model, _inputs, output: output.logits)
+        if settings.courses != ["rtd"]:
+            raise ValueError("electra-pytorch has only RTD.")
+        super().__init__(blueprint, settings, attention)
+        self.generator.register_forward_hook(lambda _model, _inputs, output: output.logits)
+        self.encoder.register_forward_hook(lambda _model, _inputs, output: self.head(output.last_hidden_state))
         self.electra = Electra(
-            self.generator, self.discriminator, mask_token_id=MASK, pad_token_id=PAD, mask_ignore_token_ids=[CLS, SEP]
+            self.generator,
+            self.encoder,
+            mask_token_id=self.mask_id,
+            pad_token_id=self.tokenizer.pad_token_id,
+            mask_ignore_token_ids=[self.tokenizer.cls_token_id, self.tokenizer.sep_token_id],
         )
 
     def forward(self, ids: Tensor) -> Tensor:
         return self.electra(ids).loss
 
 
-def training_step(model: nn.Module, device: torch.device, dtype: torch.dtype) -> Callable[[Tensor], None]:
+def training_step(model: nn.Module, device: torch.device, dtype: torch.dtype) -> Callable[[Sequence[Tensor]], None]:
     model.to(device).train()
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, eps=1e-6, fused=True)
 
-    def step(ids: Tensor) -> None:
-        with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
-            loss = model(ids.to(device))
-        loss.backward()
+    def step(micro_batches: Sequence[Tensor]) -> None:
+        optimizer.zero_grad()
+        for ids in micro_batches:
+            with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
+                loss = model(ids.to(device))
+            loss.backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
         optimizer.step()
-        optimizer.zero_grad()
 
     return step
 
 
-def _chosen(ids: Tensor, rate: float) -> Tensor:
-    return (torch.rand_like(ids, dtype=torch.float32) < rate) & (ids >= len(SPECIAL_IDS))
+def _uniform(like: Tensor) -> Tensor:
+    return torch.rand_like(like, dtype=torch.float32)
 
 
 def _sampled(logits: Tensor) -> Tensor:

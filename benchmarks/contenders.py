@@ -1,44 +1,52 @@
-"""The steps that step.py times, and one timed turn of each."""
+"""The turns that step.py times."""
 
 import argparse
-import statistics
+import json
+import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
+from unittest import mock
 
 import baselines
-import numpy as np
 import torch
+from torch import Tensor
+from torch.autograd import DeviceType
 
-from multicourse import PretrainSettings
-from multicourse.models.loading import set_dropout
+from multicourse import PrepareSettings, PretrainSettings, prepare_corpus, pretrain_encoder
 from multicourse.pretrain.batch import CourseBatch, Decisions
-from multicourse.pretrain.corpus.store import Documents, Source
-from multicourse.pretrain.corpus.vocabulary import numbered_tokenizer
+from multicourse.pretrain.corpus.packing import PackedRows
+from multicourse.pretrain.corpus.prepare import open_corpus
+from multicourse.pretrain.corpus.settings import TOKENIZER_RECIPE
+from multicourse.pretrain.corpus.store import Corpus
 from multicourse.pretrain.cost import operations_per_token
-from multicourse.pretrain.model.blueprint import new_config
-from multicourse.pretrain.stage import Pretraining, compiles
-from multicourse.pretrain.start import StartModels, first_networks, fresh_start
+from multicourse.pretrain.estimates import plan_layout
+from multicourse.pretrain.model.blueprint import Blueprint
+from multicourse.pretrain.stage import Pretraining
+from multicourse.pretrain.start import StartModels, blueprint_of, fresh_start
 from multicourse.train.cluster import Cluster
 from multicourse.train.hardware import DTYPES, emulated_matmul, local_device, peak_memory, tensor_float_32
 from multicourse.train.layout import Layout
-from multicourse.train.stepper import Stepper
+from multicourse.train.stepper import WARM_UP_STEPS, Stepper
 
-WARM_UP_STEPS = 2
+MOST_TOKENS = {"cpu": 2048, "cuda": 32768}  # in a step, unless --batch-size says otherwise
 SQUARE = {"cpu": 2048, "cuda": 8192}  # the side of matrices that are multiplied at the device's full rate
+SMALL = {"layers": 2, "generator_layers": 1, "width": 16, "heads": 2, "seq_len": 32, "batch_size": 4, "vocab_size": 512}
+PROFILED_OPERATIONS = 10
+
+_usual_batch, _usual_step = Pretraining.batch, Stepper.step
 
 
 class WithFullNotebook(Pretraining):
-    """The stage of `multicourse pretrain`, with a trained model's verdicts and a clock on its data."""
-
-    data_seconds = 0.0
+    """With a trained model's decisions. A new one soon flags nothing, which leaves self-correction less to do."""
 
     def batch(self, positions: range, progress: float) -> CourseBatch:
-        started = time.perf_counter()
-        batch = super().batch(positions, progress)
-        self.data_seconds += time.perf_counter() - started
-        flagged = {name: baselines.trained_verdicts(own.corruption.chosen) for name, own in batch.views.items()}
+        batch = _usual_batch(self, positions, progress)
+        if not any(loss.startswith("re-") for loss in self.loss_weights):
+            return batch
+        flagged = {name: baselines.trained_flags(view.corruption.chosen) for name, view in batch.views.items()}
         return replace(batch, replay=Decisions(flagged=flagged))
 
 
@@ -48,61 +56,147 @@ def stepper_with_full_notebook(settings: PretrainSettings) -> Stepper:
     return Stepper(stage, settings, Cluster(local_device()), Layout.plan(settings))
 
 
-def our_turn(options: argparse.Namespace) -> dict[str, float]:
-    """It includes reading and packing the rows, which a baseline gets ready-made."""
-    settings, tokenizer, tokens = _problem(options)
-    text, layout = Documents(tokens.ravel(), np.array([tokens.size])), Layout.plan(settings)
-    networks = first_networks(settings, StartModels(), tokenizer, np.ones(settings.vocab_size))
-    stage = WithFullNotebook(
-        networks, [Source("random", None, text, text)], settings, compile=compiles(settings, layout)
+def prepare(options: argparse.Namespace) -> dict[str, Any]:
+    """Unused tokens fill a vocabulary that the text is too short for, so that the networks have the preset's size."""
+    settings, folder = _settings(options), options.scratch / "corpus"
+    recipe = settings.model_dump(include=TOKENIZER_RECIPE)
+    prepare_corpus(PrepareSettings(corpus=options.corpus, out=folder, **recipe))
+    tokenizer = json.loads((folder / "tokenizer.json").read_text(encoding="utf-8"))
+    vocabulary = tokenizer["model"]["vocab"]
+    if len(vocabulary) < settings.vocab_size:
+        vocabulary |= {f"[unused{index}]": index for index in range(len(vocabulary), settings.vocab_size)}
+        short = folder.rename(options.scratch / "short")
+        (short / "tokenizer.json").write_text(json.dumps(tokenizer), encoding="utf-8")
+        prepare_corpus(PrepareSettings(corpus=options.corpus, out=folder, tokenizer=short))
+
+    device, precision = local_device(), Layout.plan(settings).precision
+    hardware = (
+        torch.cuda.get_device_name(device) if device.type == "cuda" else f"CPU, threads: {torch.get_num_threads()}"
     )
-    stepper = Stepper(stage, settings, Cluster(local_device()), layout)
-    figures = _timed(lambda number: stepper.step(number + 1, progress=2e-4), options.steps)
+    shape = f"{settings.batch_size} x {settings.seq_len}"
+    return {
+        "description": ", ".join([shape, "+".join(settings.courses), precision, hardware]),
+        "has_sdpa": settings.architecture != "mpnet",
+    }
+
+
+def our_turn(options: argparse.Namespace) -> dict[str, Any]:
+    steps = WARM_UP_STEPS + options.steps
+    settings = _settings(options, steps=steps + options.profile, out=tempfile.mkdtemp(dir=options.scratch))
+    started = time.perf_counter()
+    with mock.patch.object(Pretraining, "batch", WithFullNotebook.batch), _watching(steps) as figures:
+        summary = pretrain_encoder(settings)
+    seconds, speed = time.perf_counter() - started, figures["tokens_per_second"]
+    peak, (_, blueprint) = peak_memory(local_device()) or 0, _corpus_and_blueprint(settings)
     return figures | {
-        "operations": operations_per_token(networks.blueprint, settings) * tokens[0].size,
-        "data_seconds": stage.data_seconds / len(tokens),
+        "operations_per_second": operations_per_token(blueprint, settings) * speed,
+        "peak_bytes": peak,
+        "command_seconds": seconds,
+        "fixed_seconds": seconds - summary["tokens"] / speed,
+        "matmul_rate": _matmul_rate(summary["precision"], 256 if options.small else SQUARE[local_device().type]),
     }
 
 
 def baseline_turn(kind: str, attention: str, options: argparse.Namespace) -> dict[str, float]:
-    settings, tokenizer, tokens = _problem(options)
-    configs = [
-        new_config(settings, tokenizer, settings.generator_layers or 0, settings.generator_width or 0),
-        new_config(settings, tokenizer, settings.layers, settings.width),
-    ]
-    for config in configs:
-        config._attn_implementation = attention
-        set_dropout(config, settings.dropout or 0)
-    model, device = getattr(baselines, kind)(*configs, settings.courses), local_device()
-    step = baselines.training_step(model, device, DTYPES[options.precision])
-    tokens[..., 0], tokens[..., -1] = baselines.CLS, baselines.SEP
-    # They too get TF32, and our stand-in for a CPU's missing bf16 instructions.
-    with emulated_matmul(options.precision, device), tensor_float_32(device):
-        return _timed(lambda number: step(torch.from_numpy(tokens[number])), options.steps)
+    """It gets its rows ready-made, and lets the documents of a row see each other."""
+    settings, device = _settings(options), local_device()
+    corpus, blueprint = _corpus_and_blueprint(settings)
+    layout, batches = plan_layout(settings, blueprint), _batches(corpus, settings, WARM_UP_STEPS + options.steps)
+    model = getattr(baselines, kind)(blueprint, settings, attention)
+    step, rows = baselines.training_step(model, device, DTYPES[layout.precision]), layout.micro_batch_size
+    # It too gets TF32, and our stand-in for a CPU's missing bf16 instructions.
+    with emulated_matmul(layout.precision, device), tensor_float_32(device):
+        while True:
+            try:
+                seconds = _seconds_each(lambda number, rows=rows: step(batches[number].split(rows)), options.steps)
+                break
+            except torch.OutOfMemoryError:  # it needs more memory than we do
+                if not (rows := rows // 2):
+                    raise
+    tokens = (batches[WARM_UP_STEPS:] != corpus.tokenizer.pad_token_id).sum().item() / options.steps
+    return {"tokens_per_second": tokens / seconds, "peak_bytes": peak_memory(device) or 0}
 
 
-def product_rate(options: argparse.Namespace) -> float:
-    """Operations a second in one large matrix product."""
+def _settings(options: argparse.Namespace, **more: Any) -> PretrainSettings:
+    preset, device = PretrainSettings.load(options.preset), local_device()
+    chosen = {
+        "corpus": options.scratch / "corpus",
+        "courses": options.courses or preset.courses,
+        "precision": options.precision,
+        "batch_size": options.batch_size or min(preset.batch_size, MOST_TOKENS[device.type] // preset.seq_len),
+        "compile": device.type == "cuda" if options.compile is None else options.compile,
+        # These shorten what comes before and after the steps, and leave the steps as they are.
+        "start_at_word_vectors": False,
+        "eval_sequences": 2,
+        "eval_every": 10**9,
+    }
+    if options.small:
+        chosen |= SMALL | ({"generator_width": 8, "embedding_width": 8} if preset.architecture == "electra" else {})
+    return PretrainSettings.load(options.preset, **chosen | more)
+
+
+def _corpus_and_blueprint(settings: PretrainSettings) -> tuple[Corpus, Blueprint]:
+    corpus = open_corpus(settings)
+    return corpus, blueprint_of(settings, StartModels(), corpus.tokenizer)
+
+
+def _batches(corpus: Corpus, settings: PretrainSettings, steps: int) -> Tensor:
+    """[steps, rows, length], drawn at random from the first source."""
+    tokenizer = corpus.tokenizer
+    packed = PackedRows(corpus.sources[0].train, settings.seq_len, tokenizer.cls_token_id, tokenizer.sep_token_id)
+    ids = torch.full((steps * settings.batch_size, settings.seq_len), tokenizer.pad_token_id)
+    for row, place in zip(ids, torch.randint(len(packed), (len(ids),)).tolist(), strict=True):
+        packed.fill(place, row.numpy(), torch.empty_like(row).numpy())
+    return ids.view(steps, settings.batch_size, -1)
+
+
+@contextmanager
+def _watching(last_timed_step: int) -> Iterator[dict[str, Any]]:
+    """Notes the command's own figure for its speed, and profiles any step after the timed ones."""
+    figures: dict[str, Any] = {"profile": []}
+
+    def step(stepper: Stepper, number: int, *arguments: Any, **options: Any) -> Any:
+        if number <= last_timed_step:
+            result = _usual_step(stepper, number, *arguments, **options)
+            figures["tokens_per_second"] = stepper.tokens_per_second
+            return result
+        with torch.profiler.profile() as profiler:
+            result = _usual_step(stepper, number, *arguments, **options)
+        figures["profile"] = _costliest(profiler.key_averages())
+        return result
+
+    with mock.patch.object(Stepper, "step", step):
+        yield figures
+
+
+def _costliest(events: Any) -> list[dict[str, Any]]:
+    """A GPU's kernels or, if there are none, the CPU's operations."""
+    kernels = [event for event in events if event.device_type == DeviceType.CUDA and not event.is_user_annotation]
+    times = {event.key: event.self_device_time_total for event in kernels}
+    times = times or {event.key: event.self_cpu_time_total for event in events}
+    names = sorted(times, key=lambda name: -times[name])[:PROFILED_OPERATIONS]
+    return [{"name": name[:100], "share": times[name] / sum(times.values())} for name in names]
+
+
+def _matmul_rate(precision: str, side: int) -> float:
+    """Operations a second in one large matrix multiplication."""
     device = local_device()
-    square = torch.randn(SQUARE[device.type], SQUARE[device.type], dtype=DTYPES[options.precision], device=device)
-    with emulated_matmul(options.precision, device), tensor_float_32(device):
-        return 2 * len(square) ** 3 / _timed(lambda _: square @ square, 20)["seconds"]
+    square = torch.randn(side, side, dtype=DTYPES[precision], device=device)
+    with emulated_matmul(precision, device), tensor_float_32(device):
+        return 2 * side**3 / _seconds_each(lambda _: square @ square, 10)
 
 
-def _problem(options: argparse.Namespace) -> tuple[PretrainSettings, Any, np.ndarray]:
-    same = {name: getattr(options, name) for name in ("batch_size", "precision", "courses", "compile")}
-    settings = PretrainSettings.load(options.preset, micro_batch_size=options.batch_size, **same)
-    shape = WARM_UP_STEPS + options.steps, settings.batch_size, settings.seq_len
-    tokens = np.random.default_rng(0).integers(len(baselines.SPECIAL_IDS), settings.vocab_size, shape)
-    return settings, numbered_tokenizer(settings.vocab_size), tokens
+def _seconds_each(work: Callable[..., object], times: int) -> float:
+    """The mean after a warm-up, as in the command's own figure."""
+    for number in range(WARM_UP_STEPS):
+        work(number)
+    started = _time_when_idle()
+    for number in range(WARM_UP_STEPS, WARM_UP_STEPS + times):
+        work(number)
+    return (_time_when_idle() - started) / times
 
 
-def _timed(step: Callable[[int], object], steps: int) -> dict[str, float]:
-    device, seconds = local_device(), []
-    for number in range(WARM_UP_STEPS + steps):
-        started = time.perf_counter()
-        step(number)
-        if device.type == "cuda":
-            torch.cuda.synchronize()
-        seconds.append(time.perf_counter() - started)
-    return {"seconds": statistics.median(seconds[WARM_UP_STEPS:]), "peak_bytes": peak_memory(device) or 0}
+def _time_when_idle() -> float:
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter()

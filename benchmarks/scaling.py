@@ -23,6 +23,7 @@ ENGINES = ("ddp", "zero1", "zero2", "zero3")
 # A preset, its courses, and each rank's sequences.
 SHAPES = (("electra-small", "rtd,std,itd", 16), ("electra-base", "rtd", 2))
 STEPS, TIMES = 100, 10
+FIVE_COURSES = "rtd,std,itd,re-rtd,re-std"
 
 
 def command(*arguments: object, ranks: int = 0) -> list[str]:
@@ -50,7 +51,7 @@ def prepared(corpus: Path, scratch: Path, vocabulary: int) -> Path:
 
 def rehearsal(preset: str, corpus: Path, each: int, ranks: int, engine: str, *more: object) -> dict[str, Any]:
     sizes = "--batch-size", each * ranks, "--micro-batch-size", each
-    zero = ["--deepspeed", engine] * (engine != "ddp")
+    zero = [] if engine == "ddp" else ["--deepspeed", engine]
     return run("pretrain", "--config", preset, "--corpus", corpus, *sizes, *zero, *more, "--dry-run", ranks=ranks)
 
 
@@ -71,7 +72,7 @@ def two_ranks(corpus: Path, scratch: Path, rounds: int) -> None:
         [rehearsal("electra-small", folder, 32, ranks, "zero2")["tokens_per_second"] for ranks in (1, 2)]
         for _ in range(rounds)
     ]
-    speeds = [spread(own, ",.0f") for own in zip(*turns, strict=True)]
+    speeds = [spread(side, ",.0f") for side in zip(*turns, strict=True)]
     share = spread((two / (2 * one) for one, two in turns), ".0%")
     print_table(["Tokens a second, one rank", "Two ranks", "Of twice one"], [[*speeds, share]])
 
@@ -95,7 +96,7 @@ def print_peaks(runs: list[tuple[Path, int]], scratch: Path, *more: str) -> None
     rows = []
     for folder, steps in runs:
         given = "--corpus", folder, "--steps", steps, "--eval-sequences", 512, "--out", tempfile.mkdtemp(dir=scratch)
-        summary = run("pretrain", "--config", "tiny", "--courses", "rtd,std,itd,re-rtd,re-std", *given, *more)
+        summary = run("pretrain", "--config", "tiny", "--recipe", "paper", "--courses", FIVE_COURSES, *given, *more)
         rows.append([f"{summary['corpus_tokens']:,}", f"{steps:,}", f"{summary['resident_bytes'] / 1e6:,.0f}"])
     print_table(["Tokens in the corpus", "Steps", "Peak memory, MB"], rows)
 
@@ -104,7 +105,7 @@ def estimates(corpus: Path, scratch: Path, _: int) -> None:
     rows, folder = [], prepared(corpus, scratch, 30522)
     for preset, courses, each in SHAPES:
         found = {engine: rehearsal(preset, folder, each, 2, engine, "--courses", courses) for engine in ENGINES}
-        pairs = [(own["estimated_memory_bytes"][engine], own["peak_memory_bytes"]) for engine, own in found.items()]
+        pairs = [(got["estimated_memory_bytes"][engine], got["peak_memory_bytes"]) for engine, got in found.items()]
         rows.append([f"{preset}, {courses}, {each} each", *(f"{a / 1e9:.2f} / {b / 1e9:.2f}" for a, b in pairs)])
     print_table(["GB, estimated / measured", *ENGINES], rows)
 
