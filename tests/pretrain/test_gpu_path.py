@@ -1,6 +1,7 @@
 """What a CPU can check of the path that a GPU takes. test_step.py compares its results with the reference."""
 
 import math
+import os
 import threading
 from dataclasses import replace
 from unittest import mock
@@ -33,9 +34,9 @@ class OnOneDevice(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **kwargs or {})
         tensors = [leaf for leaf in tree_leaves((args, kwargs, result)) if isinstance(leaf, torch.Tensor)]
-        if threading.current_thread() is threading.main_thread() and any(own.device == META for own in tensors):
-            assert func is torch.ops.aten._to_copy.default or all(own.device == META for own in tensors), func
-            self.calls.append((func, [own.shape for own in tensors]))
+        if threading.current_thread() is threading.main_thread() and any(each.device == META for each in tensors):
+            assert func is torch.ops.aten._to_copy.default or all(each.device == META for each in tensors), func
+            self.calls.append((func, [each.shape for each in tensors]))
         return result
 
 
@@ -114,8 +115,10 @@ def test_compiling_is_chosen_for_long_runs_on_a_gpu_that_can(corpus, monkeypatch
     short, long = small(corpus), small(corpus, steps=10**6)
     layout = Layout.plan(short)
     assert not compiles(long, layout)
-    monkeypatch.setattr(compiling, "local_device", lambda: CUDA)
     monkeypatch.setattr(compiling, "_obstacle_to_compiling", lambda _: None)
+    with mock.patch.dict(os.environ, ACCELERATE_DYNAMO_BACKEND="INDUCTOR"):
+        assert [compiles(short, layout), compiles(short.replace(compile=False), layout)] == [True, False]
+    monkeypatch.setattr(compiling, "local_device", lambda: CUDA)
     runs = [short, long, long.replace(compile=False), short.replace(train_minutes=5), short.replace(train_minutes=60)]
     assert [compiles(run, layout) for run in runs] == [False, True, False, False, True]
     assert not compiles(long, replace(layout, deepspeed={"zero_optimization": {"stage": 3}}))

@@ -11,12 +11,13 @@ from torch._dynamo.exc import TorchDynamoException
 from multicourse.console import warn
 from multicourse.errors import InputError, MulticourseError, first_line
 from multicourse.train.hardware import is_emulated, local_device
+from multicourse.train.launcher import wants_compiling
 from multicourse.train.layout import Layout
 
 Result = TypeVar("Result")
 
 BACKEND: Any = "inductor"
-MOST_GRAPHS = 256  # in a process. A run needs a dozen: one for each pass, and for its first and last layers
+MOST_GRAPHS = 256  # in a process. A run needs about 20: a few for each pass, and for each vocabulary loss
 
 
 @cache
@@ -28,9 +29,10 @@ def compiled(function: Callable[..., Result]) -> Callable[..., Result]:
 
 
 def choose_compiling(asked: bool | None, layout: Layout, *, is_long_run: bool) -> bool:
-    """Compiling takes minutes. Unless asked, it is done only where it should repay them: in a long run on a GPU."""
+    """Compiling takes minutes, which only a long run on a GPU repays. accelerate's configuration may ask for it too."""
     device = local_device()
-    if not (device.type == "cuda" and is_long_run if asked is None else asked):
+    is_default = (device.type == "cuda" and is_long_run) or wants_compiling()
+    if not (is_default if asked is None else asked):
         return False
     if layout.zero_stage == 3:
         obstacle: str | None = "ZeRO-3 gathers weights in the middle of a layer"

@@ -21,6 +21,7 @@ import torch
 from torch import Tensor
 
 from multicourse.console import warn
+from multicourse.train.signals import STOP_SIGNALS
 from multicourse.train.stage import with_tensors
 
 Made = TypeVar("Made")
@@ -80,8 +81,8 @@ def _start_worker(make: Callable[[range], Any]) -> None:
     _workers_make = make
     gc.freeze()  # collecting the parent's garbage could call CUDA, which a forked process may not
     torch.set_num_threads(1)  # the parent's OpenMP threads do not exist here
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):  # the parent may need batches until it has saved
-        signal.signal(number, signal.SIG_IGN)
+    for name in STOP_SIGNALS:  # a scheduler sends them to the whole group, and the parent must get to save first
+        signal.signal(getattr(signal, name), signal.SIG_IGN)
     threading.Thread(target=_end_with_parent, daemon=True).start()
 
 
