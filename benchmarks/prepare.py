@@ -20,7 +20,7 @@ from pathlib import Path
 
 from tokenizers import Encoding, Tokenizer
 
-from multicourse.pretrain.corpus.pieces import pieces
+from multicourse.pretrain.corpus.plaintext import pieces
 from multicourse.pretrain.corpus.readers import Reader
 from multicourse.pretrain.corpus.settings import CorpusSettings
 from multicourse.pretrain.corpus.sources import RawSource, find_sources

@@ -18,7 +18,6 @@ from multicourse.console import say
 from multicourse.errors import InputError
 from multicourse.io.atomic import checksum, new_folder, sync
 from multicourse.models.tokenization import load_tokenizer, tokenizer_fingerprint
-from multicourse.pretrain.corpus.sample import sample_text
 from multicourse.pretrain.corpus.settings import TOKENIZER_RECIPE, CorpusSettings
 from multicourse.pretrain.corpus.sources import MANIFEST, WORK_FOLDER, Demo, File, Input, RawSource
 from multicourse.pretrain.corpus.split import Split, blocks
@@ -32,8 +31,8 @@ from multicourse.pretrain.corpus.store import (
     SourceEntry,
     token_type,
 )
-from multicourse.pretrain.corpus.tokenising import LOG_TOKENS, PROGRESS, Progress, Tokeniser
-from multicourse.pretrain.corpus.vocabulary import train_tokenizer
+from multicourse.pretrain.corpus.tokenizing import LOG_TOKENS, PROGRESS, CorpusTokenizer, Progress
+from multicourse.pretrain.corpus.vocabulary import sample_text, train_tokenizer
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -65,7 +64,7 @@ def build(
         shutil.rmtree(stale)
     try:
         tokenizer = _settle_tokenizer(sources, settings, tokenizer, work)
-        progress = Tokeniser(sources, settings, tokenizer, work).run()
+        progress = CorpusTokenizer(sources, settings, tokenizer, work).run()
         with new_folder(work / "finished") as finished:
             shutil.copytree(work / "tokenizer", finished, dirs_exist_ok=True)
             _write_corpus(sources, settings, tokenizer, progress, work, finished)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import count
@@ -11,16 +12,24 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import numpy as np
 import xxhash
 
-from multicourse.console import say
+from multicourse.console import say, warn
 from multicourse.errors import InputError
-from multicourse.io.atomic import locked, removed_if_empty, unused_run_path
+from multicourse.io.atomic import DamagedFileError, locked, removed_if_empty, unused_run_path
 from multicourse.models.tokenization import load_tokenizer, tokenizer_fingerprint
-from multicourse.pretrain.corpus.build import build
-from multicourse.pretrain.corpus.cache import cached
-from multicourse.pretrain.corpus.report import figures, report
+from multicourse.pretrain.corpus.build import build, text_key, tokenizer_key
+from multicourse.pretrain.corpus.readers import counted, omissions_of
 from multicourse.pretrain.corpus.settings import TRAIN, CorpusSettings, PrepareSettings
 from multicourse.pretrain.corpus.sources import MANIFEST, WORK_FOLDER, RawSource, check_weights, find_sources
-from multicourse.pretrain.corpus.store import Corpus, Manifest, Prepared, Source, open_prepared
+from multicourse.pretrain.corpus.store import (
+    SIDES,
+    Corpus,
+    Manifest,
+    Prepared,
+    ReadingTally,
+    Source,
+    SourceEntry,
+    open_prepared,
+)
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -143,3 +152,99 @@ def _check_out(out: Path, overwrite: bool) -> None:
         raise InputError(f"--out {out} is a file. Name a folder.")
     elif out.is_dir() and not (out / WORK_FOLDER).is_dir() and any(path.name != LOCK for path in out.iterdir()):
         raise InputError(f"--out {out} holds other files, which are never overwritten. Choose a new or empty folder.")
+
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+
+def cache_folder() -> Path:
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "multicourse"
+    return Path(os.environ.get("MULTICOURSE_CACHE") or usual).expanduser()
+
+
+def cached(sources: Sequence[RawSource], settings: CorpusSettings, tokenizer: PreTrainedTokenizerBase | None) -> Path:
+    """The folder that holds these sources prepared. The first process to ask makes it, and the others wait."""
+    root, prefix = cache_folder(), f"corpus-{text_key(sources, settings)}"
+    folder = root / f"{prefix}-{tokenizer_key(settings, tokenizer)}"
+    if tokenizer is not None:  # a resumed run brings the tokenizer that its first start trained
+        fingerprint = tokenizer_fingerprint(tokenizer)
+        for other in sorted(root.glob(f"{prefix}-*")):
+            if (manifest := _whole_manifest(other)) and manifest.tokenizer_fingerprint == fingerprint:
+                return other
+    if _whole_manifest(folder):
+        return folder
+    try:
+        root.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"Cannot make {root}: {error.strerror}. Set MULTICOURSE_CACHE to another folder.") from error
+    with locked(root / f".{folder.name}.lock", lambda: say("Waiting for another process to prepare the corpus.")):
+        if not _whole_manifest(folder):
+            if (folder / MANIFEST).exists():
+                warn(f"The cached corpus in {folder} is damaged.")
+            say(f"Preparing the corpus in {folder}.")
+            with removed_if_empty(folder):
+                build(sources, settings, tokenizer, folder)
+    return folder
+
+
+def _whole_manifest(folder: Path) -> Manifest | None:
+    try:
+        return open_prepared(folder).manifest
+    except DamagedFileError:
+        return None
+
+
+MOST_UNKNOWN = 0.01
+MOST_TOKENS_PER_WORD = 3.0
+SOURCES_NAMED = 3
+
+
+def figures(manifest: Manifest, only: SourceEntry | None = None) -> dict[str, Any]:
+    sources = [only] if only else manifest.sources
+    whole_documents = ["train"] if manifest.cuts_documents else SIDES
+    tokens = sum(sum(source.tokens.values()) for source in sources)
+    return {
+        "documents": sum(source.documents[side] for source in sources for side in whole_documents),
+        "tokens": tokens,
+        "held_out_documents": sum(source.documents["held_out"] for source in sources),
+        "held_out_tokens": sum(source.tokens["held_out"] for source in sources),
+        "tokens_per_word": tokens / max(sum(source.words for source in sources), 1),
+        "unknown_rate": sum(source.unknown for source in sources) / tokens,
+        "skipped": sum(source.tally.bad_lines for source in sources),
+    }
+
+
+def report(manifest: Manifest) -> None:
+    total = figures(manifest)
+    tally = sum((source.tally for source in manifest.sources), ReadingTally())
+    if tally.layouts:
+        layouts = (f"{layout} ({files:,} files)" if files > 1 else layout for layout, files in tally.layouts.items())
+        say(f"Read as {', '.join(layouts)}.")
+    say(
+        f"{'Demo corpus' if manifest.is_demo else 'Corpus'}: {counted(total['documents'], 'document')}, "
+        f"{total['tokens']:,} tokens ({total['held_out_tokens']:,} held out), "
+        f"{total['tokens_per_word']:.2f} tokens per word, {total['unknown_rate']:.2%} unknown."
+    )
+    for omission in omissions_of(tally):
+        warn(omission)
+    if manifest.cuts_documents:
+        warn(
+            "No whole document can be spared, so the end of each source's longest is held out. To split by document, "
+            "pass --document paragraph, or give many files as one folder or one quoted glob."
+        )
+    misfits = [misfit for source in manifest.sources if (misfit := _misfit(manifest, source))]
+    for misfit in misfits[:SOURCES_NAMED]:
+        warn(f"{misfit} Choose one made for this language, or pass --tokenizer train with a larger --vocab-size.")
+    if len(misfits) > SOURCES_NAMED:
+        warn(f"It suits {counted(len(misfits) - SOURCES_NAMED, 'other source')} badly too.")
+
+
+def _misfit(manifest: Manifest, source: SourceEntry) -> str | None:
+    fit = figures(manifest, source)
+    if fit["unknown_rate"] <= MOST_UNKNOWN and fit["tokens_per_word"] <= MOST_TOKENS_PER_WORD:
+        return None
+    return (
+        f"The tokenizer suits {source.name} badly: {fit['tokens_per_word']:.1f} tokens per word, "
+        f"{fit['unknown_rate']:.1%} unknown."
+    )

@@ -1,15 +1,15 @@
 """Reading any input as a stream of documents, and keeping count of what was not read."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from typing import Any
 
-from multicourse.errors import InputError
-from multicourse.io.records import MissingColumnError, Record
+from multicourse.errors import InputError, MulticourseError, first_line
+from multicourse.io.hub import load_splits
+from multicourse.io.records import MissingColumnError, Record, column_names
 from multicourse.io.tables import records, table_kind
 from multicourse.io.text import BadLineError, InputFile, NotTextError, open_input
 from multicourse.pretrain.corpus.demo import demo_documents
-from multicourse.pretrain.corpus.hub import open_data_set
 from multicourse.pretrain.corpus.plaintext import END, Parts, is_wikitext, text_parts, wikitext_parts
 from multicourse.pretrain.corpus.settings import CorpusSettings
 from multicourse.pretrain.corpus.sources import DataSet, Demo, File, Input
@@ -111,3 +111,76 @@ def _whole(documents: Iterable[str]) -> Parts:
     for document in documents:
         yield document
         yield END
+
+
+def no_text_error(source: str, tally: ReadingTally) -> InputError:
+    return InputError(" ".join([f"--corpus {source} holds no text.", *omissions_of(tally)]))
+
+
+def omissions_of(tally: ReadingTally) -> list[str]:
+    omissions = []
+    if tally.bad_lines:
+        omissions.append(f"Skipped {counted(tally.bad_lines, 'bad line')}: {' '.join(tally.first_bad_lines)}")
+    if tally.empty_rows:
+        omissions.append(f"Found no text in {counted(tally.empty_rows, 'row')}.")
+    if tally.other_files:
+        more = ", ..." if tally.other_files > len(tally.first_other_files) else "."
+        omissions.append(
+            f"Left out {counted(tally.other_files, 'file')} (hidden, about the data, or not text): "
+            f"{', '.join(tally.first_other_files)}{more}"
+        )
+    return omissions
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+ROWS_AT_ONCE = 128
+
+
+def open_data_set(
+    data_set: DataSet, columns: Sequence[str], *, streaming: bool
+) -> tuple[str, int | None, Iterator[Record]]:
+    """The split that was chosen, its number of rows if that is known, and the rows."""
+    try:
+        split, rows = _load(data_set, streaming)
+    except InputError:
+        raise
+    except Exception as error:  # datasets raises many kinds, its own and those of its HTTP and Arrow libraries
+        reason = first_line(error.__cause__ or error)
+        if data_set.files:
+            raise InputError(f"Cannot load the data set in {data_set.name}: {reason}") from error
+        raise InputError(
+            f"--corpus {data_set.name}: no such file or folder, and loading it from the hub failed: {reason}"
+        ) from error
+    return split, len(rows) if hasattr(rows, "__len__") else None, _records(data_set, rows, columns)
+
+
+def _load(data_set: DataSet, streaming: bool) -> tuple[str, Any]:
+    splits = load_splits(data_set.name, data_set.config, "--corpus", streaming=streaming, lone=data_set.split or "only")
+    split = data_set.split or ("train" if len(splits) > 1 else str(next(iter(splits))))
+    if split not in splits:
+        raise InputError(
+            f"{data_set.name} has no {split} split, only {', '.join(map(str, splits))}. "
+            f"Choose one with --corpus {data_set.name}:{data_set.config or ''}:SPLIT."
+        )
+    return split, splits[split]
+
+
+def _records(data_set: DataSet, rows: Any, columns: Sequence[str]) -> Iterator[Record]:
+    if rows.column_names:  # a stream may not know them until its first row
+        rows = rows.select_columns(list(column_names(columns, rows.column_names, data_set.name).values()))
+    row = 0
+    try:
+        for batch in rows.iter(ROWS_AT_ONCE):
+            names = column_names(columns, list(batch), data_set.name)
+            for values in zip(*(batch[own] for own in names.values()), strict=True):
+                row += 1
+                yield Record(row, dict(zip(names, values, strict=True)))
+    except InputError:
+        raise
+    except Exception as error:
+        message = f"Cannot read {data_set.name} after row {row}: {first_line(error)}"
+        # A broken connection is not bad input, and so the work done is kept.
+        raise (InputError(message) if data_set.files else MulticourseError(f"{message} Run again.")) from error

@@ -13,7 +13,7 @@ import xxhash
 
 from multicourse.errors import InputError
 from multicourse.pretrain.corpus.store import INT64
-from multicourse.pretrain.corpus.tokenising import LOG_ENDS, LOG_TOKENS, Progress
+from multicourse.pretrain.corpus.tokenizing import LOG_ENDS, LOG_TOKENS, Progress
 
 DEFAULT_SHARE = 0.01
 FEWEST_TOKENS, MOST_TOKENS = 25_000, 5_000_000  # held out by default

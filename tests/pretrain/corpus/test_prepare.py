@@ -14,7 +14,7 @@ from transformers import AutoTokenizer
 
 from multicourse.errors import InputError
 from multicourse.models.tokenization import load_tokenizer
-from multicourse.pretrain.corpus import tokenising
+from multicourse.pretrain.corpus import tokenizing as tokenizing
 from multicourse.pretrain.corpus.prepare import LOCK
 from multicourse.pretrain.corpus.settings import CorpusSettings
 from tests.pretrain.corpus.prose import (
@@ -30,10 +30,10 @@ from tests.pretrain.corpus.prose import (
 
 KILLED_RUN = """
 import os, sys
-from multicourse.pretrain.corpus import tokenising
+from multicourse.pretrain.corpus import tokenizing
 from multicourse.pretrain.corpus.prepare import PrepareSettings, prepare_corpus
 
-tokenising.BATCH_CHARACTERS, tokenising.PIECE_LENGTH, tokenising.SECONDS_BETWEEN_SAVES = 3000, 200, 0
+tokenizing.BATCH_CHARACTERS, tokenizing.PIECE_LENGTH, tokenizing.SECONDS_BETWEEN_SAVES = 3000, 200, 0
 syncs_left, real_sync = int(sys.argv[1]), os.fsync
 
 def sync(descriptor):
@@ -53,8 +53,8 @@ print(open_corpus(CorpusSettings(corpus=sys.argv[1])).fingerprint)
 
 @pytest.mark.parametrize("kind", ["wordpiece", "bpe", "unigram"])
 def test_the_stored_tokens_are_the_stock_tokenizer_s(tmp_path, monkeypatch, kind):
-    monkeypatch.setattr(tokenising, "BATCH_CHARACTERS", 1000)
-    monkeypatch.setattr(tokenising, "PIECE_LENGTH", 300)
+    monkeypatch.setattr(tokenizing, "BATCH_CHARACTERS", 1000)
+    monkeypatch.setattr(tokenizing, "PIECE_LENGTH", 300)
     lines = [*sentences(200), " ".join(sentences(100, 1))]
     result = prepare(write_lines(tmp_path / "a.txt", lines), tmp_path / "out", tokenizer_kind=kind, vocab_size=300)
     expected = AutoTokenizer.from_pretrained(tmp_path / "out")(lines, add_special_tokens=False).input_ids
@@ -220,9 +220,9 @@ def test_damage_and_newer_formats_are_found_on_opening(tmp_path, text):
 def test_memory_does_not_grow_with_one_huge_line(tmp_path, vocabulary, monkeypatch):
     monkeypatch.setattr("multicourse.io.text.FRAGMENT_CHARACTERS", 1 << 14)
     monkeypatch.setattr("multicourse.pretrain.corpus.split.BLOCK_BYTES", 1 << 14)
-    monkeypatch.setattr(tokenising, "PIECE_LENGTH", 1 << 12)
-    monkeypatch.setattr(tokenising, "BATCH_CHARACTERS", 1 << 13)
-    monkeypatch.setattr(tokenising, "MOST_WORKERS", 2)
+    monkeypatch.setattr(tokenizing, "PIECE_LENGTH", 1 << 12)
+    monkeypatch.setattr(tokenizing, "BATCH_CHARACTERS", 1 << 13)
+    monkeypatch.setattr(tokenizing, "MOST_WORKERS", 2)
     path = write_lines(tmp_path / "line", [f"the {'x' * 120} " * 100_000])
     load_tokenizer(str(vocabulary))
     tracemalloc.start()

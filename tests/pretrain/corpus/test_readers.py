@@ -13,7 +13,7 @@ from pyarrow import parquet
 from multicourse.errors import InputError
 from multicourse.io import text as textfiles
 from multicourse.pretrain.corpus.demo import demo_documents
-from multicourse.pretrain.corpus.pieces import pieces
+from multicourse.pretrain.corpus.plaintext import pieces
 from multicourse.pretrain.corpus.readers import Reader
 from multicourse.pretrain.corpus.settings import CorpusSettings
 from multicourse.pretrain.corpus.sources import DataSet, find_sources

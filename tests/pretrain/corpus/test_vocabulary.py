@@ -9,11 +9,10 @@ from transformers import AutoConfig, AutoModel, AutoTokenizer
 
 from multicourse.errors import InputError
 from multicourse.models.tokenization import load_tokenizer, text_encoder, tokenizer_fingerprint
-from multicourse.pretrain.corpus.pieces import keeps_tokens, pieces
-from multicourse.pretrain.corpus.sample import PIECE_OVERHEAD, lowest_hashes
+from multicourse.pretrain.corpus.plaintext import keeps_tokens, pieces
 from multicourse.pretrain.corpus.settings import CorpusSettings
-from multicourse.pretrain.corpus.tokenising import count_words
-from multicourse.pretrain.corpus.vocabulary import train_tokenizer
+from multicourse.pretrain.corpus.tokenizing import count_words
+from multicourse.pretrain.corpus.vocabulary import PIECE_OVERHEAD, lowest_hashes, train_tokenizer
 from tests.pretrain.corpus.prose import WORDS, sentences
 
 MARKED = ["Über", "café", "किताब", "がぎぐ", "한국어", "น้ำ"]

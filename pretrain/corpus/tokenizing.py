@@ -17,9 +17,8 @@ import numpy as np
 from multicourse.console import duration, progress_bar, say
 from multicourse.io.atomic import DamagedFileError, read_versioned_json, write_json
 from multicourse.models.tokenization import text_encoder
-from multicourse.pretrain.corpus.pieces import Piece, keeps_tokens, pieces
-from multicourse.pretrain.corpus.readers import Reader
-from multicourse.pretrain.corpus.report import no_text_error
+from multicourse.pretrain.corpus.plaintext import Piece, keeps_tokens, pieces
+from multicourse.pretrain.corpus.readers import Reader, no_text_error
 from multicourse.pretrain.corpus.settings import CorpusSettings
 from multicourse.pretrain.corpus.sources import RawSource, size_of
 from multicourse.pretrain.corpus.store import FORMAT, INT64, ReadingTally, token_type
@@ -70,7 +69,7 @@ class Encoded(NamedTuple):
     unknown: int
 
 
-class Tokeniser:
+class CorpusTokenizer:
     def __init__(
         self, sources: Sequence[RawSource], settings: CorpusSettings, tokenizer: PreTrainedTokenizerBase, work: Path
     ) -> None:
