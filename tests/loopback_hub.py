@@ -47,7 +47,7 @@ class Handler(BaseHTTPRequestHandler):
         about = {"id": NAME, "sha": commit_of(folder), "siblings": siblings}
         return self.reply(200, json.dumps(files if kind in ("tree", "paths-info") else about).encode(), headers)
 
-    do_GET = do_HEAD = do_POST = answer  # noqa: N815
+    do_GET = do_HEAD = do_POST = answer
 
     def reply(self, status, content, headers):
         self.send_response(status)

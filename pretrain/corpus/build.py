@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import json
+import re
 import shutil
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import asdict
 from itertools import pairwise
 from pathlib import Path
@@ -17,9 +18,10 @@ import xxhash
 from multicourse.console import say
 from multicourse.errors import InputError
 from multicourse.io.atomic import checksum, new_folder, sync
+from multicourse.io.writers import naming_write_errors
 from multicourse.models.tokenization import load_tokenizer, tokenizer_fingerprint
 from multicourse.pretrain.corpus.settings import TOKENIZER_RECIPE, CorpusSettings
-from multicourse.pretrain.corpus.sources import MANIFEST, WORK_FOLDER, Demo, File, Input, RawSource
+from multicourse.pretrain.corpus.sources import CORPUS_FILES, MANIFEST, WORK_FOLDER, Demo, File, Input, RawSource
 from multicourse.pretrain.corpus.split import Split, blocks
 from multicourse.pretrain.corpus.store import (
     FORMAT,
@@ -37,12 +39,14 @@ from multicourse.pretrain.corpus.vocabulary import sample_text, train_tokenizer
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-READING_OPTIONS = {"document", "text_field", "encoding", "skip_bad_lines", "held_out_share"}
+READING_OPTIONS = {"document", "text_field", "encoding", "skip_bad_lines", "max_tokens", "held_out_share"}
 TRAINING_OPTIONS = TOKENIZER_RECIPE | {"streaming"}
+WORK_NAME = re.compile(r"[0-9a-f]{16}-[0-9a-f]{16}")  # the keys of the text and of the tokenizer
+FINISHED = "finished"
 
 
 def text_key(sources: Sequence[RawSource], settings: CorpusSettings) -> str:
-    """Changes when a file does, or an option that decides how files are read."""
+    """Changes when a file or a pinned data set does, or an option that decides how they are read."""
     inputs = [list(map(_identity, source.inputs)) for source in sources]
     return _digest([FORMAT, inputs, settings.model_dump(include=READING_OPTIONS)])
 
@@ -57,28 +61,40 @@ def build(
     sources: Sequence[RawSource], settings: CorpusSettings, tokenizer: PreTrainedTokenizerBase | None, folder: Path
 ) -> None:
     """Train a tokenizer unless given one. The caller holds a lock on `folder`, where an older corpus may be."""
-    root = folder / WORK_FOLDER
-    work = root / f"{text_key(sources, settings)}-{tokenizer_key(settings, tokenizer)}"
-    work.mkdir(parents=True, exist_ok=True)
-    for stale in [path for path in root.iterdir() if path.is_dir() and path != work]:
-        shutil.rmtree(stale)
-    try:
-        tokenizer = _settle_tokenizer(sources, settings, tokenizer, work)
-        progress = CorpusTokenizer(sources, settings, tokenizer, work).run()
-        with new_folder(work / "finished") as finished:
-            shutil.copytree(work / "tokenizer", finished, dirs_exist_ok=True)
-            _write_corpus(sources, settings, tokenizer, progress, work, finished)
-    except InputError:  # anything else, such as a full disk, leaves the work to be resumed
-        shutil.rmtree(root, ignore_errors=True)
-        raise
-    (folder / MANIFEST).unlink(missing_ok=True)
-    for file in sorted((work / "finished").iterdir(), key=lambda file: file.name == MANIFEST):
-        file.replace(folder / file.name)
-    sync(folder)
-    shutil.rmtree(root, ignore_errors=True)
+    work = folder / WORK_FOLDER / f"{text_key(sources, settings)}-{tokenizer_key(settings, tokenizer)}"
+    with naming_write_errors(folder, "The work so far is kept, and the same command resumes it."):
+        work.mkdir(parents=True, exist_ok=True)
+        _remove_work(folder, keep=work)
+        try:
+            tokenizer = _saved_tokenizer(sources, settings, tokenizer, work)
+            progress = CorpusTokenizer(sources, settings, tokenizer, work).run()
+            with new_folder(work / FINISHED) as finished:
+                shutil.copytree(work / "tokenizer", finished, dirs_exist_ok=True)
+                _write_corpus(sources, settings, tokenizer, progress, work, finished)
+        except InputError:
+            _remove_work(folder)
+            raise
+        (folder / MANIFEST).unlink(missing_ok=True)
+        for name in CORPUS_FILES:
+            (work / FINISHED / name).replace(folder / name)
+        sync(folder)
+    _remove_work(folder)
 
 
-def _settle_tokenizer(
+def work_folders(folder: Path) -> list[Path]:
+    """What unfinished runs of `build` have left."""
+    return [path for path in folder.glob(f"{WORK_FOLDER}/*") if WORK_NAME.fullmatch(path.name)]
+
+
+def _remove_work(folder: Path, keep: Path | None = None) -> None:
+    for work in work_folders(folder):
+        if work != keep:
+            shutil.rmtree(work, ignore_errors=True)
+    with suppress(OSError):
+        (folder / WORK_FOLDER).rmdir()
+
+
+def _saved_tokenizer(
     sources: Sequence[RawSource], settings: CorpusSettings, tokenizer: PreTrainedTokenizerBase | None, work: Path
 ) -> PreTrainedTokenizerBase:
     """Save the tokenizer before any token, so that a resumed run goes on with the same one."""
@@ -131,7 +147,7 @@ def _write_corpus(
                     tokens={side: writer.tokens for side, writer in zip(SIDES, writers, strict=True)},
                     words=done.words,
                     unknown=done.unknown,
-                    tally=done.tally + left_out,
+                    tally=done.position.tally + left_out,
                 )
             )
     (out / TOKEN_COUNTS).write_bytes(counts.data)
@@ -169,7 +185,7 @@ class _SideWriter:
 
 
 def _identity(origin: Input) -> Any:
-    return (str(origin.path.absolute()), origin.size, origin.modified) if isinstance(origin, File) else asdict(origin)
+    return (str(origin.path.absolute()), origin.size, origin.times) if isinstance(origin, File) else asdict(origin)
 
 
 def _digest(content: Any) -> str:

@@ -1,6 +1,7 @@
-"""Finding the documents in plain text: lines, paragraphs, books, wikiextractor shards and WikiText.
+"""Finding the documents in plain text, and cutting them into pieces of bounded size for the tokenizer.
 
-Each reader yields a document's text in parts, and then END. No document is ever held whole.
+The layouts are lines, paragraphs, books, wikiextractor shards and WikiText. Each reader yields a document's text in
+parts, and then END, so that no document is ever held whole.
 """
 
 import re
@@ -23,6 +24,14 @@ SENTENCE_END = re.compile(r"""[.!?。！？।؟…]["'”’»)\]]*$""")  # noq
 WRAP_WIDTHS = range(40, 133)
 LONGEST_HEADING = 500
 LINES_PER_STRAY_BLANK = 200
+
+SLACK = 8  # how many times its usual length a piece may grow while it waits for a space
+CONTEXT = 128  # characters on each side of a cut that are tokenized to try it
+TRIES = 16
+# In order of preference: before a lone space, before any blank, after punctuation, anywhere.
+PLACES = [re.compile(pattern, re.DOTALL) for pattern in (r"(?<=\S) (?=\S)", r"(?<=\S)\s", r"(?<=\W)\w", r".")]
+
+CutTest = Callable[[str, str], bool]
 
 
 def text_parts(file: InputFile, unit: DocumentUnit, on_bad_line: BadLineHandler) -> tuple[str, Parts]:
@@ -121,22 +130,13 @@ def _has_paragraphs(lines: Sequence[str]) -> bool:
     return blocks > 1 and blocks * LINES_PER_STRAY_BLANK > len(lines)
 
 
-SLACK = 8  # how many times its usual length a piece may grow while it waits for a space
-CONTEXT = 128  # characters on each side of a cut that are tokenised to try it
-TRIES = 16
-# In order of preference: before a lone space, before any blank, after punctuation, anywhere.
-PLACES = [re.compile(pattern, re.DOTALL) for pattern in (r"(?<=\S) (?=\S)", r"(?<=\S)\s", r"(?<=\W)\w", r".")]
-
-CutTest = Callable[[str, str], bool]
-
-
 class Piece(NamedTuple):
     text: str
     ends_document: bool
 
 
 def keeps_tokens(encoder: Tokenizer) -> CutTest:
-    """Asking the tokenizer itself works for every kind, whatever it does with spaces."""
+    """A test of whether a cut changes no token. Asking the tokenizer itself works for every kind of tokenizer."""
 
     def ids(text: str) -> list[int]:
         return encoder.encode(text, add_special_tokens=False).ids

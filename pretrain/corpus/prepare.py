@@ -1,4 +1,4 @@
-"""Preparing a corpus, and opening one for training."""
+"""Preparing a corpus into a folder or the cache, opening one for training, and reporting on it."""
 
 from __future__ import annotations
 
@@ -14,12 +14,22 @@ import xxhash
 
 from multicourse.console import say, warn
 from multicourse.errors import InputError
-from multicourse.io.atomic import DamagedFileError, locked, removed_if_empty, unused_run_path
+from multicourse.io.atomic import DamagedFileError, checksum, locked, removed_if_empty, unused_run_path
 from multicourse.models.tokenization import load_tokenizer, tokenizer_fingerprint
-from multicourse.pretrain.corpus.build import build, text_key, tokenizer_key
+from multicourse.pretrain.corpus.build import FINISHED, build, text_key, tokenizer_key, work_folders
 from multicourse.pretrain.corpus.readers import counted, omissions_of
 from multicourse.pretrain.corpus.settings import TRAIN, CorpusSettings, PrepareSettings
-from multicourse.pretrain.corpus.sources import MANIFEST, WORK_FOLDER, RawSource, check_weights, find_sources
+from multicourse.pretrain.corpus.sources import (
+    CORPUS_FILES,
+    LOCK,
+    MANIFEST,
+    WORK_FOLDER,
+    File,
+    RawSource,
+    check_weights,
+    find_sources,
+    pinned,
+)
 from multicourse.pretrain.corpus.store import (
     SIDES,
     Corpus,
@@ -34,7 +44,9 @@ from multicourse.pretrain.corpus.store import (
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-LOCK = ".preparing.lock"
+MOST_UNKNOWN = 0.01
+MOST_TOKENS_PER_WORD = 3.0
+SOURCES_NAMED = 3
 
 
 def prepare_corpus(settings: PrepareSettings) -> dict[str, Any]:
@@ -46,6 +58,7 @@ def prepare_corpus(settings: PrepareSettings) -> dict[str, Any]:
         raise InputError(f"--corpus {prepared} is already prepared. Pass it to `multicourse pretrain` as it is.")
     out = Path(settings.out).expanduser() if settings.out else unused_run_path("corpus")
     _check_out(out, settings.overwrite)
+    _protect_inputs(out, sources, settings)
     tokenizer = _named_tokenizer(settings)
 
     def refuse_to_share() -> NoReturn:
@@ -53,7 +66,7 @@ def prepare_corpus(settings: PrepareSettings) -> dict[str, Any]:
 
     with removed_if_empty(out), locked(out / LOCK, refuse_to_share):
         _check_out(out, settings.overwrite)
-        build(sources, settings, tokenizer, out)
+        build(pinned(sources), settings, tokenizer, out)
     manifest = Manifest.read(out)
     report(manifest)
     say(f"Train on it with: multicourse pretrain --corpus {out}")
@@ -72,9 +85,11 @@ def open_corpus(settings: CorpusSettings, *, tokenizer: PreTrainedTokenizerBase 
     Every rank may call this at once, with no process group: one prepares, and the others wait as long as it takes.
     """
     found = find_sources(settings)
-    raw = [source for source in found if isinstance(source, RawSource)]
+    raw = pinned([source for source in found if isinstance(source, RawSource)])
     given = {folder: open_prepared(folder) for folder in found if isinstance(folder, Path)}
     check_weights(settings, sum(len(given[item].sources) if isinstance(item, Path) else 1 for item in found))
+    for prepared in given.values():
+        _check_max_tokens(prepared, settings)
     tokenizer = _common_tokenizer(settings, tokenizer, list(given.values()))
     made = [open_prepared(cached(raw, settings.model_copy(update={"corpus_weights": []}), tokenizer))] if raw else []
     tokenizer = tokenizer or load_tokenizer(str(made[0].folder))
@@ -97,15 +112,41 @@ def open_corpus(settings: CorpusSettings, *, tokenizer: PreTrainedTokenizerBase 
         fingerprint=xxhash.xxh3_128_hexdigest(" ".join([folders[0].manifest.tokenizer_fingerprint, *digests]).encode()),
         token_counts=np.sum([prepared.token_counts for prepared in folders], axis=0),
         is_demo=all(prepared.manifest.is_demo for prepared in folders),
+        stamp=_stamp(found, raw, settings),
     )
 
 
+def corpus_has_changed(
+    settings: CorpusSettings, tokenizer: PreTrainedTokenizerBase, fingerprint: str, stamp: str | None
+) -> bool:
+    """Whether the corpus now has other tokens than the `Corpus` that had this tokenizer, fingerprint and stamp.
+
+    No text is read unless a file was touched. A corpus that is gone has not changed.
+    """
+    try:
+        found = find_sources(settings)
+    except InputError:
+        return False
+    raw = pinned([source for source in found if isinstance(source, RawSource)])
+    if stamp == _stamp(found, raw, settings):
+        return False
+    prepared = [Manifest.read(folder) for folder in found if isinstance(folder, Path)]
+    if any(manifest.tokenizer_fingerprint != tokenizer_fingerprint(tokenizer) for manifest in prepared):
+        return True
+    return open_corpus(settings, tokenizer=tokenizer).fingerprint != fingerprint
+
+
+def _stamp(found: Sequence[RawSource | Path], raw: Sequence[RawSource], settings: CorpusSettings) -> str:
+    manifests = [checksum(folder / MANIFEST) for folder in found if isinstance(folder, Path)]
+    return xxhash.xxh3_64_hexdigest(" ".join([text_key(raw, settings), *manifests]).encode())
+
+
 def known_tokenizer(
-    settings: CorpusSettings, of_model: PreTrainedTokenizerBase | None
+    settings: CorpusSettings, model_tokenizer: PreTrainedTokenizerBase | None
 ) -> PreTrainedTokenizerBase | None:
     """What `open_corpus` would use, without reading any text. None if one is to be trained."""
     folders = [open_prepared(item) for item in find_sources(settings) if isinstance(item, Path)]
-    return _common_tokenizer(settings, of_model, folders)
+    return _common_tokenizer(settings, model_tokenizer, folders)
 
 
 def _named_tokenizer(settings: CorpusSettings) -> PreTrainedTokenizerBase | None:
@@ -113,12 +154,12 @@ def _named_tokenizer(settings: CorpusSettings) -> PreTrainedTokenizerBase | None
 
 
 def _common_tokenizer(
-    settings: CorpusSettings, of_model: PreTrainedTokenizerBase | None, folders: Sequence[Prepared]
+    settings: CorpusSettings, model_tokenizer: PreTrainedTokenizerBase | None, folders: Sequence[Prepared]
 ) -> PreTrainedTokenizerBase | None:
     """The tokenizer that the model, --tokenizer and the prepared folders agree on. None if one is to be trained."""
-    if folders and settings.tokenizer == TRAIN and of_model is None:
+    if folders and settings.tokenizer == TRAIN and model_tokenizer is None:
         raise InputError(f"{folders[0].folder} is prepared with its own tokenizer. Leave out --tokenizer train.")
-    claims = [("the model", of_model), (f"--tokenizer {settings.tokenizer}", _named_tokenizer(settings))]
+    claims = [("the model", model_tokenizer), (f"--tokenizer {settings.tokenizer}", _named_tokenizer(settings))]
     claims += [(f"the corpus {prepared.folder}", load_tokenizer(str(prepared.folder))) for prepared in folders]
     claims = [(owner, tokenizer) for owner, tokenizer in claims if tokenizer is not None]
     if not claims:
@@ -144,18 +185,41 @@ def _weighted(sources: list[Source], settings: CorpusSettings, folders: int) -> 
     return sources
 
 
+def _check_max_tokens(prepared: Prepared, settings: CorpusSettings) -> None:
+    largest = max(sum(source.tokens.values()) for source in prepared.manifest.sources)
+    if settings.max_tokens and largest > settings.max_tokens:
+        raise InputError(f"--max-tokens cuts raw text, and {prepared.folder} is already prepared. Leave it out.")
+
+
 def _check_out(out: Path, overwrite: bool) -> None:
-    if (out / MANIFEST).exists():
+    """Only a corpus of ours is ever replaced. Other files may stand beside one, or beside unfinished work."""
+    if out.is_file():
+        raise InputError(f"--out {out} is a file. Name a folder.")
+    names = {path.name for path in out.glob("*")} - {LOCK, WORK_FOLDER}
+    if _has_our_manifest(out):
         if not overwrite:
             raise InputError(f"{out} already holds a prepared corpus. Pass --overwrite, or choose another --out.")
-    elif out.is_file():
-        raise InputError(f"--out {out} is a file. Name a folder.")
-    elif out.is_dir() and not (out / WORK_FOLDER).is_dir() and any(path.name != LOCK for path in out.iterdir()):
+        return
+    work = work_folders(out)
+    was_moving_files_in = any((folder / FINISHED).is_dir() for folder in work)
+    if names and not (was_moving_files_in or (work and names.isdisjoint(CORPUS_FILES))):
         raise InputError(f"--out {out} holds other files, which are never overwritten. Choose a new or empty folder.")
 
 
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
+def _has_our_manifest(folder: Path) -> bool:
+    try:
+        Manifest.read(folder)
+    except DamagedFileError:
+        return False
+    return True
+
+
+def _protect_inputs(out: Path, sources: Sequence[RawSource], settings: CorpusSettings) -> None:
+    inputs = [origin.path for source in sources for origin in source.inputs if isinstance(origin, File)]
+    inputs += [Path(settings.tokenizer).expanduser()] if settings.tokenizer else []
+    replaced = {out.resolve(), *(out.resolve() / name for name in CORPUS_FILES)}
+    if clash := next((path for path in inputs if path.resolve() in replaced), None):
+        raise InputError(f"--out {out} would replace the input {clash}. Choose another --out.")
 
 
 def cache_folder() -> Path:
@@ -193,11 +257,6 @@ def _whole_manifest(folder: Path) -> Manifest | None:
         return open_prepared(folder).manifest
     except DamagedFileError:
         return None
-
-
-MOST_UNKNOWN = 0.01
-MOST_TOKENS_PER_WORD = 3.0
-SOURCES_NAMED = 3
 
 
 def figures(manifest: Manifest, only: SourceEntry | None = None) -> dict[str, Any]:

@@ -1,12 +1,13 @@
 """Reading any input as a stream of documents, and keeping count of what was not read."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any
 
-from multicourse.errors import InputError, MulticourseError, first_line
-from multicourse.io.hub import load_splits
-from multicourse.io.records import MissingColumnError, Record, column_names
+from multicourse.errors import InputError
+from multicourse.io.hub import HubDataSet, data_set_records
+from multicourse.io.records import MissingColumnError, Record
 from multicourse.io.tables import records, table_kind
 from multicourse.io.text import BadLineError, InputFile, NotTextError, open_input
 from multicourse.pretrain.corpus.demo import demo_documents
@@ -15,15 +16,28 @@ from multicourse.pretrain.corpus.settings import CorpusSettings
 from multicourse.pretrain.corpus.sources import DataSet, Demo, File, Input
 from multicourse.pretrain.corpus.store import ReadingTally
 
+ROWS_BETWEEN_POSITIONS = 1024
+
+
+@dataclass
+class StreamPosition:
+    """A place between two rows of a streamed data set, from which reading can resume."""
+
+    rows: int
+    state: dict[str, Any]  # the stream's `state_dict`
+    tally: ReadingTally
+
 
 class Reader:
-    """One pass over one input."""
+    """One pass over one input. A stream starts at `position`, and moves it on as it is read."""
 
-    def __init__(self, origin: Input, settings: CorpusSettings) -> None:
-        self.tally = ReadingTally()
+    def __init__(self, origin: Input, settings: CorpusSettings, position: StreamPosition | None = None) -> None:
+        self.position = position
+        self.tally = ReadingTally() + position.tally if position else ReadingTally()
         self.share_read = 0.0
         self._origin, self._settings = origin, settings
         self._fields = settings.text_field or ["text"]
+        self._rows_are_documents = True
 
     def parts(self) -> Parts:
         try:
@@ -61,22 +75,37 @@ class Reader:
         place = f"{file.path}, {'line' if kind in ('CSV', 'JSON') else 'row'}"
         return f"{kind} records", self._record_parts(records(file, kind, self._fields, self._on_bad_line), place)
 
-    def _data_set_parts(self, data_set: DataSet) -> Parts:
-        split, row_count, rows = open_data_set(data_set, self._fields, streaming=self._settings.streaming)
+    def _data_set_parts(self, origin: DataSet) -> Parts:
+        data_set = HubDataSet(origin.name, origin.config, "--corpus")
+        splits = data_set.splits()
+        split = origin.split or ("train" if len(splits) > 1 else splits[0])
+        if split not in splits:
+            raise InputError(
+                f"{origin.name} has no {split} split, only {', '.join(splits)}. "
+                f"Choose one with --corpus {origin.name}:{origin.config or ''}:SPLIT."
+            )
         self.tally.layouts[f"the {split} split of a data set"] = 1
+        rows = data_set.load(split, streaming=self._settings.streaming)
+        return self._record_parts(self._tracked_records(rows, origin.name), f"{origin.name}, row")
 
-        def watched() -> Iterator[Record]:
-            for record in rows:
-                self.share_read = record.line / row_count if row_count else 0.0
-                yield record
-
-        return self._record_parts(watched(), f"{data_set.name}, row")
+    def _tracked_records(self, rows: Any, name: str) -> Iterator[Record]:
+        if self.position:
+            rows.load_state_dict(self.position.state)
+        for record in data_set_records(
+            rows, name, self._fields, rows_before=self.position.rows if self.position else 0
+        ):
+            yield record
+            if hasattr(rows, "__len__"):
+                self.share_read = record.line / len(rows)
+            elif record.line % ROWS_BETWEEN_POSITIONS == 0 and self._rows_are_documents:
+                self.position = StreamPosition(record.line, rows.state_dict(), ReadingTally() + self.tally)
 
     def _record_parts(self, rows: Iterable[Record], place: str) -> Parts:
         texts = self._texts(rows, place)
-        first = list(islice(texts, 3))
+        first = [] if self.position else list(islice(texts, 3))
         # The hub's WikiText has a row for each line, and opens with a blank row, a title and another blank row.
         if [bool(text.strip()) for text in first] == [False, True, False] and is_wikitext(first):
+            self._rows_are_documents = False
             yield from wikitext_parts(f"{text}\n" for text in chain(first, texts))
             return
         for text in chain(first, texts):
@@ -118,6 +147,7 @@ def no_text_error(source: str, tally: ReadingTally) -> InputError:
 
 
 def omissions_of(tally: ReadingTally) -> list[str]:
+    """A sentence for each kind of thing that was not read."""
     omissions = []
     if tally.bad_lines:
         omissions.append(f"Skipped {counted(tally.bad_lines, 'bad line')}: {' '.join(tally.first_bad_lines)}")
@@ -134,53 +164,3 @@ def omissions_of(tally: ReadingTally) -> list[str]:
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-ROWS_AT_ONCE = 128
-
-
-def open_data_set(
-    data_set: DataSet, columns: Sequence[str], *, streaming: bool
-) -> tuple[str, int | None, Iterator[Record]]:
-    """The split that was chosen, its number of rows if that is known, and the rows."""
-    try:
-        split, rows = _load(data_set, streaming)
-    except InputError:
-        raise
-    except Exception as error:  # datasets raises many kinds, its own and those of its HTTP and Arrow libraries
-        reason = first_line(error.__cause__ or error)
-        if data_set.files:
-            raise InputError(f"Cannot load the data set in {data_set.name}: {reason}") from error
-        raise InputError(
-            f"--corpus {data_set.name}: no such file or folder, and loading it from the hub failed: {reason}"
-        ) from error
-    return split, len(rows) if hasattr(rows, "__len__") else None, _records(data_set, rows, columns)
-
-
-def _load(data_set: DataSet, streaming: bool) -> tuple[str, Any]:
-    splits = load_splits(data_set.name, data_set.config, "--corpus", streaming=streaming, lone=data_set.split or "only")
-    split = data_set.split or ("train" if len(splits) > 1 else str(next(iter(splits))))
-    if split not in splits:
-        raise InputError(
-            f"{data_set.name} has no {split} split, only {', '.join(map(str, splits))}. "
-            f"Choose one with --corpus {data_set.name}:{data_set.config or ''}:SPLIT."
-        )
-    return split, splits[split]
-
-
-def _records(data_set: DataSet, rows: Any, columns: Sequence[str]) -> Iterator[Record]:
-    if rows.column_names:  # a stream may not know them until its first row
-        rows = rows.select_columns(list(column_names(columns, rows.column_names, data_set.name).values()))
-    row = 0
-    try:
-        for batch in rows.iter(ROWS_AT_ONCE):
-            names = column_names(columns, list(batch), data_set.name)
-            for values in zip(*(batch[own] for own in names.values()), strict=True):
-                row += 1
-                yield Record(row, dict(zip(names, values, strict=True)))
-    except InputError:
-        raise
-    except Exception as error:
-        message = f"Cannot read {data_set.name} after row {row}: {first_line(error)}"
-        # A broken connection is not bad input, and so the work done is kept.
-        raise (InputError(message) if data_set.files else MulticourseError(f"{message} Run again.")) from error

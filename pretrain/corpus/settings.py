@@ -1,4 +1,4 @@
-"""The options that say what to read and how to tokenise it. Imports nothing heavy, so `--help` is quick."""
+"""The options that say what to read and how to tokenize it. Imports nothing heavy, so `--help` is quick."""
 
 from typing import Literal
 
@@ -16,8 +16,8 @@ class CorpusSettings(Settings):
     """The corpus and its tokenizer."""
 
     corpus: Several[Location] = Field(default=[])
-    """The sources of text: files, folders, quoted globs, hub data sets (NAME[:CONFIG[:SPLIT]]) or prepared corpora.
-    Without any, the demo corpus."""
+    """The sources of text: files, folders, quoted globs, hub data sets (NAME[@REVISION][:CONFIG[:SPLIT]]) or prepared
+    corpora. Without any, the demo corpus."""
     corpus_weights: CommaList[float] = Field(default=[])
     """Each source's share of the training sequences, such as 3,1. Without them, shares follow the sources' sizes."""
     document: DocumentUnit = "auto"
@@ -25,11 +25,13 @@ class CorpusSettings(Settings):
     text_field: CommaList[str] = Field(default=[])
     """The column or JSON key that holds the text. Several are joined, such as title,body. Without it, `text`."""
     encoding: Encoding | None = None
-    """The encoding of text files that are not UTF-8, UTF-16 or UTF-32, such as cp1252."""
+    """The encoding of text files that are not Unicode, such as cp1252."""
     skip_bad_lines: bool = False
     """Skip and count lines that cannot be read, where otherwise the first is an error."""
     streaming: bool = False
     """Read hub data sets as they arrive, without keeping a copy of their files."""
+    max_tokens: int | None = Field(default=None, ge=2)
+    """Read only this many tokens from the start of each source. With --streaming, the rest is never fetched."""
     held_out_share: float | None = Field(default=None, gt=0, le=0.2)
     """The share of tokens kept for evaluation. Without it 1%, raised for small corpora and lowered for huge ones."""
     tokenizer: Location | None = None

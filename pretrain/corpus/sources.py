@@ -1,19 +1,21 @@
 """From the items of --corpus to the files and data sets that they stand for. Imports nothing heavy."""
 
 import glob
-import re
 import sys
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from multicourse.errors import InputError, did_you_mean
-from multicourse.io.hub import could_be_on_hub, has_hub_layout
+from multicourse.io.hub import HubDataSet, could_be_on_hub, has_hub_layout
+from multicourse.io.text import ABOUT_THE_DATA
 from multicourse.pretrain.corpus.settings import CorpusSettings
 
 MANIFEST = "prepared.json"
-WORK_FOLDER = ".preparing"
-ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|copying|citation)(\.(md|txt|rst|cff))?|dataset_infos?\.json", re.I)
+WORK_FOLDER, LOCK = ".preparing", ".preparing.lock"
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
+ARRAY_FILES = ("train.tokens", "train.ends", "train.counts", "held_out.tokens", "held_out.ends")
+CORPUS_FILES = (*TOKENIZER_FILES, *ARRAY_FILES, MANIFEST)  # all that `prepare` leaves in a folder, in that order
 TOOL_FOLDERS = ("__MACOSX", "__pycache__")
 
 
@@ -26,7 +28,7 @@ class Demo:
 class File:
     path: Path
     size: int
-    modified: int
+    times: tuple[int, int]  # mtime, and ctime, which also moves when a tool puts mtime back
     named: bool  # by the user, and not merely found in a folder or by a glob
 
 
@@ -56,6 +58,17 @@ def find_sources(settings: CorpusSettings) -> list[RawSource | Path]:
     return sources
 
 
+def pinned(sources: Sequence[RawSource]) -> list[RawSource]:
+    """With each hub data set fixed at its present commit, so that a resumed run never splices two versions."""
+
+    def pin(origin: Input) -> Input:
+        if isinstance(origin, DataSet):
+            return replace(origin, name=HubDataSet(origin.name, origin.config, "--corpus").pinned)
+        return origin
+
+    return [replace(source, inputs=list(map(pin, source.inputs))) for source in sources]
+
+
 def check_weights(settings: CorpusSettings, sources: int) -> None:
     if len(settings.corpus_weights) not in (0, sources):
         raise InputError(
@@ -73,7 +86,7 @@ def _find(item: str) -> RawSource | Path:
     path = Path(item).expanduser()
     if path.is_file():
         return RawSource(item, [_file(path, named=True)])
-    if (path / MANIFEST).is_file():
+    if _is_prepared(path):
         return path
     if (path / WORK_FOLDER).is_dir():
         raise InputError(f"{item} is not fully prepared. Run the same `multicourse prepare` again to finish it.")
@@ -116,24 +129,27 @@ def _walk(path: Path, left_out: list[Path], above: tuple[Path, ...] = ()) -> Ite
     if not path.is_dir():
         if ABOUT_THE_DATA.fullmatch(path.name) or (path.exists() and not path.is_file()):
             left_out.append(path)
-        elif above or not _is_ours(path.parent):
+        elif not (path.name in CORPUS_FILES and _is_prepared(path.parent)):
             yield path
         return
-    if path.resolve() in above or _is_ours(path):
+    if path.resolve() in above:
         return
     try:
         children, above = sorted(path.iterdir()), (*above, path.resolve())
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
     for child in children:
+        if child.name in (WORK_FOLDER, LOCK):
+            continue
         if child.name.startswith(".") or child.name in TOOL_FOLDERS:
             left_out.append(child)
         else:
             yield from _walk(child, left_out, above)
 
 
-def _is_ours(folder: Path) -> bool:
-    return (folder / MANIFEST).is_file() or (folder / WORK_FOLDER).is_dir()
+def _is_prepared(folder: Path) -> bool:
+    """Also a damaged corpus, but not a folder in which another tool left a file of the manifest's name."""
+    return (folder / MANIFEST).is_file() and any((folder / name).exists() for name in ARRAY_FILES)
 
 
 def _file(path: Path, *, named: bool) -> File:
@@ -141,4 +157,4 @@ def _file(path: Path, *, named: bool) -> File:
         status = path.stat()
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
-    return File(path, status.st_size, status.st_mtime_ns, named)
+    return File(path, status.st_size, (status.st_mtime_ns, status.st_ctime_ns), named)

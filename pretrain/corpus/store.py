@@ -1,4 +1,4 @@
-"""A prepared corpus on disk: flat arrays of tokens, a tokenizer and a manifest. docs/corpus.md gives the format."""
+"""A prepared corpus on disk: flat arrays of tokens, a tokenizer and a manifest. docs/formats.md gives the format."""
 
 from __future__ import annotations
 
@@ -71,6 +71,7 @@ class Corpus:
     fingerprint: str
     token_counts: np.ndarray  # [vocabulary] how often each token occurs in the training documents
     is_demo: bool
+    stamp: str = ""  # of the sources' names, sizes and times. While it stays the same, so does `fingerprint`
 
 
 @dataclass
@@ -162,7 +163,7 @@ def _open_side(folder: Path, manifest: Manifest, side: str) -> list[Documents]:
     ends = _mapped(folder / f"{side}.ends", INT64, document_bounds[-1])
     file = OpenFile(folder / f"{side}.tokens")
     parts = zip(np.split(tokens, token_bounds[1:-1]), np.split(ends, document_bounds[1:-1]), token_bounds, strict=False)
-    return [Documents(own_tokens, own_ends, file, int(first)) for own_tokens, own_ends, first in parts]
+    return [Documents(source_tokens, source_ends, file, int(first)) for source_tokens, source_ends, first in parts]
 
 
 def _mapped(path: Path, dtype: np.dtype, length: int) -> np.ndarray:

@@ -1,7 +1,8 @@
-"""Tokenising sources on all cores into one log of tokens, which a later run can pick up after a kill."""
+"""Tokenizing sources on all cores into one log of tokens, which a later run can pick up after a kill."""
 
 from __future__ import annotations
 
+import math
 import os
 import time
 from collections import deque
@@ -13,12 +14,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 
 import numpy as np
+from pydantic import TypeAdapter
 
 from multicourse.console import duration, progress_bar, say
 from multicourse.io.atomic import DamagedFileError, read_versioned_json, write_json
 from multicourse.models.tokenization import text_encoder
 from multicourse.pretrain.corpus.plaintext import Piece, keeps_tokens, pieces
-from multicourse.pretrain.corpus.readers import Reader, no_text_error
+from multicourse.pretrain.corpus.readers import Reader, StreamPosition, no_text_error
 from multicourse.pretrain.corpus.settings import CorpusSettings
 from multicourse.pretrain.corpus.sources import RawSource, size_of
 from multicourse.pretrain.corpus.store import FORMAT, INT64, ReadingTally, token_type
@@ -42,12 +44,20 @@ WORDS_PER_CHARACTER = {
 
 
 @dataclass
+class ReadPosition:
+    """How far one source has been read."""
+
+    inputs: int = 0  # that are finished
+    tally: ReadingTally = field(default_factory=ReadingTally)  # of those
+    stream: StreamPosition | None = None  # in the next input, if that is a stream
+    pieces: int = 0  # of the next input, counted from `stream` or else from its start
+
+
+@dataclass
 class Progress:
     """How much of one source is in the log."""
 
-    inputs: int = 0  # that are finished; `tally` covers just those
-    pieces: int = 0  # of the next input
-    tally: ReadingTally = field(default_factory=ReadingTally)
+    position: ReadPosition = field(default_factory=ReadPosition)
     documents: int = 0
     tokens: int = 0
     last_end: int = 0
@@ -58,7 +68,8 @@ class Progress:
 class Batch(NamedTuple):
     source: int
     pieces: list[Piece]
-    position: tuple[int, int, ReadingTally]  # the inputs, pieces and tally of Progress once this batch is written
+    position: ReadPosition  # once this batch is written
+    tally: ReadingTally  # with what was read of the unfinished input
     share_done: float
 
 
@@ -76,6 +87,7 @@ class CorpusTokenizer:
         self._sources, self._settings, self._work = sources, settings, work
         self._encoder, self._dtype = text_encoder(tokenizer), token_type(len(tokenizer))
         self._unknown_id = tokenizer.unk_token_id
+        self._max_tokens = settings.max_tokens or math.inf
         self._progress = self._saved_progress() or [Progress() for _ in sources]
 
     def run(self) -> list[Progress]:
@@ -86,45 +98,51 @@ class CorpusTokenizer:
         with (
             (self._work / LOG_TOKENS).open("ab") as tokens,
             (self._work / LOG_ENDS).open("ab") as ends,
-            progress_bar("Tokenising") as show,
+            progress_bar("Tokenizing") as show,
         ):
             for file, size in zip((tokens, ends), self._log_sizes(self._progress), strict=True):
                 file.truncate(size)
-            written = resumed
             for batch, encoded in self._encoded(self._batches()):
                 self._append(batch, encoded, tokens, ends)
-                written += len(encoded.ids)
-                now = time.monotonic()
+                now, written = time.monotonic(), self._tokens_written()
                 if now - saved >= SECONDS_BETWEEN_SAVES:
                     self._save(tokens, ends)
                     saved = now
-                rate = (written - resumed) / max(now - started, 1e-3)
-                left = (
-                    f", {duration(written * (1 / batch.share_done - 1) / rate)} left" if batch.share_done * rate else ""
-                )
-                show(min(batch.share_done, 0.99), f"{written:,} tokens{left}")
+                share = max(batch.share_done, written / (self._max_tokens * len(self._sources)))
+                speed = (written - resumed) / max(now - started, 1e-3)
+                left = f", {duration(written * (1 / share - 1) / speed)} left" if share and speed else ""
+                show(min(share, 0.99), f"{written:,} tokens{left}")
             self._save(tokens, ends)
-            show(1, f"{written:,} tokens")
+            show(1, f"{self._tokens_written():,} tokens")
         return self._progress
 
     def _batches(self) -> Iterator[Batch]:
-        total = max(sum(size_of(origin) for source in self._sources for origin in source.inputs), 1)
-        done, is_safe = 0, keeps_tokens(self._encoder)
-        for index, (source, progress) in enumerate(zip(self._sources, self._progress, strict=True)):
-            first, skip, tally = progress.inputs, progress.pieces, progress.tally
-            done += sum(map(size_of, source.inputs[:first]))
-            batch, size = [], 0
-            for finished, origin in enumerate(source.inputs[first:], first):
-                reader = Reader(origin, self._settings)
-                for count, piece in islice(enumerate(pieces(reader.parts(), PIECE_LENGTH, is_safe), 1), skip, None):
-                    batch.append(piece)
-                    size += len(piece.text)
-                    if size >= BATCH_CHARACTERS:
-                        share_done = (done + reader.share_read * size_of(origin)) / total
-                        yield Batch(index, batch, (finished, count, tally), share_done)
-                        batch, size = [], 0
-                skip, tally, done = 0, tally + reader.tally, done + size_of(origin)
-            yield Batch(index, batch, (len(source.inputs), 0, tally), done / total)
+        sizes = [sum(map(size_of, source.inputs)) for source in self._sources]
+        for index, progress in enumerate(self._progress):
+            for batch in self._source_batches(index, progress.position):
+                if progress.tokens >= self._max_tokens:
+                    break
+                share = (sum(sizes[:index]) + batch.share_done * sizes[index]) / max(sum(sizes), 1)
+                yield batch._replace(share_done=share)
+
+    def _source_batches(self, index: int, start: ReadPosition) -> Iterator[Batch]:
+        """What follows `start` in one source, with the share of that source that is done."""
+        inputs, is_safe = self._sources[index].inputs, keeps_tokens(self._encoder)
+        done, total = sum(map(size_of, inputs[: start.inputs])), max(sum(map(size_of, inputs)), 1)
+        tally, stream, skip = start.tally, start.stream, start.pieces
+        batch, size = [], 0
+        for finished, origin in enumerate(inputs[start.inputs :], start.inputs):
+            reader, count = Reader(origin, self._settings, stream), skip
+            for piece in islice(pieces(reader.parts(), PIECE_LENGTH, is_safe), skip, None):
+                stream, count = reader.position, count + 1 if reader.position is stream else 1
+                batch.append(piece)
+                size += len(piece.text)
+                if size >= BATCH_CHARACTERS:
+                    share = (done + reader.share_read * size_of(origin)) / total
+                    yield Batch(index, batch, ReadPosition(finished, tally, stream, count), tally + reader.tally, share)
+                    batch, size = [], 0
+            tally, stream, skip, done = tally + reader.tally, None, 0, done + size_of(origin)
+        yield Batch(index, batch, ReadPosition(len(inputs), tally), tally, 1.0)
 
     def _encoded(self, batches: Iterable[Batch]) -> Iterator[tuple[Batch, Encoded]]:
         """Threads suffice, as the tokenizer lets go of the GIL. They also need no `if __name__` in users' scripts."""
@@ -146,20 +164,30 @@ class CorpusTokenizer:
         return Encoded(ids, ends, count_words(" ".join(texts)), int(np.count_nonzero(ids == self._unknown_id)))
 
     def _append(self, batch: Batch, encoded: Encoded, tokens: BinaryIO, ends: BinaryIO) -> None:
-        progress = self._progress[batch.source]
+        source, progress, position = self._sources[batch.source], self._progress[batch.source], batch.position
+        if progress.tokens >= self._max_tokens:  # this batch was read ahead
+            return
+        if progress.tokens + len(encoded.ids) >= self._max_tokens:
+            encoded = self._truncated(encoded, int(self._max_tokens) - progress.tokens)
+            position = ReadPosition(len(source.inputs), batch.tally)
         offsets = progress.tokens + encoded.ends
         offsets = offsets[np.diff(offsets, prepend=progress.last_end) > 0]  # some text has no tokens
         tokens.write(encoded.ids.data)
         ends.write(offsets.data)
-        progress.inputs, progress.pieces, progress.tally = batch.position
+        progress.position = position
         progress.documents += len(offsets)
         progress.tokens += len(encoded.ids)
         progress.last_end = int(offsets.max(initial=progress.last_end))
         progress.words += encoded.words
         progress.unknown += encoded.unknown
-        source = self._sources[batch.source]
-        if progress.inputs == len(source.inputs) and not progress.tokens:
-            raise no_text_error(source.name, progress.tally)
+        if position.inputs == len(source.inputs) and not progress.tokens:
+            raise no_text_error(source.name, position.tally)
+
+    def _truncated(self, encoded: Encoded, tokens: int) -> Encoded:
+        """The first tokens of a batch. The document that they stop in ends there."""
+        ids, ends = encoded.ids[:tokens], np.append(encoded.ends[encoded.ends < tokens], tokens)
+        words = round(encoded.words * tokens / len(encoded.ids))
+        return Encoded(ids, ends, words, int(np.count_nonzero(ids == self._unknown_id)))
 
     def _save(self, *logs: BinaryIO) -> None:
         for log in logs:
@@ -170,7 +198,7 @@ class CorpusTokenizer:
     def _saved_progress(self) -> list[Progress] | None:
         try:
             entries = read_versioned_json(self._work / PROGRESS, FORMAT)["sources"]
-            progress = [Progress(**entry | {"tally": ReadingTally(**entry["tally"])}) for entry in entries]
+            progress = TypeAdapter(list[Progress]).validate_python(entries)
             sizes = [(self._work / name).stat().st_size for name in (LOG_TOKENS, LOG_ENDS)]
         except (DamagedFileError, FileNotFoundError):
             return None

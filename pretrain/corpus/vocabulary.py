@@ -1,9 +1,10 @@
-"""Training a WordPiece, BPE or Unigram tokenizer."""
+"""Training a WordPiece, BPE or Unigram tokenizer, on a bounded sample of the corpus."""
 
 from __future__ import annotations
 
 import heapq
 import json
+import math
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -34,6 +35,11 @@ ALPHABET_COVERAGE = 0.9999  # of the sample's characters; rarer ones get a token
 SPARE_ROOM = 1 / 16  # of the vocabulary
 UNUSED_CHARACTER_STEP = 1e-4  # between the scores that Unigram's trainer gives characters it had pruned
 
+SAMPLE_CHARACTERS = {"wordpiece": 24_000_000, "bpe": 24_000_000, "unigram": 8_000_000}  # Unigram needs the most memory
+PIECE_LENGTH = 1024
+PIECE_OVERHEAD = 32  # charged for each piece of the sample, which bounds memory when documents are a word long
+CHARACTERS_PER_TOKEN = 5  # roughly
+
 
 def train_tokenizer(sample: Sequence[str], settings: CorpusSettings) -> PreTrainedTokenizerBase:
     train = {"wordpiece": _train_wordpiece, "bpe": _train_bpe, "unigram": _train_unigram}[settings.tokenizer_kind]
@@ -50,7 +56,7 @@ def numbered_tokenizer(size: int) -> PreTrainedTokenizerBase:
 def _train_wordpiece(sample: Sequence[str], settings: CorpusSettings) -> Tokenizer:
     tokenizer = Tokenizer(models.WordPiece(unk_token=UNKNOWN))
     tidy = normalizers.BertNormalizer(lowercase=False, strip_accents=False)
-    tokenizer.normalizer = normalizers.Sequence([*_folding(settings), tidy])
+    tokenizer.normalizer = normalizers.Sequence([*_normalizers(settings), tidy])
     tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
     tokenizer.decoder = decoders.WordPiece()
     alphabet = _alphabet(_characters(sample, tokenizer), tokenizer, settings.vocab_size)
@@ -71,7 +77,9 @@ def _train_bpe(sample: Sequence[str], settings: CorpusSettings) -> Tokenizer:
     if settings.vocab_size < (least := len(alphabet) + len(SPECIALS)):
         raise InputError(f"--vocab-size {settings.vocab_size} is too small: BPE needs at least {least}.")
     tokenizer = Tokenizer(models.BPE())
-    tokenizer.normalizer = normalizers.Sequence([*_folding(settings), normalizers.Replace("\N{NO-BREAK SPACE}", " ")])
+    tokenizer.normalizer = normalizers.Sequence(
+        [*_normalizers(settings), normalizers.Replace("\N{NO-BREAK SPACE}", " ")]
+    )
     # GPT-2's pattern, but a combining mark stays in its word.
     words = Regex(r" ?[\p{L}\p{M}]+| ?\p{N}+| ?[^\s\p{L}\p{M}\p{N}]+|\s+(?!\S)|\s+")
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
@@ -86,7 +94,7 @@ def _train_bpe(sample: Sequence[str], settings: CorpusSettings) -> Tokenizer:
 
 def _train_unigram(sample: Sequence[str], settings: CorpusSettings) -> Tokenizer:
     tokenizer = Tokenizer(models.Unigram())
-    tokenizer.normalizer = normalizers.Sequence(_folding(settings))
+    tokenizer.normalizer = normalizers.Sequence(_normalizers(settings))
     words = Regex(r"▁?[\p{L}\p{M}]+|▁?\p{N}+|▁?[^▁\p{L}\p{M}\p{N}]+")
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
         [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace(), pre_tokenizers.Split(words, "isolated")]
@@ -108,26 +116,26 @@ def _trained(tokenizer: Tokenizer, trainer: trainers.Trainer, sample: Sequence[s
     description = json.loads(tokenizer.to_str())
     description["added_tokens"] = [token for token in description["added_tokens"] if token["content"] in SPECIALS]
     if description["model"]["type"] == "Unigram":
-        pieces = description["model"]["vocab"]
-        pieces[len(SPECIALS) :] = _in_settled_order(pieces[len(SPECIALS) :])
+        vocab = description["model"]["vocab"]
+        vocab[len(SPECIALS) :] = _in_stable_order(vocab[len(SPECIALS) :])
     return Tokenizer.from_str(json.dumps(description))
 
 
-def _in_settled_order(pieces: list[tuple[str, float]]) -> list[tuple[str, float]]:
+def _in_stable_order(vocab: list[tuple[str, float]]) -> list[tuple[str, float]]:
     """Undo what Unigram's trainer leaves to hash order: the last digits, and the ranking of unused characters."""
-    floor = min((score for _, score in pieces), default=0.0)
-    unused = floor + UNUSED_CHARACTER_STEP * sum(1 for piece, _ in pieces if len(piece) == 1)
-    rounded = [(piece, round(floor if len(piece) == 1 and score <= unused else score, 4)) for piece, score in pieces]
+    floor = min((score for _, score in vocab), default=0.0)
+    unused = floor + UNUSED_CHARACTER_STEP * sum(1 for piece, _ in vocab if len(piece) == 1)
+    rounded = [(piece, round(floor if len(piece) == 1 and score <= unused else score, 4)) for piece, score in vocab]
     return sorted(rounded, key=lambda entry: (-entry[1], entry[0]))
 
 
-def _folding(settings: CorpusSettings) -> list[normalizers.Normalizer]:
+def _normalizers(settings: CorpusSettings) -> list[normalizers.Normalizer]:
     unaccented = [normalizers.NFD(), normalizers.StripAccents()] if settings.strip_accents else []
     return [*unaccented, normalizers.NFC(), *([] if settings.cased else [normalizers.Lowercase()])]
 
 
 def _characters(sample: Sequence[str], tokenizer: Tokenizer) -> Counter[str]:
-    """How often each character occurs once the text is normalised."""
+    """How often each character occurs once the text is normalized."""
     text = unicodedata.normalize("NFC", " ".join(sample))
     counts = np.zeros(0x110000, np.int64)
     np.add.at(counts, np.frombuffer(text.encode("utf-32-le"), "<u4"), 1)
@@ -155,13 +163,9 @@ def _continues_words(character: str, tokenizer: Tokenizer) -> bool:
     return len(tokenizer.pre_tokenizer.pre_tokenize_str(tokenizer.normalizer.normalize_str(f"a{character}"))) == 1
 
 
-CHARACTERS = {"wordpiece": 24_000_000, "bpe": 24_000_000, "unigram": 8_000_000}  # Unigram's trainer is the hungriest
-PIECE_LENGTH = 1024
-PIECE_OVERHEAD = 32  # charged for each piece, which bounds memory when documents are a word long
-
-
 def sample_text(sources: Sequence[RawSource], settings: CorpusSettings) -> list[str]:
-    budget = CHARACTERS[settings.tokenizer_kind]
+    """Spread evenly over the corpus, and the same every time."""
+    budget = SAMPLE_CHARACTERS[settings.tokenizer_kind]
     return lowest_hashes(_all_text(sources, settings, budget), budget)
 
 
@@ -186,17 +190,21 @@ def _all_text(sources: Sequence[RawSource], settings: CorpusSettings, budget: in
     total, done = sum(size_of(origin) for source in sources for origin in source.inputs), 0
     with progress_bar("Sampling text") as show:
         for source in sources:
+            limit = CHARACTERS_PER_TOKEN * (settings.max_tokens or math.inf)
+            if settings.streaming and isinstance(source.inputs[0], DataSet):
+                limit = min(limit, budget)  # or the whole stream would be downloaded twice
             tally, characters = ReadingTally(), 0
             for origin in source.inputs:
                 reader = Reader(origin, settings)
                 for count, piece in enumerate(pieces(reader.parts(), PIECE_LENGTH)):
                     if count % 1024 == 0:
                         show((done + reader.share_read * size_of(origin)) / (total + 1), "")
-                    characters += len(piece.text)
                     yield piece.text
-                    if characters > budget and settings.streaming and isinstance(origin, DataSet):
-                        break  # or the whole stream would be downloaded twice
+                    if (characters := characters + len(piece.text)) > limit:
+                        break
                 tally += reader.tally
                 done += size_of(origin)
+                if characters > limit:
+                    break
             if not characters:
                 raise no_text_error(source.name, tally)

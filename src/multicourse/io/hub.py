@@ -68,6 +68,11 @@ class HubDataSet:
             write_text(last_seen, str(commit))
         return commit
 
+    @property
+    def pinned(self) -> str:
+        """A location that means the same data whatever is pushed to the hub later."""
+        return self.location if self.is_local or not self.version else f"{self._name}@{self.version}"
+
     def splits(self) -> list[str]:
         """The names of the splits. A saved data set that has none counts as train."""
         with self._explaining():
@@ -148,7 +153,7 @@ def data_set_records(rows: Any, origin: str, columns: Sequence[str] = (), *, row
         rows = rows.select_columns(list(column_names(columns, rows.column_names, origin).values()))
     # A stream goes row by row, so that its `state_dict` is always that of the last record.
     dicts = rows if is_stream else _in_batches(rows)
-    number, names = rows_before, {}
+    number, names = rows_before, dict[str, str]()
     try:
         for number, row in enumerate(dicts, rows_before + 1):
             names = names or column_names(columns, list(row), origin)
@@ -165,11 +170,6 @@ def data_set_records(rows: Any, origin: str, columns: Sequence[str] = (), *, row
 def _in_batches(rows: Any) -> Iterator[dict[str, Any]]:
     for batch in rows.iter(ROWS_AT_ONCE):
         yield from (dict(zip(batch, cells, strict=True)) for cells in zip(*batch.values(), strict=True))
-
-
-def load_splits(name: str, config: str | None, option: str, *, streaming: bool = False, lone: str) -> dict[str, Any]:
-    data_set = HubDataSet(name, config, option)
-    return {split: data_set.load(split, streaming=streaming) for split in data_set.splits()}
 
 
 def _is_saved(folder: Path) -> bool:

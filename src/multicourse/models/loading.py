@@ -1,7 +1,6 @@
 """The one way to load a model. No code from its folder is run, and nothing about it is sent anywhere."""
 
 import json
-import pickle
 import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -189,7 +188,7 @@ def _loading(location: str) -> Iterator[None]:
             yield
     except (InputError, MemoryError):
         raise
-    except pickle.UnpicklingError as error:
-        raise InputError(f"The weights of {location} are damaged, or hold code, which is never run.") from error
     except Exception as error:  # transformers, safetensors and the hub client share no base class
+        if type(error).__name__ == "UnpicklingError":  # its message advises turning weights_only off
+            raise InputError(f"The weights of {location} are damaged, or hold code, which is never run.") from error
         raise InputError(f"Cannot load the model {location}: {first_line(error)}") from error

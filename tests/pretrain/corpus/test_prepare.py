@@ -1,5 +1,6 @@
 import json
 import os
+import resource
 import shutil
 import signal
 import subprocess
@@ -8,15 +9,19 @@ import tracemalloc
 from collections import Counter
 
 import numpy as np
+import pyarrow
 import pytest
 from filelock import FileLock
+from pyarrow import parquet
 from transformers import AutoTokenizer
 
-from multicourse.errors import InputError
+from multicourse.errors import InputError, MulticourseError
 from multicourse.models.tokenization import load_tokenizer
-from multicourse.pretrain.corpus import tokenizing as tokenizing
-from multicourse.pretrain.corpus.prepare import LOCK
+from multicourse.pretrain.corpus import readers, tokenizing
+from multicourse.pretrain.corpus.prepare import corpus_has_changed
 from multicourse.pretrain.corpus.settings import CorpusSettings
+from multicourse.pretrain.corpus.sources import LOCK
+from tests.loopback_hub import NAME, serving
 from tests.pretrain.corpus.prose import (
     WORDS,
     contents,
@@ -253,3 +258,106 @@ def test_settings_and_source_checks_import_nothing_heavy():
 def test_bad_options_are_named(options):
     with pytest.raises(InputError, match=next(iter(options)).replace("_", "-")):
         CorpusSettings(**options)
+
+
+def test_a_change_that_keeps_size_and_time_is_noticed_and_a_touch_is_none(text, vocabulary, cache):
+    settings, first = CorpusSettings(corpus=text, tokenizer=vocabulary), opened(text, tokenizer=vocabulary)
+
+    def has_changed():
+        return corpus_has_changed(settings, first.tokenizer, first.fingerprint, first.stamp)
+
+    shutil.rmtree(cache)
+    assert not has_changed()
+    assert not cache.exists()
+    text.touch()
+    assert not has_changed()
+    before = text.stat()
+    text.write_bytes(text.read_bytes().replace(b"baker", b"stone"))
+    os.utime(text, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert has_changed()
+    text.unlink()
+    assert not has_changed()
+
+
+@pytest.mark.parametrize("most", [7, 700, 1003])
+def test_max_tokens_keeps_the_start_of_each_source(tmp_path, vocabulary, monkeypatch, most):
+    monkeypatch.setattr(tokenizing, "BATCH_CHARACTERS", 500)
+    monkeypatch.setattr(tokenizing, "MOST_WORKERS", 1)
+    long = write_lines(tmp_path / "long.txt", ["the cook sings ."] * 1000)
+    long.write_bytes(long.read_bytes() + b"never read: \xff")
+    sources = [long, write_lines(tmp_path / "short.txt", ["a river", "old bread"])]
+    result = prepare(sources, tmp_path / "out", tokenizer=vocabulary, max_tokens=most)
+    assert [source["tokens"] for source in result["sources"]] == [most, 4]
+    assert result["sources"][0]["documents"] == -(-most // 4)
+    assert prepare(long, tmp_path / "trained", max_tokens=most)["tokens"] == most
+    with pytest.raises(InputError, match="already prepared"):
+        opened(tmp_path / "out", max_tokens=5)
+
+
+def write_shards(folder, seed):
+    write_lines(folder / "README.md", ["A data set."])
+    for shard in range(3):
+        table = pyarrow.table({"text": ["", *sentences(99, seed + shard)]})
+        parquet.write_table(table, folder / f"train-0000{shard}-of-00003.parquet", row_group_size=30)
+    return folder
+
+
+@pytest.mark.parametrize("new_commit", [False, True])
+def test_a_broken_stream_resumes_unless_the_data_set_has_changed(tmp_path, vocabulary, monkeypatch, new_commit):
+    monkeypatch.setattr(tokenizing, "BATCH_CHARACTERS", 500)
+    monkeypatch.setattr(tokenizing, "SECONDS_BETWEEN_SAVES", 0)
+    monkeypatch.setattr(tokenizing, "MOST_WORKERS", 1)
+    monkeypatch.setattr(readers, "ROWS_BETWEEN_POSITIONS", 16)
+    rows_read, all_records, options = [], readers.data_set_records, {"tokenizer": vocabulary, "streaming": True}
+
+    def breaking_once(*arguments, **named):
+        for record in all_records(*arguments, **named):
+            rows_read.append(record.line)
+            if len(rows_read) == 190:
+                raise MulticourseError("The connection broke.")
+            yield record
+
+    monkeypatch.setattr(readers, "data_set_records", breaking_once)
+    with serving(tmp_path, main=write_shards(tmp_path / "first", 0)) as hub:
+        with pytest.raises(MulticourseError, match="connection"):
+            prepare(NAME, tmp_path / "resumed", **options)
+        if new_commit:
+            hub.revisions["main"] = write_shards(tmp_path / "second", 10)
+        prepare(NAME, tmp_path / "resumed", **options)
+        assert rows_read[190] == 1 if new_commit else rows_read[190] > 128
+        prepare(NAME, tmp_path / "whole", **options)
+    assert contents(tmp_path / "resumed") == contents(tmp_path / "whole")
+
+
+@pytest.mark.parametrize("most_bytes", [100, 8000])  # while saving the tokenizer, and the tokens
+def test_a_failure_to_write_is_one_line_and_can_be_resumed(tmp_path, text, vocabulary, capsys, most_bytes):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    with pytest.raises(MulticourseError, match=r"^Cannot write \S*out: [^\n]*$"):  # noqa: PT012
+        resource.setrlimit(resource.RLIMIT_FSIZE, (most_bytes, limits[1]))
+        try:
+            prepare(text, tmp_path / "out", tokenizer=vocabulary)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert prepare(text, tmp_path / "out", tokenizer=vocabulary)["documents"] == 300
+
+
+@pytest.mark.parametrize("theirs", ["prepared.json", ".preparing/notes/a.txt"])
+def test_another_tools_folder_is_not_taken_for_ours(tmp_path, text, theirs):
+    out = tmp_path / "out"
+    for name in (theirs, "tokenizer.json"):
+        write_lines(out / name, ['{"format": 1}'])
+    before = contents(out)
+    with pytest.raises(InputError, match="holds other files"):
+        prepare(text, out, overwrite=True)
+    assert contents(out) == before
+
+
+def test_inputs_inside_out_are_read_and_never_replaced(tmp_path, text):
+    out = tmp_path / "out"
+    prepare(text, out)
+    mine = shutil.copy(text, out / "mine.txt")
+    assert prepare(out / "*", out, overwrite=True)["documents"] == 300
+    assert mine.read_bytes() == text.read_bytes()
+    for corpus, tokenizer in [(out / "tokenizer_config.json", None), (text, out), (text, out / "tokenizer.json")]:
+        with pytest.raises(InputError, match="would replace the input"):
+            prepare(corpus, out, tokenizer=tokenizer, overwrite=True)

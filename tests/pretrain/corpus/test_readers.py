@@ -18,6 +18,7 @@ from multicourse.pretrain.corpus.readers import Reader
 from multicourse.pretrain.corpus.settings import CorpusSettings
 from multicourse.pretrain.corpus.sources import DataSet, find_sources
 from multicourse.pretrain.corpus.store import ReadingTally
+from tests.loopback_hub import NAME, serving
 from tests.pretrain.corpus.prose import sentences, write_lines
 
 TEXTS = sentences(6)
@@ -180,13 +181,11 @@ def test_a_data_set_from_save_to_disk(tmp_path):
     assert documents_in(tmp_path) == documents_in(tmp_path / "train") == TEXTS
 
 
-def test_an_unreachable_hub_is_a_short_error(monkeypatch):
-    def unreachable(*arguments, **options):
-        raise ConnectionError("no route\nand a long story")
-
-    monkeypatch.setattr(datasets, "load_dataset", unreachable)
-    with pytest.raises(InputError, match=r"team/news: no such file or folder.*hub failed: no route$"):
-        read("team/news")
+def test_an_unreachable_hub_is_a_short_error(tmp_path):
+    with serving(tmp_path) as hub:
+        hub.go_offline()
+        with pytest.raises(InputError, match=rf"{NAME}: no such file or folder.*hub failed: [^\n]*$"):
+            read(NAME)
 
 
 def test_the_demo_corpus_is_prose_without_repeats():
