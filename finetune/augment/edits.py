@@ -16,6 +16,7 @@ LETTERS = rf"[[\p{{L}}\p{{M}}\p{{N}}_\u200c\u200d]--[{UNSPACED}]]+"
 WORD = regex.compile(rf"(?V1)[{UNSPACED}]\p{{M}}*|{LETTERS}(?:(?:['\u2019\-]|(?<=\d)[.,:](?=\d)){LETTERS})*")
 # To delete or move one of these would turn many a label into its opposite.
 NEGATION = regex.compile(r"(?i)no|not|never|nor|none|nothing|nobody|nowhere|neither|cannot|without|\w*n['\u2019]t")
+TAG_SIGNS = ("@", "#")  # the sign would stick to whichever word came next
 
 
 class Edit(NamedTuple):
@@ -29,7 +30,7 @@ def edited(
 ) -> tuple[str, list[Span]]:
     """The new text, and where the `kept` spans, which no edit touches, lie in it."""
     words = [match.span() for match in WORD.finditer(text)]
-    free = [word for word in words if _is_clear(word, kept) and not NEGATION.fullmatch(text, *word)]
+    free = [word for word in words if _is_clear(word, kept) and _is_editable(text, *word)]
     rng.shuffle(free)
     count = max(1, int(alpha * len(words)))
     if operation == "swap":
@@ -45,6 +46,10 @@ def edited(
         pairs = zip(_chosen(text, free, count, synonyms, rng), places, strict=False)
         edits = [Edit(end, end, new if _is_unspaced(text[start]) else f" {new}") for (_, new), (start, end) in pairs]
     return _applied(text, sorted(edits), kept)
+
+
+def _is_editable(text: str, start: int, end: int) -> bool:
+    return not (NEGATION.fullmatch(text, start, end) or text[start - 1 : start] in TAG_SIGNS)
 
 
 def _is_clear(span: Span, kept: Sequence[Span]) -> bool:

@@ -65,6 +65,7 @@ def test_answers_and_punctuation_survive_every_edit(example, operation, alpha, k
         ("delete", "Ada ate (hot soup).", {"ate (hot soup).", "Ada (hot soup).", "Ada ate (soup).", "Ada ate (hot)."}),
         ("delete", "हिन्दी भाषा", {"हिन्दी", "भाषा"}),
         ("delete", "中文。", {"中。", "文。"}),
+        ("delete", "@ada likes #soup", {"@ada #soup"}),
         ("delete", "Alone!", {"Alone!"}),
     ],
 )
