@@ -1,6 +1,7 @@
 import errno
 import json
 import shutil
+from fractions import Fraction
 
 import pytest
 import torch
@@ -119,6 +120,18 @@ def test_shards_half_precision_ties_buffers_and_old_names_come_out_right(tmp_pat
     assert len(tensors(tmp_path / "soup")) == len(list(merged.parameters()))
 
 
+def test_bin_members_merge_with_their_ties_in_either_of_torchs_formats(tmp_path):
+    base = write_encoder(tmp_path / "base", auto_class=AutoModelForMaskedLM)
+    folders = [sibling(base, tmp_path / name, seed) for seed, name in enumerate("abc")]
+    states = [AutoModelForMaskedLM.from_pretrained(folder).state_dict() for folder in folders]
+    for folder, state, is_zip in zip(folders, states, (True, False), strict=False):
+        torch.save(state, folder / "pytorch_model.bin", _use_new_zipfile_serialization=is_zip)
+        (folder / WEIGHTS).unlink()
+    soup(*folders, weights=[1, 2, 4], out=tmp_path / "soup")
+    assert_mean(AutoModelForMaskedLM.from_pretrained(tmp_path / "soup").state_dict(), states, [1, 2, 4])
+    assert tensors(tmp_path / "soup").keys() == tensors(base).keys()
+
+
 def test_members_in_half_precision_give_a_soup_in_it_unless_told_otherwise(pair, tmp_path):
     for folder in pair:
         rewritten(folder, lambda state: {name: tensor.bfloat16() for name, tensor in state.items()})
@@ -168,6 +181,11 @@ def with_other_tokenizer(folder):
     )
 
 
+def with_unsafe_pickle(folder):
+    (folder / WEIGHTS).unlink()
+    torch.save({"weights": Fraction(1, 2)}, folder / "pytorch_model.bin")
+
+
 def cut_short(folder):
     (folder / WEIGHTS).write_bytes((folder / WEIGHTS).read_bytes()[:-9])
 
@@ -184,7 +202,7 @@ FAULTS = {
     "b has values that are NaN or infinite": with_value(-torch.inf),
     f"b lacks the weights bert.{DENSE}": lambda folder: rewritten(folder, lambda own: own.pop(DENSE).any() and own),
     "weights of .*b are damaged": cut_short,
-    "Only safetensors": lambda folder: (folder / WEIGHTS).rename(folder / "pytorch_model.bin"),
+    "pytorch_model.bin are damaged, or hold code": with_unsafe_pickle,
     "quantised": lambda folder: edit_config(folder, quantization_config={"quant_method": "bitsandbytes"}),
     "task.json is damaged": lambda folder: (folder / "task.json").write_text('{"format": 1}'),
     "no such model folder": shutil.rmtree,

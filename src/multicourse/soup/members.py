@@ -20,12 +20,13 @@ from multicourse.models.loading import (
     load_any_config,
     locate,
     model_file,
+    weight_files,
 )
 from multicourse.models.names import PART_FOLDERS
 from multicourse.runs import checkpoints
 from multicourse.runs.folder import CHECKPOINTS, RunFolder, checkpoint_at, is_run, stage_of
 from multicourse.soup.settings import MOST_MEMBERS
-from multicourse.soup.tensors import weight_files
+from multicourse.soup.tensors import as_safetensors
 
 RECIPE, RECIPE_FORMAT = "soup.json", 1
 GENERATOR = "generator"
@@ -92,7 +93,7 @@ def member_locations(named: Sequence[str]) -> list[str]:
 
 
 def open_member(location: str, name: str, scratch: Path) -> Member:
-    """A pretraining checkpoint is first exported to `scratch`."""
+    """A pretraining checkpoint is first exported to `scratch`, and .bin weights are converted there."""
     path, files = Path(location).expanduser(), None
     if checkpoint := checkpoint_at(path):
         run, step = checkpoint
@@ -111,8 +112,8 @@ def open_member(location: str, name: str, scratch: Path) -> Member:
     generator = _generator_of(folder)
     return Member(
         name=name,
-        model=_open_model(location, folder, files),
-        generator=_open_model(f"the generator of {location}", str(generator)) if generator else None,
+        model=_open_model(location, folder, scratch / "converted", files),
+        generator=_open_model(f"the generator of {location}", str(generator), scratch) if generator else None,
         detection_heads=_read_heads(folder, HEADS_RECORD, HEADS_WEIGHTS),
         task_heads=_read_task_heads(folder),
         task=_read_task(folder),
@@ -163,11 +164,11 @@ def _natural_order(name: str) -> list[str | int]:
     return [int(piece) if piece.isdecimal() else piece for piece in re.split(r"(\d+)", name)]
 
 
-def _open_model(title: str, folder: str, files: list[Path] | None = None) -> Model:
+def _open_model(title: str, folder: str, scratch: Path, files: list[Path] | None = None) -> Model:
     config = load_any_config(folder)
     if getattr(config, "quantization_config", None):
         raise InputError(f"{title} is quantised. Merge the models that it was made from.")
-    return Model(title, folder, config, files or weight_files(folder))
+    return Model(title, folder, config, files or [as_safetensors(file, scratch) for file in weight_files(folder)])
 
 
 def _finished_model(run: Path) -> str:

@@ -1,6 +1,5 @@
 """Reading several models' weights one tensor at a time, under names common to all, and taking their weighted mean."""
 
-import json
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -18,9 +17,9 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from multicourse.errors import InputError, first_line
-from multicourse.models.loading import model_file, quiet_transformers
+from multicourse.models.loading import quiet_transformers, read_weights
 
-WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+WEIGHTS = "model.safetensors"
 WRAPPERS = re.compile(r"^(?:module\.|_orig_mod\.)+")  # of DDP and torch.compile
 OLD_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
 FLOATS = {"F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32, "F64": torch.float64}
@@ -238,20 +237,14 @@ class TensorMerger:
         return key != kept and all(torch.equal(member.read(key), member.read(kept)) for member in with_both)
 
 
-def weight_files(model: str) -> list[Path]:
-    """Of a located model, fetched if it is on the hub."""
-    if whole := model_file(model, WEIGHTS):
-        return [whole]
-    if not (index := model_file(model, INDEX)):
-        raise InputError(f"{model} has no {WEIGHTS}. Only safetensors weights are read, because a pickle can run code.")
-    try:
-        names = sorted({Path(name).name for name in json.loads(index.read_bytes())["weight_map"].values()})
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise InputError(f"{index} is damaged ({first_line(error)}).") from error
-    shards = {name: model_file(model, name) for name in names}
-    if lost := [name for name, shard in shards.items() if not shard]:
-        raise InputError(f"{model} lacks its shard {lost[0]}.")
-    return list(filter(None, shards.values()))
+def as_safetensors(file: Path, scratch: Path) -> Path:
+    """A .bin file cannot be read one tensor at a time, so it is converted once."""
+    if file.suffix == ".safetensors":
+        return file
+    scratch.mkdir(parents=True, exist_ok=True)
+    copies = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in read_weights(file).items()}
+    save_file(copies, converted := scratch / f"{file.stem}.safetensors")  # it refuses tensors that share memory
+    return converted
 
 
 def _normalised(name: str) -> str:
