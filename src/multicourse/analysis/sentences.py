@@ -6,11 +6,11 @@ from multicourse.analysis.settings import LayerSettings
 from multicourse.console import progress_bar
 from multicourse.errors import InputError
 from multicourse.finetune.data.answer_sentences import sentence_spans
-from multicourse.pretrain.corpus.pieces import pieces
+from multicourse.pretrain.corpus.plaintext import pieces
 from multicourse.pretrain.corpus.readers import Reader
-from multicourse.pretrain.corpus.sample import lowest_hashes
 from multicourse.pretrain.corpus.settings import CorpusSettings
 from multicourse.pretrain.corpus.sources import Input, RawSource, find_sources
+from multicourse.pretrain.corpus.vocabulary import lowest_hashes
 
 PIECE_LENGTH = 1 << 16
 
