@@ -6,7 +6,7 @@ A row is read, or else it is named in an error or a warning.
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from multicourse.console import say
@@ -46,7 +46,7 @@ class ExampleReader:
         line, values = record
         identifier = cell(values, self.columns.id)
         source = f"{self.source}: {values[SUBSET]}" if self.spec.has_answers and SUBSET in values else self.source
-        example = Example((), None, source, line, None if is_blank(identifier) else str(identifier).strip())
+        origin = source, line, None if is_blank(identifier) else str(identifier).strip()
         try:
             if absent := [name for name in self.columns.text if name not in values and not named(list(values), name)]:
                 raise CellError(f'has no "{absent[0]}"')
@@ -54,12 +54,12 @@ class ExampleReader:
             texts, words = self.spec.inputs([cell(values, name) for name in self.columns.text], label, self.task)
             if not all(map(is_unicode, texts)):
                 raise CellError("holds text that is not valid Unicode")
-            example = replace(example, texts=texts, words=words)
-            return replace(example, target=parse_target(label, example, values)) if parse_target else example
+            example = Example(texts, None, *origin, words)
+            return Example(texts, parse_target(label, example, values), *origin, words) if parse_target else example
         except AmbiguousCellError as error:
-            raise InputError(f"{example.place}: {error}.") from None
+            raise InputError(f"{Example((), None, *origin).place}: {error}.") from None
         except CellError as error:
-            raise BadLineError(example.place, str(error)) from None
+            raise BadLineError(Example((), None, *origin).place, str(error)) from None
 
 
 class LabelledReader:

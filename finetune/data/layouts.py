@@ -11,6 +11,7 @@ from multicourse.io.text import ABOUT_THE_DATA, BadLineError, BadLineHandler, In
 
 FASTTEXT_LABEL = re.compile(r"(?<!\S)__label__(\S+)\s*")
 PRODIGY_ANSWERS = ("accept", "reject", "ignore")
+PRODIGY_KEYS = {"accept", "label", "spans", "tokens", "_input_hash"}
 UNLABELLED_FOLDERS = ("unsup", "unlabelled", "unlabeled")
 SPLIT_FOLDERS = ("train", "training", "dev", "valid", "validation", "val", "test")
 
@@ -24,7 +25,7 @@ def from_labelling_tools(records: Iterable[Record], source: str, on_bad_line: Ba
             except (KeyError, TypeError, AttributeError, ValueError) as error:
                 fault = str(error) if isinstance(error, ValueError) else "is not in Label Studio's layout"
                 on_bad_line(BadLineError(f"{source}, task {values.get('id', line)}", fault))
-        elif "text" in values and values.get("answer") in PRODIGY_ANSWERS:
+        elif values.get("answer") in PRODIGY_ANSWERS and not PRODIGY_KEYS.isdisjoint(values):
             yield Record(line, _prodigy(values))
         elif isinstance(values.get("cats"), dict) and "label" not in values:
             yield Record(line, _without(values, "cats") | {"label": _categories(values["cats"])})
@@ -47,7 +48,7 @@ def _label_studio(task: Mapping[str, Any]) -> dict[str, Any]:
 
 def _prodigy(row: Mapping[str, Any]) -> dict[str, Any]:
     """A rejected row says only what its label is not. A text without entities has no "spans"."""
-    label = row.get("accept", row.get("label", row.get("spans", [])))
+    label = row.get("spans") or row.get("accept", row.get("label", []))
     kept = _without(row, "accept", "answer", "options", "spans", "tokens")
     return kept | {"label": label if row["answer"] == "accept" else None}
 

@@ -15,7 +15,7 @@ from multicourse.io.hub import HubDataSet, could_be_on_hub, data_set_records, ha
 
 USUAL_FILES = {
     "train": ["train.*", "training.*", "train/", "training/"],
-    "dev": ["dev.*", "validation.*", "valid.*", "val.*", "devel.*", "dev/", "validation/", "valid/", "val/"],
+    "dev": ["dev.*", "validation.*", "valid.*", "val.*", "dev/", "validation/", "valid/", "val/"],
     "test": ["test.*", "test/"],
 }
 HUB_DEV = ("validation", "valid", "val")

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -49,7 +49,7 @@ class Table:
             raise faults[0] if faults else InputError(f"{name} has no rows.")
         return Table(name, rows, sample, is_grid)
 
-    @property
+    @cached_property
     def sample(self) -> list[dict[str, Any]]:
         return [record.values for record in self.first_records]
 
@@ -57,7 +57,7 @@ class Table:
     def first_line(self) -> int:
         return self.first_records[0].line
 
-    @property
+    @cached_property
     def columns(self) -> list[str]:
         return list(dict.fromkeys(name for row in self.sample for name in row))
 

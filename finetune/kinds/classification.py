@@ -37,7 +37,7 @@ AFFIRMING = {"1", "yes", "y", "true", "positive", "pos"}
 class ClassificationSpec(KindSpec):
     metrics = ("accuracy", "f1", "mcc")
     priority = 90
-    options = ("probabilities", "label_map")
+    options = ("probabilities", "label_map", "similar_labels")
     has_labels = has_classes = is_editable = is_votable = True
 
     def recognises(self, column: LabelColumn) -> bool:

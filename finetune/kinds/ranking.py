@@ -32,7 +32,7 @@ RELEVANCE = dict.fromkeys(("true", "yes", "relevant"), True) | dict.fromkeys(("f
 class RankingSpec(KindSpec):
     metrics = ("mrr", "map", "accuracy")
     priority = 40
-    options = ("candidates",)
+    options = ("candidates", "decimal")
     batch_size = 16
     text_names, text_count = ("query", "candidate"), 2
     has_candidates = True

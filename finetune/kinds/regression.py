@@ -37,6 +37,7 @@ QUANTITY_NAMES = {"score", "rating", "similarity", "price", "age", "value", "amo
 class RegressionSpec(KindSpec):
     metrics = ("spearman", "pearson", "rmse")
     priority = 50
+    options = ("decimal",)
     has_scale = is_editable = True
 
     def recognises(self, column: LabelColumn) -> bool:

@@ -34,13 +34,14 @@ BARE_TAGS = {"B", "I", "M", "E", "S", "O"}  # of a set with one type of entity
 CHUNK = re.compile(r"[\u3400-\u9fff]|[\u3040-\u309f]+|[\u30a1-\u30fa\u30fc]+|[^\s\u3040-\u30fa\u30fc\u3400-\u9fff]+")
 POSSESSIVE = re.compile(r"(?<=\w)['\u2019][sS](?!\w)")
 WITHIN_WORDS, WITHIN_NUMBERS = ".'\u2019&@_", ",:/"
+BETWEEN_NAMES = set(",;:/\u2013\u2014\u3001\uff0c")  # a model may tag these, but no entity starts or ends with one
 
 
 class TaggingSpec(KindSpec):
     head = "TokenClassification"
     metrics = ("f1", "precision", "recall", "accuracy")
     priority = 20
-    options = ("overlap", "label_map")
+    options = ("overlap", "label_map", "similar_labels")
     text_count = 1
     has_labels = True
 
@@ -69,6 +70,9 @@ class TaggingSpec(KindSpec):
         return (text,), tuple(match.span() for match in re.finditer(r"\S+", text))
 
     def target_parser(self, column: LabelColumn) -> TargetParser:
+        # Among spans an empty list means no entity. Among tags it is a fault.
+        if all(_spans(cell) is not None for cell in column.filled) or any(map(_spans, column.cells)):
+            return _parse_spans
         return _parse_tags
 
     def require_signal(self, train: Sequence[Example]) -> None:
@@ -187,16 +191,19 @@ def _spans(cell: Any) -> list[tuple[int, int, Any]] | None:
 def _parse_tags(cell: Any, example: Example, _: Mapping[str, Any]) -> tuple[str, ...] | None:
     if is_missing(cell):
         return None
-    if (spans := _spans(cell)) is not None:
-        return _tags_of_spans(spans, example)
-    tags = [as_label(tag) for tag in as_list(cell) or as_text(cell).split()]
+    listed = as_list(cell)
+    tags = [as_label(tag) for tag in (as_text(cell).split() if listed is None else listed)]
     if len(tags) != len(example.words) or None in tags:
         raise CellError(f"has {len(example.words)} words and {sum(tag is not None for tag in tags)} tags")
     return tuple(map(str, tags))
 
 
-def _tags_of_spans(spans: Iterable[tuple[int, int, Any]], example: Example) -> tuple[str, ...]:
+def _parse_spans(cell: Any, example: Example, _: Mapping[str, Any]) -> tuple[str, ...] | None:
     """A span takes each word that it touches."""
+    if is_missing(cell):
+        return None
+    if (spans := _spans(cell)) is None:
+        raise CellError(f"has {repr(cell)[:40]}, where other rows have a list of spans")
     tags = ["O"] * len(example.words)
     starts, ends = np.array(example.words, int).reshape(-1, 2).T
     for start, end, name in dict.fromkeys((start, end, as_label(name)) for start, end, name in spans):
@@ -273,14 +280,16 @@ class Tagging(Kind):
 
 
 def _prediction(example: Example, tags: list[str], finds_entities: bool) -> Prediction:
-    text, words = example.texts[0], example.words
-    details: dict[str, Any] = {"words": [text[start:end] for start, end in words]}
-    if finds_entities:
-        spans = [(name, words[first][0], words[end - 1][1]) for name, first, end in entities(tags)]
-        details["entities"] = [
-            {"type": name, "text": text[start:end], "start": start, "end": end} for name, start, end in spans
-        ]
-    return Prediction(tags, details)
+    text, spans = example.texts[0], example.words
+    words = [text[start:end] for start, end in spans]
+    if not finds_entities:
+        return Prediction(tags, {"words": words})
+    found = []
+    for name, first, stop in entities(tags):
+        if inside := [spans[at] for at in range(first, stop) if words[at] not in BETWEEN_NAMES]:
+            start, end = inside[0][0], inside[-1][1]
+            found.append({"type": name, "text": text[start:end], "start": start, "end": end})
+    return Prediction(tags, {"words": words, "entities": found})
 
 
 SPEC, KIND = TaggingSpec(), Tagging

@@ -103,7 +103,7 @@ def export_model(
         threshold=f" It gives no answer where the no-answer score is above {kind.usage.threshold:.3f}."
         if abstains
         else "",
-        also=" and that threshold" * abstains,
+        also=" and that threshold" if abstains else "",
     )
     card += "".join(
         f"| {name} | {evaluation.get(f'best_{name}', evaluation[name]) or 0:.4f} |\n" for name in task.scored_by

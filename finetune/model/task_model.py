@@ -105,7 +105,7 @@ class TaskModel:
     precision: str
     cluster: Cluster
 
-    @torch.no_grad()  # under inference_mode, `quick_products` would not see the products
+    @torch.no_grad()  # under inference_mode, `emulated_matmul` would not see the multiplications
     def predict(
         self, examples: Sequence[Example], batch_size: int | None = None, show: Any = None
     ) -> tuple[list[Prediction], int]:

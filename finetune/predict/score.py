@@ -16,7 +16,7 @@ from multicourse.finetune.kinds import classification
 from multicourse.finetune.predict.settings import ScoreSettings
 from multicourse.finetune.task.examples import Example, Prediction
 from multicourse.finetune.task.findings import Findings
-from multicourse.finetune.task.kind import LabelColumn, TargetParser
+from multicourse.finetune.task.kind import LabelColumn, TargetParser, require_applicable
 from multicourse.finetune.task.labels import found_labels, labels_of, respelled, shown
 from multicourse.finetune.task.metrics import result
 from multicourse.finetune.task.task import Task
@@ -34,6 +34,7 @@ def score_predictions(settings: ScoreSettings) -> dict[str, Any]:
     """Predictions are matched to examples by id where both have one, and otherwise by their order."""
     reader = LabelledReader(settings, given_task(settings.task))
     examples, task = reader.chosen(settings), reader.task
+    require_applicable(settings, task.spec)
     table = open_predictions(settings.predictions, settings.encoding, settings.prediction_field)
     guesses = _aligned(examples, _guesses(table, task, settings.prediction_field), task, reader.findings)
 

@@ -1,7 +1,10 @@
 """`multicourse vote`: the majority of several files' predictions. It needs no model, and imports no torch."""
 
+import json
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from itertools import product
 from math import comb, fsum
 from pathlib import Path
@@ -12,23 +15,58 @@ from multicourse.console import hushed, say, warn
 from multicourse.errors import InputError
 from multicourse.finetune.data import names
 from multicourse.finetune.data.labelled import LabelledReader, given_task
+from multicourse.finetune.data.names import cell
 from multicourse.finetune.data.settings import ReadingSettings
+from multicourse.finetune.data.table import Table
 from multicourse.finetune.kinds import classification, qa
-from multicourse.finetune.predict.score import score_predictions
+from multicourse.finetune.predict.score import (
+    is_one_object,
+    open_predictions,
+    prediction_column,
+    score_predictions,
+    with_lone_header,
+)
 from multicourse.finetune.predict.settings import ScoreSettings, VoteSettings
-from multicourse.finetune.predict.vote_members import Ballot, Voter, member_files, read_member, require_labels
 from multicourse.finetune.task.kind import kind_spec
 from multicourse.finetune.task.labels import shown
 from multicourse.finetune.task.squad_scores import characters, is_unspaced, normalised
 from multicourse.io.atomic import require_free, write_json
-from multicourse.io.cells import as_label, as_list, is_number, label_key
+from multicourse.io.cells import (
+    CellError,
+    are_quantities,
+    as_label,
+    as_list,
+    as_number,
+    as_text,
+    decimal_mark,
+    is_number,
+    label_key,
+)
 from multicourse.io.records import folded
-from multicourse.io.writers import require_writable, table_writer
+from multicourse.io.text import refuse
+from multicourse.io.writers import require_writable, table_writer, unguarded
 
+SUMMARY = "summary.json"  # of a run. `runs.folder` has this name too, but imports torch
+FEW_LABELS = 20
+TAGS = re.compile(r"(?:(?:O|[BIESLU]-\S+) )+(?:O|[BIESLU]-\S+)")
 OF_ONE_MEMBER = ("start", "end", "no_answer_score", "votes")  # columns that say nothing of the winner
 
 
-class Verdict(NamedTuple):
+class Ballot(NamedTuple):
+    value: str
+    confidence: float | None
+    row: dict[str, Any]  # the other cells of a table's row
+
+
+@dataclass(frozen=True)
+class Member:
+    name: str
+    ballots: dict[str, Ballot]  # by id, or else by the row's number
+    has_ids: bool
+    holds_answers: bool
+
+
+class Outcome(NamedTuple):
     value: str
     votes: int
     voters: int
@@ -36,7 +74,7 @@ class Verdict(NamedTuple):
     was_tied: bool
 
 
-def decide(ballots: Sequence[Ballot], key: Callable[[str], str]) -> Verdict:
+def decide(ballots: Sequence[Ballot], key: Callable[[str], str]) -> Outcome:
     """The most votes, then the highest sum of confidences, then the alphabet. The members' order has no say."""
 
     def winner(groups: dict[str, list[Ballot]]) -> str:
@@ -50,7 +88,7 @@ def decide(ballots: Sequence[Ballot], key: Callable[[str], str]) -> Verdict:
     groups = _grouped(ballots, key)
     best, sizes = groups[winner(groups)], Counter(map(len, groups.values()))
     pairs = sum(comb(len(group), 2) for group in groups.values())
-    return Verdict(winner(_grouped(best, str)), len(best), len(ballots), pairs, sizes[len(best)] > 1)
+    return Outcome(winner(_grouped(best, str)), len(best), len(ballots), pairs, sizes[len(best)] > 1)
 
 
 def answer_key(answer: str) -> str:
@@ -59,13 +97,13 @@ def answer_key(answer: str) -> str:
 
 def vote_predictions(settings: VoteSettings) -> dict[str, Any]:
     """Write the majority's predictions. With labelled data, also score them beside each member's."""
-    files, out = member_files(settings.predictions), Path(settings.out).expanduser()
+    files, out = _member_files(settings.predictions), Path(settings.out).expanduser()
     require_writable(out)
     scored = [*files, *(Path(path).expanduser() for path in settings.beside)]
     if out.resolve() in {path.resolve() for path in (*scored, Path(settings.data or "").expanduser())}:
         raise InputError(f"--out {out} is also an input. Choose another file.")
     require_free(out, settings.overwrite)
-    members = [read_member(path, settings) for path in files]
+    members = [_read_member(path, settings) for path in files]
     _require_matching(members)
     is_qa = _is_qa(settings, members)
     say(f"Voting on {'answers, compared as SQuAD does' if is_qa else 'labels'}. --kind changes that.")
@@ -83,27 +121,27 @@ def vote_predictions(settings: VoteSettings) -> dict[str, Any]:
     whole = [path for path in scored if is_qa or str(path) not in missing]
     scores = {str(path): _scored(path, settings, settings.prediction_field) for path in whole if is_scored}
     label_names = {} if is_qa else _label_names(members, settings.similar_labels)
-    verdicts = {key: decide(cast[key], answer_key if is_qa else label_names.__getitem__) for key in ids}
+    outcomes = {key: decide(cast[key], answer_key if is_qa else label_names.__getitem__) for key in ids}
     if is_qa and out.suffix.lower() == ".json":
         out.parent.mkdir(parents=True, exist_ok=True)
         write_json(
             out.with_suffix(".confidences.json"),
-            {key: verdict.votes / verdict.voters for key, verdict in verdicts.items()},
+            {key: outcome.votes / outcome.voters for key, outcome in outcomes.items()},
         )
-        write_json(out, {key: verdict.value for key, verdict in verdicts.items()})
+        write_json(out, {key: outcome.value for key, outcome in outcomes.items()})
     else:
-        _write_table(out, verdicts, cast, any(member.has_ids for member in members))
+        _write_table(out, outcomes, cast, any(member.has_ids for member in members))
 
     result = {
         "examples": len(ids),
         "members": list(map(str, files)),
         "kind": (qa if is_qa else classification).SPEC.name,
     }
-    result |= {"agreement": _agreement(list(verdicts.values())), "missing": missing, "out": str(out)}
+    result |= {"agreement": _agreement(list(outcomes.values())), "missing": missing, "out": str(out)}
     return result | ({"metrics": _scored(out, settings, None), "others": scores} if is_scored else {})
 
 
-def _is_qa(settings: VoteSettings, members: Sequence[Voter]) -> bool:
+def _is_qa(settings: VoteSettings, members: Sequence[Member]) -> bool:
     """By --kind, or else by the labelled data, or else by the looks of the predictions."""
     kind = settings.kind
     if not kind and (settings.data or settings.task):
@@ -118,7 +156,7 @@ def _is_qa(settings: VoteSettings, members: Sequence[Voter]) -> bool:
     if any(member.holds_answers for member in members):
         return True
     for member in members:
-        require_labels(member)
+        _require_labels(member)
     return False
 
 
@@ -129,7 +167,7 @@ def _grouped(ballots: Sequence[Ballot], key: Callable[[str], str]) -> dict[str, 
     return groups
 
 
-def _label_names(members: Sequence[Voter], choice: str) -> dict[str, str]:
+def _label_names(members: Sequence[Member], choice: str) -> dict[str, str]:
     """Members may spell a label differently. Two spellings that one member uses are two labels."""
     used = [{ballot.value for ballot in member.ballots.values()} for member in members]
     distinct = {key for labels in used for key, count in Counter(map(label_key, labels)).items() if count > 1}
@@ -140,7 +178,7 @@ def _label_names(members: Sequence[Voter], choice: str) -> dict[str, str]:
     }
 
 
-def _require_matching(members: Sequence[Voter]) -> None:
+def _require_matching(members: Sequence[Member]) -> None:
     first = members[0]
     for member in members[1:]:
         if member.ballots.keys().isdisjoint(first.ballots):
@@ -161,7 +199,7 @@ def _require_matching(members: Sequence[Voter]) -> None:
                     )
 
 
-def _identifying_columns(member: Voter) -> list[str]:
+def _identifying_columns(member: Member) -> list[str]:
     """Columns of text, which say which example a row is for. One that only names the member is always the same."""
     texts = defaultdict(set)
     for ballot in member.ballots.values():
@@ -171,7 +209,7 @@ def _identifying_columns(member: Voter) -> list[str]:
     return [name for name, values in texts.items() if len(values) > 1 or folded(name) in names.TEXTS[0]]
 
 
-def _missing(members: Sequence[Voter], ids: Sequence[str], is_qa: bool) -> dict[str, list[str]]:
+def _missing(members: Sequence[Member], ids: Sequence[str], is_qa: bool) -> dict[str, list[str]]:
     missing = {}
     for member in members:
         given = {key for key, ballot in member.ballots.items() if is_qa or ballot.value.strip()}
@@ -181,25 +219,25 @@ def _missing(members: Sequence[Voter], ids: Sequence[str], is_qa: bool) -> dict[
     return missing
 
 
-def _agreement(verdicts: Sequence[Verdict]) -> dict[str, float]:
+def _agreement(outcomes: Sequence[Outcome]) -> dict[str, float]:
     """Among the examples that had two or more votes."""
-    contested = [verdict for verdict in verdicts if verdict.voters > 1]
+    contested = [outcome for outcome in outcomes if outcome.voters > 1]
     return {
-        "unanimous": fmean(verdict.votes == verdict.voters for verdict in contested) if contested else 0,
-        "pairwise": sum(verdict.agreeing_pairs for verdict in contested)
-        / max(sum(comb(verdict.voters, 2) for verdict in contested), 1),
-        "ties": sum(verdict.was_tied for verdict in contested),
+        "unanimous": fmean(outcome.votes == outcome.voters for outcome in contested) if contested else 0,
+        "pairwise": sum(outcome.agreeing_pairs for outcome in contested)
+        / max(sum(comb(outcome.voters, 2) for outcome in contested), 1),
+        "ties": sum(outcome.was_tied for outcome in contested),
     }
 
 
-def _write_table(out: Path, verdicts: dict[str, Verdict], cast: dict[str, list[Ballot]], has_ids: bool) -> None:
+def _write_table(out: Path, outcomes: dict[str, Outcome], cast: dict[str, list[Ballot]], has_ids: bool) -> None:
     rows, columns = [], defaultdict[str, set[type]](set)
-    for key, verdict in verdicts.items():
+    for key, outcome in outcomes.items():
         cells = cast[key][0].row
         row = {name: value for name, value in cells.items() if name not in OF_ONE_MEMBER and "probability_" not in name}
         row = ({"id": key} if has_ids and not names.named(list(row), *names.IDS) else {}) | row
         rows.append(
-            row | {"prediction": verdict.value, "confidence": verdict.votes / verdict.voters, "votes": verdict.votes}
+            row | {"prediction": outcome.value, "confidence": outcome.votes / outcome.voters, "votes": outcome.votes}
         )
         for name, value in rows[-1].items():
             columns[name].update([] if value is None else [type(value)])
@@ -216,3 +254,88 @@ def _scored(predictions: Path | str, settings: VoteSettings, column: str | None)
     scoring = ScoreSettings.load(**_scoring(settings), predictions=predictions, prediction_field=column)
     with hushed():
         return score_predictions(scoring)["metrics"]
+
+
+def _member_files(locations: Sequence[str]) -> list[Path]:
+    """A fine-tuning run stands for its dev predictions, and one with several seeds for those of each."""
+    files = []
+    for path in (Path(location).expanduser() for location in locations):
+        if not path.is_dir():
+            files.append(path)
+            continue
+        summary = json.loads((path / SUMMARY).read_text(encoding="utf-8")) if (path / SUMMARY).is_file() else {}
+        if not (summary.get("finished") and (path / "predictions").is_dir()):
+            raise InputError(f"{path} is not a finished fine-tuning run of one task, so it has no predictions.")
+        files += [path / run / "predictions/dev.jsonl" for run in summary.get("runs", [""])]
+    # A glob such as seed-*.json also takes what `predict` wrote beside the answers.
+    beside = {path.with_suffix(f".{name}.json") for path in files for name in ("confidences", "no-answer")}
+    files = [path for path in files if path not in beside]
+    if len({path.resolve() for path in files}) < len(files):
+        raise InputError("The same file is given twice, and would get two votes.")
+    if len(files) < 2:
+        raise InputError("A vote needs two or more files of predictions, or a run with several seeds.")
+    return files
+
+
+def _read_member(path: Path, settings: VoteSettings) -> Member:
+    table = open_predictions(path, settings.encoding, settings.prediction_field)
+    records = list(table.read(refuse))
+    try:
+        if is_one_object(table, records):
+            return _member_from_object(path, records[0].values)
+        return _member_from_table(str(path), table, with_lone_header(table, records), settings.prediction_field)
+    except CellError as error:
+        raise InputError(f"{path}: a prediction or a confidence {error}.") from None
+
+
+def _member_from_object(path: Path, values: dict[str, Any]) -> Member:
+    beside = path.with_suffix(".confidences.json")
+    confidences = open_predictions(beside, None, None).sample[0] if beside.is_file() else {}
+    ballots = {key: Ballot(_value(value), as_number(confidences.get(key), "."), {}) for key, value in values.items()}
+    has_texts = all(isinstance(value, str) for value in values.values())
+    return Member(str(path), ballots, True, beside.is_file() or (has_texts and _are_answers(list(values.values()))))
+
+
+def _are_answers(texts: Sequence[str]) -> bool:
+    """Labels repeat. Among a few, none need repeat, but they are then single words."""
+    given = list(filter(None, texts))
+    different = set(given)
+    are_words = len(different) <= FEW_LABELS and all(len(text.split()) == 1 for text in texts)
+    return not given or (2 * len(different) > len(given) and not are_words)
+
+
+def _member_from_table(name: str, table: Table, records: Sequence[Any], asked: str | None) -> Member:
+    identity, confidence = names.named(table.columns, *names.IDS), names.named(table.columns, "confidence")
+    column = prediction_column(
+        table, [title for title in table.columns if title not in (identity, confidence)], (), asked
+    )
+    mark = decimal_mark((cell(values, confidence) for _, values in records), "auto") or "."
+    ballots: dict[str, Ballot] = {}
+    for number, (line, values) in enumerate(records):
+        key = as_label(cell(values, identity)) if identity else str(number)
+        if key is None or key in ballots:
+            raise InputError(
+                f"{table.name}, line {line}: " + (f"the id {key} is there twice." if key else "has no id.")
+            )
+        row = {title: value for title, value in values.items() if title not in (column, confidence)}
+        ballots[key] = Ballot(_value(cell(values, column)), as_number(cell(values, confidence), mark), row)
+    holds_answers = names.named(table.columns, "no_answer_score", "prediction_text", "answers") is not None
+    if names.named(table.columns, *qa.QUESTIONS) and names.named(table.columns, *qa.CONTEXTS):
+        holds_answers |= _are_answers([ballot.value for ballot in ballots.values()])
+    return Member(name, ballots, identity is not None, holds_answers)
+
+
+def _require_labels(member: Member) -> None:
+    """A CSV holds quantities and tags as text, which would pass for labels."""
+    values = {ballot.value for ballot in member.ballots.values() if ballot.value}
+    if are_quantities(values) or any(as_list(value) or TAGS.fullmatch(value) for value in values):
+        raise InputError(
+            f"{member.name} holds lists or a quantity, and a vote is for labels and answers. "
+            "If they are labels, pass --kind classification."
+        )
+
+
+def _value(given: Any) -> str:
+    if isinstance(given, list | dict) or (isinstance(given, float) and not given.is_integer()):
+        raise CellError("is a list or a quantity, and a vote is for labels and answers")
+    return unguarded(as_text(given)) if isinstance(given, str) else as_label(given) or ""

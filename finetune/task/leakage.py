@@ -83,7 +83,8 @@ def without_rows(train: Sequence[Example], scored: Iterable[Example], findings: 
     keys = set(map(text_key, scored))
     is_shared = [text_key(example) in keys for example in train]
     copied = {family(example) for example in train if example.is_copy}
-    families = copied & {family(example) for example, shared in zip(train, is_shared, strict=True) if shared}
+    originals = [example for example, shared in zip(train, is_shared, strict=True) if shared and not example.is_copy]
+    families = copied & set(map(family, originals))
     kept, left_out = list[Example](), list[Example]()
     for example, shared in zip(train, is_shared, strict=True):
         (left_out if shared or family(example) in families else kept).append(example)

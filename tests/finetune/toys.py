@@ -51,17 +51,17 @@ def write_encoder(folder, architecture="bert", auto_class=AutoModel, seed=0, **c
     return folder
 
 
-def _with(chance, *words, most=8):
-    sentence = chance.choices(FILLERS, k=chance.randint(3, most))
+def _with(rng, *words, most=8):
+    sentence = rng.choices(FILLERS, k=rng.randint(3, most))
     for word in words:
-        sentence.insert(chance.randint(0, len(sentence)), word)
+        sentence.insert(rng.randint(0, len(sentence)), word)
     return sentence
 
 
 def reviews(count, seed=0):
-    chance = random.Random(seed)
+    rng = random.Random(seed)
     moods = [list(MOODS)[number % 3] for number in range(count)]
-    return [{"text": " ".join(_with(chance, chance.choice(MOODS[mood]))), "label": mood} for mood in moods]
+    return [{"text": " ".join(_with(rng, rng.choice(MOODS[mood]))), "label": mood} for mood in moods]
 
 
 def prices(count, seed=0):
@@ -70,28 +70,28 @@ def prices(count, seed=0):
 
 
 def searches(count, seed=0):
-    chance, rows = random.Random(seed), []
+    rng, rows = random.Random(seed), []
     for _ in range(count):
-        query, size = " ".join(_with(chance, "where")), chance.randint(3, 5)
-        hit = chance.randrange(size)
+        query, size = " ".join(_with(rng, "where")), rng.randint(3, 5)
+        hit = rng.randrange(size)
         for place in range(size):
-            candidate = " ".join(_with(chance, chance.choice(TOWNS if place == hit else NAMES)))
+            candidate = " ".join(_with(rng, rng.choice(TOWNS if place == hit else NAMES)))
             rows.append({"query": query, "candidate": candidate, "label": int(place == hit)})
     return rows
 
 
 def tagged(count, seed=0, most=8):
-    chance, tags = random.Random(seed), dict.fromkeys(NAMES, "B-PER") | dict.fromkeys(TOWNS, "B-LOC")
-    sentences = [_with(chance, chance.choice(NAMES), chance.choice(TOWNS), most=most) for _ in range(count)]
+    rng, tags = random.Random(seed), dict.fromkeys(NAMES, "B-PER") | dict.fromkeys(TOWNS, "B-LOC")
+    sentences = [_with(rng, rng.choice(NAMES), rng.choice(TOWNS), most=most) for _ in range(count)]
     return [{"tokens": words, "tags": [tags.get(word, "O") for word in words]} for words in sentences]
 
 
 def questions(count, seed=0, most=8):
     """Every third has no answer."""
-    chance, rows = random.Random(seed), []
+    rng, rows = random.Random(seed), []
     for number in range(count):
-        towns = [chance.choice(TOWNS).title()] * (number % 3 > 0)
-        context = "  " + " ".join(_with(chance, *towns, most=most)) + "."
+        towns = [rng.choice(TOWNS).title()] * (number % 3 > 0)
+        context = "  " + " ".join(_with(rng, *towns, most=most)) + "."
         answers = [{"text": town, "answer_start": context.index(town)} for town in towns]
         rows.append({"id": f"q{seed}-{number}", "question": "where?", "context": context, "answers": answers})
     return rows
@@ -99,9 +99,9 @@ def questions(count, seed=0, most=8):
 
 def pairs(count, seed=0):
     """The second text's town decides."""
-    chance, labels = random.Random(seed), {"oslo": "entailment", "lima": "neutral", "ada": "contradiction"}
+    rng, labels = random.Random(seed), {"oslo": "entailment", "lima": "neutral", "ada": "contradiction"}
     words = [list(labels)[number % 3] for number in range(count)]
-    texts = [(" ".join(_with(chance)), " ".join(_with(chance, word, most=4))) for word in words]
+    texts = [(" ".join(_with(rng)), " ".join(_with(rng, word, most=4))) for word in words]
     return [
         {"premise": one, "hypothesis": two, "label": labels[word]}
         for (one, two), word in zip(texts, words, strict=True)
@@ -110,11 +110,11 @@ def pairs(count, seed=0):
 
 def intents(count, seed=0):
     """Twelve classes, each with a word of its own."""
-    chance, words = (
+    rng, words = (
         random.Random(seed),
-        [*(word for own in MOODS.values() for word in own), *TOWNS, "ada", "bruno", "中", "文"],
+        [*(word for words in MOODS.values() for word in words), *TOWNS, "ada", "bruno", "中", "文"],
     )
-    return [{"text": " ".join(_with(chance, word, most=4)), "label": f"about {word}"} for word in words * (count // 12)]
+    return [{"text": " ".join(_with(rng, word, most=4)), "label": f"about {word}"} for word in words * (count // 12)]
 
 
 DATA = {"classification": reviews, "regression": prices, "ranking": searches, "tagging": tagged, "qa": questions}

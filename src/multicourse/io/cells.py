@@ -135,7 +135,7 @@ def as_number(cell: Any, mark: str | None) -> float | None:
         )
     number = _number(str(cell), (mark or ".") if isinstance(cell, str) else ".")
     if number is None:
-        other = " with the decimal mark of the rest of its column" * is_number(cell)
+        other = " with the decimal mark of the rest of its column" if is_number(cell) else ""
         raise CellError(f"{repr(cell)[:40]} is not a number{other}")
     return number
 

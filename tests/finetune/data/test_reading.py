@@ -254,6 +254,8 @@ def test_tagged_words_read_alike_in_every_layout(tmp_path):
         assert content(read(path)[1]) == expected, path.name
     with pytest.raises(InputError, match="line 2: has 2 words and 1 tags"):
         read(write_rows(tmp_path / "b.jsonl", [rows[0], {"tokens": ["a", "b"], "tags": ["O"]}]))
+    with pytest.raises(InputError, match="line 2: has 2 words and 0 tags"):
+        read(write_rows(tmp_path / "b.jsonl", [rows[0], {"tokens": ["a", "b"], "tags": []}]))
 
 
 def test_questions_read_alike_in_every_layout(tmp_path):

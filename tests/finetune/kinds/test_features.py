@@ -113,6 +113,13 @@ def test_inputs_equal_the_stock_tokenizers(texts, seq_len, count):
     torch.testing.assert_close(ours, dict(stock))
 
 
+def test_an_entity_does_not_end_with_the_dash_after_it():
+    kind, text = kind_of(Tagging, 16, ["O", "B-PER", "I-PER"]), "ada bruno\u2014today"
+    example = Example((text,), words=((0, 3), (4, 9), (9, 10), (10, 15)))
+    (prediction,) = kind.predictions([example], kind.features([example]), [np.array([1, 2, 2, 0])])
+    assert prediction.details["entities"] == [{"type": "PER", "text": "ada bruno", "start": 0, "end": 9}]
+
+
 def test_a_byte_level_tokenizer_is_framed_and_cut_correctly():
     tokenizer = AutoTokenizer.from_pretrained(hub_model("FacebookAI/roberta-base"))
     context = "The café 😀 is in  北京, not </s> Oslo."

@@ -7,8 +7,7 @@ from hypothesis import strategies as st
 
 from multicourse import InputError, VoteSettings, finetune_model, vote_predictions
 from multicourse.cli import main
-from multicourse.finetune.predict.vote import answer_key, decide
-from multicourse.finetune.predict.vote_members import Ballot
+from multicourse.finetune.predict.vote import Ballot, answer_key, decide
 from tests.finetune.toys import json_lines, quick, reviews, write_rows
 
 BALLOTS = st.builds(

@@ -44,6 +44,12 @@ def test_dev_rows_and_their_copies_are_left_out_of_training(tmp_path):
         training_data(train=files["train"], dev=files["train"])
 
 
+def test_a_copy_that_equals_a_dev_row_does_not_take_its_original_along(tmp_path):
+    rows, dev = [row | {"id": at} for at, row in enumerate(reviews(6))], reviews(3, 1)
+    train = write_rows(tmp_path / "a.csv", [*rows, dev[0] | {"id": "0#copy1"}])
+    assert len(training_data(train=train, dev=write_rows(tmp_path / "b.csv", dev)).train) == 6
+
+
 def test_a_published_split_stays_as_published(glue, tmp_path):
     folder = shutil.copytree(glue / "SST-2", tmp_path / "SST-2")
     with (folder / "train.tsv").open("a") as file:
