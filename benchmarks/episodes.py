@@ -87,15 +87,17 @@ def print_accuracy(options: argparse.Namespace) -> None:
 
 def timed_work(algorithm: str, shots: int, options: argparse.Namespace) -> dict[str, Callable[[], object]]:
     """Outer steps, and single episodes from their tokens to their answers, with nothing kept from one for the next."""
-    from multicourse.finetune.meta.on_episodes import EpisodesMetaRun
+    from multicourse.finetune.meta.job import EpisodesJob
     from multicourse.train.cluster import Cluster
     from multicourse.train.hardware import local_device
     from multicourse.train.stepper import Stepper
 
     def stepper_of(name: str) -> Stepper:
         settings = meta_settings(name, shots, 0, options).replace(episodes=TIMED_EPISODES)
-        stage, training, layout = EpisodesMetaRun(settings).prepared()
-        return Stepper(stage, training, Cluster(local_device()), layout)
+        job = EpisodesJob(settings)
+        job.check()
+        training = job.training(resumed=False)
+        return Stepper(training.stage, training.settings, Cluster(local_device()), training.layout)
 
     stepper = stepper_of(algorithm)
     return {

@@ -1,189 +1,170 @@
-"""`multicourse finetune`: check everything, then take each task's runs in turn, passing over those that are done.
+"""One fine-tuning run: train on a task, export the best weights as a model, and score that model."""
 
-Folders nest: a suite holds a folder for each task, and a task with a grid or several seeds holds one for each run.
-"""
-
-import math
-import shutil
-import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass
-from functools import partial
-from pathlib import Path
+from collections.abc import Callable
+from functools import cache, cached_property, partial
 from typing import Any
 
-from multicourse.console import say, warn
-from multicourse.errors import InputError
-from multicourse.finetune import summaries
+import torch
+
+from multicourse.config.settings import NOT_YET_MADE
+from multicourse.console import counted, say
 from multicourse.finetune.augment.augmenter import Augmenter, require_editable
+from multicourse.finetune.augment.on_the_fly import Varying
+from multicourse.finetune.data.settings import ReadingSettings
 from multicourse.finetune.data.training_data import TrainingData, read_training_data
-from multicourse.finetune.folders import PREDICTIONS, Work
-from multicourse.finetune.model.export import SourceModel
-from multicourse.finetune.model.start import saved_head
-from multicourse.finetune.model.task_model import inference_config
-from multicourse.finetune.recipe import LESS_MEMORY, loop_settings, planned_runs
+from multicourse.finetune.loader import TaskLoader
+from multicourse.finetune.model.export import SourceModel, export_model
+from multicourse.finetune.model.heads import read_trained_on
+from multicourse.finetune.model.start import first_network, saved_head, training_kind, tune_threshold
+from multicourse.finetune.model.task_model import SavedModel
+from multicourse.finetune.predict.evaluate import expect_all, predictions_of, write_all
+from multicourse.finetune.predict.files import PredictionFile
+from multicourse.finetune.recipe import MICRO_BATCH_SCALE, loop_settings, with_defaults
 from multicourse.finetune.settings import FinetuneSettings
-from multicourse.finetune.single_run import SingleRun
-from multicourse.finetune.summaries import Summary
-from multicourse.finetune.task.task import task_names
-from multicourse.io.atomic import new_folder, remove_folder
+from multicourse.finetune.stage import Finetuning
+from multicourse.finetune.task.findings import Findings
+from multicourse.finetune.task.kind import require_applicable
+from multicourse.finetune.task.leakage import NOTHING, TrainedOn
+from multicourse.finetune.task.metrics import result
+from multicourse.finetune.task.subsets import subset
 from multicourse.models.loading import TASK_MODEL
-from multicourse.runs.folder import CHECKPOINTS, RunFolder, claim_run_folder, protect_inputs
-from multicourse.train.cluster import Cluster, join_cluster
-from multicourse.train.hardware import explaining_memory_errors
+from multicourse.runs.driver import Job, Plan, Run
+from multicourse.runs.folder import RunFolder, Summary
+from multicourse.runs.training import Trained, Training, TrainingJob, check_devices
 from multicourse.train.layout import Layout
-from multicourse.train.loop import DivergedError
+from multicourse.train.snapshot import load_weights
 
-STAGE = "finetune"
+PREDICTIONS = "predictions"
+MODEL, DATA = "--model", "task or data"  # the inputs of every run that starts from a model and labelled data
+# These name the model and the data, which are compared by their content. --eval-every decides the best checkpoint.
+FREE_TO_CHANGE = (Job.free_to_change - {"eval_every"}) | {
+    *("model", "task", "tasks", "data", "train", "dev", "dev_share", "resemble"),
+    *ReadingSettings.model_fields,
+}
 
 
-@dataclass(frozen=True)
-class Plan:
-    """One task's work."""
+def trained_on(model: str) -> TrainedOn:
+    return NOTHING if model == NOT_YET_MADE else read_trained_on(model)
 
-    settings: FinetuneSettings
-    data: TrainingData
-    runs: dict[str, FinetuneSettings]
-    augmenter: Augmenter | None
+
+class TaskInputs:
+    """A task's data and the model to start from. Each is read when it is first needed, once for all the task's runs."""
+
+    def __init__(self, settings: FinetuneSettings, load_source: Callable[[], SourceModel] | None = None) -> None:
+        self.settings = settings
+        self.is_in_suite = load_source is not None
+        self.load_source = load_source or cache(partial(SourceModel.load, settings.model))
 
     @property
-    def first(self) -> FinetuneSettings:
-        return next(iter(self.runs.values()))
+    def source(self) -> SourceModel:
+        return self.load_source()
+
+    @cached_property
+    def data(self) -> TrainingData:
+        return read_training_data(self.settings, next(iter(self.settings.task), None), trained_on(self.settings.model))
+
+    def check(self, settings: FinetuneSettings) -> None:
+        check_devices(settings)
+        task = self.data.task
+        if not self.is_in_suite:  # where an option may be for another task
+            require_applicable(self.settings, task.spec)
+        if settings.augment:
+            require_editable(task.kind)
+            Augmenter.load(settings)
+
+    def fingerprints(self) -> dict[str, Any]:
+        saved_head(self.source, self.data.task, self.settings.head)  # checks --head
+        return {MODEL: self.source.fingerprint, DATA: self.data.fingerprint}
 
 
-def finetune_model(settings: FinetuneSettings) -> dict[str, Any]:
-    """Fine-tune a model, or resume doing so, and return the summary. Under a launcher, every rank calls it."""
-    deadline = time.monotonic() + 60 * (settings.max_minutes or math.inf)
-    protect_inputs(settings, settings.model)
-    with explaining_memory_errors(LESS_MEMORY), ExitStack() as stack:
-        folder = None if settings.dry_run else stack.enter_context(claim_run_folder(settings, STAGE))
-        origin, plans = _planned(settings)
-        layouts = [Layout.plan(loop_settings(plan.first, 1, 1)) for plan in plans.values()]  # checks the batch sizes
-        cluster = stack.enter_context(join_cluster(even_alone=layouts[0].deepspeed is not None))
-        if folder is None:
-            return _rehearsed(origin, plans)
-        # Without --out, only rank 0 knows the folder's name.
-        path = cluster.on_main(lambda: folder.path)
-        summary = Job(origin, cluster, deadline).everything(path, settings, plans)
-    if not summary["finished"]:
-        say(f"Saved and stopped. To resume, run the same command with --out {path}")
-    return summary
+class FinetuneJob(TrainingJob[FinetuneSettings]):
+    command = "finetune"
+    free_to_change = FREE_TO_CHANGE
 
+    def __init__(self, settings: FinetuneSettings, inputs: TaskInputs) -> None:
+        super().__init__(settings)
+        self.inputs = inputs
 
-def _planned(settings: FinetuneSettings) -> tuple[SourceModel, dict[str, Plan]]:
-    names: Sequence[str | None] = task_names(settings.task)
-    if len(names) > 1 and (settings.train or settings.dev):
-        raise InputError("--train and --dev are the files of one task. For several, name their folder with --data.")
-    read = [(name, read_training_data(settings, name)) for name in names or [None]]
-    origin, plans = SourceModel.load(settings.model), {}
-    if augmenter := Augmenter.load(settings) if settings.augment else None:
-        settings = settings.replace(synonyms=augmenter.source)  # so that a run does not resume with another
-    for name, data in read:
-        if augmenter:
-            require_editable(data.task.kind)
-        if data.task.name in plans:
-            raise InputError(f"--task has two tasks called {data.task.name}.")
-        saved_head(origin, data.task, settings.head)  # checks --head
-        own = settings.replace(task=[name] if name else [])
-        usage = inference_config(own, data.task, None, origin.config, origin.tokenizer)
-        plans[data.task.name] = Plan(own, data, planned_runs(own, data, origin.config, usage), augmenter)
-    return origin, plans
+    def check(self) -> None:
+        self.inputs.check(self.settings)
 
+    def decisive_settings(self) -> dict[str, Any]:
+        return self._with_defaults().model_dump(exclude=self.free_to_change)
 
-def _rehearsed(origin: SourceModel, plans: Mapping[str, Plan]) -> Summary:
-    tasks = {}
-    for name, plan in plans.items():
-        timed = SingleRun(plan.first, plan.data, origin, plan.augmenter).rehearse()
-        repeats = sum(run.epochs[0] for run in plan.runs.values()) / plan.first.epochs[0]
-        tasks[name] = timed | {"runs": len(plan.runs), "expected_seconds": timed["expected_seconds"] * repeats}
-    if len(tasks) == 1:
-        return next(iter(tasks.values()))
-    return {"dry_run": True, "tasks": tasks, "expected_seconds": sum(own["expected_seconds"] for own in tasks.values())}
+    def plan(self, saved: RunFolder | None) -> Plan:
+        self.settings = self._with_defaults()
+        return Plan(self.inputs.fingerprints())
 
+    def training(self, *, resumed: bool) -> Training:
+        settings, data, source = self.settings, self.inputs.data, self.inputs.source
+        task, self.findings = data.task, Findings(data.findings)
+        train = self.train = subset(
+            data.train, task.kind, settings.seed, fraction=settings.fraction, shots=settings.shots
+        )
+        self.kind, self.head = training_kind(settings, task, train, source), saved_head(source, task, settings.head)
+        network, has_trained_head = self._first_network()
 
-@dataclass
-class Job:
-    origin: SourceModel
-    cluster: Cluster
-    deadline: float
-    is_stopping: bool = False
+        order = settings.model_dump(include={"batch_size", "seed", "candidates"})
+        if settings.augment:
+            order["vary"] = Varying(Augmenter.load(settings), settings.augment, self.kind, task, train)
+        loader = TaskLoader(self.kind, task, train, data.dev["dev"], self.findings, **order)
+        loop = loop_settings(settings, loader.epochs.steps, loader.widest)
+        layout = Layout.plan(loop, MICRO_BATCH_SCALE)
 
-    def everything(self, path: Path, settings: FinetuneSettings, plans: Mapping[str, Plan]) -> Summary:
-        if len(plans) == 1:
-            return self._task(path, *plans.values(), overwrite=settings.overwrite)
+        windows = f" in {loader.inputs:,} windows" if loader.inputs > len(train) else ""
+        length = f"{loop.train_minutes:g} min" if loop.train_minutes else counted(loop.steps, "step")
+        head = (
+            f"the head for {self.head.task.name}" if self.head else "its own head" if has_trained_head else "a new head"
+        )
+        say(
+            f"{task.title or task.name}: {len(train):,} examples{windows}, {length} ({loader.epochs.steps:,} an epoch) "
+            f"at a learning rate of {loop.lr:g}, seed {settings.seed}, from {head}. Running on {layout.describe()}."
+        )
+        facts = task.facts({"train": len(train)} | {name: len(examples) for name, examples in data.dev.items()})
+        facts |= {"held_out": data.held_out, "lr": loop.lr, "batch_size": loop.batch_size, "seed": loop.seed}
+        facts |= {"epochs": None if settings.steps or settings.train_minutes else settings.epochs[0]}
+        return Training(Finetuning(network, loader, settings), loop, layout, facts)
 
-        def suite(_: RunFolder) -> Summary:
-            tasks = self._in_turn({name: partial(self._task, path / name, plan) for name, plan in plans.items()})
-            return {"finished": True} | summaries.of_suite(tasks) if len(tasks) == len(plans) else _unfinished(tasks)
+    def conclude(self, trained: Trained) -> Summary:
+        task, position = self.inputs.data.task, trained.position
+        tune_threshold(self.kind, task, trained.evaluation)
+        threshold = {"threshold": self.kind.usage.threshold, "threshold_tuned_on_dev": True}
+        facts = {"best_step": position.best_step, "stopped_early": trained.stopped_early}
+        return facts | threshold if task.unanswerable else facts
 
-        data = {name: plan.data.fingerprint for name, plan in plans.items()}
-        return self._in_folder(path, settings, data, list(plans), suite, overwrite=settings.overwrite)
+    def export(self, folder: RunFolder, trained: Trained) -> None:
+        network, has_trained_head = self._first_network()
+        load_weights(network, trained.weights)
+        facts = trained.summary | {"head_seed": None if has_trained_head else self.settings.head_seed}
+        task, source = self.inputs.data.task, self.inputs.source
+        export_model(
+            folder.path / TASK_MODEL,
+            network,
+            self.kind,
+            task,
+            source,
+            facts,
+            trained.evaluation,
+            TrainedOn.from_examples(task, self.train),
+        )
 
-    def _task(self, path: Path, plan: Plan, *, overwrite: bool = False) -> Summary:
-        if len(plan.runs) == 1:
-            return self._run(path, plan, plan.first, overwrite=overwrite)
+    def score(self, run: Run, trained: Trained) -> Summary:
+        """The scores that are reported are those of the files, as `evaluate` would find them."""
+        data, path = self.inputs.data, run.folder.path
+        saved, sets = SavedModel.open(str(path / TASK_MODEL)), {}
+        model = saved.load(self.kind.usage, data.task.labels, trained.summary["precision"], run.cluster)
+        for name, examples in data.dev.items():
+            predictions = predictions_of(model, examples, self.findings)
+            sets[name] = result(data.task, examples, predictions)
+            out = PredictionFile(path / PREDICTIONS / f"{name}.jsonl", data.task.kind, data.task.labels)
+            expect_all(out, examples)
+            run.cluster.on_main(partial(write_all, out, examples, predictions))
+        return sets["dev"] | {"sets": sets, "data": self.findings}
 
-        def sweep(_: RunFolder) -> Summary:
-            say(f"{plan.data.task.name}: {len(plan.runs)} runs.")
-            runs = self._in_turn(
-                {name: partial(self._member, path / name, plan, run) for name, run in plan.runs.items()}
-            )
-            if len(runs) < len(plan.runs):
-                return _unfinished(runs)
-            summary = summaries.of_sweep(runs)
-            self.cluster.on_main(lambda: _copy_results(path / summary["best_run"], path))
-            return {"finished": True} | summary
+    def _with_defaults(self) -> FinetuneSettings:
+        # The seeds of a sweep share their head's start, so that they can make a soup.
+        return with_defaults(self.settings, self.inputs.data, self.inputs.source, head_seed=self.inputs.settings.seed)
 
-        return self._in_folder(path, plan.settings, plan.data.fingerprint, list(plan.runs), sweep, overwrite=overwrite)
-
-    def _member(self, path: Path, plan: Plan, settings: FinetuneSettings) -> Summary:
-        try:
-            summary = self._run(path, plan, settings)
-        except DivergedError:  # too high a rate is a result, and the rest of the grid goes on
-            warn(f"{path} diverged, and is left out.")
-            summary = {"finished": True, "diverged": True}
-        if summary["finished"]:  # a grid's checkpoints would fill the disk
-            self.cluster.on_main(lambda: remove_folder(path / CHECKPOINTS))
-        return summary
-
-    def _run(self, path: Path, plan: Plan, settings: FinetuneSettings, *, overwrite: bool = False) -> Summary:
-        def train(folder: RunFolder) -> Summary:
-            run = SingleRun(settings, plan.data, self.origin, plan.augmenter)
-            summary = run.run(folder, self.deadline)
-            self.is_stopping = run.interrupted
-            return summary
-
-        return self._in_folder(path, settings, plan.data.fingerprint, [], train, overwrite=overwrite)
-
-    def _in_turn(self, parts: Mapping[str, Callable[[], Summary]]) -> dict[str, Summary]:
-        """The summaries of those that finish before the job is told to stop."""
-        finished = {}
-        for name, part in parts.items():
-            if self.is_stopping or not (summary := part())["finished"]:
-                break
-            finished[name] = summary
-        return finished
-
-    def _in_folder(
-        self,
-        path: Path,
-        settings: FinetuneSettings,
-        data: Any,
-        members: list[str],
-        work: Callable[[RunFolder], Summary],
-        *,
-        overwrite: bool,
-    ) -> Summary:
-        identity = Work(STAGE, settings, self.origin.fingerprint, data, members)
-        return identity.done_in(path, self.cluster, work, overwrite=overwrite)
-
-
-def _unfinished(parts: Mapping[str, Summary]) -> Summary:
-    return {"finished": False, "done": list(parts)}
-
-
-def _copy_results(run: Path, to: Path) -> None:
-    for name in (TASK_MODEL, PREDICTIONS):
-        with new_folder(to / name) as copy:
-            shutil.copytree(run / name, copy, dirs_exist_ok=True)
+    def _first_network(self) -> tuple[Any, bool]:
+        torch.manual_seed(self.settings.head_seed)
+        return first_network(self.inputs.source, self.kind, self.inputs.data.task, self.head, self.settings.dropout)

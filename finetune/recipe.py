@@ -1,60 +1,49 @@
-"""From what the user left open to the settings of each single run."""
+"""The fine-tuning recipe: what a run gets for the settings that the user left open."""
 
 import math
-from itertools import product
 from typing import Any
 
 from multicourse.config.training import OptimiserSettings, TrainingSettings
 from multicourse.finetune.data.training_data import TrainingData
-from multicourse.finetune.kinds.base import InferenceConfig
+from multicourse.finetune.model.export import SourceModel
+from multicourse.finetune.model.task_model import inference_config
 from multicourse.finetune.settings import FinetuneSettings
-from multicourse.finetune.task.subsets import by_query, subset
-from multicourse.train.cluster import world_size
+from multicourse.finetune.task.subsets import subset, unit_count
 
-RATES = ((256, 3e-4), (512, 1e-4), (768, 5e-5))  # by the widest encoder that takes them
-RATE_OF_LARGE_MODELS = 2e-5
+LEARNING_RATES = ((256, 3e-4), (512, 1e-4), (768, 5e-5))  # by the widest encoder that takes them
+LR_OF_LARGE_MODELS = 2e-5
 USUAL_EPOCHS, MOST_EPOCHS, FEWEST_STEPS = 3, 20, 300
-SMALL_SET, USUAL_BATCH = 1000, 32
-ROOM = 2  # a step has one pass and no vocabulary head, so it takes larger micro-batches than pretraining
-LESS_MEMORY = "Lower --micro-batch-size, or add --recompute-activations or --deepspeed zero3. The run can then resume."
+SMALL_SET, SMALL_BATCH, USUAL_BATCH = 1000, 16, 32
+MICRO_BATCH_SCALE = 2  # a step has one pass and no vocabulary head, so it takes larger micro-batches than pretraining
 
 
-def planned_runs(
-    settings: FinetuneSettings, data: TrainingData, config: Any, usage: InferenceConfig
-) -> dict[str, FinetuneSettings]:
-    """Each run by its folder's name. A lone run has none."""
+def with_defaults(
+    settings: FinetuneSettings, data: TrainingData, source: SourceModel, head_seed: int
+) -> FinetuneSettings:
+    """The settings of one run, with nothing left open."""
     task = data.task
     drawn = subset(data.train, task.kind, settings.seed, fraction=settings.fraction, shots=settings.shots)
-    size = len(by_query(drawn)) if task.kind == "ranking" else len(drawn)
-    usual_batch = task.batch_size or (USUAL_BATCH // 2 if size < SMALL_SET or task.kind == "ranking" else USUAL_BATCH)
-    batch_size = settings.batch_size or shared_evenly(usual_batch)
-
-    rates = settings.lr or [task.lr or usual_rate(config)]
-    lengths = settings.epochs or [enough_epochs(math.ceil(size / batch_size), task.epochs or USUAL_EPOCHS)]
-    seeds = (
-        settings.seeds if len(settings.seeds) > 1 else range(settings.seed, settings.seed + (settings.seeds or [1])[0])
+    size = unit_count(drawn, task.kind)
+    batch_size = settings.batch_size or task.batch_size or (SMALL_BATCH if size < SMALL_SET else task.spec.batch_size)
+    reading = inference_config(settings, task, None, source.config, source.tokenizer)
+    return settings.replace(
+        lr=settings.lr or [task.lr or usual_lr(source.config)],
+        epochs=settings.epochs or [enough_epochs(math.ceil(size / batch_size), task.epochs or USUAL_EPOCHS)],
+        batch_size=batch_size,
+        seeds=[],
+        head_seed=head_seed if settings.head_seed is None else settings.head_seed,
+        seq_len=reading.seq_len,
+        overlap=reading.overlap,
+        max_answer_tokens=reading.max_answer_tokens,
     )
 
-    shared = {"batch_size": batch_size, "seq_len": usage.seq_len, "seeds": []}
-    shared |= {"overlap": usage.overlap, "max_answer_tokens": usage.max_answer_tokens}
-    runs = {}
-    for rate, epochs, seed in product(rates, lengths, seeds):
-        parts = [f"lr-{rate}"] * (len(rates) > 1) + [f"epochs-{epochs:.12g}"] * (len(lengths) > 1)
-        name = "_".join(parts + [f"seed-{seed}"] * (len(seeds) > 1))
-        runs[name] = settings.replace(**shared, lr=[rate], epochs=[epochs], seed=seed)
-    return runs
 
-
-def usual_rate(config: Any) -> float:
-    return next((rate for width, rate in RATES if config.hidden_size <= width), RATE_OF_LARGE_MODELS)
+def usual_lr(config: Any) -> float:
+    return next((rate for width, rate in LEARNING_RATES if config.hidden_size <= width), LR_OF_LARGE_MODELS)
 
 
 def enough_epochs(steps_per_epoch: float, usual: float = USUAL_EPOCHS) -> float:
     return max(usual, min(math.ceil(FEWEST_STEPS / steps_per_epoch), MOST_EPOCHS))
-
-
-def shared_evenly(batch_size: int) -> int:
-    return math.ceil(batch_size / world_size()) * world_size()
 
 
 def loop_settings(run: FinetuneSettings, steps_per_epoch: int, longest: int) -> TrainingSettings:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from multicourse.console import duration, printable, table
+from multicourse.finetune.task.kind import kind_spec
 
 Result = Mapping[str, Any]
 
@@ -76,7 +77,7 @@ def print_suite(summary: Result) -> None:
     def cell(task: Result, end: str | None = None) -> str:
         """The headline score of each dev set, or one `end` of its range."""
         metric = task["metric"]
-        scale = 1 if task["kind"] == "qa" or metric == "rmse" else 100
+        scale = 1 if metric == "rmse" else 100 / kind_spec(task["kind"]).score_scale
         parts = task["sets"].values()
         scores = (
             part["spread"][metric][end] if end and "spread" in part else part["metrics"][metric] for part in parts
@@ -98,7 +99,7 @@ def print_suite(summary: Result) -> None:
 
 
 def _headline(result: Result) -> list[str]:
-    return ["exact", "f1"] if result["kind"] == "qa" else list(result["metrics"])
+    return kind_spec(result["kind"]).shown_metrics(result["metrics"])
 
 
 def _rows(title: str, result: Result) -> list[list[str]]:
@@ -135,3 +136,32 @@ def _print_answer_parts(result: Result) -> None:
         )
         tuned = f"--threshold {metrics['best_f1_thresh']:.3f} would give f1 {metrics['best_f1']:.2f}"
         print(f"{used}. Tuned on this set, {tuned}.")
+
+
+def show_encoder(summary: Result) -> None:
+    if summary.get("dry_run") or not summary["finished"]:
+        show_training(summary)
+        return
+    if "tasks" in summary:
+        print_suite(summary)
+        is_adapted = "algorithm" in summary
+        print("Each task had its inner steps first." if is_adapted else "No task was fine-tuned on its own.")
+        use = "`multicourse finetune`" + ", `evaluate` or `predict`" * (not is_adapted)
+    else:
+        print(f"{_accuracy(summary)} of the dev classes, which chose step {summary['best_step']:,}.")
+        use = f"`multicourse fewshot`, which will score on the {len(summary['classes']['test']):,} unseen classes"
+    print(printable(f"The encoder is in {Path(summary['out']) / 'model'}, for {use}."))
+
+
+def show_fewshot(result: Result) -> None:
+    if "accuracy" in result:
+        print(f"{_accuracy(result)} of {result['classes']:,} classes, by {result['method']}.")
+    else:
+        made = f"A classifier of {len(result['labels']):,} classes, from {result['examples']:,} examples,"
+        print(printable(f"{made} is in {Path(result['out']) / 'model'}, for `multicourse predict` or `evaluate`."))
+
+
+def _accuracy(result: Result) -> str:
+    interval = "" if result["ci95"] is None else f" +/- {result['ci95']:.4f} (95%)"
+    episodes = f"{result['episodes']:,} {result['ways']}-way {result['shots']}-shot episodes"
+    return f"Accuracy {result['accuracy']:.4f}{interval} on {episodes}"

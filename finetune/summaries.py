@@ -3,11 +3,10 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean, median, stdev
-from typing import Any
 
 from multicourse.errors import MulticourseError
-
-Summary = dict[str, Any]
+from multicourse.finetune.task.kind import kind_spec
+from multicourse.runs.folder import Summary
 
 SAME_IN_EVERY_RUN = ("task", "title", "kind", "labels", "metric", "train_examples", "held_out", "subsets", "data")
 
@@ -62,7 +61,7 @@ def of_suite(tasks: Mapping[str, Summary]) -> Summary:
 
 def mean_score(scores: Iterable[tuple[str, str, float]]) -> float | None:
     """Of headline scores, each after its kind of task and its metric, as a fraction."""
-    fractions = [score / (100 if kind == "qa" else 1) for kind, metric, score in scores if metric != "rmse"]
+    fractions = [score / kind_spec(kind).score_scale for kind, metric, score in scores if metric != "rmse"]
     return fmean(fractions) if fractions else None
 
 

@@ -1,80 +1,133 @@
-"""`multicourse pretrain`: check everything, then start or resume the run, then export it."""
+"""`multicourse pretrain`: what a pretraining run gives the driver."""
 
-import math
-import time
+from pathlib import Path
 from typing import Any
 
-from multicourse.console import say, warn
+import numpy as np
+
+from multicourse.config.settings import flag
+from multicourse.console import warn
 from multicourse.courses.curriculum import Curriculum
+from multicourse.courses.settings import CourseSettings
 from multicourse.errors import InputError
-from multicourse.pretrain.corpus.prepare import open_corpus
-from multicourse.pretrain.corpus.settings import CorpusSettings
+from multicourse.io.atomic import checksum
+from multicourse.models.loading import locate, weight_files
+from multicourse.pretrain.corpus.prepare import corpus_has_changed, open_corpus
+from multicourse.pretrain.corpus.settings import TOKENIZER_RECIPE, CorpusSettings
 from multicourse.pretrain.corpus.store import Corpus
-from multicourse.pretrain.estimates import Devices, estimate_for_gpus, report_memory
-from multicourse.pretrain.model import blueprint
+from multicourse.pretrain.estimates import Devices, estimate_for_gpus, plan_layout, report_memory
+from multicourse.pretrain.export import export_models
+from multicourse.pretrain.model.blueprint import Blueprint
 from multicourse.pretrain.model.networks import Networks
 from multicourse.pretrain.report import announce, conclude
-from multicourse.pretrain.settings import PretrainSettings
-from multicourse.pretrain.single_run import LESS_MEMORY, SingleRun, require_same_settings
+from multicourse.pretrain.settings import EstimateSettings, PretrainSettings
 from multicourse.pretrain.stage import Pretraining, compiles
-from multicourse.pretrain.start import check_new_run, fresh_start
-from multicourse.runs.folder import RunFolder, claim_run_folder, protect_inputs
-from multicourse.train.cluster import join_cluster
-from multicourse.train.dry_run import dry_run
-from multicourse.train.hardware import explaining_memory_errors, local_device
+from multicourse.pretrain.start import StartModels, check_new_run, networks_for
+from multicourse.runs.driver import Plan, Run, execute
+from multicourse.runs.folder import CONFIG, RunFolder, Summary
+from multicourse.runs.training import Trained, Training, TrainingJob
+from multicourse.train.hardware import local_device
 from multicourse.train.layout import Layout
 
 
 def pretrain_encoder(settings: PretrainSettings) -> dict[str, Any]:
     """Pretrain an encoder, or resume doing so, and return the run's summary. Under a launcher, every rank calls it."""
-    deadline = time.monotonic() + 60 * (settings.max_minutes or math.inf)
-    curriculum = Curriculum.from_settings(settings, frozen_generator=settings.freeze_generator)
-    if settings.gpu:
-        return estimate_for_gpus(settings)
-    layout = Layout.plan(settings)
-    if settings.compile:
-        compiles(settings, layout)  # a refusal must come before the corpus is prepared
-    protect_inputs(settings, settings.init_from, settings.generator, settings.tokenizer)
-    if not (curriculum.trains_generator or settings.generator or settings.init_from):
-        warn("None of these losses trains the generator, so its tokens will be easy to detect. Add rtd or std.")
-
-    with explaining_memory_errors(LESS_MEMORY):
-        if settings.dry_run:
-            return _rehearse(settings, layout)
-        with claim_run_folder(settings, "pretrain") as folder:
-            require_same_settings(folder, settings)
-            if folder.summary:
-                # By name, since comparing tokens could mean preparing a whole corpus just to refuse it.
-                folder.require_same(settings.model_dump(include=set(CorpusSettings.model_fields)), part="config")
-                say(f"The run in {folder.path} is finished, and was left as it is. --overwrite would start it again.")
-                return folder.summary
-            if folder.has_work and "parent" in folder.record():
-                raise InputError(
-                    f"{folder.path} is an ingredient. Resume it with its `multicourse ingredients` command."
-                )
-            if not folder.has_work:
-                check_new_run(settings)
-            # Everything slow comes before the ranks meet, so that none times out waiting for another.
-            corpus, networks = _resumable(settings, folder) if folder.has_work else fresh_start(settings)
-            summary = SingleRun(settings, corpus, folder).train(networks, deadline)
-    if summary["finished"]:
-        conclude(summary, curriculum, corpus)
-    else:
-        say(f"Saved step {summary['steps']} and stopped. To resume, run the same command with --out {folder.path}")
-    return summary
+    return estimate_for_gpus(settings) if settings.gpu else execute(PretrainJob(settings))
 
 
-def _rehearse(settings: PretrainSettings, layout: Layout) -> dict[str, Any]:
-    corpus, networks = fresh_start(settings)
-    # First, in case the steps run out of it.
-    memory = report_memory(networks.blueprint, settings, Devices(local_device().type, layout.ranks, layout.precision))
-    with join_cluster(even_alone=layout.deepspeed is not None) as cluster:
-        stage = Pretraining(networks, corpus.sources, settings, compile=compiles(settings, layout))
-        sizes = announce(stage, corpus, layout)
-        return sizes | memory | dry_run(stage, settings, cluster, layout)
+class PretrainJob(TrainingJob[PretrainSettings]):
+    command = "pretrain"
+    # The corpus is compared by its tokens. A resumed run keeps its tokenizer, so how that was trained may not change.
+    # The recipe is compared by the values that it gives.
+    free_to_change = (
+        TrainingJob.free_to_change
+        | (CorpusSettings.model_fields.keys() - TOKENIZER_RECIPE)
+        | {*EstimateSettings.model_fields, "eval_sequences", "compile", "recipe"}
+    )
+    keeps_best = False
+
+    corpus: Corpus
+    blueprint: Blueprint
+    start_models: StartModels | None = None
+
+    def check(self) -> None:
+        settings = self.settings
+        self.curriculum = Curriculum.from_settings(settings, frozen_generator=settings.freeze_generator)
+        layout = Layout.plan(settings)
+        if settings.compile:
+            compiles(settings, layout)
+        if not (self.curriculum.trains_generator or settings.generator or settings.init_from):
+            warn("None of these losses trains the generator, so its tokens will be easy to detect. Add rtd or std.")
+
+    def comparable(self, values: dict[str, Any]) -> dict[str, Any]:
+        lists = {name: values[name] for name in ("courses", "auxiliary_losses", "skip_losses")}
+        return values | CourseSettings(**lists).canonical_courses()
+
+    def plan(self, saved: RunFolder | None) -> Plan:
+        if saved and not saved.summary and "parent" in saved.record():
+            raise InputError(f"{saved.path} is an ingredient. Resume it with its `multicourse ingredients` command.")
+        if saved:  # training a tokenizer again may give other ids, and --init-from may be gone
+            self.blueprint = Blueprint.load(saved.path)
+            if saved.summary and self._names_its_corpus_unchanged(saved):
+                return Plan(self._start_fingerprints(saved))  # which spares preparing it again
+            self.corpus = open_corpus(self.settings, tokenizer=self.blueprint.tokenizer)
+        else:
+            check_new_run(self.settings)
+            self.start_models = StartModels.load(self.settings)
+            self.corpus = open_corpus(self.settings, tokenizer=self.start_models.tokenizer)
+        return Plan(corpus_fingerprints(self.corpus) | self._start_fingerprints(saved))
+
+    def training(self, *, resumed: bool) -> Training:
+        if resumed:
+            return self.training_of(Networks(self.blueprint))
+        networks = networks_for(self.corpus, self.settings, self.start_models or StartModels.load(self.settings))
+        self.blueprint, self.start_models = networks.blueprint, None
+        return self.training_of(networks)
+
+    def training_of(self, networks: Networks, first_position: int = 0) -> Training:
+        settings, corpus, layout = self.settings, self.corpus, plan_layout(self.settings, networks.blueprint)
+        stage = Pretraining(networks, corpus.sources, settings, first_position, compile=compiles(settings, layout))
+        facts = announce(stage, corpus, layout) | {"unigram_entropy": _entropy(corpus.token_counts)}
+        if settings.dry_run:  # before the steps, in case they run out of it
+            devices = Devices(local_device().type, layout.ranks, layout.precision)
+            facts |= report_memory(networks.blueprint, settings, devices, layout.micro_batch_size)
+        return Training(stage, settings, layout, facts)
+
+    def begin(self, folder: RunFolder) -> dict[str, Any]:
+        self.blueprint.save(folder.path)
+        return {"corpus_stamp": self.corpus.stamp}
+
+    def export(self, folder: RunFolder, trained: Trained) -> None:
+        export_models(folder.path, trained.position.step, folder.path)
+
+    def score(self, run: Run, trained: Trained) -> Summary:
+        conclude(trained.summary, self.curriculum, self.corpus)
+        return {}
+
+    def _names_its_corpus_unchanged(self, saved: RunFolder) -> bool:
+        then, record = PretrainSettings.load(saved.path / CONFIG), saved.record()
+        if any(getattr(then, name) != getattr(self.settings, name) for name in CorpusSettings.model_fields):
+            return False
+        return not corpus_has_changed(
+            self.settings, self.blueprint.tokenizer, record["data"]["corpus"], record.get("corpus_stamp")
+        )
+
+    def _start_fingerprints(self, saved: RunFolder | None) -> dict[str, Any]:
+        """Of the trained models that it starts from. Resuming needs neither, so one may be gone."""
+        fingerprints = {}
+        for name, part in (("init_from", "encoder"), ("generator", "generator")):
+            location = getattr(self.settings, name)
+            is_same = saved and saved.record()["settings"].get(name) == location
+            if not (is_same and location and not Path(location).expanduser().exists()):
+                fingerprints[flag(name)] = location and list(map(checksum, weight_files(locate(location, part))))
+        return fingerprints
 
 
-def _resumable(settings: PretrainSettings, folder: RunFolder) -> tuple[Corpus, Networks]:
-    """From the run's own blueprint: training a tokenizer again may give other ids, and --init-from may be gone."""
-    saved = blueprint.Blueprint.load(folder.path)
-    return open_corpus(settings, tokenizer=saved.tokenizer), Networks(saved)
+def corpus_fingerprints(corpus: Corpus) -> dict[str, Any]:
+    return {"corpus": corpus.fingerprint, "set of corpus weights": [source.weight for source in corpus.sources]}
+
+
+def _entropy(token_counts: np.ndarray) -> float:
+    """In nats: the `mlm` loss of a generator that knows only how common each token is."""
+    shares = token_counts[token_counts > 0] / token_counts.sum()
+    return float(-(shares * np.log(shares)).sum())

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from multicourse.errors import MulticourseError
+from multicourse.finetune.kinds.classification import Classification
 from multicourse.finetune.kinds.features import Feature
-from multicourse.finetune.kinds.sentences import Classification
 from multicourse.finetune.loader import Unit
 from multicourse.finetune.meta.episodes import embedded, nil_weights, targets_of
 from multicourse.finetune.meta.inner import InnerLoop, Weights

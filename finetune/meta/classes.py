@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,9 +13,12 @@ from multicourse.errors import InputError
 from multicourse.finetune.data.labelled import LabelledReader
 from multicourse.finetune.data.settings import ReadingSettings
 from multicourse.finetune.data.table import Table
+from multicourse.finetune.kinds import classification
 from multicourse.finetune.task.examples import Example
 from multicourse.finetune.task.findings import Findings, text_key
+from multicourse.finetune.task.kind import kind_spec
 from multicourse.finetune.task.labels import shown
+from multicourse.finetune.task.leakage import TrainedOn
 from multicourse.finetune.task.subsets import without_copies
 from multicourse.finetune.task.task import Task
 from multicourse.io.cells import are_quantities, label_key
@@ -35,9 +38,9 @@ class Classes:
     @staticmethod
     def read(files: Sequence[str], options: ReadingSettings, *, keep_copies: bool = False) -> "Classes":
         """A text counts once in its class, with its edited copies, or an episode could test on what it was shown."""
-        if options.kind not in (None, "classification"):
+        if options.kind and not kind_spec(options.kind).has_classes:
             raise InputError(f"--kind {options.kind}: episodes and few-shot classifiers need classes.")
-        reader = LabelledReader(options.replace(kind="classification"), None)
+        reader = LabelledReader(options, None, kinds=[classification.SPEC])
         examples = reader.read([_pooled(table) for table in reader.open(files)])
         if not options.kind and are_quantities(reader.task.labels):
             raise InputError(
@@ -63,6 +66,13 @@ class Classes:
         for label, examples in self.members.items():
             digest.update(repr((label, [example.texts for example in examples])).encode())
         return digest.hexdigest()
+
+    def unseen_by(self, seen: TrainedOn) -> "Classes":
+        """Without the rows that a model has trained on."""
+        known = [example for examples in self.members.values() for example in examples if example in seen]
+        self.findings.about("trained_on", known, "that the model has trained on, left out")
+        members = {label: [row for row in rows if row not in seen] for label, rows in self.members.items()}
+        return replace(self, members={label: rows for label, rows in members.items() if rows})
 
     def large_enough(self, shots: int) -> list[str]:
         """The classes that have an example left to test on."""

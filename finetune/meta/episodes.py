@@ -12,8 +12,8 @@ from scipy import stats
 from torch import Tensor
 from torch.nn import functional
 
+from multicourse.finetune.kinds.classification import Classification
 from multicourse.finetune.kinds.features import Feature, Featurizer
-from multicourse.finetune.kinds.sentences import Classification
 from multicourse.finetune.loader import Unit
 from multicourse.finetune.meta.classes import Classes, Episode, draw_episode
 from multicourse.finetune.meta.inner import Weights

@@ -2,23 +2,28 @@
 
 import time
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from multicourse.console import progress_bar, say
 from multicourse.errors import InputError
+from multicourse.finetune.job import DATA, FREE_TO_CHANGE, MODEL
 from multicourse.finetune.meta import episodes as episodic
 from multicourse.finetune.meta.adapter import Adapter, finite, head_logits
 from multicourse.finetune.meta.classes import Classes, unseen
-from multicourse.finetune.meta.classifier import make_classifier
 from multicourse.finetune.meta.episodes import Episodes
 from multicourse.finetune.meta.learner import inner_precision
 from multicourse.finetune.meta.settings import FewshotSettings
-from multicourse.finetune.model.export import SourceModel
-from multicourse.finetune.model.heads import SavedHeads
+from multicourse.finetune.model.export import OWN_LOADING, SourceModel, export_encoder
+from multicourse.finetune.model.heads import Head, SavedHeads, read_trained_on
 from multicourse.finetune.model.networks import output_names
-from multicourse.finetune.task.labels import shown
+from multicourse.finetune.task.leakage import TrainedOn
+from multicourse.io.cells import is_number
+from multicourse.models.loading import TASK_MODEL, load_any_config
+from multicourse.runs.driver import Job, Plan, Run, execute
+from multicourse.runs.folder import RunFolder, Summary
 from multicourse.train.cluster import join_cluster
 from multicourse.train.hardware import emulated_matmul, explaining_memory_errors, keep_freed_memory, use_idle_cores
 
@@ -27,15 +32,16 @@ SERIES = "test"  # so that its episodes are not those of training with the same 
 
 def learn_fewshot(settings: FewshotSettings) -> dict[str, Any]:
     """Score on episodes of `data`, or make a classifier from `train`. Under a launcher, every rank calls it."""
-    with explaining_memory_errors("Lower --seq-len."):
-        return make_classifier(settings) if settings.train else _score(settings)
+    if settings.train:
+        return execute(ClassifierJob(settings))
+    with explaining_memory_errors(ClassifierJob.memory_advice):
+        return _score(settings)
 
 
 def _score(settings: FewshotSettings) -> dict[str, Any]:
-    classes = Classes.read(settings.data, settings)
+    classes = Classes.read(settings.data, settings).unseen_by(read_trained_on(settings.model))
     labels, precision = classes_to_score(settings, classes), inner_precision(settings.precision)
     origin = SourceModel.load(settings.model)
-    _warn_of_trained_classes(origin, labels, classes)
     kind = episodic.episode_kind(classes, origin, settings.seq_len)
     episodes = Episodes(episodic.encoded(classes, labels, kind), settings, settings.seed, SERIES)
     with (
@@ -61,10 +67,10 @@ def _score(settings: FewshotSettings) -> dict[str, Any]:
 
 def classes_to_score(settings: FewshotSettings, classes: Classes) -> list[str]:
     trainer, labels = settings.unseen_by or settings.model, classes.large_enough(settings.shots)
-    if not (seen_classes := SavedHeads.read(trainer).seen_classes) and settings.unseen_by:
-        raise InputError(f"--unseen-by {trainer} was not trained on episodes, so it has no classes to leave out.")
-    kept = unseen(labels, seen_classes)
-    seen = f", and {trainer} has seen the other {len(labels) - len(kept):,}" * (len(kept) < len(labels))
+    if not (seen_classes := _trained_classes(trainer)) and settings.unseen_by:
+        raise InputError(f"--unseen-by {trainer} has no trained classes to leave out.")
+    kept = unseen(labels, seen_classes | _trained_classes(settings.model))
+    seen = f", and {trainer} has seen the other {len(labels) - len(kept):,}" if len(kept) < len(labels) else ""
     if len(kept) < settings.ways:
         raise InputError(
             f"--ways {settings.ways} needs as many classes with over --shots {settings.shots} examples. "
@@ -74,13 +80,11 @@ def classes_to_score(settings: FewshotSettings, classes: Classes) -> list[str]:
     return kept
 
 
-def _warn_of_trained_classes(origin: SourceModel, labels: Sequence[str], classes: Classes) -> None:
-    """They stay in, since a label such as 0 or "other" may be another task's."""
-    heads = SavedHeads.read(origin.location).heads.values()
-    outputs = [*output_names(origin.config), *(label for head in heads for label in head.task.labels)]
-    trained = sorted(set(labels) - set(unseen(labels, outputs)))
-    message = f"{origin.location} has a head for {len(trained):,} of these classes, which flatters the score"
-    classes.findings.add("trained_classes", len(trained), f"{message}: {shown(trained)}.")
+def _trained_classes(model: str) -> set[str]:
+    """Those of its record and its heads. A number does not count, since every data set has a class 0."""
+    heads = SavedHeads.read(model).heads.values()
+    outputs = [*output_names(load_any_config(model)), *(label for head in heads for label in head.task.labels)]
+    return {label for label in outputs if not is_number(label)} | read_trained_on(model).classes
 
 
 def _with_a_fixed_body(adapter: Adapter, episodes: Episodes, numbers: Sequence[int]) -> Iterator[float]:
@@ -105,3 +109,68 @@ def _adapting(adapter: Adapter, episodes: Episodes, numbers: Sequence[int]) -> I
         problem, weights = adapter.fitted(support, query)
         logits, answers = episodic.answered(problem.pieces(query), weights)
         yield episodic.accuracy_of(finite(logits), answers)
+
+
+CARD = """\
+---
+library_name: transformers
+tags: [multicourse]
+---
+
+# A few-shot classifier
+
+{parent}, fitted by `{method}` to {examples:,} examples of {classes:,} classes. It has not been tested on any.
+
+{loading} `multicourse predict --model FOLDER --input FILE --out FILE` runs it on a file.
+"""
+
+
+class ClassifierJob(Job[FewshotSettings]):
+    command = "fewshot"
+    free_to_change = FREE_TO_CHANGE
+    memory_advice = "Lower --seq-len."
+
+    def check(self) -> None:
+        self.classes = Classes.read(self.settings.train, self.settings, keep_copies=True)
+        if len(self.classes.members) < 2:
+            raise InputError(f"{self.settings.train[0]} has examples of fewer than two classes.")
+
+    def plan(self, saved: RunFolder | None) -> Plan:
+        self.source = SourceModel.load(self.settings.model)
+        return Plan({MODEL: self.source.fingerprint, DATA: self.classes.fingerprint})
+
+    def run(self, run: Run) -> Summary:
+        return run.cluster.on_main(
+            lambda: _fit(self.settings, self.classes, self.source, run.folder, run.cluster.device)
+        )
+
+
+def _fit(
+    settings: FewshotSettings, classes: Classes, origin: SourceModel, folder: RunFolder, device: torch.device
+) -> Summary:
+    labels = [label for label in classes.task.labels if label in classes.members]
+    kind, precision = episodic.episode_kind(classes, origin, settings.seq_len), inner_precision(settings.precision)
+    members = episodic.encoded(classes, labels, kind)
+    features = [replace(feature, target=way) for way, own in enumerate(members) for feature in own]
+    adapter = Adapter(settings, origin, kind, list(map(len, members)), precision, device)
+    with emulated_matmul(precision, device):
+        if adapter.learner.adapts_body:
+            _, weights = adapter.fitted([[feature] for feature in features])
+        else:
+            weights = adapter.fitted_head(adapter.embedded(features), episodic.targets_of(features, device))
+    with torch.no_grad():
+        for name, weight in weights.items():
+            adapter.model.get_parameter(name).copy_(finite(weight))
+
+    facts = {"method": settings.method, "examples": len(features), "labels": labels, "data": classes.findings}
+    head = Head.from_network(adapter.model.heads[0], classes.task.replace(labels=labels), kind.usage)
+    card = CARD.format(**facts, classes=len(labels), parent=origin.quoted_name, loading=OWN_LOADING)
+    export_encoder(
+        folder.path / TASK_MODEL,
+        adapter.model.base_model,
+        SavedHeads({head.task.name: head}),
+        origin,
+        card,
+        TrainedOn.from_examples(classes.task, [row for rows in classes.members.values() for row in rows]),
+    )
+    return {"finished": True} | facts

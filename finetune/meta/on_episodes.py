@@ -1,30 +1,18 @@
 """Meta-learning in which each task is an N-way K-shot episode, and its two baselines (Raghu et al. 2020)."""
 
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 from torch.nn import functional
 
-from multicourse.config.training import TrainingSettings
-from multicourse.console import say
-from multicourse.errors import InputError
-from multicourse.finetune.kinds.sentences import Classification
+from multicourse.finetune.kinds.classification import Classification
 from multicourse.finetune.loader import LOSS
 from multicourse.finetune.meta import episodes as episodic
-from multicourse.finetune.meta.classes import Classes, split_classes
 from multicourse.finetune.meta.episodes import Episodes
-from multicourse.finetune.meta.learner import adapting
-from multicourse.finetune.meta.outer import Outer, Trial, inner_rate, inner_steps, rates_of
-from multicourse.finetune.meta.run import MetaRun
-from multicourse.finetune.meta.settings import BASELINES, MetaSettings
-from multicourse.finetune.model.heads import Adaptation, SavedHeads, new_network
-from multicourse.finetune.model.networks import head_parameters
-from multicourse.finetune.multitask.shared_encoder import SharedEncoder, as_head, head_of
-from multicourse.finetune.summaries import Summary
-from multicourse.train.cluster import Cluster
-from multicourse.train.layout import Layout
+from multicourse.finetune.meta.outer import Outer, Trial, inner_steps
+from multicourse.finetune.meta.settings import BASELINES
+from multicourse.finetune.multitask.shared_encoder import head_of
 from multicourse.train.optimizer import LrPolicy
 from multicourse.train.stage import Metrics, Stage, StepOutput
 
@@ -44,7 +32,7 @@ class OnEpisodes(Stage[Trial]):
             support, query = self.train.at(number)
             return Trial(0, [], self.train.units([*support, *query], by_class=True))
         if settings.algorithm == "multitask":
-            task = number % _baseline_tasks(len(self.train.members), settings.ways)
+            task = number % baseline_tasks(len(self.train.members), settings.ways)
             support, query = self.train.at(number, classes_key=self.train.key(task))
             head = slice(task * settings.ways, (task + 1) * settings.ways)
             return Trial(0, [], self.train.units([*support, *query]), columns=head)
@@ -94,59 +82,5 @@ class OnEpisodes(Stage[Trial]):
         ).float(), targets[shots:]
 
 
-class EpisodesMetaRun(MetaRun):
-    def __init__(self, settings: MetaSettings) -> None:
-        if folders := [place for place in settings.data if Path(place).expanduser().is_dir()]:
-            raise InputError(f"--data {folders[0]} is a folder. Name its --tasks, or a file to draw episodes from.")
-        self.classes = Classes.read(settings.data, settings)
-        labels = self.classes.large_enough(settings.shots)
-        self.split = split_classes(labels, settings.ways, settings.dev_classes, settings.test_classes)
-        say("Classes: " + ", ".join(f"{len(labels):,} for {part}" for part, labels in self.split.items()) + ".")
-        super().__init__(settings)
-        self.fingerprint = self.classes.fingerprint
-
-    def heads(self) -> list[Any]:
-        settings, origin = self.settings, self.origin
-        classes = len(self.split["train"])
-        sizes = {"multiclass": classes, "multitask": _baseline_tasks(classes, settings.ways) * settings.ways}
-        outputs = list(map(str, range(sizes.get(settings.algorithm, settings.ways))))
-        return [as_head(new_network(origin.location, "mean", Classification.head, outputs, origin.tokenizer)[0])]
-
-    def prepared(self) -> tuple[OnEpisodes, TrainingSettings, Layout]:
-        settings, kind = self.settings, episodic.episode_kind(self.classes, self.origin, self.settings.seq_len)
-        members, trained = episodic.encoded(self.classes, self._seen, kind), len(self.split["train"])
-        train = Episodes(members[:trained], settings, settings.seed, "train")
-        dev = Episodes(members[trained:], settings, 0, "dev")  # the same for every seed
-        in_a_step = settings.tasks_per_step * settings.ways * (settings.shots + settings.queries)
-        outer, training, layout = self.outer(sum(map(len, train.members)) / in_a_step)
-        return OnEpisodes(outer, kind, train, dev), training, layout
-
-    def facts(self) -> Summary:
-        shape = self.settings.model_dump(include={"algorithm", "ways", "shots", "episodes"})
-        return shape | {"classes": self.split, "data": self.classes.findings}
-
-    def saved_heads(self, model: SharedEncoder) -> tuple[SavedHeads, str]:
-        settings, adapts = self.settings, self.settings.algorithm not in BASELINES
-        names = adapting(model, settings.freeze, head_only=settings.algorithm == "anil")
-        rates = dict(zip(names, rates_of(model, settings, names).T, strict=True)) if settings.learned_rates else {}
-        adaptation = Adaptation(
-            settings.algorithm,
-            inner_steps(settings),
-            inner_rate(settings),
-            settings.freeze,
-            head_parameters(model.heads[0]) if adapts else {},
-            rates,
-        )
-        what = f"by `{settings.algorithm}` on {settings.ways}-way {settings.shots}-shot episodes"
-        return SavedHeads({}, adaptation, self._seen), f"{what} of {len(self.split['train']):,} classes"
-
-    def results(self, saved: Path, evaluation: Metrics, precision: str, cluster: Cluster) -> Summary:
-        return {name: evaluation[name] for name in ("accuracy", "ci95")}
-
-    @property
-    def _seen(self) -> list[str]:
-        return [*self.split["train"], *self.split["dev"]]
-
-
-def _baseline_tasks(classes: int, ways: int) -> int:
+def baseline_tasks(classes: int, ways: int) -> int:
     return -(-TASKS_OF_A_CLASS * classes // ways)

@@ -1,27 +1,15 @@
 """Meta-learning in which each task is a data set with a head of its own (Dou et al. 2019)."""
 
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from multicourse.config.training import TrainingSettings
-from multicourse.errors import InputError
-from multicourse.finetune.data.training_data import TrainingData
 from multicourse.finetune.loader import TaskLoader, Unit
 from multicourse.finetune.meta.outer import Outer, Trial, inner_steps
-from multicourse.finetune.meta.run import MetaRun
 from multicourse.finetune.multitask.stage import Mix, SeveralTasks
-from multicourse.finetune.multitask.tasks_run import TasksRun
-from multicourse.finetune.recipe import USUAL_BATCH
-from multicourse.finetune.summaries import Summary
-from multicourse.finetune.task.subsets import by_query
-from multicourse.finetune.task.task import plainly, task_names
-from multicourse.train.cluster import Cluster
-from multicourse.train.layout import Layout
 from multicourse.train.optimizer import LrPolicy
-from multicourse.train.stage import Metrics, StepOutput
+from multicourse.train.stage import StepOutput
 
 
 class OnTasks(SeveralTasks[Trial]):
@@ -78,31 +66,3 @@ class OnTasks(SeveralTasks[Trial]):
         batches = [loader.drawn(range(at * size, (at + 1) * size)) for at in range(first, first + taken)]
         query = batches.pop() if queries else []
         return [batches[step % len(batches)] for step in range(steps)], query
-
-
-class TasksMetaRun(MetaRun, TasksRun):
-    def batch_size(self, data: TrainingData) -> int:
-        """A small set is halved, into a support batch and a query."""
-        size = len(by_query(data.train)) if data.task.kind == "ranking" else len(data.train)
-        if size < 2:
-            raise InputError(f"{data.task.name} has one example to train on, and needs another to be tested on.")
-        return min(self.settings.batch_size or USUAL_BATCH, size // 2)
-
-    def prepared(self) -> tuple[OnTasks, TrainingSettings, Layout]:
-        settings, names = self.settings, list(self.tasks)
-        spellings = (task_names(settings.tasks), names)
-        numbers = {plainly(name): number for own in spellings for number, name in enumerate(own)}
-        if settings.target and plainly(settings.target) not in numbers:
-            raise InputError(f"--target {settings.target} should be one of --tasks: {', '.join(names)}.")
-        batches = sum(loader.epochs.steps for loader in self.loaders)
-        outer, training, layout = self.outer(batches / (settings.tasks_per_step * inner_steps(settings)))
-        return OnTasks(outer, self.mix, numbers.get(plainly(settings.target or ""))), training, layout
-
-    def results(self, saved: Path, evaluation: Metrics, precision: str, cluster: Cluster) -> Summary:
-        """Those of the last evaluation, in which each task had its inner steps."""
-        tasks = self.facts()["tasks"]
-        for loader in self.loaders:
-            metrics = {name: evaluation[f"{loader.task.name}/{name}"] for name in loader.task.scored_by}
-            dev = {"examples": len(loader.dev), "metrics": metrics}
-            tasks[loader.task.name] |= dev | {"sets": {"dev": dev}}
-        return {"algorithm": self.settings.algorithm, "tasks": tasks, "mean": evaluation["mean"]}

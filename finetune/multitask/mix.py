@@ -1,17 +1,21 @@
 """From --tasks and --data to each task's examples."""
 
 import random
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from multicourse.console import hushed, say
 from multicourse.errors import InputError
-from multicourse.finetune.data.settings import ReadingSettings
+from multicourse.finetune.data.settings import ReadingSettings, TrainingDataSettings
 from multicourse.finetune.data.sources import find_splits
-from multicourse.finetune.data.training_data import TrainingData, read_training_data
-from multicourse.finetune.multitask.importance import importance_weights, resampled
+from multicourse.finetune.data.training_data import TrainingData, kept_apart, read_training_data
+from multicourse.finetune.job import trained_on
 from multicourse.finetune.multitask.settings import MixSettings
-from multicourse.finetune.settings import FinetuneSettings
+from multicourse.finetune.task.examples import Example
+from multicourse.finetune.task.kind import require_applicable
 from multicourse.finetune.task.subsets import sample
 from multicourse.finetune.task.task import is_built_in, load_task, task_file, task_names
 
@@ -25,9 +29,9 @@ def read_mix(settings: MixSettings) -> dict[str, TrainingData]:
     if len(items) > MOST_TASKS:
         raise InputError(f"--tasks names {len(items):,} tasks, and a run takes {MOST_TASKS} at most.")
     sources = {item: _source(item, settings) for item in items}  # a slip in the last is found before any is read
-    tasks: dict[str, TrainingData] = {}
+    tasks, seen = dict[str, TrainingData](), trained_on(settings.model)
     for item, source in sources.items():
-        data = read_training_data(source, item if source.task else None)
+        data = read_training_data(source, _task_name(item), seen)
         for name, other in tasks.items():
             if name == data.task.name:
                 raise InputError(f"--tasks has two tasks called {name}. Rename a file, or name it in a task file.")
@@ -40,16 +44,18 @@ def read_mix(settings: MixSettings) -> dict[str, TrainingData]:
     for name in settings.task_weights:
         if name not in tasks:
             raise InputError(f"--task-weights: {name} is not one of the tasks, which are called {', '.join(tasks)}.")
+    require_applicable(settings, *(data.task.spec for data in tasks.values()))
+    tasks = kept_apart(tasks)
     return _resembling(tasks, settings) if settings.resemble else tasks
 
 
 def _resembling(tasks: dict[str, TrainingData], settings: MixSettings) -> dict[str, TrainingData]:
     """The examples of all tasks, drawn anew by their importance. A task that is itself a target stays as it is."""
     with hushed():
-        read = [(item, _source(item, settings)) for item in settings.resemble]
-        wanted = [read_training_data(source, item if source.task else None) for item, source in read]
-    others = {name: data for name, data in tasks.items() if not any(data.train == own.train for own in wanted)}
-    if not others or any(data.task.kind == "ranking" for data in others.values()):
+        wanted = [read_training_data(_source(item, settings), _task_name(item)) for item in settings.resemble]
+    targets = [data.train_as_read or data.train for data in wanted]
+    others = {name: data for name, data in tasks.items() if (data.train_as_read or data.train) not in targets}
+    if not others or any(data.task.spec.has_candidates for data in others.values()):
         raise InputError("--resemble needs other tasks to draw from, and cannot draw a ranking's candidates apart.")
     weights = importance_weights(
         [example for data in others.values() for example in data.train], [row for data in wanted for row in data.train]
@@ -63,21 +69,56 @@ def _resembling(tasks: dict[str, TrainingData], settings: MixSettings) -> dict[s
     return tasks | others
 
 
-def _source(item: str, settings: MixSettings) -> FinetuneSettings:
-    """How `finetune` would be told to read this task."""
-    shared, path = {"model", "dev_share", *ReadingSettings.model_fields}, Path(item).expanduser()
-    if not is_built_in(item) and path.exists() and path.suffix.lower() not in (".yaml", ".yml"):
-        where = {"data": item} if path.is_dir() else {"train": [item]}
-        return FinetuneSettings(**settings.model_dump(include=shared), **where)
-    options = settings.model_dump(include=shared - COLUMN_OPTIONS)
-    return FinetuneSettings(**options, task=[item], data=_folder(item, settings))
+def _task_name(item: str) -> str | None:
+    """None for the user's plain file or folder."""
+    path = Path(item).expanduser()
+    return item if is_built_in(item) or not path.exists() or path.suffix.lower() in (".yaml", ".yml") else None
+
+
+def _source(item: str, settings: MixSettings) -> TrainingDataSettings:
+    options = {"dev_share", *ReadingSettings.model_fields}
+    if _task_name(item):
+        return TrainingDataSettings(
+            **settings.model_dump(include=options - COLUMN_OPTIONS), data=_folder(item, settings)
+        )
+    where = {"data": item} if Path(item).expanduser().is_dir() else {"train": [item]}
+    return TrainingDataSettings(**settings.model_dump(include=options), **where)
 
 
 def _folder(item: str, settings: MixSettings) -> str | None:
     """The folder that has the task's training set: for a task file its own, or else one of --data."""
-    task, own = load_task(item), [] if is_built_in(item) else [str(task_file(item).parent)]
-    places = [*own, *settings.data] if task.files else [*settings.data, *own]
+    task, beside = load_task(item), [] if is_built_in(item) else [str(task_file(item).parent)]
+    places = [*beside, *settings.data] if task.files else [*settings.data, *beside]
     found = {place: splits for place in places if "train" in (splits := find_splits(task, place, settings)).openers}
     # Any train.tsv would pass for the task's, so a folder with the task's name comes first.
     named = [place for place, splits in found.items() if splits.is_named_for(task)]
     return next(iter([*named, *found, *settings.data]), None)
+
+
+MOST_WEIGHT = 10  # times the mean. Without a limit, a few examples would be all that is trained on
+MOST_FITTED = 20_000
+
+
+def importance_weights(examples: Sequence[Example], targets: Sequence[Example]) -> np.ndarray:
+    """How much likelier each text is in the target domain, with a mean of 1: a domain classifier's odds."""
+    from sklearn.feature_extraction.text import HashingVectorizer
+    from sklearn.linear_model import LogisticRegression
+
+    vectorizer = HashingVectorizer(n_features=1 << 18, binary=True, alternate_sign=False)
+
+    def vectors(rows: Sequence[Example]) -> object:
+        return vectorizer.transform(" ".join(example.texts) for example in rows)
+
+    own, wanted = (rows[:: -(-len(rows) // MOST_FITTED)] for rows in (examples, targets))
+    domains = [0] * len(own) + [1] * len(wanted)
+    classifier = LogisticRegression(class_weight="balanced", solver="liblinear", random_state=0)
+    classifier.fit(vectors([*own, *wanted]), domains)
+    parts = (examples[first : first + MOST_FITTED] for first in range(0, len(examples), MOST_FITTED))
+    odds = np.exp(np.concatenate([classifier.decision_function(vectors(part)) for part in parts]))
+    odds = np.minimum(odds, MOST_WEIGHT * odds.mean())
+    return odds / odds.mean()
+
+
+def resampled(weights: np.ndarray, offset: float) -> np.ndarray:
+    """How often each is taken: its weight, rounded so that the errors cancel. `offset` is a draw from 0 to 1."""
+    return np.diff(np.floor(np.concatenate([[0], weights.cumsum()]) + offset)).astype(int)

@@ -30,7 +30,9 @@ def chosen(only: list[str]) -> list[str]:
     return list(dict.fromkeys(names or FOURTEEN))
 
 
-def recipe(name: str, settings: IngredientsSettings, parent: PretrainSettings, step: int) -> PretrainSettings:
+def ingredient_settings(
+    name: str, settings: IngredientsSettings, parent: PretrainSettings, step: int
+) -> PretrainSettings:
     """`step` is where the branch leaves the parent."""
     losses, courses = INGREDIENTS[name], _courses(settings, parent)
     if lacking := sorted({COURSE_OF[loss] for loss in losses} - set(courses)):

@@ -3,136 +3,183 @@
 Any number of jobs may run the same command. Each takes the next ingredient whose lock is free.
 """
 
-import gc
-import math
-import time
-from contextlib import ExitStack
-from dataclasses import dataclass, field
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
-from multicourse.console import duration, is_main_process, say, warn
-from multicourse.errors import InputError
+from multicourse.console import duration, say, warn
+from multicourse.errors import InputError, MulticourseError
 from multicourse.models.loading import set_dropout
 from multicourse.models.packed import longest_input
-from multicourse.pretrain.branch import Branch, corpus_of_run
 from multicourse.pretrain.corpus.store import Corpus
 from multicourse.pretrain.export import pretraining_run
+from multicourse.pretrain.job import PretrainJob, corpus_fingerprints
 from multicourse.pretrain.model.blueprint import Blueprint
 from multicourse.pretrain.model.networks import Networks
 from multicourse.pretrain.report import conclude_ingredients
 from multicourse.pretrain.settings import PretrainSettings
-from multicourse.pretrain.single_run import LESS_MEMORY, SingleRun, require_same_settings
-from multicourse.pretrain.stage import Pretraining, compiles
-from multicourse.pretrain.tools import ingredient_store as pantry
-from multicourse.pretrain.tools.ingredient_settings import INGREDIENTS, chosen, recipe
+from multicourse.pretrain.tools.branch import Branch, corpus_of_run
+from multicourse.pretrain.tools.ingredient_settings import INGREDIENTS, chosen, ingredient_settings
 from multicourse.pretrain.tools.settings import IngredientsSettings
-from multicourse.runs.folder import CONFIG, BusyError, RunFolder, claim_run_folder, protect_inputs
-from multicourse.train.cluster import Cluster, join_cluster
-from multicourse.train.dry_run import dry_run
-from multicourse.train.hardware import explaining_memory_errors
-from multicourse.train.layout import Layout
+from multicourse.runs.driver import Job, Plan, Run, differences, execute
+from multicourse.runs.folder import CONFIG, BusyError, RunFolder, Summary, claim_run_folder, is_run
+from multicourse.runs.training import Trained, Training, join_training_cluster
+from multicourse.train.cluster import Cluster
 from multicourse.train.loop import DivergedError
-from multicourse.train.snapshot import load_weights
+
+PARENT = "parent"
 
 
 def train_ingredients(settings: IngredientsSettings) -> dict[str, Any]:
     """Train the ingredients that are neither finished nor another job's. Under a launcher, every rank calls it."""
-    deadline = time.monotonic() + 60 * (settings.max_minutes or math.inf)
-    protect_inputs(settings, settings.from_)
-    names, (run, asked) = chosen(settings.only), pretraining_run(settings.from_, settings.step)
-    parent = PretrainSettings.load(run.path / CONFIG)
-    trials = [recipe(name, settings, parent, 1) for name in names]  # each is checked before any starts
-    layout, blueprint = Layout.plan(trials[0]), _blueprint(run, settings)
-    if settings.compile:
-        compiles(trials[0], layout)  # a refusal must come before any folder is made
-
-    def open_corpus() -> Corpus:
-        return corpus_of_run(trials[0], blueprint.tokenizer, None if settings.corpus else run)
-
-    with explaining_memory_errors(LESS_MEMORY):
-        if settings.dry_run:
-            branch = Branch(run, run.sound_step(asked), run.path.name)
-            costliest = recipe(max(names, key=lambda name: len(INGREDIENTS[name])), settings, parent, branch.step)
-            return _rehearse(costliest, blueprint, open_corpus(), branch, len(names))
-
-        with claim_run_folder(settings, pantry.STAGE, wait=True) as folder:
-            corpus = open_corpus()
-            joined = pantry.join(folder, settings, run, asked, corpus) if is_main_process() else None
-        with join_cluster(even_alone=layout.deepspeed is not None) as cluster:
-            shared = cluster.on_main(lambda: joined)
-            assert shared
-            job = Job(shared, blueprint, corpus, cluster, deadline)
-            for name in names:
-                if not job.is_stopping:
-                    job.take(recipe(name, settings, parent, shared.branch.step).replace(out=shared.path / name))
-            summary = cluster.on_main(lambda: shared.sum_up(settings))
-    if job.diverged:
-        raise DivergedError(f"{', '.join(job.diverged)} diverged. Start all again with a lower --lr and --overwrite.")
-    conclude_ingredients(summary)
-    return summary
+    return execute(IngredientsJob(settings))
 
 
-@dataclass
-class Job:
-    shared: pantry.IngredientStore
-    blueprint: Blueprint
-    corpus: Corpus
-    cluster: Cluster
-    deadline: float
-    is_stopping: bool = False
-    diverged: list[str] = field(default_factory=list)
+class IngredientsJob(Job[IngredientsSettings]):
+    command = "ingredients"
+    free_to_change = Job.free_to_change | {"from_", "step", "only", "corpus", "compile"}
+    shares_folder = True
 
-    def take(self, own: PretrainSettings) -> None:
-        """Train one ingredient, unless it is finished or another job's."""
-        with ExitStack() as stack:
+    def __init__(self, settings: IngredientsSettings, parent_settings: PretrainSettings | None = None) -> None:
+        """With `parent_settings`, it can be checked before the parent has run."""
+        super().__init__(settings)
+        self.names, self._parent_settings = chosen(settings.only), parent_settings
 
-            def claim() -> RunFolder:
-                folder = stack.enter_context(claim_run_folder(own, "pretrain"))
-                self.shared.require_unchanged()
-                require_same_settings(folder, own)
-                return folder
+    def check(self) -> None:
+        for name in self.names:
+            PretrainJob(self._settings_of(name)).check()
 
-            try:
-                folder = self.cluster.on_main(claim)
-            except BusyError:
-                say(f"Another job is training {own.out}.")
-                return
-            if not folder.summary:
-                self._train(own, folder)
-        gc.collect()  # the device needs room for the next
-
-    def _train(self, own: PretrainSettings, folder: RunFolder) -> None:
-        branch = self.shared.branch
-        say(f"\n{folder.path.name}, from step {branch.step:,} of {branch.name}:")
-        run = SingleRun(own, self.corpus, folder, branch)
-        try:
-            run.train(Networks(self.blueprint), self.deadline)
-        except DivergedError:  # or every job would stop here, and none reach the others
-            warn(f"{folder.path.name} diverged.")
-            self.diverged.append(folder.path.name)
-        self.is_stopping = run.interrupted
-
-
-def _blueprint(run: RunFolder, settings: IngredientsSettings) -> Blueprint:
-    blueprint = Blueprint.load(run.path)
-    for config in (blueprint.encoder, blueprint.generator):
-        if (settings.seq_len or 0) > longest_input(config):
-            raise InputError(
-                f"--seq-len {settings.seq_len} is more than the parent's {longest_input(config)} positions."
+    def resumes(self, folder: RunFolder) -> bool:
+        """Another job may have started the folder and saved nothing yet. --overwrite with --only spares the others."""
+        if not self.settings.overwrite:
+            return folder.has_work or (
+                is_run(folder.path) and "parent" in folder.record() and not differences(self, folder)
             )
-        if settings.dropout is not None:
-            set_dropout(config, settings.dropout)
-    return blueprint
+        spared = [run.path for run in folder.members() if run.has_work and run.path.name not in self.names]
+        if not (self.settings.only and spared):
+            return False
+        if differences(self, folder):
+            raise InputError(f"{spared[0]} was made with other settings. Leave out --only to start all again.")
+        return True
+
+    def plan(self, saved: RunFolder | None) -> Plan:
+        parent, step = self._parent
+        inputs = {"--from": parent.identity(), **corpus_fingerprints(self._corpus)} | ({"--step": step} if step else {})
+        return Plan(inputs, members=self.names)
+
+    def joined(self) -> AbstractContextManager[Cluster]:
+        return join_training_cluster(self.settings)
+
+    def is_done(self, folder: RunFolder) -> bool:
+        return (
+            not self.settings.overwrite
+            and all(RunFolder(folder.path / name).summary for name in self.names)
+            and super().is_done(folder)
+        )
+
+    def prepare(self, run: Run) -> None:
+        if not run.is_resumed:
+            self._branch = run.cluster.on_main(self._new_branch)
+
+    def begin(self, folder: RunFolder) -> dict[str, Any]:
+        self._branch.copy_to(folder.path / PARENT)
+        return {"data": {**self.plan(None).inputs, "--step": self._branch.step}, "parent": self._branch.record()}
+
+    def run(self, run: Run) -> Summary:
+        path, lineage, diverged = run.folder.path, run.record["parent"], []
+        branch = Branch(RunFolder(path / PARENT), lineage["step"], lineage["name"])
+        for name in self.names:
+            run.cluster.on_main(lambda: _require_unchanged(run))
+            settings = self._settings_of(name, branch.step).replace(out=path / name)
+            settings = settings.replace(overwrite=self.settings.overwrite and run.is_resumed)
+            try:
+                run.member(IngredientJob(settings, branch, self._blueprint, self._corpus))
+            except BusyError:
+                say(f"Another job is training {path / name}.")
+            except DivergedError:  # or every job would stop here, and none reach the others
+                warn(f"{name} diverged.")
+                diverged.append(name)
+        summary = run.cluster.on_main(lambda: self._sum_up(run.folder))
+        if diverged:
+            raise DivergedError(f"{', '.join(diverged)} diverged. Start all again with a lower --lr and --overwrite.")
+        conclude_ingredients(summary)
+        return summary
+
+    def dry_run(self) -> Summary:
+        branch, costliest = self._new_branch(), max(self.names, key=lambda name: len(INGREDIENTS[name]))
+        timed = execute(IngredientJob(self._settings_of(costliest, branch.step), branch, self._blueprint, self._corpus))
+        runs, seconds = len(self.names), len(self.names) * timed["expected_seconds"]
+        say(f"That is for one of the costlier ingredients. Expect up to {duration(seconds)} for the {runs}.")
+        return timed | {"runs": runs, "expected_seconds": seconds}
+
+    @cached_property
+    def _parent(self) -> tuple[RunFolder, int | None]:
+        return pretraining_run(self.settings.from_, self.settings.step)
+
+    @cached_property
+    def _blueprint(self) -> Blueprint:
+        settings, blueprint = self.settings, Blueprint.load(self._parent[0].path)
+        for config in (blueprint.encoder, blueprint.generator):
+            if (settings.seq_len or 0) > (limit := longest_input(config)):
+                raise InputError(f"--seq-len {settings.seq_len} is more than the parent's {limit} positions.")
+            if settings.dropout is not None:
+                set_dropout(config, settings.dropout)
+        return blueprint
+
+    @cached_property
+    def _corpus(self) -> Corpus:
+        named_by = None if self.settings.corpus else self._parent[0]
+        return corpus_of_run(self._settings_of(self.names[0]), self._blueprint.tokenizer, named_by)
+
+    def _settings_of(self, name: str, step: int = 1) -> PretrainSettings:
+        self._parent_settings = self._parent_settings or PretrainSettings.load(self._parent[0].path / CONFIG)
+        return ingredient_settings(name, self.settings, self._parent_settings, step)
+
+    def _new_branch(self) -> Branch:
+        parent, step = self._parent
+        return Branch(parent, parent.sound_step(step), parent.path.resolve().name)
+
+    def _sum_up(self, folder: RunFolder) -> Summary:
+        """Of every job's ingredients."""
+        with claim_run_folder(str(folder.path), self.command, wait=True):
+            members = folder.record()["members"]
+            runs = {name: RunFolder(folder.path / name).summary for name in INGREDIENTS if name in members}
+            summary = {
+                "finished": all(runs.values()),
+                "out": str(folder.path),
+                "parent": folder.record()["parent"],
+                "ingredients": {name: run for name, run in runs.items() if run},
+                "unfinished": [name for name, run in runs.items() if not run],
+            }
+            folder.write_summary(summary)
+        return summary
 
 
-def _rehearse(
-    own: PretrainSettings, blueprint: Blueprint, corpus: Corpus, branch: Branch, count: int
-) -> dict[str, Any]:
-    networks, layout = Networks(blueprint), Layout.plan(own)
-    load_weights(networks, branch.run.checkpoints.weights(branch.step))  # they decide how much there is to correct
-    with join_cluster(even_alone=layout.deepspeed is not None) as cluster:
-        stage = Pretraining(networks, corpus.sources, own, compile=compiles(own, layout))
-        timed = dry_run(stage, own, cluster, layout)
-    seconds = count * timed["expected_seconds"]
-    say(f"That is for one of the costlier ingredients. Expect up to {duration(seconds)} for the {count}.")
-    return timed | {"runs": count, "expected_seconds": seconds}
+class IngredientJob(PretrainJob):
+    """A pretraining run that starts from another's checkpoint."""
+
+    def __init__(self, settings: PretrainSettings, branch: Branch, blueprint: Blueprint, corpus: Corpus) -> None:
+        super().__init__(settings)
+        self.branch, self.blueprint, self.corpus = branch, blueprint, corpus
+
+    def plan(self, saved: RunFolder | None) -> Plan:
+        return Plan(corpus_fingerprints(self.corpus))
+
+    def training(self, *, resumed: bool) -> Training:
+        branch = self.branch
+        say(f"\nAn ingredient, from step {branch.step:,} of {branch.name}:")
+        training = self.training_of(Networks(self.blueprint), branch.sequences_read)
+        self._lineage = {"parent": branch.record(), "losses": list(training.stage.loss_weights)}
+        return replace(training, facts=training.facts | self._lineage, start=None if resumed else branch.snapshot())
+
+    def begin(self, folder: RunFolder) -> dict[str, Any]:
+        return super().begin(folder) | self._lineage
+
+    def score(self, run: Run, trained: Trained) -> Summary:
+        return {}
+
+
+def _require_unchanged(run: Run) -> None:
+    if any(run.folder.record().get(part) != run.record[part] for part in ("settings", "data")):
+        raise MulticourseError(f"Another job has started {run.folder.path} again, with other settings.")

@@ -11,12 +11,11 @@ from .errors import InputError as InputError
 from .errors import MulticourseError as MulticourseError
 from .finetune.augment.augmenting import augment_file as augment_file
 from .finetune.augment.settings import AugmentSettings as AugmentSettings
-from .finetune.job import finetune_model as finetune_model
 from .finetune.meta.fewshot import learn_fewshot as learn_fewshot
-from .finetune.meta.meta import train_meta as train_meta
+from .finetune.meta.job import train_meta as train_meta
 from .finetune.meta.settings import FewshotSettings as FewshotSettings
 from .finetune.meta.settings import MetaSettings as MetaSettings
-from .finetune.multitask.multitask import train_multitask as train_multitask
+from .finetune.multitask.job import train_multitask as train_multitask
 from .finetune.multitask.settings import MultitaskSettings as MultitaskSettings
 from .finetune.predict.evaluate import evaluate_model as evaluate_model
 from .finetune.predict.predict import predict_file as predict_file
@@ -29,6 +28,7 @@ from .finetune.predict.settings import VoteSettings as VoteSettings
 from .finetune.predict.submission import write_submission as write_submission
 from .finetune.predict.vote import vote_predictions as vote_predictions
 from .finetune.settings import FinetuneSettings as FinetuneSettings
+from .finetune.sweep import finetune_model as finetune_model
 from .pretrain.corpus.prepare import prepare_corpus as prepare_corpus
 from .pretrain.corpus.settings import PrepareSettings as PrepareSettings
 from .pretrain.export import export_checkpoint as export_checkpoint
@@ -43,9 +43,9 @@ from .report.page import write_report as write_report
 from .report.settings import ReportSettings as ReportSettings
 from .selfcheck.check import check_gradients as check_gradients
 from .selfcheck.settings import SelfcheckSettings as SelfcheckSettings
-from .workflows.pipeline.pipeline import run_pipeline as run_pipeline
+from .soup.command import make_soup as make_soup
+from .soup.settings import SoupSettings as SoupSettings
+from .workflows.pipeline.job import run_pipeline as run_pipeline
 from .workflows.pipeline.settings import PipelineSettings as PipelineSettings
 from .workflows.robust import train_robust as train_robust
 from .workflows.settings import RobustSettings as RobustSettings
-from .workflows.settings import SoupSettings as SoupSettings
-from .workflows.soup import make_soup as make_soup

@@ -18,8 +18,9 @@ from multicourse.pretrain.settings import ExportSettings, PretrainSettings
 from multicourse.pretrain.tools.settings import DetectSettings, IngredientsSettings
 from multicourse.report.settings import ReportSettings
 from multicourse.selfcheck.settings import SelfcheckSettings
+from multicourse.soup.settings import SoupSettings
 from multicourse.workflows.pipeline.settings import PipelineSettings
-from multicourse.workflows.settings import RobustSettings, SoupSettings
+from multicourse.workflows.settings import RobustSettings
 
 PREPARE = Command(
     "prepare",
@@ -64,7 +65,7 @@ SOUP = Command(
     "soup",
     "Merge ingredients, checkpoints or fine-tuned models into one, by a mean of their weights.",
     SoupSettings,
-    "multicourse.workflows.soup:make_soup",
+    "multicourse.soup.command:make_soup",
     show="multicourse.soup.report:show_soup",
 )
 ROBUST = Command(
@@ -85,8 +86,8 @@ PIPELINE = Command(
     "pipeline",
     "Run every stage, from raw text to a fine-tuned model and a report, from one YAML file.",
     PipelineSettings,
-    "multicourse.workflows.pipeline.pipeline:run_pipeline",
-    show="multicourse.workflows.pipeline.pipeline:show_pipeline",
+    "multicourse.workflows.pipeline.job:run_pipeline",
+    show="multicourse.workflows.pipeline.job:show_pipeline",
     takes_configs=True,
 )
 
@@ -95,7 +96,7 @@ FINETUNE = Command(
     "finetune",
     "Train an encoder on a built-in task, on all of GLUE, or on your own labelled file.",
     FinetuneSettings,
-    "multicourse.finetune.job:finetune_model",
+    "multicourse.finetune.sweep:finetune_model",
     show="multicourse.finetune.report:show_training",
 )
 EVALUATE = Command(
@@ -128,22 +129,22 @@ MULTITASK = Command(
     "multitask",
     "Train one encoder on several tasks at once, with a head for each (MT-DNN).",
     MultitaskSettings,
-    "multicourse.finetune.multitask.multitask:train_multitask",
-    show="multicourse.finetune.meta.report:show_encoder",
+    "multicourse.finetune.multitask.job:train_multitask",
+    show="multicourse.finetune.report:show_encoder",
 )
 META = Command(
     "meta",
     "Train an encoder to adapt quickly, by MAML, FOMAML, Reptile or ANIL.",
     MetaSettings,
-    "multicourse.finetune.meta.meta:train_meta",
-    show="multicourse.finetune.meta.report:show_encoder",
+    "multicourse.finetune.meta.job:train_meta",
+    show="multicourse.finetune.report:show_encoder",
 )
 FEWSHOT = Command(
     "fewshot",
     "Score an encoder on few-shot episodes, or make a classifier from a handful of examples.",
     FewshotSettings,
     "multicourse.finetune.meta.fewshot:learn_fewshot",
-    show="multicourse.finetune.meta.report:show_fewshot",
+    show="multicourse.finetune.report:show_fewshot",
 )
 AUGMENT = Command(
     "augment",

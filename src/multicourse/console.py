@@ -6,6 +6,7 @@ import stat
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
@@ -19,7 +20,23 @@ def _relayed_to_a_terminal() -> bool:
     return "ACCELERATE_DYNAMO_BACKEND" in os.environ and os.isatty(1) and stat.S_ISFIFO(os.fstat(2).st_mode)
 
 
-console = Console(
+class _Console(Console):
+    """A run outlives whatever read its messages, long enough to save."""
+
+    is_closed = False
+
+    def print(self, *objects: Any, **options: Any) -> None:
+        try:
+            super().print(*objects, **options)
+        except OSError:  # a terminal that has hung up, or a log file on a full disk
+            self.on_broken_pipe()
+
+    def on_broken_pipe(self) -> None:
+        self.is_closed = self.quiet = True
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # or every library's next message would fail too
+
+
+console = _Console(
     stderr=True,
     force_terminal=_relayed_to_a_terminal() or None,
     markup=False,
@@ -27,6 +44,11 @@ console = Console(
     emoji=False,
     soft_wrap=True,
 )
+
+
+def is_closed() -> bool:
+    """Whether standard error can no longer be written to."""
+    return console.is_closed
 
 
 def is_main_process() -> bool:

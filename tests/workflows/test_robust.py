@@ -11,8 +11,8 @@ from transformers import AutoModelForQuestionAnswering
 
 from multicourse import EvaluateSettings, InputError, MultitaskSettings, RobustSettings, evaluate_model, train_robust
 from multicourse.cli import main
-from multicourse.finetune.multitask.importance import resampled
-from multicourse.finetune.multitask.multitask import MultitaskRun
+from multicourse.finetune.multitask.job import MultitaskJob
+from multicourse.finetune.multitask.mix import resampled
 from tests.finetune.toys import questions, read, write_encoder, write_rows
 from tests.support import stop_after
 
@@ -136,7 +136,7 @@ def test_domains_share_a_head_and_are_drawn_by_weight_and_resemblance(encoder, t
     source = write_rows(tmp_path / "source.jsonl", about("bread", 0, 150) + about("wine", 1, 150))
     target = write_rows(tmp_path / "target.jsonl", about("wine", 2))
     options = MultitaskSettings(model=encoder, tasks=[source, target], share_head=True, batch_size=1)
-    plain, run = MultitaskRun(options), MultitaskRun(options.replace(resemble=target, task_weights="target=9"))
+    plain, run = MultitaskJob(options), MultitaskJob(options.replace(resemble=target, task_weights="target=9"))
     drawn = run.tasks["source"].train
     assert sum("wine" in own.texts[0] for own in drawn) > 0.8 * len(drawn)
     assert run.tasks["target"].train == plain.tasks["target"].train

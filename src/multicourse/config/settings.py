@@ -27,6 +27,7 @@ from pydantic_core import ErrorDetails
 from multicourse.errors import InputError, did_you_mean, first_line
 
 CONFIG_FORMAT = 2
+NOT_YET_MADE = "(an earlier stage's result)"  # as the location of a model, while a later stage is checked ahead
 MAX_CONFIG_BYTES = 1 << 20
 
 Item = TypeVar("Item")

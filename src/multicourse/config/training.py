@@ -30,9 +30,9 @@ class RunSettings(DeviceSettings):
     out: Location | None = None
     """The run folder. An unfinished one is resumed. Without it, a new folder under runs/."""
     overwrite: bool = False
-    """Delete the run that is in --out, and start again."""
+    """Remove what the run in --out wrote, and start again."""
     micro_batch_size: PositiveInt | None = None
-    """Sequences that a device takes at once; gradients add up to --batch-size. Without it, chosen from --seq-len."""
+    """The most sequences that a device takes at once. Without it, chosen from the device's memory."""
     max_minutes: PositiveFloat | None = None
     """Save and stop after this long, ready to resume."""
     log_every: PositiveInt = 10

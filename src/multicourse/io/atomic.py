@@ -1,8 +1,10 @@
 """Writing files so that a kill or a full disk never leaves half of one, and two jobs never write the same."""
 
+import errno
+import hashlib
 import json
 import os
-import shutil
+import secrets
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -13,9 +15,15 @@ from typing import Any
 import xxhash
 from filelock import FileLock, Timeout
 
-from multicourse.errors import InputError, first_line
+from multicourse.console import warn
+from multicourse.errors import InputError, MulticourseError, first_line
+from multicourse.io.ledger import PARTIAL_SUFFIX, files_below, ledger_for, record, remove_files, remove_if_empty
 
-PARTIAL_SUFFIX = ".partial"
+DISK_IS_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+class DamagedFileError(InputError):
+    """A file of ours that no longer holds what was written."""
 
 
 def sync(path: Path) -> None:
@@ -29,20 +37,81 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def partial_path(path: Path) -> Path:
-    return path.with_name(f".{path.name}{PARTIAL_SUFFIX}")
-
-
 @contextmanager
 def new_file(path: Path) -> Iterator[Path]:
     """Yield a scratch path that takes the place of `path` once the block ends without an error."""
-    partial = partial_path(path)
-    try:
+    before = _version(path)
+    with _scratch(path) as partial:
         yield partial
         sync(partial)
+        if _version(path) != before:
+            kept = partial.rename(_unused(path))
+            raise MulticourseError(f"Another job wrote {path} in the meantime. This job's result is in {kept}")
+        _make_way([path])
         partial.replace(path)
+
+
+@contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """Yield a scratch folder whose files become those of `path` once the block ends without an error.
+
+    They replace what the ledger lists there. Any other files stay.
+    """
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with _scratch(path) as partial:
+        partial.mkdir()
+        yield partial
+        for written in (*partial.rglob("*"), partial):
+            sync(written)
+        targets = {file: path / file.relative_to(partial) for file in files_below(partial)}
+        remove_written(path)
+        _make_way(list(targets.values()))
+        if path.exists():
+            for file, target in targets.items():
+                target.parent.mkdir(parents=True, exist_ok=True)
+                file.replace(target)
+        else:
+            partial.rename(path)
+        sync(path.parent)
+
+
+def remove_written(path: Path) -> None:
+    """Remove what the recording ledger lists at or below `path`."""
+    if path.exists() and (ledger := ledger_for(path)):
+        ledger.remove(path)
+
+
+@contextmanager
+def _scratch(path: Path) -> Iterator[Path]:
+    """A name beside `path` that no other writer has."""
+    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}{PARTIAL_SUFFIX}")
+    try:
+        record(partial)
+        yield partial
+    except OSError as error:
+        if error.errno in DISK_IS_FULL:
+            error.filename = str(path)
+        raise
     finally:
-        partial.unlink(missing_ok=True)
+        remove_files([partial], up_to=path.parent)
+
+
+def _make_way(paths: list[Path]) -> None:
+    """List these as ours. A file of the user's that has one of the names is renamed, and not replaced."""
+    if paths and (ledger := ledger_for(paths[0])):
+        taken = [path for path in paths if path.exists()]
+        ours = {entry.absolute() for entry in ledger.entries()} if taken else set()
+        for path in (path for path in taken if path.absolute() not in ours):
+            warn(f"{path} was not written by this run, and is kept as {path.rename(_unused(path)).name}.")
+        ledger.add(*paths)
+
+
+def _version(path: Path) -> tuple[int, int] | None:
+    return (path.stat().st_ino, path.stat().st_mtime_ns) if path.exists() else None
+
+
+def _unused(path: Path) -> Path:
+    return next(other for number in count(2) if not (other := path.with_stem(f"{path.stem}-{number}")).exists())
 
 
 def write_text(path: Path, text: str) -> None:
@@ -64,35 +133,6 @@ def read_versioned_json(path: Path, newest_format: int) -> dict[str, Any]:
     if too_new:
         raise InputError(f"{path} has format {content['format']}, from a newer multicourse. Upgrade to open it.")
     return content
-
-
-class DamagedFileError(InputError):
-    """A file of ours that no longer holds what was written."""
-
-
-@contextmanager
-def new_folder(path: Path) -> Iterator[Path]:
-    """Yield a scratch folder that takes the place of `path` once the block ends without an error."""
-    partial = partial_path(path)
-    shutil.rmtree(partial, ignore_errors=True)
-    partial.mkdir(parents=True)
-    try:
-        yield partial
-        for written in (*partial.rglob("*"), partial):
-            sync(written)
-        remove_folder(path)
-        partial.rename(path)
-        sync(path.parent)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
-
-
-def remove_folder(path: Path) -> None:
-    """Rename first, so that a kill leaves no half-emptied folder under the real name."""
-    if path.exists():
-        doomed = path.with_name(f".{path.name}.old{PARTIAL_SUFFIX}")
-        shutil.rmtree(doomed, ignore_errors=True)
-        shutil.rmtree(path.rename(doomed), ignore_errors=True)
 
 
 @contextmanager
@@ -123,15 +163,13 @@ def removed_if_empty(folder: Path) -> Iterator[None]:
     try:
         yield
     finally:
-        with suppress(OSError):
-            for path in made:
-                path.rmdir()
+        remove_if_empty(made)
 
 
 def unused_run_path(name: str) -> Path:
     """Where a command without --out writes."""
-    stem = f"runs/{name}-{time.strftime('%Y%m%d-%H%M%S')}"
-    return next(path for number in count(1) if not (path := Path(stem + f"-{number}" * (number > 1))).exists())
+    path = Path(f"runs/{name}-{time.strftime('%Y%m%d-%H%M%S')}")
+    return _unused(path) if path.exists() else path
 
 
 def require_free(path: Path, overwrite: bool) -> None:
@@ -146,8 +184,5 @@ def require_free(path: Path, overwrite: bool) -> None:
 
 
 def checksum(path: Path) -> str:
-    digest = xxhash.xxh3_128()
     with path.open("rb") as file:
-        while block := file.read(1 << 22):
-            digest.update(block)
-    return digest.hexdigest()
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()

@@ -9,12 +9,12 @@ from multicourse.courses.course import NO_TOKEN
 from multicourse.courses.curriculum import BUILT_IN
 from multicourse.courses.views import CourseView
 from multicourse.errors import InputError
-from multicourse.pretrain.branch import corpus_of_run
 from multicourse.pretrain.model.blueprint import Blueprint
 from multicourse.pretrain.model.networks import Networks
 from multicourse.pretrain.settings import PretrainSettings
 from multicourse.pretrain.stage import Pretraining
 from multicourse.pretrain.step import CourseOutput, course_losses
+from multicourse.pretrain.tools.branch import corpus_of_run
 from multicourse.report.runs import Run
 from multicourse.runs.folder import CONFIG, RunFolder
 from multicourse.train.snapshot import load_weights

@@ -2,7 +2,7 @@
 
 import json
 import re
-import shutil
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,19 +14,20 @@ from torch import Tensor
 from multicourse.console import warn
 from multicourse.errors import MulticourseError, first_line
 from multicourse.io.atomic import (
-    PARTIAL_SUFFIX,
     DamagedFileError,
     checksum,
     new_folder,
     read_versioned_json,
-    remove_folder,
+    remove_written,
     write_json,
 )
+from multicourse.io.ledger import remove_if_empty
 from multicourse.train.snapshot import Snapshot
 
 FORMAT = 1
 STATE, WEIGHTS, OPTIMIZER = "state.json", "model.safetensors", "optimizer.safetensors"
 BEST = "best.safetensors"
+FILES = (STATE, WEIGHTS, OPTIMIZER, BEST)
 
 
 class Checkpoints:
@@ -40,11 +41,10 @@ class Checkpoints:
 
     def steps(self) -> list[int]:
         matches = (re.fullmatch(r"step-(\d{8,})", path.name) for path in self.folder.glob("step-*"))
-        return sorted(int(match[1]) for match in matches if match)
+        steps = sorted(int(match[1]) for match in matches if match)
+        return [step for step in steps if any((self.path(step) / name).exists() for name in FILES)]
 
     def save(self, step: int, snapshot: Snapshot, keep: int) -> None:
-        for leftover in self.folder.glob(f".*{PARTIAL_SUFFIX}"):  # of a save that was killed
-            shutil.rmtree(leftover, ignore_errors=True)
         try:
             with new_folder(self.path(step)) as folder:
                 save_file(snapshot.weights, folder / WEIGHTS)
@@ -60,7 +60,7 @@ class Checkpoints:
                 "Make room on the disk, and run the same command to resume."
             ) from error
         for old in self.steps()[:-keep]:
-            remove_folder(self.path(old))
+            remove_written(self.path(old))
 
     def verify(self, step: int) -> None:
         folder = self.path(step)
@@ -86,8 +86,11 @@ class Checkpoints:
         """Keep damaged checkpoints for inspection, under names that pruning and resuming do not see."""
         for later in (later for later in self.steps() if later > step):
             aside = self.folder / f"damaged-{self.path(later).name}"
-            remove_folder(aside)
-            self.path(later).rename(aside)
+            with new_folder(aside) as folder:
+                for name in FILES:
+                    with suppress(FileNotFoundError):
+                        (self.path(later) / name).rename(folder / name)
+            remove_if_empty([self.path(later)])
 
     def position(self, step: int) -> dict[str, Any]:
         """Where the loop stood."""

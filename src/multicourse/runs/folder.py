@@ -1,51 +1,38 @@
-"""A run's folder: who may write to it, and whether a command starts it, resumes it or finds it finished."""
+"""A run's folder: what it holds, who may write to it, and what may be removed from it."""
 
 import json
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from itertools import takewhile
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import xxhash
 from filelock import FileLock, Timeout
 
-from multicourse.config.settings import Settings, flag, read_mapping
-from multicourse.console import is_main_process
+from multicourse.config.settings import Settings
 from multicourse.errors import InputError
 from multicourse.io.atomic import (
     DamagedFileError,
     read_versioned_json,
-    remove_folder,
+    removed_if_empty,
     unused_run_path,
     write_json,
     write_text,
 )
+from multicourse.io.ledger import LEDGER, Ledger, is_scratch, remove_files
 from multicourse.runs.checkpoints import Checkpoints
-from multicourse.train.cluster import Cluster
-from multicourse.train.snapshot import Snapshot
+from multicourse.runs.migrations import unlisted_entries, unrecorded_command
 
-FORMAT = 1
+FORMAT = 2
 RECORD, CONFIG, SUMMARY, LOCK = "run.json", "config.yaml", "summary.json", ".lock"
 METRICS, TENSORBOARD, CHECKPOINTS = "metrics.jsonl", "tensorboard", "checkpoints"
 
-
-class Destination(Protocol):
-    """The settings of any command that writes a run folder."""
-
-    @property
-    def out(self) -> str | None: ...
-
-    @property
-    def overwrite(self) -> bool: ...
+Summary = dict[str, Any]
 
 
 class BusyError(InputError):
     """Another job holds the folder's lock."""
-
-
-def is_run(path: Path) -> bool:
-    return (path / RECORD).is_file()
 
 
 def stage_of(path: Path) -> str | None:
@@ -53,6 +40,11 @@ def stage_of(path: Path) -> str | None:
     with suppress(DamagedFileError):
         return read_versioned_json(path / RECORD, FORMAT).get("stage")
     return None
+
+
+def is_run(path: Path) -> bool:
+    """Other tools write a run.json too. Ours names its command or, if it is damaged, is in the ledger."""
+    return (path / RECORD).is_file() and (stage_of(path) is not None or path / RECORD in Ledger(path).entries())
 
 
 def is_busy(path: Path) -> bool:
@@ -71,22 +63,42 @@ def checkpoint_at(path: Path) -> tuple[Path, int] | None:
     return (run, int(number)) if number.isdecimal() and is_run(run) else None
 
 
+@dataclass(frozen=True)
 class RunFolder:
     """Nothing in it depends on its own path, so it can be moved. Only rank 0 writes to it."""
 
-    def __init__(self, path: Path, *, overwrite: bool = False) -> None:
-        self.path = path
-        self.checkpoints = Checkpoints(path / CHECKPOINTS)
-        # Every rank looks before any rank writes, so all agree.
-        existing = is_run(path) and not overwrite
-        self.summary = self._finished_summary() if existing else None
-        self.has_work = existing and bool(self.summary or self.checkpoints.steps() or self._members_have_work())
+    path: Path
 
-    def members(self) -> list[str]:
-        """The folders of the runs that this one consists of, if it is a sweep or a suite."""
+    @property
+    def checkpoints(self) -> Checkpoints:
+        return Checkpoints(self.path / CHECKPOINTS)
+
+    @property
+    def summary(self) -> Summary | None:
+        """None unless the run is finished."""
+        with suppress(OSError, ValueError):
+            summary = json.loads((self.path / SUMMARY).read_text(encoding="utf-8"))
+            return summary | {"out": str(self.path)} if summary.get("finished") and is_run(self.path) else None
+        return None
+
+    @property
+    def has_work(self) -> bool:
+        """Whether starting again would lose anything."""
+        if not is_run(self.path):
+            return False
+        if self.summary or self.checkpoints.steps():
+            return True
         with suppress(DamagedFileError):
-            listed = self.record().get("members", [])
-            return [child.name for child in self.path.iterdir() if child.name in listed and is_run(child)]
+            if any((self.path / name).exists() for name in self.record().get("parts", [])):
+                return True
+        return any(member.has_work for member in self.members())
+
+    def members(self) -> list["RunFolder"]:
+        """The runs that this one consists of, as far as they have started."""
+        with suppress(DamagedFileError):
+            paths = {child.name: child for child in self.path.iterdir()}
+            listed = (paths[name] for name in self.record().get("members", []) if name in paths)
+            return [RunFolder(path) for path in listed if is_run(path)]
         return []
 
     def record(self) -> dict[str, Any]:
@@ -111,50 +123,13 @@ class RunFolder:
         wanted = f"checkpoint at --step {asked}" if asked else "sound checkpoint"
         raise InputError(f"{self.path} has no {wanted}. Saved: {', '.join(map(str, saved)) or 'none'}.")
 
-    def require_same(
-        self, decisive: Mapping[str, Any], *, part: str = "settings", unrecorded: Mapping[str, Any] | None = None
-    ) -> None:
-        """Refuse to go on with saved work that was made with other `settings`, `data` or, most recently, `config`."""
-        if not self.has_work:
-            return
-        before = read_mapping(self.path / CONFIG) if part == "config" else self.record()[part]
-        before = {**(unrecorded or {}), **before}
-        changes = [
-            f"another {name}" if part == "data" else f"{flag(name)} {_shown(before[name])} (now {_shown(value)})"
-            for name, value in decisive.items()
-            if before.get(name, value) != value
-        ]
-        if changes:
-            raise InputError(
-                f"The run in {self.path} was made with {', '.join(changes)}, which would alter its result. "
-                "Repeat its settings (they are in its config.yaml), choose another --out, or pass --overwrite."
-            )
+    def discard(self, name: str) -> None:
+        """Remove what the run wrote in one of its folders, once that is no longer needed."""
+        if (self.path / name).exists():
+            open_ledger(self.path).remove(self.path / name)
 
-    def start_afresh(self, record: Mapping[str, Any], products: Collection[str]) -> None:
-        """Remove what a run writes, and none of the user's own files."""
-        if is_run(self.path):
-            (self.path / SUMMARY).unlink(missing_ok=True)
-            for name in (CHECKPOINTS, TENSORBOARD, *products):
-                remove_folder(self.path / name)
+    def write_record(self, record: Mapping[str, Any]) -> None:
         write_json(self.path / RECORD, {"format": FORMAT, **record})
-
-    def remove(self, products: Collection[str]) -> None:
-        """Remove the run. If the user has files there, the folder stays as a run that has not started."""
-        if is_run(self.path):
-            self.start_afresh({"stage": stage_of(self.path)}, products)
-            if {own.name for own in self.path.iterdir()} <= {METRICS, CONFIG, LOCK, RECORD}:
-                remove_folder(self.path)
-
-    def newest_snapshot(self, cluster: Cluster) -> Snapshot | None:
-        """All ranks call this. Damaged checkpoints are set aside."""
-
-        def choose() -> int | None:
-            step = self.checkpoints.newest_sound()
-            self.checkpoints.set_aside_after(step or 0)
-            return step
-
-        step = cluster.on_main(choose)
-        return self.checkpoints.load(step) if step else None
 
     def write_config(self, settings: Settings) -> None:
         # Read back with --config, these would aim at an old path or delete a run.
@@ -163,62 +138,90 @@ class RunFolder:
     def write_summary(self, summary: Mapping[str, Any]) -> None:
         write_json(self.path / SUMMARY, summary)
 
-    def _members_have_work(self) -> bool:
-        with suppress(DamagedFileError):
-            if any((self.path / name).exists() for name in self.record().get("parts", [])):
-                return True
-        return any(RunFolder(self.path / name).has_work for name in self.members())
-
-    def _finished_summary(self) -> dict[str, Any] | None:
-        with suppress(OSError, ValueError):
-            summary = json.loads((self.path / SUMMARY).read_text(encoding="utf-8"))
-            return summary | {"out": str(self.path)} if summary.get("finished") else None
-        return None
-
 
 @contextmanager
-def claim_run_folder(settings: Destination, name: str, *, wait: bool = False) -> Iterator[RunFolder]:
-    """Lock `--out`, or a new folder under runs/. If the run never starts, the folders made for it are removed."""
-    path = Path(settings.out).expanduser() if settings.out else unused_run_path(name)
-    if not is_main_process():
-        yield RunFolder(path, overwrite=settings.overwrite or not settings.out)
-        return
-    if path.is_file() or (path.exists() and not is_run(path) and any(path.glob("[!.]*"))):
+def claim_run_folder(out: str | None, command: str, *, wait: bool = False) -> Iterator[RunFolder]:
+    """Lock `out`, or a new folder under runs/. If the run never starts, the folders made for it are removed."""
+    path = Path(out).expanduser() if out else unused_run_path(command)
+    is_free = (path / LEDGER).is_file() and not Ledger(path).entries()  # a run was removed, and other files stayed
+    if path.is_file() or (
+        any(path.glob("[!.]*")) and not (is_run(path) or is_free or unrecorded_command(path) == command)
+    ):
         raise InputError(f"--out {path} holds something other than a run. Choose a new or empty folder.")
-    if (other := stage_of(path)) not in (None, name):
+    if (other := stage_of(path)) not in (None, command):
         raise InputError(f"--out {path} holds a run of `multicourse {other}`. Choose a new or empty folder.")
-    made = list(takewhile(lambda folder: not folder.exists(), (path, *path.parents)))
-    with ExitStack() as stack:
+    with removed_if_empty(path), ExitStack() as stack:
         try:
-            path.mkdir(parents=True, exist_ok=True)
             # The system frees the lock when its holder dies, so a killed job never blocks the next.
-            stack.enter_context(FileLock(path / LOCK, timeout=-1 if wait and settings.out else 0))
+            stack.enter_context(FileLock(path / LOCK, timeout=-1 if wait and out else 0))
         except Timeout:
-            if not settings.out:  # two jobs started in the same second
-                yield stack.enter_context(claim_run_folder(settings, name))
-                return
-            raise BusyError(f"Another job is using --out {path}. Wait for it, or choose another folder.") from None
+            if out:
+                raise BusyError(
+                    f"Another job is using --out {path}. Wait for it, or choose another folder. "
+                    f"If none is running, remove {path / LOCK}."
+                ) from None
+            yield stack.enter_context(claim_run_folder(out, command))  # two jobs started in the same second
+            return
         except OSError as error:
             raise InputError(f"Cannot write to --out {path}: {error.strerror}.") from None
         try:
-            yield RunFolder(path, overwrite=settings.overwrite)
+            yield RunFolder(path)
         finally:
             if not is_run(path):
                 (path / LOCK).unlink(missing_ok=True)
-                for folder in made:
-                    with suppress(OSError):
-                        folder.rmdir()
 
 
-def protect_inputs(settings: Destination, *sources: str | None) -> None:
-    if settings.out and settings.overwrite:
-        out = Path(settings.out).expanduser().resolve()
-        for source in filter(None, sources):
-            if Path(source).expanduser().resolve().is_relative_to(out):
-                raise InputError(
-                    f"--overwrite would delete {source}, which this run starts from. Choose another --out."
-                )
+def open_ledger(folder: Path) -> Ledger:
+    """Ready for writing. A folder from before there were ledgers gets one."""
+    ledger = Ledger(folder)
+    if not ledger.path.exists():
+        ledger.add(*sorted(unlisted_entries(folder)))
+    ledger.remove_scratch()
+    return ledger
 
 
-def _shown(value: Any) -> str:
-    return "unset" if value is None else str(value)
+def written_files(folder: Path) -> set[Path]:
+    """What we wrote in a run, a soup, a corpus or an export, and in the runs that are part of it."""
+    files = set()
+    for entry in _entries(folder):
+        files |= written_files(entry) if _is_part(entry) else {entry}
+    return files
+
+
+def clear_folder(folder: Path, inputs: Iterable[str] = ()) -> None:
+    """Remove what we wrote there, and nothing else. Refuses if that includes an input or another job's run."""
+    _require_unused(folder, inputs)
+    ledger = open_ledger(folder)
+    if folder / SUMMARY in ledger.entries():  # first, so that a kill leaves no run that looks finished
+        (folder / SUMMARY).unlink()
+    for part in filter(_is_part, ledger.entries()):
+        clear_folder(part)
+        (part / LOCK).unlink(missing_ok=True)
+        if [path.name for path in part.iterdir()] == [LEDGER]:
+            remove_files([part / LEDGER], up_to=folder)
+    # The record goes last, so that a kill leaves a folder that is still known to be ours.
+    files = sorted((path for path in ledger.entries() if not _is_part(path)), key=lambda path: path.name == RECORD)
+    remove_files(files, up_to=folder)
+    ledger.path.write_bytes(b"")
+
+
+def _entries(folder: Path) -> set[Path]:
+    return Ledger(folder).entries() if (folder / LEDGER).exists() else unlisted_entries(folder)
+
+
+def _is_part(entry: Path) -> bool:
+    return entry.is_dir() and not (entry.is_symlink() or is_scratch(entry))
+
+
+def _require_unused(folder: Path, inputs: Iterable[str]) -> None:
+    doomed = {file.resolve() for file in written_files(folder)}
+    for location in inputs:
+        path = Path(location).expanduser().resolve()
+        if path.is_relative_to(folder.resolve()) and any(file.is_relative_to(path) for file in doomed):
+            raise InputError(
+                f"Starting again in {folder} would delete {location}, which is an input. Choose another --out."
+            )
+    for part in filter(_is_part, _entries(folder)):
+        if is_busy(part):
+            raise BusyError(f"Another job is using {part}. Wait for it, or give its settings and no --overwrite.")
+        _require_unused(part, ())

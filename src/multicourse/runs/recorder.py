@@ -10,6 +10,7 @@ from typing import Any
 
 from torch.utils.tensorboard import SummaryWriter
 
+from multicourse.io.ledger import files_below, record
 from multicourse.runs.folder import METRICS, TENSORBOARD, RunFolder
 from multicourse.train.cluster import Cluster
 from multicourse.train.loop import Position
@@ -49,9 +50,12 @@ class FolderRecorder:
 class MetricsLog:
     def __init__(self, folder: Path, step: int, size: int) -> None:
         """Go on after `step`, when the file was `size` bytes long. What a killed job logged past that is dropped."""
+        record(folder / METRICS)
         self._file = (folder / METRICS).open("ab", buffering=0)
         self._file.truncate(min(size, self._file.tell()))
+        earlier = set(files_below(folder / TENSORBOARD))
         self._board = SummaryWriter(folder / TENSORBOARD, purge_step=step + 1 if step else None, flush_secs=10)
+        record(*set(files_below(folder / TENSORBOARD)) - earlier)
 
     def write(self, step: int, figures: Mapping[str, Any]) -> None:
         figures = finite_or_none(figures)

@@ -10,12 +10,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
-from multicourse.finetune.epochs import Epochs
 from multicourse.finetune.kinds.base import InferenceConfig
 from multicourse.finetune.kinds.classification import Classification
 from multicourse.finetune.kinds.features import Featurizer, windows
 from multicourse.finetune.kinds.qa import Answering, best_span
 from multicourse.finetune.kinds.tagging import Tagging
+from multicourse.finetune.loader import Epochs
 from multicourse.finetune.task.examples import Answer, Example
 from tests.finetune.toys import FILLERS, toy_tokenizer
 from tests.support import hub_model

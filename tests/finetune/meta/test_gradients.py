@@ -12,7 +12,7 @@ from multicourse import InputError, MetaSettings
 from multicourse.config.training import TrainingSettings
 from multicourse.finetune.meta import gradients
 from multicourse.finetune.meta.inner import InnerLoop
-from multicourse.finetune.meta.on_tasks import TasksMetaRun
+from multicourse.finetune.meta.job import TasksJob
 from multicourse.models.kernels import use_fast_kernels
 from multicourse.train.optimizer import scheduled_rate
 from tests.finetune.toys import write_encoder, write_tasks
@@ -73,7 +73,7 @@ def stage_for(folder, architecture="bert", kind="classification", **changes):
     )
     options = {"model": model, "tasks": write_tasks(folder, 40, **{kind: None}), "precision": "fp32", "dropout": 0}
     options |= {"algorithm": "maml", "inner_steps": 2, "inner_lr": 0.2, "batch_size": 4}
-    stage = TasksMetaRun(MetaSettings(**options | changes)).prepared()[0]
+    stage = TasksJob(MetaSettings(**options | changes)).training(resumed=False).stage
     stage.model.double().train(changes.get("dropout", 0) > 0)
     return stage
 

@@ -32,7 +32,7 @@ from multicourse.cli import main
 from multicourse.finetune.data.settings import ReadingSettings
 from multicourse.finetune.meta.classes import Classes, draw_episode
 from multicourse.finetune.meta.episodes import summed_up
-from multicourse.finetune.meta.on_tasks import TasksMetaRun
+from multicourse.finetune.meta.job import TasksJob
 from tests.finetune.toys import DATA, flags, intents, json_lines, quick, reviews, toy_tokenizer, write_rows, write_tasks
 from tests.support import assert_identical, logged, stop_after
 
@@ -212,9 +212,11 @@ def test_a_stabilised_run_on_every_kind_resumes_exactly_and_ends_on_its_target(e
 
 @pytest.mark.parametrize("rows", [5, 30, 200])
 def test_a_query_shares_no_example_with_its_support(encoder, tmp_path, rows):
-    stage = TasksMetaRun(
-        MetaSettings(model=encoder, tasks=write_tasks(tmp_path, rows, regression=None), batch_size=8)
-    ).prepared()[0]
+    stage = (
+        TasksJob(MetaSettings(model=encoder, tasks=write_tasks(tmp_path, rows, regression=None), batch_size=8))
+        .training(resumed=False)
+        .stage
+    )
     for trial in (stage.batch(range(draw, draw + 1), 0) for draw in range(12)):
         shown = {id(feature) for batch in trial.support for (feature,) in batch}
         assert len(trial.support) == 5

@@ -21,8 +21,8 @@ from multicourse import (
     train_multitask,
 )
 from multicourse.cli import main
-from multicourse.finetune.multitask.multitask import MultitaskRun
-from multicourse.finetune.multitask.order import TaskOrder
+from multicourse.finetune.multitask.job import MultitaskJob
+from multicourse.finetune.multitask.stage import TaskOrder
 from tests.finetune.toys import DATA, QUICK, flags, json_lines, pairs, quick, reviews, write_rows, write_tasks
 from tests.soup.models import soup
 from tests.support import assert_identical, last_state, logged, stop_after
@@ -64,7 +64,7 @@ def test_shares_follow_the_temperature(power, shares):
 def test_training_equals_a_plain_loop_in_which_an_idle_head_gets_no_step(encoder, tmp_path, optimizer):
     files = write_tasks(tmp_path, 30, classification=None, nli=pairs)
     settings = mix(encoder, files, steps=7, optimizer=optimizer, weight_decay=0.3, warmup=0, out=tmp_path / "run")
-    stage = MultitaskRun(settings).prepared()[0]
+    stage = MultitaskJob(settings).training(resumed=False).stage
     model, kind = stage.model, torch.optim.AdamW if optimizer == "adamw" else torch.optim.Adamax
     plain = kind(model.parameters(), betas=(0.9, 0.98), eps=1e-6, weight_decay=0)
     for step in range(7):
@@ -161,7 +161,7 @@ def test_built_in_tasks_join_a_users_and_are_evaluated_by_name(encoder, glue, tm
     assert list(tasks) == ["mnli", "stsb", "moods"]
     found = evaluate_model(EvaluateSettings(model=tmp_path / "run", task="stsb", data=glue))
     assert found["metrics"] == pytest.approx(tasks["stsb"]["metrics"])
-    heads = MultitaskRun(MultitaskSettings.load(tmp_path / "run/config.yaml")).heads()
+    heads = MultitaskJob(MultitaskSettings.load(tmp_path / "run/config.yaml")).first_heads()
     assert [(type(head).__name__[:6], head.dropout.p) for head in heads] == [
         ("Answer", 0.3),
         ("BertFo", 0.1),

@@ -21,12 +21,12 @@ from multicourse.courses.sequences import Sequences
 from multicourse.errors import InputError
 from multicourse.models.loading import HEADS_RECORD, load_config, load_model
 from multicourse.models.packed import encode_packed, longest_input, vocabulary_logits
-from multicourse.pretrain.branch import corpus_of_run
 from multicourse.pretrain.model.heads import DetectionHeads
 from multicourse.pretrain.settings import PretrainSettings
 from multicourse.pretrain.stage import Pretraining
 from multicourse.pretrain.start import StartModels, networks_for
 from multicourse.pretrain.step import course_losses
+from multicourse.pretrain.tools.branch import corpus_of_run
 from multicourse.runs.folder import CONFIG, RunFolder
 from multicourse.soup.scorers.base import Gradients, Scorer, Split, gradients_of
 from multicourse.train.hardware import autocast, emulated_matmul, keep_freed_memory

@@ -6,13 +6,13 @@ import signal
 import subprocess
 import sys
 import threading
+from collections.abc import Callable
 from pathlib import Path
 from tempfile import NamedTemporaryFile
+from typing import Any
 
 from multicourse.errors import InputError, MulticourseError
 from multicourse.train.signals import handling_stop_signals
-from multicourse.workflows.pipeline.plan import Step
-from multicourse.workflows.pipeline.shelf import is_finished
 
 
 def launcher_words(launcher: str) -> list[str]:
@@ -26,21 +26,21 @@ def launcher_words(launcher: str) -> list[str]:
     return [program, *options, "--module" if Path(name).name == "deepspeed" else "-m", "multicourse"]
 
 
-def launch(launcher: str, step: Step) -> None:
-    """Its settings lie beside its folder, which every machine can see."""
-    with NamedTemporaryFile("w", encoding="utf-8", dir=step.path.parent, prefix=".", suffix=".yaml") as file:
-        file.write(step.settings.to_yaml())
+def launch(launcher: str, command: str, settings: Any, is_finished: Callable[[], bool]) -> None:
+    """The settings lie beside the run's folder, which every machine can see."""
+    with NamedTemporaryFile("w", encoding="utf-8", dir=Path(settings.out).parent, prefix=".", suffix=".yaml") as file:
+        file.write(settings.to_yaml())
         file.flush()
-        process = subprocess.Popen([*launcher_words(launcher), step.name, "--config", file.name], stdout=2)
-        was_stopped = _waited_for(process)
-    if process.returncode and not (was_stopped or is_finished(step)):
-        raise MulticourseError(f"{step.name} failed with status {process.returncode}. The same command resumes there.")
-    if was_stopped and is_finished(step):
+        process = subprocess.Popen([*launcher_words(launcher), command, "--config", file.name], stdout=2)
+        was_stopped = _wait_for(process)
+    if process.returncode and not (was_stopped or is_finished()):
+        raise MulticourseError(f"{command} failed with status {process.returncode}. The same command resumes there.")
+    if was_stopped and is_finished():
         raise KeyboardInterrupt
 
 
-def _waited_for(process: subprocess.Popen[bytes]) -> bool:
-    """Whether a signal asked it to stop. It gets the time to save."""
+def _wait_for(process: subprocess.Popen[bytes]) -> bool:
+    """Returns whether a signal asked it to stop. It gets the time to save."""
     stopped = threading.Event()
 
     def pass_on(number: int, _: object) -> None:

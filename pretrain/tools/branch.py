@@ -36,12 +36,12 @@ class Branch:
 
     def copy_to(self, path: Path) -> None:
         """A parent that is still training would delete the checkpoint before the last ingredient starts."""
-        checkpoint = self.run.checkpoints.path(self.step)
+        source, checkpoint = self.run.path, self.run.checkpoints.path(self.step)
         with new_folder(path) as copy:
             shutil.copytree(checkpoint, copy / CHECKPOINTS / checkpoint.name)
-            shutil.copytree(self.run.path / blueprint.FOLDER, copy / blueprint.FOLDER)
+            shutil.copytree(source / blueprint.FOLDER, copy / blueprint.FOLDER)
             for name in (RECORD, CONFIG):
-                shutil.copyfile(self.run.path / name, copy / name)
+                shutil.copyfile(source / name, copy / name)
 
 
 def corpus_of_run(settings: CorpusSettings, tokenizer: Any, run: RunFolder | None) -> Corpus:

@@ -1,0 +1,141 @@
+"""A job that trains: the loop in a run folder, with its log and its checkpoints, and then an export and a score."""
+
+import gc
+from abc import abstractmethod
+from contextlib import AbstractContextManager, closing
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from multicourse.config.training import TrainingSettings
+from multicourse.console import hushed, say, warn
+from multicourse.runs.driver import Job, JobSettings, Run
+from multicourse.runs.folder import RunFolder, Summary, open_ledger
+from multicourse.runs.recorder import FolderRecorder
+from multicourse.train.cluster import Cluster, join_cluster
+from multicourse.train.dry_run import dry_run
+from multicourse.train.layout import Layout
+from multicourse.train.loop import Loop, Position
+from multicourse.train.snapshot import Snapshot, load_weights
+from multicourse.train.stage import Metrics, Stage
+from multicourse.train.stepper import Stepper
+
+
+@dataclass(frozen=True)
+class Training:
+    """What the loop needs."""
+
+    stage: Stage[Any]
+    settings: TrainingSettings
+    layout: Layout
+    facts: Summary  # for the summary
+    start: Snapshot | None = None  # another run's checkpoint, for a run that has none of its own
+
+
+@dataclass(frozen=True)
+class Trained:
+    """What the loop leaves."""
+
+    summary: Summary
+    position: Position
+    weights: dict[str, Tensor]  # on rank 0: those of the best evaluation, or else the last
+    stopped_early: bool
+
+    @property
+    def evaluation(self) -> Metrics:
+        """Of those weights."""
+        return self.position.best_evaluation or self.position.evaluation
+
+
+class TrainingJob(Job[JobSettings]):
+    keeps_best = True  # so that a checkpoint has a further copy of the weights
+
+    @abstractmethod
+    def training(self, *, resumed: bool) -> Training:
+        """The stage with its first weights, which a checkpoint's will replace if it is `resumed`."""
+
+    def conclude(self, trained: Trained) -> Summary:
+        """Settle what the export needs from the finished training, and say so for the summary. All ranks call this."""
+        return {}
+
+    @abstractmethod
+    def export(self, folder: RunFolder, trained: Trained) -> None:
+        """Write the finished model, on rank 0."""
+
+    def score(self, run: Run, trained: Trained) -> Summary:
+        """What the summary says of the exported model. All ranks call this."""
+        return {}
+
+    def joined(self) -> AbstractContextManager[Cluster]:
+        return join_training_cluster(self.settings)
+
+    def prepare(self, run: Run) -> None:
+        resumed = _newest_snapshot(run) if run.is_resumed else None
+        training = self.training(resumed=resumed is not None)
+        if snapshot := resumed or training.start:
+            load_weights(training.stage.model, snapshot.weights)
+        stepper = Stepper(training.stage, training.settings, run.cluster, training.layout)
+        self._loop = Loop(stepper, FolderRecorder(run.folder, run.cluster, training.settings.keep_checkpoints), resumed)
+        self._facts = training.facts
+        if training.start and not resumed:
+            self._loop.engine.restore(training.start)
+
+    def run(self, run: Run) -> Summary:
+        try:
+            trained = self._train(run)
+        finally:
+            del self._loop
+            gc.collect()  # the device needs room for the exported model, and then for the next run
+        if not trained.summary["finished"]:
+            return trained.summary
+        trained.summary.update(self.conclude(trained))
+        run.cluster.on_main(lambda: self.export(run.folder, trained))
+        return trained.summary | self.score(run, trained)
+
+    def dry_run(self) -> Summary:
+        self.plan(None)
+        with self.joined() as cluster:
+            training = self.training(resumed=False)
+            if training.start:  # its weights decide how much work a step is
+                load_weights(training.stage.model, training.start.weights)
+            timed = dry_run(training.stage, training.settings, cluster, training.layout, copies=3 + self.keeps_best)
+        return training.facts | timed
+
+    def _train(self, run: Run) -> Trained:
+        loop, path = self._loop, run.folder.path
+        say(f"Resuming {path} after step {loop.position.step}." if loop.position.step else f"Writing to {path}")
+        with closing(loop.engine):
+            summary = loop.run(run.deadline.at) | self._facts
+            run.deadline.is_reached = loop.interrupted
+            needs_last = self.keeps_best and summary["finished"] and not loop.position.best_step
+            weights = loop.engine.weights() if needs_last else loop.best_weights
+            return Trained(summary, loop.position, weights, stopped_early=loop.progress < 1)
+
+
+def check_devices(settings: Any) -> None:
+    """Refuse what the devices cannot do, before the size of a step is known."""
+    Layout.of_batch(1, precision=settings.precision, deepspeed=settings.deepspeed)
+
+
+def join_training_cluster(settings: Any) -> AbstractContextManager[Cluster]:
+    """DeepSpeed needs a process group, even in a lone process."""
+    with hushed():
+        uses_deepspeed = Layout.of_batch(1, deepspeed=settings.deepspeed).deepspeed is not None
+    return join_cluster(even_alone=uses_deepspeed)
+
+
+def _newest_snapshot(run: Run) -> Snapshot | None:
+    """Damaged checkpoints are set aside."""
+    checkpoints = run.folder.checkpoints
+
+    def choose() -> int | None:
+        step = checkpoints.newest_sound()
+        open_ledger(run.folder.path)
+        checkpoints.set_aside_after(step or 0)
+        return step
+
+    if step := run.cluster.on_main(choose):
+        return checkpoints.load(step)
+    warn("No checkpoint is sound, so the run starts again from step 0.")
+    return None

@@ -1,0 +1,133 @@
+"""From the pipeline's file to each stage's settings, in which each takes what the one before gives."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from multicourse.errors import InputError
+from multicourse.finetune.meta.learner import frozen_layers
+from multicourse.finetune.model.export import SourceModel
+from multicourse.finetune.model.networks import longest_input
+from multicourse.finetune.task.task import is_built_in, task_names
+from multicourse.pretrain.corpus.settings import CorpusSettings, PrepareSettings
+from multicourse.pretrain.start import StartModels, check_new_run
+from multicourse.pretrain.tools.ingredient_settings import chosen
+from multicourse.runs.folder import RunFolder
+from multicourse.workflows.pipeline.demo_data import placed
+from multicourse.workflows.pipeline.settings import STAGES, PipelineSettings
+from multicourse.workflows.pipeline.stages import RUNS, PrepareStage, Stage, in_stage
+
+GIVES_AN_ENCODER = ("pretrain", "soup", "multitask", "meta")
+SET_BY_THE_PIPELINE = {"out", "overwrite", "dry_run", "max_minutes", "model", "models", "from_", "runs"}
+
+
+class Chain:
+    """`stages` has them by name, in their order. `demo_data` is where the demo's labelled files are made."""
+
+    def __init__(self, pipeline: PipelineSettings, out: Path, demo_data: Path) -> None:
+        self.pipeline, self.demo_data = pipeline, demo_data
+        self.stages: dict[str, Stage] = {}
+        links = {"prepare": self._prepare, "pretrain": self._pretrain, "ingredients": self._ingredients}
+        links |= {"soup": self._soup, "probe": self._probe}
+        for name in (name for name in STAGES if name in pipeline.sections):
+            with in_stage(name):
+                settings, reads = links[name]() if name in links else self._on_the_last_encoder(name)
+                kind = Stage if name in RUNS else PrepareStage
+                self.stages[name] = kind(name, settings.replace(out=out / name), [self.stages[read] for read in reads])
+
+    def check(self) -> None:
+        """Each stage's own checks, and those that take the shape of an encoder that is still to be made."""
+        for name, stage in self.stages.items():
+            with in_stage(name):
+                stage.check(self.pipeline.launcher)
+                if name == "pretrain" and not RunFolder(stage.path).has_work:
+                    check_new_run(self._load(name, corpus=self.pipeline.corpus, init_from=self.pipeline.model))
+                    StartModels.load(stage.settings)
+                elif name in ("multitask", "meta", "finetune", "probe"):
+                    self._check_shape(stage.settings)
+
+    def _prepare(self) -> tuple[Any, list[str]]:
+        if "pretrain" not in self.pipeline.sections:
+            return self._load("prepare", corpus=self.pipeline.corpus), []
+        with in_stage("pretrain"):
+            later = self._load("pretrain", corpus=self.pipeline.corpus, init_from=self.pipeline.model)
+        text = later.model_dump(include=set(CorpusSettings.model_fields), exclude_defaults=True)
+        return self._load("prepare", **text | {"tokenizer": later.tokenizer or later.init_from or later.generator}), []
+
+    def _pretrain(self) -> tuple[Any, list[str]]:
+        settings = self._load("pretrain", corpus=self.pipeline.corpus, init_from=self.pipeline.model)
+        if not self._prepared:
+            return settings, []
+        return settings.replace(corpus=self._prepared, corpus_weights=[], tokenizer=None), ["prepare"]
+
+    def _ingredients(self) -> tuple[Any, list[str]]:
+        return self._load("ingredients", from_=self.stages["pretrain"].path, corpus=self._prepared), ["pretrain"]
+
+    def _soup(self) -> tuple[Any, list[str]]:
+        ingredients = self.stages["ingredients"]
+        if len(names := chosen(ingredients.settings.only)) < 2:
+            raise InputError("A soup needs two or more ingredients.")
+        settings = self._load("soup", models=[ingredients.path / name for name in names])
+        if len(settings.weights) not in (0, len(names)):
+            raise InputError(f"--weights needs one number for each of the {len(names)} ingredients.")
+        if settings.is_scored and not (settings.names_a_task or settings.corpus):
+            return settings.replace(corpus=self._prepared), ["ingredients"]
+        return self._with_data(settings, [settings.task] if settings.task else []), ["ingredients"]
+
+    def _on_the_last_encoder(self, name: str) -> tuple[Any, list[str]]:
+        last = self._encoders[-1:]
+        settings = self._load(name, model=self.stages[last[0]].path if last else self.pipeline.model)
+        return self._with_data(settings, settings.task if name == "finetune" else settings.tasks), last
+
+    def _probe(self) -> tuple[Any, list[str]]:
+        models = [*filter(None, [self.pipeline.model]), *(self.stages[name].path for name in self._encoders)]
+        if {"data", "corpus"} & self.pipeline.sections["probe"].keys():
+            text = {}
+        elif reader := self.stages.get("prepare") or self.stages.get("pretrain"):
+            text = reader.settings.model_dump(include={"corpus", "text_field", "encoding"})
+        else:
+            text = {"corpus": self.pipeline.corpus}
+        return self._load("probe", model=models, **text), self._encoders
+
+    @property
+    def _prepared(self) -> list[Path]:
+        return [self.stages["prepare"].path] if "prepare" in self.stages else []
+
+    @property
+    def _encoders(self) -> list[str]:
+        return [name for name in GIVES_AN_ENCODER if name in self.stages]
+
+    def _load(self, name: str, **given: Any) -> Any:
+        """A stage's own option wins over a shared one, and that over its presets."""
+        options = placed(stage_options(self.pipeline, name), self.demo_data)
+        kind, trains = (RUNS[name].settings, RUNS[name].trains) if name in RUNS else (PrepareSettings, False)
+        configs = options.pop("config", [])
+        names = ({"seed", "deepspeed", "precision"} if trains else {"seed"}) & kind.model_fields.keys()
+        shared = self.pipeline.model_dump(include=names, exclude_none=True)
+        given = {key: value for key, value in given.items() if value}
+        return kind.load(*map(str, configs if isinstance(configs, list) else [configs]), **given | shared | options)
+
+    def _with_data(self, settings: Any, tasks: Sequence[str]) -> Any:
+        is_wanted = any(map(is_built_in, task_names(tasks))) and not (getattr(settings, "train", None) or settings.data)
+        return settings.replace(data=self.pipeline.data) if self.pipeline.data and is_wanted else settings
+
+    def _check_shape(self, settings: Any) -> None:
+        pretraining = self.stages["pretrain"].settings if "pretrain" in self.stages else None
+        if pretraining and not pretraining.init_from:
+            layers, positions = pretraining.layers, pretraining.max_positions
+        else:
+            source = SourceModel.load(str(pretraining.init_from if pretraining else self.pipeline.model))
+            layers, positions = source.config.num_hidden_layers, longest_input(source.config, source.tokenizer)
+        if (settings.seq_len or 0) > positions:
+            raise InputError(
+                f"--seq-len {settings.seq_len} is more than the {positions} tokens that the encoder takes."
+            )
+        if hasattr(settings, "freeze"):
+            frozen_layers(settings.freeze, layers)
+
+
+def stage_options(pipeline: PipelineSettings, name: str) -> dict[str, Any]:
+    options = dict(pipeline.sections[name])
+    if fixed := sorted(options.keys() & SET_BY_THE_PIPELINE):
+        raise InputError(f"The pipeline sets {fixed[0].rstrip('_')} itself. Leave it out.")
+    return options

@@ -1,0 +1,162 @@
+"""One stage of a pipeline: checking it ahead, telling whether a folder holds its work, and running it."""
+
+import json
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import xxhash
+
+from multicourse.analysis.display import show_probes
+from multicourse.analysis.probing import ProbeJob
+from multicourse.analysis.settings import ProbeSettings
+from multicourse.config.settings import NOT_YET_MADE, Settings
+from multicourse.console import hushed
+from multicourse.errors import InputError
+from multicourse.finetune.meta.job import meta_job
+from multicourse.finetune.meta.settings import MetaSettings
+from multicourse.finetune.multitask.job import MultitaskJob
+from multicourse.finetune.multitask.settings import MultitaskSettings
+from multicourse.finetune.report import show_encoder, show_training
+from multicourse.finetune.settings import FinetuneSettings
+from multicourse.finetune.sweep import finetuning_job
+from multicourse.io.atomic import checksum
+from multicourse.io.ledger import record
+from multicourse.models.tokenization import load_tokenizer, tokenizer_fingerprint
+from multicourse.pretrain.corpus.prepare import prepare_corpus
+from multicourse.pretrain.corpus.settings import TRAIN, PrepareSettings
+from multicourse.pretrain.corpus.sources import MANIFEST, DataSet, File, RawSource, find_sources
+from multicourse.pretrain.job import PretrainJob
+from multicourse.pretrain.settings import PretrainSettings
+from multicourse.pretrain.tools.ingredients import IngredientsJob
+from multicourse.pretrain.tools.settings import IngredientsSettings
+from multicourse.runs.driver import Job, Run, differences, has_result, with_saved_defaults
+from multicourse.runs.folder import RunFolder, Summary, is_run
+from multicourse.soup.command import SoupJob
+from multicourse.soup.report import show_soup
+from multicourse.soup.settings import SoupSettings
+from multicourse.workflows.pipeline.launcher import launch
+
+
+class StageKind(NamedTuple):
+    settings: type[Settings]
+    job: Callable[..., Job[Any]]
+    show: Callable[[Summary], None] | None = None
+    trains: bool = False  # and so takes the launcher, --deepspeed and --precision
+
+
+RUNS = {
+    "pretrain": StageKind(PretrainSettings, PretrainJob, trains=True),
+    "ingredients": StageKind(IngredientsSettings, IngredientsJob, trains=True),
+    "soup": StageKind(SoupSettings, SoupJob, show_soup),
+    "multitask": StageKind(MultitaskSettings, MultitaskJob, show_encoder, trains=True),
+    "meta": StageKind(MetaSettings, meta_job, show_encoder, trains=True),
+    "finetune": StageKind(FinetuneSettings, finetuning_job, show_training, trains=True),
+    "probe": StageKind(ProbeSettings, ProbeJob, show_probes),
+}
+
+
+@contextmanager
+def in_stage(name: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{name}: {error}") from None
+
+
+@dataclass
+class Stage:
+    """A stage that is a run. Its own record says what it was made from."""
+
+    name: str
+    settings: Any
+    reads: list["Stage"] = field(default_factory=list)  # those whose results it takes
+
+    @property
+    def path(self) -> Path:
+        return Path(self.settings.out)
+
+    def check(self, launcher: str | None) -> None:
+        """Raises what its job would, as far as that can be known before the stages that it reads have run."""
+        kind, settings = RUNS[self.name], self.settings
+        if kind.trains and launcher:  # it may lead to other machines than this one
+            settings = settings.replace(precision="auto")
+        if self.reads and isinstance(getattr(settings, "model", None), str):
+            settings = settings.replace(model=NOT_YET_MADE)
+        parent = [self.reads[0].settings] if kind.job is IngredientsJob else []
+        kind.job(settings, *parent).check()
+
+    def version_in(self, path: Path) -> str | None:
+        """A name for the work that `path` holds, if it holds any."""
+        return RunFolder(path).identity() if RunFolder(path).has_work else None
+
+    def made(self, path: Path) -> bool:
+        """Whether that work is of today's settings and inputs."""
+        return is_run(path) and not differences(self._checked_job(), RunFolder(path))
+
+    def is_finished(self) -> bool:
+        return is_run(self.path) and has_result(self._checked_job(), RunFolder(self.path))
+
+    def take(self, run: Run, launcher: str | None) -> None:
+        job = RUNS[self.name].job(self.settings)
+        if not (launcher and RUNS[self.name].trains):
+            run.member(job)
+            return
+        record(self.path)
+        settings = with_saved_defaults(job, RunFolder(self.path)).settings
+        launch(launcher, self.name, settings.replace(max_minutes=run.deadline.minutes_left), self.is_finished)
+
+    def _checked_job(self) -> Job[Any]:
+        job = RUNS[self.name].job(self.settings)
+        with hushed():
+            job.check()
+        return job
+
+
+@dataclass
+class PrepareStage(Stage):
+    """A prepared corpus is no run, so the pipeline's record has a digest of what it was made from."""
+
+    recorded_key: str | None = None
+    checksums: dict[str, str] = field(default_factory=dict)  # by a file's stamp, so that a corpus is not read each time
+
+    def check(self, launcher: str | None) -> None:
+        if any(isinstance(source, Path) for source in find_sources(self.settings)):
+            raise InputError("--corpus is already prepared. Leave this stage out.")
+
+    def key(self) -> str:
+        settings: PrepareSettings = self.settings
+        known, self.checksums = self.checksums, {}
+        sources = [source.inputs for source in find_sources(settings) if isinstance(source, RawSource)]
+        contents = [[self._content(origin, known) for origin in inputs] for inputs in sources]
+        is_given = settings.tokenizer not in (None, TRAIN)
+        tokenizer = tokenizer_fingerprint(load_tokenizer(str(settings.tokenizer))) if is_given else None
+        options = settings.model_dump(exclude={"corpus", "tokenizer", "out", "overwrite"}, exclude_defaults=True)
+        digest = xxhash.xxh3_128_hexdigest(json.dumps([options, [contents, tokenizer]], sort_keys=True).encode())
+        return xxhash.xxh3_128_hexdigest(digest.encode())
+
+    def version_in(self, path: Path) -> str | None:
+        return self.recorded_key or "unknown" if (path / MANIFEST).is_file() else None
+
+    def made(self, path: Path) -> bool:
+        return self.recorded_key == self.key() if path == self.path else path.name.endswith(self.key()[:12])
+
+    def is_finished(self) -> bool:
+        return (self.path / MANIFEST).is_file()
+
+    def take(self, run: Run, launcher: str | None) -> None:
+        record(self.path)
+        prepare_corpus(self.settings)
+
+    def _content(self, origin: object, known: dict[str, str]) -> Any:
+        if isinstance(origin, DataSet):
+            return [origin.config, origin.split, [self._content(file, known) for file in origin.files] or origin.name]
+        if not isinstance(origin, File):
+            return repr(origin)
+        status = origin.path.stat()  # an edit can keep the size and the mtime, but not the ctime
+        stamp = repr((origin.path.resolve(), status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+        name = xxhash.xxh3_64_hexdigest(stamp.encode())
+        self.checksums[name] = known.get(name) or checksum(origin.path)
+        return self.checksums[name]
