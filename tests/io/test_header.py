@@ -2,6 +2,7 @@
 
 import csv
 from dataclasses import replace
+from itertools import product
 
 import openpyxl
 import pytest
@@ -76,3 +77,13 @@ def test_the_further_header_rows_of_a_survey_are_skipped(read, import_ids):
 def test_the_index_that_pandas_writes_is_a_column(read):
     rows = [[str(number), word, "yes"] for number, word in enumerate(["kettle", "lamp"])]
     assert read([["", "thing", "liked"], *rows]) == (["unnamed (1)", "thing", "liked"], rows)
+
+
+def test_a_header_with_a_year_is_no_title(read):
+    rows = [["Loved it", "good"], ["Too loud", "bad"], ["Works well", "good"]]
+    assert read([["Survey 2024", "Mood"], *rows]) == (["Survey 2024", "Mood"], rows)
+
+
+def test_a_name_that_turns_up_among_the_words_is_still_a_name(read):
+    rows = [[word, "noun"] for word in ("word", *map("".join, product("abcdefg", repeat=2)))]
+    assert read([["Word", "Kind"], *rows]) == (["Word", "Kind"], rows)

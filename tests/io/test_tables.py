@@ -126,6 +126,11 @@ def test_a_tsv_without_quoting_keeps_its_quotation_marks(tmp_path):
         assert texts_of(tmp_path / "a.tsv", content) == texts
 
 
+def test_a_late_quotation_mark_also_shows_that_a_tsv_has_no_quoting(tmp_path):
+    texts = ["plain"] * 2000 + ['"Stop," she said.']
+    assert texts_of(tmp_path / "a.tsv", "id\ttext\n" + "".join(f"1\t{text}\n" for text in texts)) == texts
+
+
 def test_rows_are_numbered_by_line_and_padding_is_ignored(tmp_path):
     (tmp_path / "a.csv").write_text('Report;;\n;;\nid;text;\n1;"a\nb";\n\n;;\nid;text;\n2;c\n')
     assert list(read_table(tmp_path / "a.csv")) == [(4, {"id": "1", "text": "a\nb"}), (9, {"id": "2", "text": "c"})]

@@ -7,7 +7,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
 
-from multicourse.io.header import ROWS_SAMPLED, Row, expecting, find_header, likeliest_header, usual_names_in
+from multicourse.io.header import (
+    ROWS_ABOVE_HEADER,
+    ROWS_SAMPLED,
+    Row,
+    expecting,
+    find_header,
+    likeliest_header,
+    usual_names_in,
+)
 from multicourse.io.records import Hints, Record
 from multicourse.io.text import MAX_RECORD_CHARACTERS, BadLineError, BadLineHandler, InputFile, is_unicode
 from multicourse.io.writers import CSV_ENCODING, unguarded
@@ -17,6 +25,7 @@ NO_SEPARATOR = "\ud800"  # for a table of one column: decoded text never holds i
 UNFINISHED_CELL = "a quoted cell is not closed before the end of the file"
 STRAY_QUOTE = "a quoted cell is not closed properly"
 MARKUP_SUFFIXES = (".md", ".rst", ".tex", ".html")
+CELL_BOUNDARY = re.compile(r'[\t;,|"]')
 SENTENCE = re.compile(r"^(?:\S+ ){5}|[.!?]$")
 IDENTIFIER = re.compile(r"[^\W\d][\w.-]{0,30}|")
 
@@ -71,9 +80,11 @@ def csv_records(file: InputFile, columns: Sequence[str], hints: Hints, on_bad_li
 
 def looks_like_csv(file: InputFile, columns: Sequence[str]) -> bool:
     """Whether a file without a telling extension has a header, and rows of its width below."""
-    if file.suffix in MARKUP_SUFFIXES or not "".join(file.head_lines).strip():
-        return False
     hints = expecting(columns, Hints())
+    top = [CELL_BOUNDARY.split(line.strip()) for line in file.head_lines[: ROWS_ABOVE_HEADER + 1]]
+    starts_with_names = bool(top) and len(top[0]) > 1 and all(map(IDENTIFIER.fullmatch, top[0]))
+    if file.suffix in MARKUP_SUFFIXES or not (starts_with_names or any(map(hints.known, top))):
+        return False
     dialect, _, header, known, good, bad = _best_sample(file, hints)
     if any(map(SENTENCE.search, header.cells)) or not (good > bad or not (bad or file.fits_in_head)):
         return False
@@ -113,7 +124,8 @@ def _best_sample(file: InputFile, hints: Hints) -> Sample:
 
 
 def _sample(lines: Sequence[tuple[int, str]], dialect: Dialect, hints: Hints) -> Sample:
-    parsed = list(islice(_parse(lines, dialect), ROWS_SAMPLED))
+    # Whether a TSV file is quoted shows only in its few rows with quotation marks, so all of the head is read.
+    parsed = list(islice(_parse(lines, dialect), None if dialect.separator == "\t" else ROWS_SAMPLED))
     rows = [Row(first, last, _stripped(cells)) for first, last, cells in parsed if isinstance(cells, list)]
     rows = rows or [Row(1, 1, [""])]
     index = 0 if hints.has_header is False else likeliest_header(rows, hints)

@@ -9,6 +9,7 @@ from multicourse.io.records import TITLE_LINES, Hints, UnclearHeaderError, colum
 
 ROWS_ABOVE_HEADER = 30
 ROWS_SAMPLED = 500
+FEW_LABELS = 30
 DATED = re.compile(r"\b(?:19|20)\d\d\b|\d[./-]\d+[./-]\d")
 PLAIN_NAME = re.compile(r"[^\W\d][^\s.!]*(?: [^\s.!]+){0,3}|")
 PROSE = re.compile(r"\S+ \S+ \S|[.!?\u3002]$|.{30}")
@@ -52,19 +53,22 @@ def expecting(columns: Sequence[str], hints: Hints) -> Hints:
 def find_header(rows: Sequence[Row], hints: Hints, origin: object) -> Header:
     """Raises UnclearHeaderError if the hints leave it to the rows whether there is one, and they do not settle it."""
     index = likeliest_header(rows, hints)
-    candidate, below = rows[index], rows[index + 1 :]
-    extra_rows = _survey_rows(candidate.cells, below)
     has_header = hints.has_header
     if has_header is None:
-        has_header = _is_header(candidate.cells, below[extra_rows:], hints)
+        has_header = _is_header(rows[index:], hints)
+        if has_header is False and index and rows[index - 1].width > 1:  # what seemed a title stands right above data
+            index -= 1
+            has_header = _is_header(rows[index:], hints)
+    names = rows[index].cells
     if has_header is None:
+        longest = max(names, key=len)
         raise UnclearHeaderError(
-            f"{origin}: line {candidate.line} could be a header or the first row. If it is a header, name the text's "
-            f'column as it does: --text-field "{max(candidate.cells, key=len)}". If it is a row, give the column\'s '
-            f"number: --text-field {candidate.cells.index(max(candidate.cells, key=len)) + 1}."
+            f"{origin}: line {rows[index].line} could be a header or the first row. If it is a header, name the text's "
+            f'column as it does: --text-field "{longest}". If it is a row, give the column\'s number: '
+            f"--text-field {names.index(longest) + 1}."
         )
     if has_header:
-        return Header(rows[index + extra_rows].last_line, candidate.cells)
+        return Header(rows[index + _survey_rows(names, rows[index + 1 :])].last_line, names)
     return Header(0, numbered(len(rows[0].cells)))
 
 
@@ -121,8 +125,10 @@ def _survey_rows(names: Sequence[str], below: Sequence[Row]) -> int:
     return int(any(spelled_out))
 
 
-def _is_header(names: list[str], below: Sequence[Row], hints: Hints) -> bool | None:
-    """Whether a row names the columns below it, or is data like them. None if there is no telling."""
+def _is_header(rows: Sequence[Row], hints: Hints) -> bool | None:
+    """Whether the first row names the columns below it, or is data like them. None if there is no telling."""
+    names = rows[0].cells
+    below = rows[1 + _survey_rows(names, rows[1:]) :]
     known = hints.known(names)
     if known > 1 or (len(names) > 1 and names == [str(number) for number in range(len(names))]):  # pandas' default
         return True
@@ -150,12 +156,14 @@ def _must_be_name(name: str, cells: Sequence[str], hints: Hints) -> bool:
     """A word above numbers or dates, or a usual name above prose."""
     if all(map(CODE.fullmatch, cells)):
         return not re.search(r"\d", name)
-    return bool(hints.known([name])) and any(map(PROSE.search, cells)) and name not in cells
+    return bool(hints.known([name])) and any(map(PROSE.search, cells)) and 2 * len(set(cells)) > len(cells)
 
 
 def _must_be_value(name: str, cells: Sequence[str]) -> bool:
     """A number, a code like those below it, or a label that recurs."""
-    if NUMBER.fullmatch(name) or name.casefold() in map(str.casefold, cells):
+    labels = {cell.casefold() for cell in cells}
+    # Among words or short texts, a column's name may turn up by chance.
+    if NUMBER.fullmatch(name) or (name.casefold() in labels and len(labels) <= max(FEW_LABELS, len(cells) / 3)):
         return True
     return all(map(CODE.fullmatch, cells)) and _shape(name) in map(_shape, cells)
 
