@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Protocol
 
-from multicourse.console import duration, progress_bar, warn
+from multicourse.console import duration, is_closed, progress_bar, warn
 from multicourse.errors import MulticourseError
 from multicourse.train.signals import handling_stop_signals
 from multicourse.train.snapshot import Snapshot
@@ -97,7 +97,7 @@ class Loop:
                 now = time.monotonic()
                 return {
                     "seconds": now - clock_start if self.cluster.is_main else 0,
-                    "stop": signalled.is_set() or now > deadline,
+                    "stop": signalled.is_set() or is_closed() or now > deadline,
                     "save": now - last_save > 60 * settings.save_minutes,
                 }
 
