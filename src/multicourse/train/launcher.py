@@ -90,6 +90,8 @@ def require_supported() -> None:
         )
     if (steps := option("GRADIENT_ACCUMULATION_STEPS")) not in (None, "1"):
         warn_once(f"accelerate's {steps} accumulation steps are ignored: --batch-size is the size of a whole step.")
+    if (norm := option("GRADIENT_CLIPPING")) not in (None, "1", "1.0"):  # which is our default too
+        warn_once(f"accelerate's gradient clipping of {norm} is ignored. It follows from --clip.")
 
 
 def imposed_one_thread() -> bool:
