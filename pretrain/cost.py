@@ -1,6 +1,6 @@
 """What a step costs, counted from the networks' shapes: its arithmetic, and the activations that it keeps."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from multicourse.courses.curriculum import AUXILIARY_LOSSES, Curriculum, correction_name
@@ -17,12 +17,12 @@ class Pass:
     """One course's rows through one network."""
 
     config: Any
-    is_generator: bool
-    learns: bool  # it has a backward pass
-    read: float  # the share of positions whose last states are needed
     rows: float  # for each sequence of the batch
-    is_correction: bool = False  # of self-correction
-    names_tokens: float = 0  # the share of positions at which an encoder has vocabulary logits
+    output_share: float = 1  # the share of positions whose last states are needed
+    is_generator: bool = False
+    learns: bool = True  # it has a backward pass
+    is_correction: bool = False
+    vocabulary_share: float = 0  # the share of positions that have vocabulary logits
     detection_heads: int = 1
 
     @property
@@ -34,15 +34,17 @@ class Pass:
         return getattr(self.config, "intermediate_size", None) or self.config.hidden_dim
 
     def operations(self, length: int) -> float:
-        """For each token: two for a multiply-add of a matrix product, and twice as many again for its gradients."""
+        """For each token: two for each multiply-add, and twice as many again for the gradients."""
         width, table = self.config.hidden_size, getattr(self.config, "embedding_size", self.config.hidden_size)
         attention = 3 * width**2 + 2 * length * width
         after_attention = width**2 + (3 if self.is_gated else 2) * width * self.feed_forward
-        words = table * (width + self.config.vocab_size)
-        verdicts = self.detection_heads * width * (width + 1)
-        heads = self.read * (words if self.is_generator else verdicts) + self.names_tokens * words
-        layers = self.config.num_hidden_layers * (attention + after_attention) - (1 - self.read) * after_attention
-        return 2 * (table * width * (table != width) + layers + heads) * (3 if self.learns else 1)
+        vocabulary = table * (width + self.config.vocab_size)
+        detection = self.detection_heads * width * (width + 1)
+        heads = self.vocabulary_share * vocabulary + (0 if self.is_generator else self.output_share * detection)
+        skipped = (1 - self.output_share) * after_attention  # in the last layer
+        layers = self.config.num_hidden_layers * (attention + after_attention) - skipped
+        projection = table * width if table != width else 0
+        return 2 * (projection + layers + heads) * (3 if self.learns else 1)
 
     def kept_by_layer(self, length: int, *, on_gpu: bool) -> int:
         """The numbers that a layer keeps of each token for the backward pass."""
@@ -50,7 +52,7 @@ class Pass:
         usual = 10 * width + 4 * self.feed_forward if self.is_gated else 8 * width + 2 * self.feed_forward
         if on_gpu:  # no attention weights, but its dropout masks, and its norms' inputs in fp32
             return usual + 3 * width
-        return usual + self.config.num_attention_heads * length * (length <= LONG_ROW)
+        return usual + (self.config.num_attention_heads * length if length <= LONG_ROW else 0)
 
     def activations(self, settings: PretrainSettings, *, on_gpu: bool) -> float:
         config, length, layer = self.config, settings.seq_len, self.kept_by_layer(settings.seq_len, on_gpu=on_gpu)
@@ -61,8 +63,7 @@ class Pass:
             total += config.num_hidden_layers * layer
         if on_gpu or settings.recompute_activations or length > LONG_ROW:  # the mask; MPNet has one for each head
             total += length * (config.num_attention_heads if config.model_type == "mpnet" else 1)
-        with_logits = self.read if self.is_generator else self.names_tokens
-        return total + 2 * with_logits * config.vocab_size  # and their gradient
+        return total + 2 * self.vocabulary_share * config.vocab_size  # the logits and their gradient
 
 
 def passes(blueprint: Blueprint, settings: PretrainSettings) -> list[Pass]:
@@ -75,31 +76,41 @@ def passes(blueprint: Blueprint, settings: PretrainSettings) -> list[Pass]:
     for course in curriculum.courses:
         rows = 1 / len(sharing) if course in sharing else 1
         rate = getattr(settings, course.rate_setting or "mask_rate")
-        rate /= 1 + rate if course.rate_setting == "insert_rate" else 1
+        if course.rate_setting == "insert_rate":  # inserted tokens lengthen the text
+            rate /= 1 + rate
         learns = bool(weights.get(course.generator_loss or "")) or (rows < 1 and curriculum.trains_generator)
-        found.append(Pass(blueprint.generator, True, learns, rate, rows))
+        found.append(Pass(blueprint.generator, rows, rate, is_generator=True, learns=learns, vocabulary_share=rate))
         if course.detects:
-            named = sum(loss.vocabulary_share(course, rate, course in blended) for loss in auxiliary)
+            with_logits = sum(loss.vocabulary_share(course, rate, course in blended) for loss in auxiliary)
             heads = 1 + sum(loss.detection_heads for loss in auxiliary)
-            found.append(Pass(blueprint.encoder, False, True, 1, rows, names_tokens=named, detection_heads=heads))
-        for loss, is_generator in ((course.generator_loss, True), (course.name, False)):
-            if correction_name(loss) in weights:
-                # Mixed courses that are corrected share a second pass of every row.
-                peers = sum(
-                    correction_name(peer.generator_loss if is_generator else peer.name) in weights for peer in blended
-                )
-                retried, own_rate = (1 / peers, rate * rows * peers) if course in blended else (rows, rate)
-                read = own_rate * CAUGHT if is_generator else own_rate * (1 - CAUGHT) + (1 - own_rate) * ACCUSED
-                config = blueprint.generator if is_generator else blueprint.encoder
-                found.append(Pass(config, is_generator, True, read, retried * settings.correction_share, True))
+            found.append(Pass(blueprint.encoder, rows, vocabulary_share=with_logits, detection_heads=heads))
+
+        for is_generator in (True, False):
+            corrected = [peer for peer in curriculum.courses if _correction(peer, is_generator) in weights]
+            if course not in corrected:
+                continue
+            # Mixed courses that are corrected share a second pass of every row.
+            retried = 1 / sum(peer in blended for peer in corrected) if course in blended else rows
+            tampered, retried = rate * rows / retried, retried * settings.correction_share
+            if is_generator:
+                caught = tampered * CAUGHT
+                second = Pass(blueprint.generator, retried, caught, is_generator=True, vocabulary_share=caught)
+            else:
+                second = Pass(blueprint.encoder, retried, tampered * (1 - CAUGHT) + (1 - tampered) * ACCUSED)
+            found.append(replace(second, is_correction=True))
     return found
+
+
+def _correction(course: Any, is_generator: bool) -> str:
+    return correction_name(course.generator_loss if is_generator else course.name)
 
 
 def operations_per_token(blueprint: Blueprint, settings: PretrainSettings) -> float:
     """Useful work alone: neither recomputation, nor logits or last states that no loss reads."""
-    return sum(own.rows * own.operations(settings.seq_len) for own in passes(blueprint, settings))
+    return sum(each.rows * each.operations(settings.seq_len) for each in passes(blueprint, settings))
 
 
 def activations_per_token(blueprint: Blueprint, settings: PretrainSettings, *, on_gpu: bool) -> float:
-    """The numbers that are held between the forward and the backward pass."""
-    return sum(own.rows * own.activations(settings, on_gpu=on_gpu) for own in passes(blueprint, settings) if own.learns)
+    """The numbers that are held between the forward and the backward pass. Our own CPU kernels keep fewer."""
+    learning = [each for each in passes(blueprint, settings) if each.learns]
+    return sum(each.rows * each.activations(settings, on_gpu=on_gpu) for each in learning)

@@ -1,4 +1,5 @@
 import json
+import re
 
 import numpy as np
 import pytest
@@ -19,6 +20,12 @@ SHAPES = [
     {"architecture": "electra", "embedding_width": 16, "generator_width": 32, "generator_layers": 4},
     {"architecture": "mpnet", "courses": "rtd"},
 ]
+
+
+@pytest.fixture(autouse=True)
+def plain_kernels(monkeypatch):
+    """PyTorch cannot count what our own CPU kernels do. They keep less, so the estimate is an upper bound for them."""
+    monkeypatch.setattr("multicourse.models.native.library", lambda: None)
 
 
 def full_step(changes):
@@ -95,6 +102,17 @@ def test_more_gpus_share_the_time_and_zero_shares_the_memory():
     assert estimate(gpu_count=8, recompute_activations=True)["estimated_memory_bytes"]["ddp"] < 0.8 * memory["ddp"]
     slow, fast = estimate(train_minutes=60)["estimated_steps"]
     assert fast == pytest.approx(766_000 / one["estimated_hours"][0], abs=1) == pytest.approx(2 * slow, abs=2)
+
+
+def test_the_micro_batch_is_the_largest_that_leaves_the_card_a_margin(capfd):
+    def planned(preset, gpu, **changes):
+        memory = estimate(preset, gpu=gpu, **changes)["estimated_memory_bytes"]["ddp"]
+        return int(re.search(r"x (\d+) sequences", capfd.readouterr().err)[1]), memory
+
+    assert planned("electra-small", "h100")[0] == 128  # its whole batch
+    (small, small_memory), (large, _) = planned("modern-base", "a10"), planned("modern-base", "h100")
+    assert large >= 4 * small
+    assert small_memory < 0.7 * 24 * 2**30 < planned("modern-base", "a10", micro_batch_size=2 * small)[1]
 
 
 def test_an_estimate_prepares_nothing_and_takes_a_prepared_corpuss_vocabulary(corpus, tmp_path, monkeypatch, capfd):
