@@ -1,27 +1,84 @@
+"""GPUs that are made up, since the decisions about them are plain Python."""
+
 import os
+from types import SimpleNamespace
 
-import psutil
 import pytest
-
-from tests.support import BIN, output_of, start
-
-SCRIPT = """
 import torch
-from multicourse.train.hardware import use_idle_cores
 
-use_idle_cores()
-print(torch.get_num_threads())
-"""
+from multicourse import InputError
+from multicourse.config.training import TrainingSettings
+from multicourse.train import hardware, launcher
+from multicourse.train.gpus import GPUS, gpu_called
+from multicourse.train.layout import Layout
 
 
-@pytest.mark.launch
-@pytest.mark.parametrize("chosen_by", [None, "variable", "flag"])
-def test_accelerates_one_thread_is_undone_unless_the_user_chose_it(tmp_path, monkeypatch, chosen_by):
-    if psutil.cpu_count(logical=False) < 2 or (hasattr(os, "sched_getaffinity") and len(os.sched_getaffinity(0)) < 2):
-        pytest.skip("needs two cores")
-    if chosen_by != "variable":
-        monkeypatch.delenv("OMP_NUM_THREADS")
-    (tmp_path / "threads.py").write_text(SCRIPT)
-    flags = ["--num_cpu_threads_per_process", 1] if chosen_by == "flag" else []
-    threads = int(output_of(start([BIN / "accelerate", "launch", *flags, tmp_path / "threads.py"])))
-    assert (threads == 1) == bool(chosen_by)
+@pytest.fixture(autouse=True)
+def fresh_process():
+    yield
+    torch.backends.cuda.enable_cudnn_sdp(True)
+    for cached in (hardware._warn_of_unusable_gpu, hardware._require_kernels, launcher.warn_once):
+        cached.cache_clear()
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    def install(capability=(9, 0), gigabytes=80):
+        answers = {
+            "is_available": True,
+            "device_count": 1,
+            "is_bf16_supported": True,
+            "get_arch_list": ["sm_75", "sm_90a", "sm_120", "compute_120"],
+            "get_device_name": "Some card",
+            "get_device_capability": capability,
+            "get_device_properties": SimpleNamespace(total_memory=gigabytes * 10**9),
+        }
+        for name, answer in answers.items():
+            monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer, **__: answer)
+
+    return install
+
+
+def test_cudnns_attention_is_switched_off_for_the_whole_process(gpu):
+    assert torch.backends.cuda.cudnn_sdp_enabled()
+    gpu()
+    assert hardware.local_device().type == "cuda"
+    assert not torch.backends.cuda.cudnn_sdp_enabled()
+
+
+def test_a_process_that_sees_one_gpu_takes_it_whatever_its_rank(gpu, monkeypatch):
+    gpu()
+    monkeypatch.setenv("LOCAL_RANK", "3")
+    assert hardware.local_device() == torch.device("cuda", 0)
+
+
+def test_a_card_that_pytorch_has_no_kernels_for_is_refused(gpu):
+    gpu(capability=(7, 0))
+    with pytest.raises(InputError, match="no kernels for the Some card"):
+        hardware.local_device()
+
+
+@pytest.mark.parametrize(("visible", "warnings"), [(None, 1), ("", 0), ("-1", 0)])
+def test_a_card_that_pytorch_cannot_see_is_named_unless_it_was_hidden(tmp_path, monkeypatch, capfd, visible, warnings):
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'NVIDIA A100-SXM4-80GB, 535.104.05'\n")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    if visible is not None:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    hardware._warn_of_unusable_gpu.cache_clear()
+    assert [hardware.local_device().type for _ in range(2)] == ["cpu", "cpu"]
+    assert capfd.readouterr().err.count("(NVIDIA A100-SXM4-80GB, driver 535.104.05) that PyTorch") == warnings
+
+
+def test_a_card_is_known_by_its_drivers_name():
+    names = {"NVIDIA H100 80GB HBM3": "h100", "NVIDIA H100 PCIe": "h100-pcie", "NVIDIA A100-SXM4-40GB": "a100-40gb"}
+    names |= {"NVIDIA A10": "a10", "NVIDIA A10G": None, "NVIDIA H100 NVL": None, "cpu": None}
+    assert [gpu_called(name) for name in names] == [GPUS.get(key) for key in names.values()]
+
+
+@pytest.mark.parametrize(("gigabytes", "rows"), [(6, 4), (24, 16), (96, 64)])
+def test_a_micro_batch_follows_the_cards_memory(gpu, gigabytes, rows):
+    gpu(gigabytes=gigabytes)
+    assert Layout.plan(TrainingSettings(batch_size=256, seq_len=512)).micro_batch_size == rows

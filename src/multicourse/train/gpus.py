@@ -21,6 +21,13 @@ GPUS = {
 }
 
 
+def gpu_called(device_name: str) -> Gpu | None:
+    """By the name that its driver gives, such as `NVIDIA H100 80GB HBM3`."""
+    words = set(device_name.lower().replace("-", " ").split())
+    keys = [key for key in GPUS if set(key.split("-")) <= words]
+    return GPUS[max(keys, key=len)] if keys and "nvl" not in words else None  # the NVL cards are slower
+
+
 def known_gpu(name: str) -> str:
     if (key := "-".join(name.lower().replace("_", " ").split())) not in GPUS:
         raise ValueError(f"choose from {', '.join(GPUS)}")
