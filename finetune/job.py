@@ -1,5 +1,6 @@
 """One fine-tuning run: train on a task, export the best weights as a model, and score that model."""
 
+from multicourse.errors import InputError
 from collections.abc import Callable
 from functools import cache, cached_property, partial
 from typing import Any
@@ -19,7 +20,7 @@ from multicourse.finetune.model.start import first_network, saved_head, training
 from multicourse.finetune.model.task_model import SavedModel
 from multicourse.finetune.predict.evaluate import expect_all, predictions_of, write_all
 from multicourse.finetune.predict.files import PredictionFile
-from multicourse.finetune.recipe import MICRO_BATCH_SCALE, loop_settings, with_defaults
+from multicourse.finetune.recipe import MICRO_BATCH_SCALE, loop_settings, with_defaults, without_window_defaults
 from multicourse.finetune.settings import FinetuneSettings
 from multicourse.finetune.stage import Finetuning
 from multicourse.finetune.task.findings import Findings
@@ -67,7 +68,7 @@ class TaskInputs:
         check_devices(settings)
         task = self.data.task
         if not self.is_in_suite:  # where an option may be for another task
-            require_applicable(self.settings, task.spec)
+            require_applicable(without_window_defaults(self.settings), task.spec)
         if settings.augment:
             require_editable(task.kind)
             Augmenter.load(settings)
@@ -90,6 +91,12 @@ class FinetuneJob(TrainingJob[FinetuneSettings]):
 
     def decisive_settings(self) -> dict[str, Any]:
         return self._with_defaults().model_dump(exclude=self.free_to_change)
+
+    def resumes(self, folder: RunFolder) -> bool:
+        resumes = super().resumes(folder)
+        if resumes and folder.members():
+            raise InputError(f"{folder.path} holds several runs. Repeat its grid, seeds or tasks, or choose another --out.")
+        return resumes
 
     def plan(self, saved: RunFolder | None) -> Plan:
         self.settings = self._with_defaults()

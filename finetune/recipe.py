@@ -1,5 +1,6 @@
 """The fine-tuning recipe: what a run gets for the settings that the user left open."""
 
+from multicourse.finetune.kinds.base import InferenceConfig
 import math
 from typing import Any
 
@@ -36,6 +37,12 @@ def with_defaults(
         overlap=reading.overlap,
         max_answer_tokens=reading.max_answer_tokens,
     )
+
+
+def without_window_defaults(settings: FinetuneSettings) -> FinetuneSettings:
+    """A run's config.yaml spells these out for every kind of task, also one that has no use for them."""
+    spelled = [name for name in ("overlap", "max_answer_tokens") if getattr(settings, name) == getattr(InferenceConfig, name)]
+    return settings.replace(**dict.fromkeys(spelled))
 
 
 def usual_lr(config: Any) -> float:

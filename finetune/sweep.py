@@ -42,6 +42,12 @@ class _SeveralRuns(Job[FinetuneSettings]):
     command = FinetuneJob.command
     free_to_change = FREE_TO_CHANGE | {"lr", "epochs", "seeds"}  # more may be added. Each run checks its own
 
+    def resumes(self, folder: RunFolder) -> bool:
+        resumes = super().resumes(folder)
+        if resumes and not folder.record().get("members"):
+            raise InputError(f"{folder.path} holds a single run, which cannot become one of several. Choose another --out.")
+        return resumes
+
     def joined(self) -> AbstractContextManager[Cluster]:
         return join_training_cluster(self.settings)
 

@@ -128,6 +128,12 @@ def compiling_with(backend):
         forget()
 
 
+def tree(folder):
+    """The text of each file below `folder` that is not hidden."""
+    files = (path for path in folder.rglob("[!.]*") if path.is_file())
+    return {path.relative_to(folder).as_posix(): path.read_text(errors="replace") for path in files}
+
+
 def logged(run):
     """metrics.jsonl without the figures that follow the clock."""
     lines = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]

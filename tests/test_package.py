@@ -17,6 +17,7 @@ from tests.support import ROOT, output_of, small_flags, start
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 FOLDERS = {name.replace(".", "/"): ROOT / path for name, path in PROJECT["tool"]["setuptools"]["package-dir"].items()}
+PAGES = sorted([*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")])
 # From the ground up. A folder, or a file at the top, may import only those before it.
 LAYERS = [
     *("errors", "console", "randomness", "config", "io", "train", "runs", "models"),
@@ -62,22 +63,42 @@ def test_every_public_name_resolves():
 
 def test_the_pinned_versions_meet_the_declared_ranges():
     lines = (ROOT / "requirements.txt").read_text().splitlines()
-    pins = {canonicalize_name(name): version for name, _, version in (line.partition("==") for line in lines[1:])}
+    pins = {canonicalize_name(name): version for name, _, version in (line.split(";")[0].partition("==") for line in lines[1:])}
     for group in (PROJECT["project"]["dependencies"], *PROJECT["project"]["optional-dependencies"].values()):
         for wanted in map(Requirement, group):
             assert pins[canonicalize_name(wanted.name)] in wanted.specifier
 
 
-def test_the_docs_name_only_options_and_files_that_exist():
-    options = {"--config", "--print-config", "--json", "--help"}
-    for command in COMMANDS.values():
-        options |= {flag(prefix + name) for name in command.settings.model_fields for prefix in ("", "no_")}
-    for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
-        text = page.read_text(encoding="utf-8").replace("\\\n", "")
-        ours = re.findall(r"`(--[^`]*)`", text) + re.findall(r"(?:multicourse [a-z]+|run\.py) (--[^`\n]*)", text)
-        assert set(re.findall(r"--[a-z][a-z0-9-]*\b", " ".join(ours))) <= options, page.name
-        for link in re.findall(r"\]\((?!http)([^)#]+)", text):
-            assert (page.parent / link).exists(), page.name
+def options_of(command):
+    names = {"config", "print_config", "json", "help", *command.settings.model_fields}
+    switches = {name for name, field in command.settings.model_fields.items() if field.annotation in (bool, bool | None)}
+    return {*map(flag, names), *(flag(f"no_{name}") for name in switches)}
+
+
+def flags_in(text):
+    return set(re.findall(r"(?<![\w-])--[a-z][a-z0-9-]*\b", re.sub(r'"[^"]*"', "", text)))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_docs_give_each_command_only_its_own_options(page):
+    text = page.read_text(encoding="utf-8").replace("\\\n", "")
+    calls = re.findall(r"multicourse ([a-z]+) ([^`\n#|]*)", text) + re.findall(r"(\w+)/run\.py ([^`\n#|]*)", text)
+    calls += re.findall(r"`([a-z]+) ([^`\n]*)`", text)
+    for name, arguments in calls:
+        if name in COMMANDS:
+            assert flags_in(arguments) - options_of(COMMANDS[name]) == set(), name
+    of_any_command = set().union(*map(options_of, COMMANDS.values()))
+    assert flags_in(" ".join(re.findall(r"`(--[^`]*)`", text))) - of_any_command == set()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_docs_link_only_to_files_and_headings_that_exist(page):
+    for link, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+        target = page.parent / link if link else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
 
 
 def test_the_wheel_is_whole_and_runs_from_any_folder(corpus, tmp_path):

@@ -7,6 +7,7 @@ answer network, an encoder from `meta` with learned rates, and their scores. pip
 blueprint-2 holds a run of the default courses on format-1's corpus, stopped after step 2, and its loss once finished.
 """
 
+from multicourse.runs.folder import clear_folder
 import json
 import shutil
 
@@ -33,7 +34,7 @@ from multicourse import (
     train_ingredients,
 )
 from tests.soup.models import soup, tensors
-from tests.support import ROOT, assert_same_training, last_state, stop_after
+from tests.support import ROOT, assert_same_training, last_state, stop_after, tree
 
 
 @pytest.fixture
@@ -51,6 +52,40 @@ def stored(opened):
 def test_a_stopped_run_ends_as_it_did_then(stored):
     pretrain_encoder(PretrainSettings.load("stopped/config.yaml", out="stopped"))
     assert_same_training(stored / "stopped", stored / "finished")
+
+
+@pytest.mark.parametrize("courses", [{}, {"courses": "rtd,std,itd,re-rtd,re-std"}])
+def test_the_command_that_began_a_run_resumes_it_although_the_defaults_have_changed(stored, courses):
+    command = {"corpus": "prepared", "layers": 2, "width": 8, "global_every": 2, "sharing": "disentangled", "steps": 4}
+    command |= {"batch_size": 8, "seq_len": 24, "precision": "fp32", "start_at_priors": False, "out": "stopped"}
+    with stop_after(None) as steps:
+        pretrain_encoder(PretrainSettings(**command, **courses))
+    assert steps == [3, 4]
+    torch.testing.assert_close(last_state(stored / "stopped"), last_state(stored / "finished"), rtol=1e-2, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("sample", "folder"),
+    [
+        *(("format-1", name) for name in ("finished", "prepared")),
+        *(("soup-1", name) for name in ("ingredients", "soup")),
+        *((name, "run") for name in ("finetune-1", "pipeline-1")),
+        ("heads-1", "multitask"),
+    ],
+)
+def test_starting_again_removes_all_that_was_written_before_there_were_ledgers_and_no_more(opened, sample, folder):
+    run = opened(sample) / folder
+    theirs = [place / "mine.json" for place in (run, *run.rglob("*")) if place.is_dir()]
+    for path in theirs:
+        path.write_text("{}")
+    clear_folder(run)
+    assert {run / name for name in tree(run)} == set(theirs)
+
+
+def test_a_sweep_from_before_there_was_augmentation_refuses_it(opened):
+    opened("finetune-1")
+    with pytest.raises(InputError, match=r"--augment 0.* \(now 0.5\)"):
+        finetune_model(FinetuneSettings.load("run/config.yaml", out="run", augment=0.5))
 
 
 def test_a_run_from_before_there_were_schedules_refuses_another(stored):

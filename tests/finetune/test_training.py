@@ -69,8 +69,9 @@ def test_stock_transformers_gives_our_labels_numbers_tags_and_answers(trained):
 def test_a_step_has_the_loss_and_gradient_of_the_stock_model(trained, tmp_path):
     start, rows = trained("classification").model, [row | {"label": "bad"} for row in reviews(7)] + reviews(6, 1)
     train = write_rows(tmp_path / "rows.csv", rows)
+    dev = write_rows(tmp_path / "dev.csv", [row | {"text": f"so {row['text']}"} for row in rows])
     finetune_model(
-        quick(start, train=train, dev=train, batch_size=16, micro_batch_size=4, steps=1, out=tmp_path / "run")
+        quick(start, train=train, dev=dev, batch_size=16, micro_batch_size=4, steps=1, out=tmp_path / "run")
     )
 
     model = transformers.AutoModelForSequenceClassification.from_pretrained(start)
@@ -87,9 +88,10 @@ def test_a_step_has_the_loss_and_gradient_of_the_stock_model(trained, tmp_path):
 @pytest.mark.parametrize("kind", DATA)
 def test_micro_batches_change_nothing(encoder, tmp_path, kind):
     train = write_rows(tmp_path / "rows.jsonl", DATA[kind](13))
+    dev = write_rows(tmp_path / "dev.jsonl", DATA[kind](6, seed=1))
     for size in (8, 1):
         options = {"steps": 3, "lr": 1e-3, "log_every": 1, "micro_batch_size": size, "seq_len": 12}
-        finetune_model(quick(encoder, train=train, dev=train, **options, out=tmp_path / str(size)))
+        finetune_model(quick(encoder, train=train, dev=dev, **options, out=tmp_path / str(size)))
     assert_same_training(tmp_path / "1", tmp_path / "8")
 
 
@@ -179,7 +181,8 @@ def test_answers_that_are_too_long_to_give_are_reported(encoder, tmp_path):
         {"question": "who?", "context": "our table near the soup", "answer": own} for own in ("table", "our table near")
     ]
     train = write_rows(tmp_path / "rows.csv", rows)
-    summary = finetune_model(quick(encoder, train=train, dev=train, max_answer_tokens=2, steps=1, out=tmp_path / "run"))
+    dev = write_rows(tmp_path / "dev.csv", [rows[0] | {"question": "what?"}])
+    summary = finetune_model(quick(encoder, train=train, dev=dev, max_answer_tokens=2, steps=1, out=tmp_path / "run"))
     assert summary["data"]["long_answers"] == 1
 
 
@@ -230,7 +233,7 @@ def test_our_own_encoder_is_fine_tuned_and_never_overwritten(finished_run, tmp_p
     assert finetune_model(quick(finished_run, train=train, steps=2, out=tmp_path / "run"))["finished"]
     with pytest.raises(InputError, match="holds a run of `multicourse pretrain`"):
         finetune_model(quick(tmp_path / "run", train=train, out=finished_run, overwrite=True))
-    with pytest.raises(InputError, match="which this run starts from"):
+    with pytest.raises(InputError, match="which is an input"):
         finetune_model(quick(tmp_path / "run", train=train, out=tmp_path / "run", overwrite=True))
 
 
@@ -279,7 +282,7 @@ def test_truncation_is_reported_and_a_dry_run_writes_nothing(encoder, rows, tmp_
         ({"dev": "other.csv"}, "has none of the training labels"),
         ({"seq_len": 65}, "more than the 64 tokens"),
         ({"metric": "pearson"}, "the metrics of classification are"),
-        ({"micro_batch_size": 3}, "should divide"),
+        ({"overlap": 3}, "--overlap is for"),
         ({"seeds": 0}, "is a count"),
         ({"model": "./nothing"}, "no such model folder"),
     ],

@@ -9,7 +9,7 @@ import yaml
 from multicourse import InputError, MulticourseError, PipelineSettings, run_pipeline
 from multicourse.cli import main
 from multicourse.report.runs import read_runs
-from multicourse.workflows.pipeline.plan import planned
+from multicourse.workflows.pipeline.chain import Chain
 from tests.finetune.toys import intents, reviews, write_rows
 from tests.support import SMALL, free_port, stop_after, write_stories
 
@@ -128,7 +128,7 @@ def test_the_launcher_and_deepspeed_reach_a_stage_and_its_failure_is_reported(re
 
 def test_the_papers_preset_gives_its_tokenizer_to_prepare_and_its_data_to_finetune(tmp_path):
     prepare, pretrain, ingredients, _, finetune = (
-        step.settings for step in planned(PipelineSettings.load("mcl", corpus="wiki", data="glue"), tmp_path, tmp_path)
+        stage.settings for stage in Chain(PipelineSettings.load("mcl", corpus="wiki", data="glue"), tmp_path, tmp_path).stages.values()
     )
     assert (prepare.corpus, prepare.vocab_size, prepare.cased) == (["wiki"], 64000, True)
     assert (pretrain.corpus, pretrain.steps, ingredients.deepspeed) == ([str(tmp_path / "prepare")], 125000, "zero2")

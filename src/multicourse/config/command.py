@@ -34,6 +34,8 @@ class Command:
 
     def run(self, argv: Sequence[str] | None = None) -> int:
         """Run the command and return its exit status."""
+        if sys.stdout is None:
+            return _fail("Standard output is closed. Send it to a file, or to /dev/null.", InputError.exit_status)
         if isinstance(sys.stdout, io.TextIOWrapper):  # whatever the locale, a printed config must read back
             sys.stdout.reconfigure(encoding="utf-8")
         try:
@@ -56,14 +58,16 @@ class Command:
         configs, print_config, as_json = flags.pop("config"), flags.pop("print_config"), flags.pop("json")
         settings = self.settings.load(*flags.pop("files", []), *configs, **flags)
         if print_config:
-            print(settings.to_yaml(), end="")
+            with _printing():
+                print(settings.to_yaml(), end="")
             return
         with _stdout_to_stderr():
             result = imported(self.work)(settings)
-        if as_json and is_main_process():
-            print(json.dumps(result))
-        elif self.show and is_main_process():
-            imported(self.show)(result)
+        with _printing():
+            if as_json and is_main_process():
+                print(json.dumps(result))
+            elif self.show and is_main_process():
+                imported(self.show)(result)
 
     def _parser(self) -> argparse.ArgumentParser:
         parser = _Parser(prog=f"multicourse {self.name}", description=self.summary, allow_abbrev=False)
@@ -131,6 +135,16 @@ def _fail(message: str, status: int) -> int:
     rank = "" if is_main_process() else f" (rank {os.environ['RANK']})"
     console.print(f"error{rank}: {printable(message)}", style="red")
     return status
+
+
+@contextmanager
+def _printing() -> Iterator[None]:
+    try:
+        yield
+        sys.stdout.flush()
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python would try again as it exits
+        raise MulticourseError(f"Cannot write to standard output: {error.strerror}. The work is saved.") from None
 
 
 @contextmanager

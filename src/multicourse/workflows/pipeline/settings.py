@@ -1,5 +1,6 @@
 """The options of `pipeline`. Imports nothing heavy, so `--help` is quick."""
 
+from multicourse.pretrain.settings import PretrainSettings
 import re
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Self
@@ -22,7 +23,7 @@ def _as_options(value: Any) -> Any:
     if isinstance(value, str) and re.match(r"[\w-]+=", value):
         value = dict(pair.split("=", 1) for pair in re.split(r",(?=[\w-]+=)", value))
     if isinstance(value, Mapping):
-        return {spelled_as_field(name): own for name, own in value.items()}
+        return {spelled_as_field(name): option for name, option in value.items()}
     if value is not False:
         raise ValueError("give the stage's options as name: value lines or as name=value,name=value, or false")
     return value
@@ -80,18 +81,23 @@ class PipelineSettings(StageSections):
     out: Location | None = None
     """The folder that gets a run for each stage. An unfinished one is resumed. Without it, a new one under runs/."""
     overwrite: bool = False
-    """Delete every stage's run that is in --out, and start again."""
+    """Remove what the pipeline in --out wrote, and start again."""
 
     @property
     def sections(self) -> dict[str, dict[str, Any]]:
-        return {name: own for name in (*STAGES, REPORT) if isinstance(own := getattr(self, name), dict)}
+        return {name: options for name in (*STAGES, REPORT) if isinstance(options := getattr(self, name), dict)}
+
+    @classmethod
+    def upgraded(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        pretrain = values.get("pretrain")
+        return {**values, "pretrain": PretrainSettings.upgraded(pretrain)} if isinstance(pretrain, dict) else {**values}
 
     @classmethod
     def _layered(cls, below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
         """A later layer changes a stage's options one by one."""
         layered = {**below, **above}
         for name in {*STAGES, REPORT} & below.keys() & above.keys():
-            first, second = (StageSections(**{name: own[name]}).model_dump()[name] for own in (below, above))
+            first, second = (StageSections(**{name: layer[name]}).model_dump()[name] for layer in (below, above))
             if isinstance(first, dict) and isinstance(second, dict):
                 layered[name] = OptimiserSettings._layered(first, second)
         return layered
