@@ -1,6 +1,5 @@
 """One fine-tuning run: train on a task, export the best weights as a model, and score that model."""
 
-from multicourse.errors import InputError
 from collections.abc import Callable
 from functools import cache, cached_property, partial
 from typing import Any
@@ -9,6 +8,7 @@ import torch
 
 from multicourse.config.settings import NOT_YET_MADE
 from multicourse.console import counted, say
+from multicourse.errors import InputError
 from multicourse.finetune.augment.augmenter import Augmenter, require_editable
 from multicourse.finetune.augment.on_the_fly import Varying
 from multicourse.finetune.data.settings import ReadingSettings
@@ -95,7 +95,9 @@ class FinetuneJob(TrainingJob[FinetuneSettings]):
     def resumes(self, folder: RunFolder) -> bool:
         resumes = super().resumes(folder)
         if resumes and folder.members():
-            raise InputError(f"{folder.path} holds several runs. Repeat its grid, seeds or tasks, or choose another --out.")
+            raise InputError(
+                f"{folder.path} holds several runs. Repeat its grid, seeds or tasks, or choose another --out."
+            )
         return resumes
 
     def plan(self, saved: RunFolder | None) -> Plan:

@@ -1,11 +1,11 @@
 """The fine-tuning recipe: what a run gets for the settings that the user left open."""
 
-from multicourse.finetune.kinds.base import InferenceConfig
 import math
 from typing import Any
 
 from multicourse.config.training import OptimiserSettings, TrainingSettings
 from multicourse.finetune.data.training_data import TrainingData
+from multicourse.finetune.kinds.base import InferenceConfig
 from multicourse.finetune.model.export import SourceModel
 from multicourse.finetune.model.task_model import inference_config
 from multicourse.finetune.settings import FinetuneSettings
@@ -41,7 +41,9 @@ def with_defaults(
 
 def without_window_defaults(settings: FinetuneSettings) -> FinetuneSettings:
     """A run's config.yaml spells these out for every kind of task, also one that has no use for them."""
-    spelled = [name for name in ("overlap", "max_answer_tokens") if getattr(settings, name) == getattr(InferenceConfig, name)]
+    spelled = [
+        name for name in ("overlap", "max_answer_tokens") if getattr(settings, name) == getattr(InferenceConfig, name)
+    ]
     return settings.replace(**dict.fromkeys(spelled))
 
 

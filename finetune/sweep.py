@@ -45,7 +45,9 @@ class _SeveralRuns(Job[FinetuneSettings]):
     def resumes(self, folder: RunFolder) -> bool:
         resumes = super().resumes(folder)
         if resumes and not folder.record().get("members"):
-            raise InputError(f"{folder.path} holds a single run, which cannot become one of several. Choose another --out.")
+            raise InputError(
+                f"{folder.path} holds a single run, which cannot become one of several. Choose another --out."
+            )
         return resumes
 
     def joined(self) -> AbstractContextManager[Cluster]:

@@ -7,6 +7,7 @@ import tomllib
 import zipfile
 from importlib import metadata
 
+import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
@@ -63,7 +64,10 @@ def test_every_public_name_resolves():
 
 def test_the_pinned_versions_meet_the_declared_ranges():
     lines = (ROOT / "requirements.txt").read_text().splitlines()
-    pins = {canonicalize_name(name): version for name, _, version in (line.split(";")[0].partition("==") for line in lines[1:])}
+    pins = {
+        canonicalize_name(name): version
+        for name, _, version in (line.split(";")[0].partition("==") for line in lines[1:])
+    }
     for group in (PROJECT["project"]["dependencies"], *PROJECT["project"]["optional-dependencies"].values()):
         for wanted in map(Requirement, group):
             assert pins[canonicalize_name(wanted.name)] in wanted.specifier
@@ -71,7 +75,9 @@ def test_the_pinned_versions_meet_the_declared_ranges():
 
 def options_of(command):
     names = {"config", "print_config", "json", "help", *command.settings.model_fields}
-    switches = {name for name, field in command.settings.model_fields.items() if field.annotation in (bool, bool | None)}
+    switches = {
+        name for name, field in command.settings.model_fields.items() if field.annotation in (bool, bool | None)
+    }
     return {*map(flag, names), *(flag(f"no_{name}") for name in switches)}
 
 

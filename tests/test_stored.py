@@ -7,7 +7,6 @@ answer network, an encoder from `meta` with learned rates, and their scores. pip
 blueprint-2 holds a run of the default courses on format-1's corpus, stopped after step 2, and its loss once finished.
 """
 
-from multicourse.runs.folder import clear_folder
 import json
 import shutil
 
@@ -33,6 +32,7 @@ from multicourse import (
     run_pipeline,
     train_ingredients,
 )
+from multicourse.runs.folder import clear_folder
 from tests.soup.models import soup, tensors
 from tests.support import ROOT, assert_same_training, last_state, stop_after, tree
 

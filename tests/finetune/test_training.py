@@ -70,9 +70,7 @@ def test_a_step_has_the_loss_and_gradient_of_the_stock_model(trained, tmp_path):
     start, rows = trained("classification").model, [row | {"label": "bad"} for row in reviews(7)] + reviews(6, 1)
     train = write_rows(tmp_path / "rows.csv", rows)
     dev = write_rows(tmp_path / "dev.csv", [row | {"text": f"so {row['text']}"} for row in rows])
-    finetune_model(
-        quick(start, train=train, dev=dev, batch_size=16, micro_batch_size=4, steps=1, out=tmp_path / "run")
-    )
+    finetune_model(quick(start, train=train, dev=dev, batch_size=16, micro_batch_size=4, steps=1, out=tmp_path / "run"))
 
     model = transformers.AutoModelForSequenceClassification.from_pretrained(start)
     inputs = transformers.AutoTokenizer.from_pretrained(start)(

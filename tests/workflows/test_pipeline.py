@@ -128,7 +128,8 @@ def test_the_launcher_and_deepspeed_reach_a_stage_and_its_failure_is_reported(re
 
 def test_the_papers_preset_gives_its_tokenizer_to_prepare_and_its_data_to_finetune(tmp_path):
     prepare, pretrain, ingredients, _, finetune = (
-        stage.settings for stage in Chain(PipelineSettings.load("mcl", corpus="wiki", data="glue"), tmp_path, tmp_path).stages.values()
+        stage.settings
+        for stage in Chain(PipelineSettings.load("mcl", corpus="wiki", data="glue"), tmp_path, tmp_path).stages.values()
     )
     assert (prepare.corpus, prepare.vocab_size, prepare.cased) == (["wiki"], 64000, True)
     assert (pretrain.corpus, pretrain.steps, ingredients.deepspeed) == ([str(tmp_path / "prepare")], 125000, "zero2")

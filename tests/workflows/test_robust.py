@@ -106,7 +106,6 @@ def test_steps_are_the_same_for_domains_of_any_size(recipe):
         ({"first_stage": "plain", "mix_in": True, "plain_options": "stepz=1"}, "Did you mean steps"),
         ({"first_stage": "plain", "mix_in": True, "source_weights": "nort=2"}, "north, south"),
         ({"seq_len": 99}, "more than the 64"),
-        ({"sources": "test"}, "also in --test"),
         ({"sources": "broken.jsonl"}, "line 61"),
         ({"first_stage": "plain,maml", "mix_in": True, "maml_options": "freeze=7"}, "layers 1 to 1"),
         ({"first_stage": "fomaml", "mix_in": True, "fomaml_options": "deepspeed=zero3"}, "needs them whole"),

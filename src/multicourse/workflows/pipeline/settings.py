@@ -1,6 +1,5 @@
 """The options of `pipeline`. Imports nothing heavy, so `--help` is quick."""
 
-from multicourse.pretrain.settings import PretrainSettings
 import re
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Self
@@ -9,6 +8,7 @@ from pydantic import BeforeValidator, PositiveFloat, model_validator
 
 from multicourse.config.settings import Location, Settings, Several, spelled_as_field
 from multicourse.config.training import OptimiserSettings, Precision, Seed
+from multicourse.pretrain.settings import PretrainSettings
 
 STAGES = ("prepare", "pretrain", "ingredients", "soup", "multitask", "meta", "finetune", "probe")
 REPORT = "report"
