@@ -1,4 +1,4 @@
-"""The tables that `finetune`, `evaluate`, `score` and `vote` print for people."""
+"""The tables that the fine-tuning commands print for people."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -20,9 +20,9 @@ def show_scores(result: Result) -> None:
 def show_vote(result: Result) -> None:
     if "metrics" in result:
         names = [name for name in result["metrics"] if "_" not in name]
-        scores = {name + " (no vote)" * (name not in result["members"]): own for name, own in result["others"].items()}
+        scores = {name if name in result["members"] else f"{name} (no vote)": metrics for name, metrics in result["others"].items()}
         rows = [
-            [name, *figures({"metrics": own}, names)] for name, own in (scores | {"vote": result["metrics"]}).items()
+            [name, *figures({"metrics": metrics}, names)] for name, metrics in (scores | {"vote": result["metrics"]}).items()
         ]
         print(table([["", *names], *rows]))
     agreement = result["agreement"]
@@ -39,7 +39,7 @@ def show_training(summary: Result) -> None:
     elif summary["finished"] and "tasks" in summary:
         print_suite(summary)
         seeds, grid = (len(next(iter(summary["tasks"].values())).get(key, [])) for key in ("seeds", "grid"))
-        chosen = "each checkpoint" + ", rate and length" * (grid > 1)
+        chosen = "each checkpoint, the learning rate and the epochs" if grid > 1 else "each checkpoint"
         print(f"{f'Medians of {seeds} seeds' if seeds > 1 else 'One seed'}. Dev chose {chosen}.")
     elif summary["finished"]:
         _show_task(summary)
@@ -62,12 +62,12 @@ def _show_task(summary: Result) -> None:
         )
     if summary["subsets"]:
         print(f"Only a subset of the task's {' and '.join(summary['subsets'])} data was used.")
-    tuned = " and the no-answer threshold" * ("best_f1" in summary["metrics"])
+    tuned = " and the no-answer threshold" if "best_f1" in summary["metrics"] else ""
     step = f"step {summary['best_step']:,} of {summary['steps']:,}" if "best_step" in summary else "each checkpoint"
     print(f"Dev chose {step}{tuned}, so expect a little less on new data.")
     model = Path(summary["out"]) / "model"
-    is_stock = not (model / "heads.json").exists()
-    print(printable(f"The model is in {model}, for `multicourse predict`{' or transformers' * is_stock}."))
+    also = "" if (model / "heads.json").exists() else " or transformers"
+    print(printable(f"The model is in {model}, for `multicourse predict`{also}."))
 
 
 def print_suite(summary: Result) -> None:
@@ -84,12 +84,12 @@ def print_suite(summary: Result) -> None:
         )
         return "/".join(f"{scale * score:.1f}" for score in scores)
 
-    titles = [
-        task["title"] + " m/mm" * (list(task["sets"]) == ["dev", "dev_mismatched"]) + "*" * bool(task["subsets"])
-        for task in tasks
-    ]
+    def title(task: Result) -> str:
+        sets = " m/mm" if list(task["sets"]) == ["dev", "dev_mismatched"] else ""
+        return f"{task['title']}{sets}{'*' if task['subsets'] else ''}"
+
     mean = "-" if summary["mean"] is None else f"{100 * summary['mean']:.1f}"
-    rows = [["", *titles, "Mean"], ["metric", *(task["metric"] for task in tasks), ""]]
+    rows = [["", *map(title, tasks), "Mean"], ["metric", *(task["metric"] for task in tasks), ""]]
     rows.append(["dev", *map(cell, tasks), mean])
     if len(tasks[0].get("seeds", [])) > 1:
         rows += [[end, *(cell(task, end) for task in tasks), ""] for end in ("min", "max")]
@@ -146,7 +146,7 @@ def show_encoder(summary: Result) -> None:
         print_suite(summary)
         is_adapted = "algorithm" in summary
         print("Each task had its inner steps first." if is_adapted else "No task was fine-tuned on its own.")
-        use = "`multicourse finetune`" + ", `evaluate` or `predict`" * (not is_adapted)
+        use = "`multicourse finetune`" if is_adapted else "`multicourse finetune`, `evaluate` or `predict`"
     else:
         print(f"{_accuracy(summary)} of the dev classes, which chose step {summary['best_step']:,}.")
         use = f"`multicourse fewshot`, which will score on the {len(summary['classes']['test']):,} unseen classes"

@@ -34,7 +34,7 @@ class FinetuneSettings(EditSettings, TrainingDataSettings, WindowSettings, Optim
     head: str | None = None
     """Of a model with a head for each task, the one to start from, or `new`. Without it, the task's own."""
     head_seed: Seed | None = None
-    """Decides a new head's first weights, in place of each run's seed. Runs that are to make a soup should share it."""
+    """Decides a new head's first weights. Without it --seed, also for several --seeds, so that they can make a soup."""
     batch_size: BatchSize | None = None
     """Examples in a step, over all devices; queries for ranking. Without it 32, or 16 for under 1,000 examples."""
     layer_decay: Annotated[float, Field(gt=0, le=1)] = 0.9

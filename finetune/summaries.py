@@ -68,9 +68,9 @@ def mean_score(scores: Iterable[tuple[str, str, float]]) -> float | None:
 def _over_seeds(results: Sequence[Summary]) -> Summary:
     values = {name: [result["metrics"][name] for result in results] for name in results[0]["metrics"]}
     summary: Summary = {key: results[0][key] for key in ("examples", "baseline") if key in results[0]}
-    summary["metrics"] = {name: median(own) for name, own in values.items()}
+    summary["metrics"] = {name: median(scores) for name, scores in values.items()}
     if len(results) > 1:
         summary["spread"] = {
-            name: {"min": min(own), "max": max(own), "std": stdev(own)} for name, own in values.items()
+            name: {"min": min(scores), "max": max(scores), "std": stdev(scores)} for name, scores in values.items()
         }
     return summary

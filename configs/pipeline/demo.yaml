@@ -2,7 +2,6 @@
 prepare:
 pretrain:
   config: demo
-  courses: rtd,std,itd
 ingredients:
   only: re-mlm,re-slm,re-rtd
   steps: 40

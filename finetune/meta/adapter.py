@@ -60,7 +60,7 @@ class Adapter:
         learned = SavedHeads.read(origin.location).adaptation
         learned = learned if learned and learned.algorithm not in BASELINES else None
         head = head_parameters(network)
-        if learned and all(learned.head[name].shape == own.shape for name, own in head.items()):
+        if learned and all(learned.head[name].shape == weight.shape for name, weight in head.items()):
             network.load_state_dict(learned.head)
         self.model.to(device).eval()
 
@@ -107,6 +107,6 @@ def _usual_rates(learned: Adaptation | None, names: Sequence[str], steps: int, w
     factor = ways / (len(learned.head["classifier.bias"]) if learned else USUAL_WAYS)
     usual, columns = torch.tensor([learned.rate if learned else RATE_FOR_EPISODES]), []
     for name in names:
-        own = learned.rates.get(name, usual) if learned else usual
-        columns.append(own[torch.arange(steps).clamp(max=len(own) - 1)] * (factor if name in HEAD else min(factor, 1)))
+        rates = learned.rates.get(name, usual) if learned else usual
+        columns.append(rates[torch.arange(steps).clamp(max=len(rates) - 1)] * (factor if name in HEAD else min(factor, 1)))
     return torch.stack(columns, 1)

@@ -58,7 +58,7 @@ class Episodes:
 
     def units(self, examples: Iterable[tuple[int, int, int]], *, by_class: bool = False) -> list[Unit]:
         """Labelled by their place in the episode, or `by_class` among all."""
-        return [[replace(self.members[own][row], target=own if by_class else way)] for own, row, way in examples]
+        return [[replace(self.members[label][row], target=label if by_class else way)] for label, row, way in examples]
 
 
 @torch.no_grad()

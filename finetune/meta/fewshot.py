@@ -60,7 +60,7 @@ def _score(settings: FewshotSettings) -> dict[str, Any]:
             show(len(mine) / len(numbers), f"of {settings.episodes:,}")
         every = cluster.merged(mine)
     shape = settings.model_dump(include={"method", "ways", "shots", "queries", "episodes", "seed"})
-    facts = {"classes": len(labels), "inner_steps": adapter.steps * (settings.method != "nil"), "precision": precision}
+    facts = {"classes": len(labels), "inner_steps": 0 if settings.method == "nil" else adapter.steps, "precision": precision}
     timing = {"seconds": time.perf_counter() - started, "data": classes.findings}
     return episodic.summed_up([every[number] for number in sorted(every)]) | shape | facts | timing
 
@@ -89,13 +89,13 @@ def _trained_classes(model: str) -> set[str]:
 
 def _with_a_fixed_body(adapter: Adapter, episodes: Episodes, numbers: Sequence[int]) -> Iterator[float]:
     """Each text that is needed is read once, for all episodes."""
-    needed = {(own, row) for number in numbers for part in episodes.at(number) for own, row, _ in part}
+    needed = {(label, row) for number in numbers for part in episodes.at(number) for label, row, _ in part}
     places = {example: place for place, example in enumerate(sorted(needed))}
-    table = adapter.embedded([episodes.members[own][row] for own, row in places])
+    table = adapter.embedded([episodes.members[label][row] for label, row in places])
     for number in numbers:
         (support, targets), (query, answers) = (
             (
-                table[[places[own, row] for own, row, _ in part]],
+                table[[places[label, row] for label, row, _ in part]],
                 torch.tensor([way for *_, way in part]).to(table.device),
             )
             for part in episodes.at(number)
@@ -151,7 +151,7 @@ def _fit(
     labels = [label for label in classes.task.labels if label in classes.members]
     kind, precision = episodic.episode_kind(classes, origin, settings.seq_len), inner_precision(settings.precision)
     members = episodic.encoded(classes, labels, kind)
-    features = [replace(feature, target=way) for way, own in enumerate(members) for feature in own]
+    features = [replace(feature, target=way) for way, rows in enumerate(members) for feature in rows]
     adapter = Adapter(settings, origin, kind, list(map(len, members)), precision, device)
     with emulated_matmul(precision, device):
         if adapter.learner.adapts_body:

@@ -85,19 +85,19 @@ class _Known(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, loss: Tensor, gradient: Sequence[Tensor | None], *tensors: Tensor) -> Tensor:
         pairs = zip(tensors, gradient, strict=True)
-        ctx.save_for_backward(*(torch.zeros_like(tensor) if own is None else own for tensor, own in pairs))
+        ctx.save_for_backward(*(torch.zeros_like(tensor) if part is None else part for tensor, part in pairs))
         return loss.clone()
 
     @staticmethod
     def backward(ctx: Any, factor: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *(own * factor for own in ctx.saved_tensors)
+        return None, None, *(part * factor for part in ctx.saved_tensors)
 
 
 def _products(gradient: Sequence[Tensor], sums: Sequence[Tensor]) -> Tensor:
     """For each tensor that adapts, the inner product. `sums` may be empty, for zeros."""
     if not sums:
         return gradient[0].new_zeros(len(gradient))
-    return torch.stack([(own * other).sum() for own, other in zip(gradient, sums, strict=False)])
+    return torch.stack([(part * other).sum() for part, other in zip(gradient, sums, strict=False)])
 
 
 def _require_second_order(gradient: Sequence[Tensor]) -> None:

@@ -36,7 +36,7 @@ class InnerLoop:
             loss, gradient = gradient_of(losses, weights, self.names, create_graph=differentiable)
             with torch.set_grad_enabled(differentiable):
                 moves = zip(self.names, gradient, rates, strict=True)
-                weights = weights | {name: weights[name].addcmul(own, rate, value=-1) for name, own, rate in moves}
+                weights = weights | {name: weights[name].addcmul(slope, rate, value=-1) for name, slope, rate in moves}
             yield Step(weights, gradient, loss)
 
     def adapted(self, start: Weights) -> Weights:
@@ -51,9 +51,9 @@ def gradient_of(losses: Losses, weights: Weights, names: Sequence[str], **option
     total, gradient = None, list[Tensor]()
     for loss in losses:
         value = loss(weights)
-        own = torch.autograd.grad(value, [weights[name] for name in names], materialize_grads=True, **options)
-        total, gradient = value.detach() + (0 if total is None else total), added(gradient, own)
-        del value, own  # or a retained graph would live through the next piece's forward pass
+        part = torch.autograd.grad(value, [weights[name] for name in names], materialize_grads=True, **options)
+        total, gradient = value.detach() + (0 if total is None else total), added(gradient, part)
+        del value, part  # or a retained graph would live through the next piece's forward pass
     assert total is not None
     return total, gradient
 
@@ -62,4 +62,4 @@ def added(sums: Sequence[Tensor], terms: Sequence[Tensor], factor: float = 1) ->
     """`sums` may be empty, for zeros."""
     if not sums:
         return list(terms) if factor == 1 else [term * factor for term in terms]
-    return [own.add(term, alpha=factor) for own, term in zip(sums, terms, strict=True)]
+    return [total.add(term, alpha=factor) for total, term in zip(sums, terms, strict=True)]

@@ -70,10 +70,6 @@ class MetaJob(EncoderJob[MetaSettings]):
         layout = Layout.of_batch(
             settings.tasks_per_step, precision=inner_precision(settings.precision), deepspeed=settings.deepspeed
         )
-        if settings.tasks_per_step % layout.ranks:
-            raise InputError(
-                f"--tasks-per-step {settings.tasks_per_step} should be a multiple of the {layout.ranks} processes."
-            )
         if layout.zero_stage == 3:
             raise InputError(
                 "ZeRO-3 splits the weights, and an inner loop needs them whole. Use --deepspeed zero2 or zero1."

@@ -102,7 +102,7 @@ class Problem:
     ) -> None:
         """`units` are all that will be read, if known. `columns` are the head's outputs that count."""
         self.learner, self.head, self.kind, self.columns = learner, head, kind, columns
-        self.weights = {name: widened(own) for name, own in learner.model.named_parameters() if name != RATES}
+        self.weights = {name: widened(weight) for name, weight in learner.model.named_parameters() if name != RATES}
         self.device, self.rows = next(iter(self.weights.values())).device, None
         if learner.words and units:
             # No step moves a word that the task lacks, and the whole table is most of a small model. The ids up to the
@@ -125,9 +125,9 @@ class Problem:
         """`support` has a batch for each step, and `rates` a column for each of the learner's names."""
         uses, distinct = Counter(map(id, support)), {id(batch): batch for batch in support}
         pieces = {key: self.pieces(batch, is_reused=uses[key] > 1) for key, batch in distinct.items()}
-        own = [at for at, name in enumerate(self.learner.names) if head_of(name) in (None, self.head)]
+        used = [at for at, name in enumerate(self.learner.names) if head_of(name) in (None, self.head)]
         return InnerLoop(
-            [self.learner.names[at] for at in own], rates[:, own], [pieces[id(batch)] for batch in support], seed
+            [self.learner.names[at] for at in used], rates[:, used], [pieces[id(batch)] for batch in support], seed
         )
 
 

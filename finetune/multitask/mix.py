@@ -109,10 +109,10 @@ def importance_weights(examples: Sequence[Example], targets: Sequence[Example]) 
     def vectors(rows: Sequence[Example]) -> object:
         return vectorizer.transform(" ".join(example.texts) for example in rows)
 
-    own, wanted = (rows[:: -(-len(rows) // MOST_FITTED)] for rows in (examples, targets))
-    domains = [0] * len(own) + [1] * len(wanted)
+    given, wanted = (rows[:: -(-len(rows) // MOST_FITTED)] for rows in (examples, targets))
+    domains = [0] * len(given) + [1] * len(wanted)
     classifier = LogisticRegression(class_weight="balanced", solver="liblinear", random_state=0)
-    classifier.fit(vectors([*own, *wanted]), domains)
+    classifier.fit(vectors([*given, *wanted]), domains)
     parts = (examples[first : first + MOST_FITTED] for first in range(0, len(examples), MOST_FITTED))
     odds = np.exp(np.concatenate([classifier.decision_function(vectors(part)) for part in parts]))
     odds = np.minimum(odds, MOST_WEIGHT * odds.mean())

@@ -77,7 +77,7 @@ class SeveralTasks(Stage[StageBatch]):
     def outcome(self, task: int, loss: Tensor, count: int, outputs: Mapping[int, Any]) -> StepOutput:
         by_task = loss.new_zeros(len(self.loaders), 2)
         by_task[task, 0], by_task[task, 1] = loss.detach(), count
-        return StepOutput({LOSS: loss}, {"by_task": by_task}, {(task, at): own for at, own in outputs.items()})
+        return StepOutput({LOSS: loss}, {"by_task": by_task}, {(task, at): output for at, output in outputs.items()})
 
     def metrics(self, tallies: Mapping[str, Tensor]) -> Metrics:
         sums = zip(self.loaders, tallies["by_task"].tolist(), strict=True)
@@ -88,8 +88,8 @@ class SeveralTasks(Stage[StageBatch]):
         for (task, place), output in outputs.items():
             by_task[task][place] = output
         figures: Metrics = {}
-        for loader, own in zip(self.loaders, by_task, strict=True):
-            for name, value in loader.score_outputs(own).items():
+        for loader, task_outputs in zip(self.loaders, by_task, strict=True):
+            for name, value in loader.score_outputs(task_outputs).items():
                 figures[f"loss/{loader.task.name}" if name == "loss" else f"{loader.task.name}/{name}"] = value
         return figures
 

@@ -63,17 +63,17 @@ def ingredient_settings(
         changes["corpus_weights"] = []
     if settings.distinct_text:
         changes["seed"] = int(hashed(changes.get("seed", parent.seed), name)[0]) >> 1
-    own = parent.replace(**changes)
-    if _trains_generator(own) != _trains_generator(parent):
+    ingredient = parent.replace(**changes)
+    if _trains_generator(ingredient) != _trains_generator(parent):
         raise InputError(f"{name} and {settings.from_} differ in whether the generator learns. Use --only.")
-    return own
+    return ingredient
 
 
 def _courses(settings: IngredientsSettings, parent: PretrainSettings) -> list[str]:
     """The parent's, without their self-correction."""
-    own = sorted({entry for entry in parent.courses if ":" in entry})
-    if own != sorted(set(settings.own_courses)):
-        remedy = f"pass --own-courses {','.join(own)} if you trust that code" if own else "leave out --own-courses"
+    imported = sorted({entry for entry in parent.courses if ":" in entry})
+    if imported != sorted(set(settings.own_courses)):
+        remedy = f"pass --own-courses {','.join(imported)} if you trust that code" if imported else "leave out --own-courses"
         raise InputError(f"{settings.from_} was taught {', '.join(parent.courses)}. To branch it, {remedy}.")
     entries = (entry if ":" in entry else entry.lower() for entry in parent.courses)
     return [entry for entry in entries if entry not in COURSE_OF]

@@ -30,19 +30,19 @@ def row_of(answers: Mapping[str, Sequence[Path]], domains: Sequence[Domain]) -> 
     sizes = [len(domain.test) for domain in domains]
     # A seed that diverged in one domain has no overall score.
     overall = [
-        {name: fmean([own[name] for own in seed], sizes) for name in METRICS}
+        {name: fmean([part[name] for part in seed], sizes) for name in METRICS}
         for seed in zip(*scores.values(), strict=False)
     ]
-    return _over_seeds(overall) | {"domains": {name: _over_seeds(own) for name, own in scores.items()}}
+    return _over_seeds(overall) | {"domains": {name: _over_seeds(part) for name, part in scores.items()}}
 
 
 def step_rows(summary: Mapping[str, Any]) -> list[list[str]]:
     domains, rows = summary["domains"], []
     for step, row in summary["steps"].items():
-        title = TITLES[step] + f", mean of {row['seeds']} seeds" * (row["seeds"] > 1)
-        cells = [f"{own['exact']:.2f} / {own['f1']:.2f}" for own in (*row["domains"].values(), row)]
+        title = f"{TITLES[step]}, mean of {row['seeds']} seeds" if row["seeds"] > 1 else TITLES[step]
+        cells = [f"{part['exact']:.2f} / {part['f1']:.2f}" for part in (*row["domains"].values(), row)]
         rows.append([title, *cells, f"{row['f1_std']:.2f}" if "f1_std" in row else ""])
-    rates = ["Learning rate", *(f"{own['lr']:g}" for own in domains.values()), "", ""]
+    rates = ["Learning rate", *(f"{domain['lr']:g}" for domain in domains.values()), "", ""]
     return [["EM / F1", *domains, "overall", "F1's std"], *rows, rates]
 
 
@@ -51,9 +51,9 @@ def show_robust(summary: Mapping[str, Any]) -> None:
         return
     domains = summary["domains"]
     print(table(step_rows(summary)))
-    if shares := [f"{name} {own['agreement']['pairwise']:.0%}" for name, own in domains.items() if "agreement" in own]:
+    if shares := [f"{name} {domain['agreement']['pairwise']:.0%}" for name, domain in domains.items() if "agreement" in domain]:
         print(printable(f"Two seeds give the same answer: {', '.join(shares)}."))
-    models = (str(Path(summary["out"]) / own["model"]) for own in domains.values())
+    models = (str(Path(summary["out"]) / domain["model"]) for domain in domains.values())
     print(printable(f"--test chose nothing. The models to serve: {', '.join(models)}"))
 
 
@@ -64,5 +64,5 @@ def _scores(path: Path, domain: Domain) -> dict[str, float]:
 
 
 def _over_seeds(scores: Sequence[Mapping[str, float]]) -> dict[str, Any]:
-    means = {name: fmean(own[name] for own in scores) for name in METRICS}
-    return means | {"seeds": len(scores)} | ({"f1_std": stdev(own["f1"] for own in scores)} if len(scores) > 1 else {})
+    means = {name: fmean(seed[name] for seed in scores) for name in METRICS}
+    return means | {"seeds": len(scores)} | ({"f1_std": stdev(seed["f1"] for seed in scores)} if len(scores) > 1 else {})
