@@ -20,9 +20,13 @@ def show_scores(result: Result) -> None:
 def show_vote(result: Result) -> None:
     if "metrics" in result:
         names = [name for name in result["metrics"] if "_" not in name]
-        scores = {name if name in result["members"] else f"{name} (no vote)": metrics for name, metrics in result["others"].items()}
+        scores = {
+            name if name in result["members"] else f"{name} (no vote)": metrics
+            for name, metrics in result["others"].items()
+        }
         rows = [
-            [name, *figures({"metrics": metrics}, names)] for name, metrics in (scores | {"vote": result["metrics"]}).items()
+            [name, *figures({"metrics": metrics}, names)]
+            for name, metrics in (scores | {"vote": result["metrics"]}).items()
         ]
         print(table([["", *names], *rows]))
     agreement = result["agreement"]

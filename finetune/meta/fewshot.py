@@ -60,7 +60,11 @@ def _score(settings: FewshotSettings) -> dict[str, Any]:
             show(len(mine) / len(numbers), f"of {settings.episodes:,}")
         every = cluster.merged(mine)
     shape = settings.model_dump(include={"method", "ways", "shots", "queries", "episodes", "seed"})
-    facts = {"classes": len(labels), "inner_steps": 0 if settings.method == "nil" else adapter.steps, "precision": precision}
+    facts = {
+        "classes": len(labels),
+        "inner_steps": 0 if settings.method == "nil" else adapter.steps,
+        "precision": precision,
+    }
     timing = {"seconds": time.perf_counter() - started, "data": classes.findings}
     return episodic.summed_up([every[number] for number in sorted(every)]) | shape | facts | timing
 

@@ -73,7 +73,9 @@ def _courses(settings: IngredientsSettings, parent: PretrainSettings) -> list[st
     """The parent's, without their self-correction."""
     imported = sorted({entry for entry in parent.courses if ":" in entry})
     if imported != sorted(set(settings.own_courses)):
-        remedy = f"pass --own-courses {','.join(imported)} if you trust that code" if imported else "leave out --own-courses"
+        remedy = (
+            f"pass --own-courses {','.join(imported)} if you trust that code" if imported else "leave out --own-courses"
+        )
         raise InputError(f"{settings.from_} was taught {', '.join(parent.courses)}. To branch it, {remedy}.")
     entries = (entry if ":" in entry else entry.lower() for entry in parent.courses)
     return [entry for entry in entries if entry not in COURSE_OF]

@@ -16,7 +16,7 @@ from tests.support import tree
 class CopySettings(Settings):
     source: Location
     times: int = 1
-    members: CommaList[str] = []
+    members: CommaList[str] = ()
     stop: bool = False
     out: Location | None = None
     overwrite: bool = False
