@@ -3,7 +3,7 @@
     python benchmarks/downstream.py DATA --out runs/downstream --jobs 2 --max-minutes 30
 
 DATA holds corpus/, glue/, clinc150/ and probing/. An arm is one of those below, with any changes: rtd+lr=7e-4+clm adds
-a setting and a course, and tiny@8 is one more run of 8 minutes. Its steps are set from its cost beside RTD's, timed in
+a setting and a loss, and tiny@8 is one more run of 8 minutes. Its steps are set from its cost beside RTD's, timed in
 turns and with a full notebook, so that a noisy machine gives every arm the same time. Screen with `--part tune`, and
 keep `report` for the final table.
 """
@@ -60,7 +60,7 @@ def cost(arm: str, options: argparse.Namespace) -> dict[str, float]:
     """A step's time as a multiple of RTD's, and RTD's in seconds."""
     from contenders import stepper_with_full_notebook
 
-    steppers = [stepper_with_full_notebook(settings_of(own, options)) for own in (YARDSTICK, arm)]
+    steppers = [stepper_with_full_notebook(settings_of(name, options)) for name in (YARDSTICK, arm)]
     turns: list[list[float]] = []
     for turn in range(TURNS):
         turns.append([])
@@ -69,7 +69,7 @@ def cost(arm: str, options: argparse.Namespace) -> dict[str, float]:
             for step in range(turn * STEPS_IN_A_TURN, (turn + 1) * STEPS_IN_A_TURN):
                 stepper.step(step + 1, progress=(turn + 0.5) / TURNS)
             turns[-1].append((time.perf_counter() - started) / STEPS_IN_A_TURN)
-    ratio = statistics.median(own / yardstick for yardstick, own in turns)
+    ratio = statistics.median(seconds / yardstick for yardstick, seconds in turns)
     return {"ratio": 1 if arm == YARDSTICK else ratio, "seconds": statistics.median(turn[0] for turn in turns)}
 
 
@@ -97,7 +97,7 @@ def runs_of(entry: str, options: argparse.Namespace) -> list[Run]:
         return [Run(arm, 0, 0)]
     if minutes:
         return [Run(arm, float(minutes), options.pretraining_seeds[0])]
-    return [Run(arm, *own) for own in product(options.minutes, options.pretraining_seeds)]
+    return [Run(arm, length, seed) for length, seed in product(options.minutes, options.pretraining_seeds)]
 
 
 def plot(means: dict[Run, list[float]], path: Path) -> None:
@@ -107,8 +107,8 @@ def plot(means: dict[Run, list[float]], path: Path) -> None:
     figure = Figure(figsize=(7, 3.6), layout="constrained")
     axes = figure.subplots()
     for number, arm in enumerate(dict.fromkeys(run.arm for run in means)):
-        colour, own = f"C{number}", {run: 100 * np.array(means[run]) for run in means if run.arm == arm}
-        for order, (run, scores) in enumerate(own.items()):
+        colour, by_run = f"C{number}", {run: 100 * np.array(means[run]) for run in means if run.arm == arm}
+        for order, (run, scores) in enumerate(by_run.items()):
             label, mean = None if order else arm, scores.mean()
             if run.minutes:
                 reach = [[mean - scores.min()], [scores.max() - mean]]

@@ -53,8 +53,8 @@ def results_of(jobs: Mapping[str, Job], options: argparse.Namespace) -> dict[str
                 done[name] = future.result()
                 (folder / f"{name}.json").write_text(json.dumps(done[name]))
                 print(f"{len(done)} of {len(jobs)}: {name} {done[name]}", file=sys.stderr)
-    print(f"The jobs took {sum(own['seconds'] for own in done.values()) / 60:.0f} minutes in all.", file=sys.stderr)
-    return {name: own["result"] for name, own in done.items()}
+    print(f"The jobs took {sum(job['seconds'] for job in done.values()) / 60:.0f} minutes in all.", file=sys.stderr)
+    return {name: job["result"] for name, job in done.items()}
 
 
 def finished(summary: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -36,20 +36,20 @@ def parts(view, rows=slice(None)):
 @given(clean_rows(), st.integers(0, 99))
 def test_split_gives_each_row_one_course_as_full_would(clean, seed):
     shares = assigned(split, clean, seed)
-    assert torch.equal(sum(own.loss_mask.int() for own in shares), shares[0].corruption.text.real.int())
-    for own, whole in zip(shares, assigned(full, clean, seed), strict=True):
-        mine = own.loss_mask.any(dim=1)
-        assert parts(own, mine) == parts(whole, mine)
-        assert not own.corruption.chosen[~mine].any()
+    assert torch.equal(sum(view.loss_mask.int() for view in shares), shares[0].corruption.text.real.int())
+    for view, whole in zip(shares, assigned(full, clean, seed), strict=True):
+        mine = view.loss_mask.any(dim=1)
+        assert parts(view, mine) == parts(whole, mine)
+        assert not view.corruption.chosen[~mine].any()
 
 
 @given(clean_rows(), st.integers(0, 99))
 def test_mixed_corruptions_never_touch_or_judge_each_other(clean, seed):
     shares = assigned(mixed, clean, seed)
     text, original = shares[0].corruption.text, shares[0].corruption.original
-    masked, swapped, inserted = chosen = [own.corruption.chosen for own in shares]
+    masked, swapped, inserted = chosen = [view.corruption.chosen for view in shares]
     anywhere = masked | swapped | inserted
-    assert torch.equal(sum(own.int() for own in chosen), anywhere.int())
+    assert torch.equal(sum(view.int() for view in chosen), anywhere.int())
     assert torch.equal(text.ids[~anywhere], original[~anywhere])
     assert torch.equal(inserted, original == NO_TOKEN)
     assert (text.ids[inserted] == MASK).all()
@@ -59,21 +59,21 @@ def test_mixed_corruptions_never_touch_or_judge_each_other(clean, seed):
         assert sorted(text.ids[row, swapped[row]].tolist()) == sorted(original[row, swapped[row]].tolist())
         kept = original[row][original[row] >= 100].tolist()
         assert kept == clean.ids[row][clean.ids[row] >= 100].tolist()[: len(kept)]
-    for own, mine in zip(shares, chosen, strict=True):
-        assert torch.equal(own.loss_mask, text.real & ~(anywhere & ~mine))
+    for view, mine in zip(shares, chosen, strict=True):
+        assert torch.equal(view.loss_mask, text.real & ~(anywhere & ~mine))
 
 
 @pytest.mark.parametrize("schedule", [split, mixed])
 def test_each_course_gets_a_third_of_its_tokens(schedule):
-    for own, whole in zip(assigned(schedule, MANY), assigned(full, MANY), strict=True):
-        assert own.corruption.chosen.sum() / whole.corruption.chosen.sum() == pytest.approx(1 / 3, abs=0.05)
+    for view, whole in zip(assigned(schedule, MANY), assigned(full, MANY), strict=True):
+        assert view.corruption.chosen.sum() / whole.corruption.chosen.sum() == pytest.approx(1 / 3, abs=0.05)
 
 
 @pytest.mark.parametrize("schedule", [split, mixed])
 @given(clean=clean_rows(), seed=st.integers(0, 99), course=st.sampled_from(BUILT_IN))
 def test_a_row_does_not_depend_on_its_batch_and_one_course_not_on_its_schedule(schedule, clean, seed, course):
     alone = assigned(schedule, clean[-1:], seed, first=len(clean) - 1)
-    assert list(map(parts, alone)) == [parts(own, slice(-1, None)) for own in assigned(schedule, clean, seed)]
+    assert list(map(parts, alone)) == [parts(view, slice(-1, None)) for view in assigned(schedule, clean, seed)]
     assert parts(*assigned(schedule, clean, seed, [course])) == parts(*assigned(full, clean, seed, [course]))
 
 
@@ -84,12 +84,12 @@ def test_every_micro_batch_corrects_its_share(start, rows, share):
 
 
 def test_the_baseline_masks_as_bert_does():
-    own = assigned(full, MANY, courses=[MaskedLanguageModelling])[0].corruption
-    shown, original = own.text.ids[own.chosen], own.original[own.chosen]
-    shares = [part.float().mean().item() for part in (own.chosen, shown == MASK, shown == original)]
+    masked = assigned(full, MANY, courses=[MaskedLanguageModelling])[0].corruption
+    shown, original = masked.text.ids[masked.chosen], masked.original[masked.chosen]
+    shares = [part.float().mean().item() for part in (masked.chosen, shown == MASK, shown == original)]
     assert shares == pytest.approx([0.15, 0.8, 0.1], abs=0.01)
     assert shown[shown != MASK].min() >= 5
-    assert torch.equal(own.text.ids[~own.chosen], MANY.ids[~own.chosen])
+    assert torch.equal(masked.text.ids[~masked.chosen], MANY.ids[~masked.chosen])
 
 
 class Unblendable(ReplacedTokenDetection):

@@ -9,10 +9,10 @@ from multicourse.courses.views import PaddedIndex, bucket_for
 def test_spots_read_and_write_as_a_mask_does(rows, length, share, static_shapes, seed):
     where = torch.rand(rows, length, generator=torch.Generator().manual_seed(seed)) < share
     ids = torch.arange(rows * length).view(rows, length)
-    spots = PaddedIndex.from_mask(where, bucket_for(where) if static_shapes else None)
-    assert spots.read(ids)[spots.valid].tolist() == ids[where].tolist()
-    assert len(set(spots.index.tolist())) == len(spots) > 0
-    assert torch.equal(spots.written(ids, -1 - spots.read(ids)), torch.where(where, -1 - ids, ids))
+    positions = PaddedIndex.from_mask(where, bucket_for(where) if static_shapes else None)
+    assert positions.read(ids)[positions.valid].tolist() == ids[where].tolist()
+    assert len(set(positions.index.tolist())) == len(positions) > 0
+    assert torch.equal(positions.written(ids, -1 - positions.read(ids)), torch.where(where, -1 - ids, ids))
 
 
 def test_the_usual_rates_share_one_bucket():

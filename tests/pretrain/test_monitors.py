@@ -40,11 +40,11 @@ def test_the_baselines_loss_is_stock_transformers(corpus, masked_run):
     stage = stage_of(small(corpus, courses="mlm", init_from=masked_run))
     stage.model.eval()
     batch, stock, expected = stage.batch(range(4), 0), AutoModelForMaskedLM.from_pretrained(masked_run / "generator"), 0
-    own = batch.views["mlm"].corruption
-    for row, documents in enumerate(own.text.documents):
+    each = batch.views["mlm"].corruption
+    for row, documents in enumerate(each.text.documents):
         for here in (documents == number for number in range(1, int(documents.max()) + 1)):
-            labels = own.original.masked_fill(~own.chosen, -100)[row, here]
-            expected += stock(own.text.ids[row, here][None], labels=labels[None]).loss * (labels >= 0).sum()
+            labels = each.original.masked_fill(~each.chosen, -100)[row, here]
+            expected += stock(each.text.ids[row, here][None], labels=labels[None]).loss * (labels >= 0).sum()
     torch.testing.assert_close(stage.forward(batch, measure=False).losses, {"mlm": expected})
 
 
@@ -99,11 +99,11 @@ def test_matching_tells_an_encoder_that_keeps_its_words_from_one_that_does_not()
     chance = np.random.default_rng(0)
     table = chance.normal(size=(1000, 64))
     words = [[chance.choice(np.arange(10) + 10 * row, 20) for _ in range(2)] for row in range(100)]
-    keeping = matching_scores([Pair(table[np.array(own)].mean(1), own) for own in words])
+    keeping = matching_scores([Pair(table[np.array(each)].mean(1), each) for each in words])
     assert keeping == pytest.approx({SCORE: 1, BASELINE: 1}, abs=0.03)
     assert forgetting(keeping) is None
     for vectors, expected in ((chance.normal(size=(100, 2, 64)), 0.052), (np.ones((100, 2, 64)), 0.01)):
-        lost = matching_scores([Pair(*own) for own in zip(vectors, words, strict=True)])
+        lost = matching_scores([Pair(*each) for each in zip(vectors, words, strict=True)])
         assert lost[SCORE] == pytest.approx(expected, rel=0.5)  # the mean of 1 / rank, and the last rank
         assert "keeps little" in forgetting(lost)
 
