@@ -92,6 +92,7 @@ def our_turn(options: argparse.Namespace) -> dict[str, Any]:
         "operations_per_second": operations_per_token(blueprint, settings) * speed,
         "peak_bytes": peak,
         "command_seconds": seconds,
+        "command_tokens_per_second": summary["tokens"] / seconds,
         "fixed_seconds": seconds - summary["tokens"] / speed,
         "matmul_rate": _matmul_rate(summary["precision"], 256 if options.small else SQUARE[local_device().type]),
     }
@@ -125,13 +126,11 @@ def _settings(options: argparse.Namespace, **more: Any) -> PretrainSettings:
         "precision": options.precision,
         "batch_size": options.batch_size or min(preset.batch_size, MOST_TOKENS[device.type] // preset.seq_len),
         "compile": device.type == "cuda" if options.compile is None else options.compile,
-        # These shorten what comes before and after the steps, and leave the steps as they are.
-        "start_at_word_vectors": False,
-        "eval_sequences": 2,
-        "eval_every": 10**9,
+        "start_at_word_vectors": False,  # counting them would outlast the steps, and changes no step's work
     }
     if options.small:
-        chosen |= SMALL | ({"generator_width": 8, "embedding_width": 8} if preset.architecture == "electra" else {})
+        chosen |= SMALL | {"eval_sequences": 2, "eval_every": 1000}
+        chosen |= {"generator_width": 8, "embedding_width": 8} if preset.architecture == "electra" else {}
     return PretrainSettings.load(options.preset, **chosen | more)
 
 

@@ -132,8 +132,9 @@ def print_our_details(ours: Turns) -> None:
     print(
         f"Useful arithmetic: {median(ours, 'operations_per_second') / 1e9:,.0f} GFLOPS, which is "
         f"{spread(shares, '.0%')} of the {median(ours, 'matmul_rate') / 1e9:,.0f} of one large matrix multiplication.\n"
-        f"The command took {median(ours, 'command_seconds'):.1f} s. Of those, {median(ours, 'fixed_seconds'):.1f} "
-        "went on what a long run does once or seldom: starting, warming up, evaluating, saving and exporting.\n"
+        f"From start to end, the command took {median(ours, 'command_seconds'):.1f} s, at "
+        f"{median(ours, 'command_tokens_per_second'):,.0f} tokens a second. Of that, {median(ours, 'fixed_seconds'):.1f} s "
+        "went on starting, warming up, evaluating, saving and exporting, which the baselines leave out.\n"
     )
     if profile := ours[-1]["profile"]:
         print_table(["Operation", "Of a step"], ([entry["name"], f"{entry['share']:.1%}"] for entry in profile))

@@ -1,4 +1,4 @@
-"""The optimiser and its learning-rate schedule. The rate is a function of where the run stands, so it has no state."""
+"""The optimiser and its learning-rate schedule. The schedule follows from the run's progress, so it has no state."""
 
 import math
 from collections import defaultdict
@@ -20,7 +20,7 @@ class LrPolicy:
     """How a parameter's learning rate departs from the schedule."""
 
     scale: float = 1.0
-    wait: int = 0  # steps at rate 0, followed by as many of a ramp
+    wait: int = 0  # steps at a learning rate of 0, followed by as many of a ramp
     part: str | None = None  # what the stage calls it, if some steps do not use it
 
     def factor(self, step: int, progress: float) -> float:
@@ -41,7 +41,7 @@ def scheduled_rate(settings: TrainingSettings, progress: float, decay: str = "li
 def create_optimizer(
     parameters: Mapping[str, nn.Parameter], lr_policy: Callable[[str], LrPolicy], settings: TrainingSettings, name: str
 ) -> tuple[torch.optim.Optimizer, list[LrPolicy]]:
-    """The optimiser, and the pace of each of its groups. A step passes over a group whose `idle` is set."""
+    """The optimiser, and the policy of each of its groups. A step skips a group whose `idle` is set."""
     members = defaultdict(list)
     for key, parameter in parameters.items():
         is_norm_or_bias = parameter.ndim < 2
@@ -52,7 +52,7 @@ def create_optimizer(
     shared = groups, settings.lr, (settings.beta1, settings.beta2), settings.epsilon
     optimizer = torch.optim.AdamW(*shared, fused=True) if name == "adamw" else torch.optim.Adamax(*shared, foreach=True)
     optimizer.register_step_pre_hook(_before_step)
-    return optimizer, [group_pace for group_pace, _ in members]
+    return optimizer, [policy for policy, _ in members]
 
 
 def step_if(is_sound: Tensor, optimizer: Any) -> None:
