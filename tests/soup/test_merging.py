@@ -1,4 +1,3 @@
-import errno
 import json
 import shutil
 from fractions import Fraction
@@ -8,6 +7,7 @@ import torch
 from filelock import FileLock
 from hypothesis import given
 from hypothesis import strategies as st
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 from transformers import (
     AutoModel,
@@ -88,7 +88,7 @@ def test_the_command_writes_a_stock_model_with_its_recipe(encoder, tmp_path, cap
     assert AutoTokenizer.from_pretrained(tmp_path / "soup").tokenize("the soup") == ["the", "soup"]
     card = (tmp_path / "soup/README.md").read_text()
     assert "| m\\|10 | 0.6250 |" in card
-    assert str(tmp_path) not in card + (tmp_path / "soup/soup.json").read_text()
+    assert [file.name for file in (tmp_path / "soup").iterdir() if bytes(tmp_path) in file.read_bytes()] == []
     assert sorted(path.name for path in tmp_path.iterdir()) == ["all", "soup"]
     for _ in range(2):  # a soup that is kept among its members is not one of them
         assert len(soup(tmp_path / "all", out=tmp_path / "all/soup", overwrite=True)["members"]) == 3
@@ -316,31 +316,43 @@ def test_a_soup_remembers_the_classes_that_any_member_has_seen(tmp_path):
 
 def test_only_a_soups_own_files_are_ever_replaced(pair, tmp_path):
     out = tmp_path / "soup"
-    soup(*pair, out=out)
+    first = soup(*pair, out=out)
     before = tensors(out)
+    assert soup(*pair, out=out) == first
+    broken = with_value(torch.nan)(sibling(pair[0], tmp_path / "broken", 0))
     for models, options, cause in [
-        (pair, {"out": out}, "already holds a soup"),
-        (pair, {"out": pair[0], "overwrite": True}, "something other than a soup"),
-        ((out, pair[0]), {"out": out, "overwrite": True}, "which is a member"),
+        (pair, {"out": out, "weights": [1, 2]}, "was made with .*--weights"),
+        ((pair[0], broken), {"out": out}, "another set of members"),
+        ((pair[0], broken), {"out": out, "overwrite": True}, "NaN"),
+        (pair, {"out": pair[0], "overwrite": True}, "something other than a run"),
+        ((out, pair[0]), {"out": out, "overwrite": True}, "which is an input"),
         (pair[:1], {"out": tmp_path / "lone"}, "single model"),
     ]:
         with pytest.raises(InputError, match=cause):
             soup(*models, **options)
-    with FileLock(tmp_path / ".soup.lock"), pytest.raises(InputError, match="Another job"):
-        soup(*pair, out=out, overwrite=True)
-    (out / "notes.txt").write_text("mine")
-    with pytest.raises(InputError, match=r"would delete .*notes\.txt"):
+    with FileLock(out / ".lock"), pytest.raises(InputError, match="Another job"):
         soup(*pair, out=out, overwrite=True)
     torch.testing.assert_close(tensors(out), before)
+    assert [path for path in out.iterdir() if path.is_dir()] == []
 
-    (out / "notes.txt").unlink()
+    (out / "notes.txt").write_text("mine")
     soup(*pair, weights=[0, 1], out=out, overwrite=True)
     torch.testing.assert_close(tensors(out), tensors(pair[1]), rtol=0, atol=0)
+    assert (out / "notes.txt").read_text() == "mine"
+
+
+def test_a_released_soup_is_replaced_only_with_overwrite(pair, tmp_path):
+    out = shutil.copytree(ROOT / "tests/stored/soup-1/soup", tmp_path / "soup")
+    with pytest.raises(InputError, match="already holds a soup"):
+        soup(*pair, out=out)
+    soup(*pair, out=out, overwrite=True)
+    assert_mean(tensors(out), list(map(tensors, pair)), [1, 1])
+    assert not (out / "generator").exists()
 
 
 def test_a_full_disk_leaves_the_old_soup(pair, tmp_path, monkeypatch):
     def no_room(*_, **__):
-        raise OSError(errno.ENOSPC, "No space left on device")
+        raise SafetensorError("I/O error: No space left on device (os error 28)")
 
     soup(*pair, out=tmp_path / "soup")
     monkeypatch.setattr("multicourse.soup.tensors.save_file", no_room)

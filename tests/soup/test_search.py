@@ -12,7 +12,7 @@ from multicourse import EvaluateSettings, InputError, evaluate_model, finetune_m
 from multicourse.cli import main
 from multicourse.finetune.task.leakage import TrainedOn
 from multicourse.soup import search
-from multicourse.soup.scorers.task import LabelledScorer
+from multicourse.soup.scorers.task import LabelledScorer, TaskScorer
 from multicourse.soup.search import WeightSearch
 from tests.finetune.toys import DATA, QUICK, quick, read, reviews, write_encoder, write_rows
 from tests.soup.models import assert_mean, plain_mean, rewritten, sibling, soup, tensors
@@ -112,6 +112,30 @@ def test_a_learned_soup_recovers_planted_weights(scorer, tmp_path):
     result = soup(*members, method="learned", data=data, out=tmp_path / "soup")
     assert weights_of(result) == pytest.approx(planted, abs=0.005)
     assert result["scores"]["winner"] == "soup"
+
+
+@pytest.mark.parametrize("method", ["greedy", "learned"])
+def test_scoring_resumes_without_repeating_a_trial(scorer, tmp_path, monkeypatch, method):
+    members = [sibling(scorer, tmp_path / str(seed), seed) for seed in range(3)]
+    data = write_labelled_by(scorer, tensors(scorer), tmp_path / "dev.jsonl")
+    merge, load, loads = partial(soup, *members, method=method, data=data, metric="rmse"), TaskScorer.load, []
+
+    def interrupted_once(self, model):
+        loads.append(model)
+        if len(loads) == 5:
+            raise KeyboardInterrupt
+        return load(self, model)
+
+    monkeypatch.setattr(TaskScorer, "load", interrupted_once)
+    with pytest.raises(KeyboardInterrupt):
+        merge(out=tmp_path / "parts")
+    with pytest.raises(InputError, match="unfinished"):
+        evaluate_model(EvaluateSettings(model=tmp_path / "parts", data=data))
+    with pytest.raises(InputError, match="another set of data"):
+        merge(data=write_rows(tmp_path / "other.jsonl", reviews(9)), out=tmp_path / "parts")
+    resumed, in_parts = merge(out=tmp_path / "parts"), len(loads)
+    assert merge(out=tmp_path / "whole") | {"out": resumed["out"]} == resumed
+    assert in_parts == len(loads) - in_parts + 1
 
 
 @pytest.fixture
@@ -215,7 +239,7 @@ def test_a_sweep_stands_for_its_seeds_and_a_folder_of_checkpoints_for_those(enco
         finetune_model(quick(encoder, **data, seed=seed, head_seed=seed, out=tmp_path / f"apart/{seed}"))
     with pytest.raises(InputError, match="same --head-seed"):
         soup(tmp_path / "apart", out=tmp_path / "flat")
-    finetune_model(quick(encoder, **data, seeds=2, head_seed=7, lr=1e-3, out=tmp_path / "seeds"))
+    finetune_model(quick(encoder, **data, seeds=2, lr=1e-3, out=tmp_path / "seeds"))
     result = soup(tmp_path / "seeds", out=tmp_path / "a")
     assert ([own["name"] for own in result["members"]], result["warnings"]) == (["seed-0", "seed-1"], [])
     assert_mean(tensors(tmp_path / "a"), [tensors(tmp_path / f"seeds/seed-{seed}/model") for seed in (0, 1)], [1, 1])

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import xxhash
@@ -16,15 +16,13 @@ from multicourse.analysis.settings import ProbeSettings
 from multicourse.analysis.tasks import TEST, TRAIN, ProbingTask, read_task, task_files
 from multicourse.console import progress_bar, say
 from multicourse.errors import InputError, did_you_mean
-from multicourse.finetune.folders import Work
 from multicourse.io.atomic import write_json
 from multicourse.models.names import short_names
 from multicourse.models.tokenization import tokenizer_fingerprint
-from multicourse.runs.folder import claim_run_folder, protect_inputs
-from multicourse.train.cluster import Cluster, world_size
-from multicourse.train.hardware import choose_precision, explaining_memory_errors, local_device
+from multicourse.runs.driver import Job, Plan, Run, execute
+from multicourse.runs.folder import RunFolder, Summary
+from multicourse.train.hardware import choose_precision, local_device
 
-COMMAND = "probe"
 PARTS = TASKS, SCORES = "tasks", "scores"
 DESIGN = ("model_type", "hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size")
 
@@ -36,36 +34,51 @@ class ProbedModel(NamedTuple):
 
 def probe_layers(settings: ProbeSettings) -> dict[str, Any]:
     """Probe every layer of each model on each task, or resume doing so, and return the test accuracies."""
-    if world_size() > 1:
-        raise InputError("Probing takes one process. Run it without the launcher.")
-    choose_precision(settings.precision, local_device())
-    protect_inputs(settings, *settings.model, *settings.data, *settings.corpus)
-    with claim_run_folder(settings, COMMAND) as folder, explaining_memory_errors("Lower --rows."):
-        encoders = [Encoder.open(location, settings) for location in settings.model]
-        given, built = _tasks(settings)
-        tasks, probed = [*given, *built], _probed_models(encoders, settings.random_weights)
-        for encoder in encoders:
-            encoder.require_disk_space(max(len(task.rows) for task in tasks), folder.path)
-
-        def work(_: object) -> dict[str, Any]:
-            for task in built:
-                task.write(folder.path / TASKS)
-            results = {
-                task.name: _facts(task) | {"built": task in built} | _scores(task, probed, settings, folder.path)
-                for task in tasks
-            }
-            summary = {"finished": True, "tasks": results} | settings.model_dump(include={"classifier", "pooling"})
-            if encoders:
-                draw_heat_map(summary, folder.path / HEAT_MAP)
-            return summary
-
-        models = " ".join(encoder.source.fingerprint for encoder in encoders)
-        identity = Work(COMMAND, settings, models, [[task.name, task.fingerprint] for task in tasks], parts=PARTS)
-        return identity.done_in(folder.path, Cluster(local_device()), work, overwrite=settings.overwrite)
+    return execute(ProbeJob(settings))
 
 
-def chosen_tasks(settings: ProbeSettings) -> tuple[dict[str, Path], list[str]]:
-    """Those to read, and those to build. A file stands in for the task of its name."""
+class ProbeJob(Job[ProbeSettings]):
+    command = "probe"
+    free_to_change: ClassVar[set[str]] = {"out", "overwrite", "model", "data", "corpus", "text_field", "encoding"}
+    single_process = "Probing takes one process. Run it without the launcher."
+    memory_advice = "Lower --rows."
+
+    def check(self) -> None:
+        choose_precision(self.settings.precision, local_device())
+        files, self._to_build = _chosen_tasks(self.settings)
+        self._given = [read_task(name, path, self.settings) for name, path in files.items()]
+
+    def plan(self, saved: RunFolder | None) -> Plan:
+        self._encoders = [Encoder.open(location, self.settings) for location in self.settings.model]
+        self._built = built_tasks(self.settings, self._to_build) if self._to_build else []
+        self._tasks = [*self._given, *self._built]
+        if not self._tasks:
+            raise InputError("--corpus has too little text to build any task from.")
+        models = " ".join(encoder.source.fingerprint for encoder in self._encoders)
+        tasks = [[task.name, task.fingerprint] for task in self._tasks]
+        return Plan({"--model": models, "task or data": tasks}, parts=PARTS)
+
+    def prepare(self, run: Run) -> None:
+        for encoder in self._encoders:
+            encoder.require_disk_space(max(len(task.rows) for task in self._tasks), run.folder.path)
+
+    def run(self, run: Run) -> Summary:
+        settings, out = self.settings, run.folder.path
+        for task in self._built:
+            task.write(out / TASKS)
+        models = _probed_models(self._encoders, settings.random_weights)
+        results = {
+            task.name: _facts(task) | {"built": task in self._built, "models": _scores(task, models, settings, out)}
+            for task in self._tasks
+        }
+        summary = {"finished": True, "tasks": results} | settings.model_dump(include={"classifier", "pooling"})
+        if models:
+            draw_heat_map(summary, out / HEAT_MAP)
+        return summary
+
+
+def _chosen_tasks(settings: ProbeSettings) -> tuple[dict[str, Path], list[str]]:
+    """Those to read, and those to build. A file takes the place of the built task of its name."""
     files, asked = task_files(settings.data), [name.lower().replace("-", "_") for name in settings.tasks]
     known = list(dict.fromkeys([*files, *(BUILDERS if settings.corpus else ())]))
     for name in asked:
@@ -73,15 +86,6 @@ def chosen_tasks(settings: ProbeSettings) -> tuple[dict[str, Path], list[str]]:
             raise InputError(f"--tasks {name}: the tasks are {', '.join(known)}.{did_you_mean(name, known)}")
     names = [name for name in known if name in (asked or known)]
     return {name: files[name] for name in names if name in files}, [name for name in names if name not in files]
-
-
-def _tasks(settings: ProbeSettings) -> tuple[list[ProbingTask], list[ProbingTask]]:
-    files, lacking = chosen_tasks(settings)
-    given = [read_task(name, path, settings) for name, path in files.items()]
-    built = built_tasks(settings, lacking) if lacking else []
-    if not (given or built):
-        raise InputError("--corpus has too little text to build any task from.")
-    return given, built
 
 
 def _probed_models(encoders: Sequence[Encoder], with_random: bool) -> dict[str, ProbedModel]:
@@ -110,16 +114,18 @@ def _facts(task: ProbingTask) -> dict[str, Any]:
     }
 
 
-def _scores(task: ProbingTask, probed: Mapping[str, ProbedModel], settings: ProbeSettings, out: Path) -> Any:
+def _scores(
+    task: ProbingTask, models: Mapping[str, ProbedModel], settings: ProbeSettings, out: Path
+) -> dict[str, list[dict[str, float]]]:
     (out / SCORES).mkdir(exist_ok=True)
-    models = {}
-    for name, model in probed.items():
+    scores = {}
+    for name, model in models.items():
         key = xxhash.xxh3_64_hexdigest(f"{model.encoder.source.fingerprint} {model.is_random}".encode())
-        if not (kept := out / SCORES / f"{task.name}-{key}.json").exists():
+        if not (saved := out / SCORES / f"{task.name}-{key}.json").exists():
             say(f"{task.name}, {len(task.rows):,} rows: {name}.")
-            write_json(kept, _by_layer(task, model, settings, out))
-        models[name] = json.loads(kept.read_text(encoding="utf-8"))
-    return {"models": models}
+            write_json(saved, _by_layer(task, model, settings, out))
+        scores[name] = json.loads(saved.read_text(encoding="utf-8"))
+    return scores
 
 
 def _by_layer(task: ProbingTask, model: ProbedModel, settings: ProbeSettings, out: Path) -> list[dict[str, float]]:

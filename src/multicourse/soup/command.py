@@ -3,13 +3,15 @@
 The scorers are imported only when needed, since that takes longer than a plain merge.
 """
 
+import glob
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, ClassVar
 
 import transformers
+import xxhash
 from safetensors import SafetensorError
 
 from multicourse.console import say
@@ -17,21 +19,32 @@ from multicourse.errors import InputError, MulticourseError, first_line
 from multicourse.finetune.data.settings import ReadingSettings
 from multicourse.finetune.predict.settings import EvaluateSettings
 from multicourse.finetune.settings import FinetuneSettings
-from multicourse.io.atomic import locked, new_folder, read_versioned_json, removed_if_empty, unused_run_path, write_json
+from multicourse.io.atomic import checksum, new_file, write_json, write_text
 from multicourse.io.hub import FILE_ENDING
+from multicourse.io.ledger import PARTIAL_SUFFIX, files_below, recording
 from multicourse.models.loading import load_any_config, load_model
 from multicourse.models.names import short_names
-from multicourse.runs.folder import stage_of
-from multicourse.soup.members import GENERATOR, RECIPE, RECIPE_FORMAT, Member, member_locations, open_member
+from multicourse.runs.driver import Job, Plan, Run, execute
+from multicourse.runs.folder import RunFolder, Summary, is_run, stage_of
+from multicourse.soup.members import (
+    GENERATOR,
+    RECIPE,
+    RECIPE_FORMAT,
+    Member,
+    member_checksums,
+    member_locations,
+    open_member,
+)
 from multicourse.soup.merger import ModelMerger
 from multicourse.soup.report import PLOT, model_card, plot_scores
 from multicourse.soup.scorers.base import Scorer
-from multicourse.soup.search import WeightSearch, in_proportion
+from multicourse.soup.search import Weights, WeightSearch, in_proportion
 from multicourse.soup.settings import SoupSettings
-from multicourse.train.cluster import world_size
-from multicourse.train.hardware import DTYPES, choose_precision, explaining_memory_errors, local_device
+from multicourse.train.cluster import Cluster
+from multicourse.train.hardware import DTYPES, choose_precision, local_device
 
-# The options that may be paths, which a shared soup should not give away.
+SCRATCH, TRIALS = f".scratch{PARTIAL_SUFFIX}", "trials.json"
+# The options that may be paths. A soup gets shared, so it records only a digest of their content.
 PLACES = {"models", "out", "overwrite", "corpus", "task", "data", "train"}
 TASK_OPTIONS = {*ReadingSettings.model_fields, "task", "data", "seed", "precision"}
 CORPUS_OPTIONS = {"corpus", "text_field", "encoding", "skip_bad_lines"}
@@ -39,52 +52,109 @@ NOT_FOR_FINETUNE = {"model", "task", "data", "train", "dev", "test", "out", "see
 
 
 def make_soup(settings: SoupSettings) -> dict[str, Any]:
-    """Merge models into a Hugging Face folder, and return its recipe and scores."""
-    if world_size() > 1:
-        raise InputError("A soup is made by one process. Run it without the launcher.")
-    choose_precision(settings.precision, local_device())
-    for file in filter(None, [*settings.train, settings.data]):
-        if FILE_ENDING.search(file) and not Path(file).expanduser().exists():
-            raise InputError(f"{file}: no such file.")
-    with explaining_memory_errors("A soup needs room for one model, and for its gradient too if it is learned."):
-        return _merge(settings)
+    """Merge models into a Hugging Face folder, or resume scoring them, and return the recipe and the scores."""
+    return execute(SoupJob(settings))
 
 
-def _merge(settings: SoupSettings) -> dict[str, Any]:
-    locations = member_locations(settings.models)
-    names = short_names(locations)
-    if settings.weights and len(settings.weights) != len(names):
-        raise InputError(f"--weights has {len(settings.weights)} numbers for {len(names)} members: {', '.join(names)}.")
-    weights = in_proportion(settings.weights or [1] * len(names))
-    out = Path(settings.out).expanduser() if settings.out else unused_run_path("soup")
+class SoupJob(Job[SoupSettings]):
+    """The soup is made in a scratch folder within --out, and its files are moved up once it is whole."""
 
-    with _writing(out, locations, settings.overwrite) as (folder, scratch):
-        members = [
-            open_member(location, name, scratch / f"member-{number}")
-            for number, (location, name) in enumerate(zip(locations, names, strict=True))
-        ]
-        merger, search = ModelMerger(members, encoder_only=settings.encoder_only), None
-        say(f"Merging {len(members)} members.")
-        if settings.is_scored:
-            scorer = _make_scorer(settings, merger, scratch / "uniform")
-            say(f"Scoring by {scorer.measure}.")
-            search = WeightSearch(merger, scorer, scratch / "trial", scratch / "trials.json")
-            weights = search.weights(settings) if settings.chooses_by_score else weights
-        else:
-            merger.check_unused(weights)
-        merger.write(folder, weights, DTYPES.get(settings.dtype))
-        _require_loadable(folder)
-        recipe = _recipe(settings, merger, weights, search, folder)
-        if search:
-            plot_scores(recipe, folder / PLOT)
-        (folder / "README.md").write_text(model_card(recipe, load_any_config(str(folder))), encoding="utf-8")
-        shutil.rmtree(scratch)
-        files = sorted(path.name for path in folder.iterdir())
-        write_json(folder / RECIPE, {"format": RECIPE_FORMAT, **recipe, "files": files})
-    return recipe | {"out": str(out)}
+    command = "soup"
+    free_to_change: ClassVar[set[str]] = PLACES
+    single_process = "A soup is made by one process. Run it without the launcher."
+    is_public = True
+    memory_advice = "A soup needs memory for one model, and for its gradient too if it is learned."
+
+    _scratch: Path | None = None
+
+    def check(self) -> None:
+        settings = self.settings
+        choose_precision(settings.precision, local_device())
+        for file in filter(None, [*settings.train, settings.data]):
+            if FILE_ENDING.search(file) and not Path(file).expanduser().exists():
+                raise InputError(f"{file}: no such file.")
+        if settings.train or settings.finetune:
+            _finetuning_settings(settings, Path("soup"))
+
+    def plan(self, saved: RunFolder | None) -> Plan:
+        settings = self.settings
+        self._locations = member_locations(settings.models)
+        self._names = names = short_names(self._locations)
+        if settings.weights and len(settings.weights) != len(names):
+            raise InputError(
+                f"--weights has {len(settings.weights)} numbers for {len(names)} members: {', '.join(names)}."
+            )
+        data = [settings.corpus, settings.train, [settings.task or ""], [settings.data or ""]]
+        inputs = {
+            "set of members": list(map(member_checksums, self._locations)),
+            "set of data to score on": [[_content(place) for place in places if place] for places in data],
+        }
+        digests = {name: xxhash.xxh3_128_hexdigest(repr(content).encode()) for name, content in inputs.items()}
+        return Plan(digests, parts=[TRIALS])
+
+    @contextmanager
+    def joined(self) -> Iterator[Cluster]:
+        try:
+            yield Cluster(local_device())
+        except SafetensorError as error:
+            raise MulticourseError(f"Cannot write the soup in {self._scratch}: {first_line(error)}") from error
+        finally:
+            if self._scratch:
+                shutil.rmtree(self._scratch, ignore_errors=True)
+
+    def prepare(self, run: Run) -> None:
+        """The first merge reads all weights, so it is done here, where a refusal leaves an earlier soup as it is."""
+        settings, out = self.settings, run.folder.path
+        if (out / RECIPE).is_file() and not (is_run(out) or settings.overwrite):  # from before soups were runs
+            raise InputError(f"{out} already holds a soup. Choose another --out, or pass --overwrite.")
+        self._scratch = scratch = out / SCRATCH
+        shutil.rmtree(scratch, ignore_errors=True)
+        scratch.mkdir()
+        with recording(scratch):  # not in the run's ledger, since starting the run removes what that lists
+            members = [
+                open_member(location, name, scratch / f"member-{number}")
+                for number, (location, name) in enumerate(zip(self._locations, self._names, strict=True))
+            ]
+            self._merger = ModelMerger(members, encoder_only=settings.encoder_only)
+            self._weights = in_proportion(settings.weights or [1] * len(members))
+            say(f"Merging {len(members)} members.")
+            self._scorer = _make_scorer(settings, self._merger, scratch / "uniform") if settings.is_scored else None
+            if not settings.chooses_by_score:
+                self._merger.check_unused(self._weights)
+                self._write_model(scratch / "soup")
+
+    def run(self, run: Run) -> Summary:
+        out, scratch, search = run.folder.path, run.folder.path / SCRATCH, None
+        with recording(scratch):
+            if self._scorer:
+                say(f"Scoring by {self._scorer.measure}.")
+                search = WeightSearch(self._merger, self._scorer, scratch / "trial", out / TRIALS)
+                if self.settings.chooses_by_score:
+                    self._weights = search.weights(self.settings)
+                    self._write_model(scratch / "soup")
+            recipe = _recipe(self.settings, self._merger, self._weights, search, scratch / "soup")
+            _write_documents(scratch / "soup", recipe)
+        _move_files(scratch / "soup", out)
+        (out / TRIALS).unlink(missing_ok=True)
+        return {"finished": True, **recipe}
+
+    def _write_model(self, folder: Path) -> None:
+        """It is loaded again, since `load_model` refuses a model with missing weights or values that are not finite."""
+        self._merger.write(folder, self._weights, DTYPES.get(self.settings.dtype))
+        for path in filter(Path.is_dir, (folder, folder / GENERATOR)):
+            config = load_any_config(str(path))
+            load_model(transformers.AutoModel, str(path), config=config, dtype=config.dtype)
 
 
-def finetuning_for(settings: SoupSettings, model: Path) -> FinetuneSettings:
+def _content(location: str) -> list[str]:
+    """The checksums of a file, or of those in a folder or a glob. A built-in task or hub data has only its name."""
+    path = Path(location).expanduser()
+    found = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
+    files = [file for place in found for file in (files_below(place) if place.is_dir() else [place])]
+    return [checksum(file) for file in files if file.is_file() and not file.name.startswith(".")] or [location]
+
+
+def _finetuning_settings(settings: SoupSettings, model: Path) -> FinetuneSettings:
     """How a member without a head is trained before it is scored."""
     options = {name.replace("-", "_"): value for name, value in settings.finetune.items()}
     if fixed := sorted(options.keys() & NOT_FOR_FINETUNE):
@@ -93,7 +163,10 @@ def finetuning_for(settings: SoupSettings, model: Path) -> FinetuneSettings:
     shared |= {"task": [settings.task] if settings.task else [], "train": settings.train, "metric": settings.metric}
     if settings.data and Path(settings.data).expanduser().is_file():
         shared |= {"data": None, "dev" if settings.train else "train": settings.data}
-    return FinetuneSettings.load(**shared | options)
+    finetuning = FinetuneSettings.load(**shared | options)
+    if len(finetuning.lr) > 1 or len(finetuning.epochs) > 1:
+        raise InputError("--finetune takes one learning rate and one number of epochs.")
+    return finetuning
 
 
 def _make_scorer(settings: SoupSettings, merger: ModelMerger, uniform: Path) -> Scorer:
@@ -114,7 +187,7 @@ def _task_scorer(settings: SoupSettings, uniform: Path) -> Scorer:
         options = settings.model_dump(include=TASK_OPTIONS)
         evaluation = EvaluateSettings(**options, model=str(uniform), sample=settings.sample)
         return TaskScorer(evaluation, settings.metric, settings.report_share)
-    return FinetuningScorer(finetuning_for(settings, uniform), settings.sample, settings.report_share)
+    return FinetuningScorer(_finetuning_settings(settings, uniform), settings.sample, settings.report_share)
 
 
 def _corpus_scorer(settings: SoupSettings, uniform: Path, first: Member) -> Scorer:
@@ -132,7 +205,7 @@ def _corpus_scorer(settings: SoupSettings, uniform: Path, first: Member) -> Scor
 
 
 def _recipe(
-    settings: SoupSettings, merger: ModelMerger, weights: Sequence[float], search: WeightSearch | None, soup: Path
+    settings: SoupSettings, merger: ModelMerger, weights: Weights, search: WeightSearch | None, soup: Path
 ) -> dict[str, Any]:
     members = [
         {"name": member.name, "weight": weight, **member.lineage}
@@ -151,47 +224,17 @@ def _recipe(
     }
 
 
-@contextmanager
-def _writing(out: Path, locations: Sequence[str], overwrite: bool) -> Iterator[tuple[Path, Path]]:
-    """Yield the folder to fill, and a scratch folder on the same disk."""
-    target = out.resolve()
-
-    def refuse_to_share() -> NoReturn:
-        raise InputError(f"Another job is writing {out}. Wait for it, or choose another --out.")
-
-    _require_free(out, locations, overwrite)
-    try:
-        with (
-            removed_if_empty(target.parent),
-            locked(target.with_name(f".{target.name}.lock"), refuse_to_share),
-            new_folder(target) as folder,
-        ):
-            (folder / ".scratch").mkdir()
-            yield folder, folder / ".scratch"
-            _require_free(out, locations, overwrite)  # scoring may have taken hours
-    except (OSError, SafetensorError) as error:
-        raise MulticourseError(f"Cannot write {out}: {first_line(error)}. Nothing was changed.") from error
+def _write_documents(soup: Path, recipe: dict[str, Any]) -> None:
+    if recipe["scores"]:
+        plot_scores(recipe, soup / PLOT)
+    write_text(soup / "README.md", model_card(recipe, load_any_config(str(soup))))
+    write_json(soup / RECIPE, {"format": RECIPE_FORMAT, **recipe})
 
 
-def _require_free(out: Path, locations: Sequence[str], overwrite: bool) -> None:
-    if out.resolve() == Path.cwd():
-        raise InputError("--out is the current folder, which a soup would replace. Name a new one.")
-    if not out.exists() or (out.is_dir() and not any(out.iterdir())):
-        return
-    if not (out / RECIPE).is_file():
-        raise InputError(f"--out {out} holds something other than a soup. Choose a new or empty folder.")
-    if not overwrite:
-        raise InputError(f"{out} already holds a soup. Choose another --out, or pass --overwrite.")
-    for location in locations:
-        if Path(location).expanduser().resolve().is_relative_to(out.resolve()):
-            raise InputError(f"--overwrite would delete {location}, which is a member. Choose another --out.")
-    written = {RECIPE, *read_versioned_json(out / RECIPE, RECIPE_FORMAT).get("files", [])}
-    if others := sorted(path.name for path in out.iterdir() if path.name not in written):
-        raise InputError(f"--overwrite would delete {out / others[0]}, which is no part of the soup. Move it first.")
-
-
-def _require_loadable(folder: Path) -> None:
-    """`load_model` refuses a model with a hole in it, or with values that are not finite."""
-    for path in filter(Path.is_dir, (folder, folder / GENERATOR)):
-        config = load_any_config(str(path))
-        load_model(transformers.AutoModel, str(path), config=config, dtype=config.dtype)
+def _move_files(soup: Path, out: Path) -> None:
+    """config.json and the recipe come last, so that a kill leaves nothing that passes for a model or a soup."""
+    for file in sorted(files_below(soup), key=lambda file: (file == soup / RECIPE, file == soup / "config.json")):
+        target = out / file.relative_to(soup)
+        target.parent.mkdir(exist_ok=True)
+        with new_file(target) as partial:
+            file.replace(partial)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from multicourse.console import say
 from multicourse.errors import InputError
 from multicourse.finetune.task.kind import kind_spec
-from multicourse.io.atomic import DamagedFileError, read_versioned_json
+from multicourse.io.atomic import DamagedFileError, checksum, read_versioned_json
 from multicourse.models.loading import (
     HEADS_RECORD,
     HEADS_WEIGHTS,
@@ -92,12 +92,22 @@ def member_locations(named: Sequence[str]) -> list[str]:
     return locations
 
 
+def member_checksums(location: str) -> list[str]:
+    """Of its weights. A checkpoint is verified."""
+    path = Path(location).expanduser()
+    if checkpoint := checkpoint_at(path):
+        RunFolder(checkpoint[0]).sound_step(checkpoint[1])
+        return [checksum(path / checkpoints.WEIGHTS)]
+    folder = locate(location)
+    heads = filter(None, (model_file(folder, name) for name in (HEADS_WEIGHTS, TASK_HEADS_WEIGHTS)))
+    return list(map(checksum, [*weight_files(folder), *heads]))
+
+
 def open_member(location: str, name: str, scratch: Path) -> Member:
     """A pretraining checkpoint is first exported to `scratch`, and .bin weights are converted there."""
     path, files = Path(location).expanduser(), None
     if checkpoint := checkpoint_at(path):
         run, step = checkpoint
-        RunFolder(run).sound_step(step)
         if stage_of(run) == "finetune":
             folder, files = _finished_model(run), [path / checkpoints.WEIGHTS]
         else:

@@ -34,7 +34,8 @@ class MergeSettings(Settings):
     dtype: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """The type of the saved weights. auto is the members' own, or fp32 if they differ. Sums are in fp32 or more."""
     out: Location | None = None
-    """The folder to write, which is itself a Hugging Face model. Without it, a new one under runs/."""
+    """The folder to write, which is itself a Hugging Face model. Unfinished scoring there is resumed. Without it, a new
+    folder under runs/."""
     overwrite: bool = False
     """Replace the soup that is already in --out."""
 

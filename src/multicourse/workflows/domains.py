@@ -110,16 +110,6 @@ def read_sources(settings: RobustSettings, domains: Sequence[Domain]) -> list[So
     return sources
 
 
-def checked_sources(settings: RobustSettings, domains: Sequence[Domain], samples: Path) -> list[str]:
-    """Until robust.py uses `read_sources`."""
-    sources = read_sources(settings, domains)
-    for source in sources:
-        if source.left_out:
-            raise InputError(f"{source.left_out:,} questions of {source.path} are also in --test.")
-        source.write_sample(samples)
-    return [source.checksum for source in sources]
-
-
 def files_in(locations: Sequence[str]) -> list[Path]:
     files = []
     for path in (Path(location).expanduser() for location in locations):

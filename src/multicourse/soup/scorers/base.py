@@ -19,7 +19,6 @@ class Scorer(ABC):
     measure: str  # what a score is, in a few words
     lower_is_better: bool
     sizes: dict[Split, int]  # the examples in each split. The reporting one may be missing
-    fingerprint: str  # of the data, so that saved scores are not mixed with those on other data
     left_out = 0  # examples that a member was trained on
 
     def __init__(self, precision: str) -> None:

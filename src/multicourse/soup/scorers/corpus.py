@@ -120,11 +120,9 @@ class MaskFilling:
 
 
 class CorpusScorer(Scorer):
-    def __init__(
-        self, objective: Objective, stage: Pretraining, fingerprint: str, *, by_loss: bool, report_share: float
-    ) -> None:
+    def __init__(self, objective: Objective, stage: Pretraining, *, by_loss: bool, report_share: float) -> None:
         super().__init__(stage.settings.precision)
-        self._objective, self.fingerprint = objective, fingerprint
+        self._objective = objective
         self.lower_is_better, self.measure = by_loss, objective.measures[by_loss]
         if self.device.type == "cpu":
             keep_freed_memory()
@@ -223,4 +221,4 @@ def corpus_scorer(
     sources = [replace(source, held_out=source.train) if unseen else source for source in corpus.sources]
     networks = networks_for(corpus, settings, origin)
     stage = Pretraining(networks, sources, settings)
-    return CorpusScorer(objective, stage, corpus.fingerprint, by_loss=metric == "loss", report_share=report_share)
+    return CorpusScorer(objective, stage, by_loss=metric == "loss", report_share=report_share)

@@ -1,6 +1,5 @@
 """Scoring models on a task, for a soup: as they are, or after fine-tuning each in the same way."""
 
-import math
 import shutil
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -9,33 +8,29 @@ from functools import cached_property
 from pathlib import Path
 
 import torch
-import xxhash
 from transformers import AutoModel
 
 from multicourse.console import hushed
 from multicourse.errors import InputError
-from multicourse.finetune.data.training_data import read_training_data, with_metric
-from multicourse.finetune.model.export import SourceModel
+from multicourse.finetune.data.training_data import with_metric
+from multicourse.finetune.job import FinetuneJob, TaskInputs
 from multicourse.finetune.model.heads import SavedHeads
 from multicourse.finetune.model.networks import head_parameters
 from multicourse.finetune.model.task_model import (
     SavedModel,
     TaskModel,
     has_task_head,
-    inference_config,
 )
 from multicourse.finetune.predict.evaluate import read_eval_set
 from multicourse.finetune.predict.inference import usage_for
 from multicourse.finetune.predict.settings import EvaluateSettings
-from multicourse.finetune.recipe import planned_runs
 from multicourse.finetune.settings import FinetuneSettings
-from multicourse.finetune.single_run import SingleRun
 from multicourse.finetune.task.examples import Example
 from multicourse.finetune.task.metrics import scores
 from multicourse.finetune.task.subsets import hold_out, sample
 from multicourse.finetune.task.task import Task
 from multicourse.models.loading import TASK_MODEL, load_any_config, load_model
-from multicourse.runs.folder import RunFolder
+from multicourse.runs.driver import execute
 from multicourse.soup.scorers.base import Gradients, Scorer, Split, gradients_of
 from multicourse.train.cluster import Cluster
 
@@ -52,7 +47,6 @@ class LabelledScorer(Scorer):
         self.task, self.cluster = task, Cluster(self.device)
         data = " ".join(filter(None, [task.title, Path(examples[0].source).name]))
         self.measure, self.lower_is_better = f"{task.scored_by[0]} on {data}", task.scored_by[0] == "rmse"
-        self.fingerprint = _fingerprint(examples)
         choosing, reporting = list(examples), list[Example]()
         if report_share:
             try:
@@ -100,29 +94,23 @@ class FinetuningScorer(LabelledScorer):
     """For encoders. `settings.model` is their uniform soup, and the runs are written beside it."""
 
     def __init__(self, settings: FinetuneSettings, most: int | None, report_share: float) -> None:
-        self._uniform, origin = Path(settings.model), SourceModel.load(settings.model)
-        data = read_training_data(settings, next(iter(settings.task), None), origin.trained_on)
+        self._settings, self._uniform, data = settings, Path(settings.model), TaskInputs(settings).data
         dev = sample(data.dev["dev"], data.task.kind, settings.seed, most) if most else data.dev["dev"]
         super().__init__(data.task, dev, report_share, settings.precision)
         self.left_out = data.findings.get("trained_on", 0)
         self.measure += " after fine-tuning"
-        self.fingerprint += _fingerprint(data.train)
         self._data = replace(data, dev={"dev": self.splits["choosing"]})  # it chooses each run's checkpoint too
-        usage = inference_config(settings, data.task, None, origin.config, origin.tokenizer)
-        self._settings, *others = planned_runs(settings, data, origin.config, usage).values()
-        if others:
-            raise InputError("--finetune takes one learning rate and one number of epochs.")
 
     def load(self, model: Path) -> TaskModel:
-        path = self._uniform.with_name("finetuned")
-        shutil.rmtree(path, ignore_errors=True)
-        path.mkdir()
-        run = SingleRun(self._settings, self._data, SourceModel.load(str(model)))
+        out = self._uniform.with_name("finetuned")
+        shutil.rmtree(out, ignore_errors=True)
+        inputs = TaskInputs(settings := self._settings.replace(model=model, out=out))
+        inputs.data = self._data
         with hushed():
-            if not run.run(RunFolder(path), math.inf)["finished"] or run.interrupted:
+            if not execute(job := FinetuneJob(settings, inputs))["finished"]:
                 raise KeyboardInterrupt
-        saved = SavedModel.open(str(path / TASK_MODEL))
-        return saved.load(run.kind.usage, self.task.labels, self.precision, self.cluster)
+        saved = SavedModel.open(str(out / TASK_MODEL))
+        return saved.load(job.kind.usage, self.task.labels, self.precision, self.cluster)
 
     def gradient(self, model: Path) -> tuple[float, Gradients]:
         """Fine-tuning cannot be differentiated, so each trial gets the change that it made to the uniform soup."""
@@ -146,7 +134,3 @@ def _encoder_weights(model: Path) -> dict[str, torch.Tensor]:
     """Without a pooler that the files lack, and that would be random."""
     body, missing = load_model(AutoModel, str(model), config=load_any_config(str(model)))
     return {name: weight for name, weight in body.state_dict().items() if name not in missing}
-
-
-def _fingerprint(examples: Sequence[Example]) -> str:
-    return xxhash.xxh3_128_hexdigest(repr([(example.texts, example.target) for example in examples]).encode())
