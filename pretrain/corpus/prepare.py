@@ -234,16 +234,16 @@ def cached(sources: Sequence[RawSource], settings: CorpusSettings, tokenizer: Pr
     if tokenizer is not None:  # a resumed run brings the tokenizer that its first start trained
         fingerprint = tokenizer_fingerprint(tokenizer)
         for other in sorted(root.glob(f"{prefix}-*")):
-            if (manifest := _whole_manifest(other)) and manifest.tokenizer_fingerprint == fingerprint:
+            if (manifest := _intact_manifest(other)) and manifest.tokenizer_fingerprint == fingerprint:
                 return other
-    if _whole_manifest(folder):
+    if _intact_manifest(folder):
         return folder
     try:
         root.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"Cannot make {root}: {error.strerror}. Set MULTICOURSE_CACHE to another folder.") from error
     with locked(root / f".{folder.name}.lock", lambda: say("Waiting for another process to prepare the corpus.")):
-        if not _whole_manifest(folder):
+        if not _intact_manifest(folder):
             if (folder / MANIFEST).exists():
                 warn(f"The cached corpus in {folder} is damaged.")
             say(f"Preparing the corpus in {folder}.")
@@ -252,7 +252,7 @@ def cached(sources: Sequence[RawSource], settings: CorpusSettings, tokenizer: Pr
     return folder
 
 
-def _whole_manifest(folder: Path) -> Manifest | None:
+def _intact_manifest(folder: Path) -> Manifest | None:
     try:
         return open_prepared(folder).manifest
     except DamagedFileError:
@@ -292,14 +292,14 @@ def report(manifest: Manifest) -> None:
             "No whole document can be spared, so the end of each source's longest is held out. To split by document, "
             "pass --document paragraph, or give many files as one folder or one quoted glob."
         )
-    misfits = [misfit for source in manifest.sources if (misfit := _misfit(manifest, source))]
-    for misfit in misfits[:SOURCES_NAMED]:
-        warn(f"{misfit} Choose one made for this language, or pass --tokenizer train with a larger --vocab-size.")
-    if len(misfits) > SOURCES_NAMED:
-        warn(f"It suits {counted(len(misfits) - SOURCES_NAMED, 'other source')} badly too.")
+    poor_fits = [poor_fit for source in manifest.sources if (poor_fit := _poor_fit(manifest, source))]
+    for poor_fit in poor_fits[:SOURCES_NAMED]:
+        warn(f"{poor_fit} Choose one made for this language, or pass --tokenizer train with a larger --vocab-size.")
+    if len(poor_fits) > SOURCES_NAMED:
+        warn(f"It suits {counted(len(poor_fits) - SOURCES_NAMED, 'other source')} badly too.")
 
 
-def _misfit(manifest: Manifest, source: SourceEntry) -> str | None:
+def _poor_fit(manifest: Manifest, source: SourceEntry) -> str | None:
     fit = figures(manifest, source)
     if fit["unknown_rate"] <= MOST_UNKNOWN and fit["tokens_per_word"] <= MOST_TOKENS_PER_WORD:
         return None

@@ -43,7 +43,7 @@ class Reader:
         try:
             match self._origin:
                 case Demo():
-                    yield from _whole(demo_documents())
+                    yield from _as_parts(demo_documents())
                 case DataSet() as data_set:
                     yield from self._data_set_parts(data_set)
                 case File() as file:
@@ -136,7 +136,7 @@ def _as_text(name: str, value: Any) -> str:
     raise TypeError(f'"{name}" holds {repr(value)[:40]}, which is not text')
 
 
-def _whole(documents: Iterable[str]) -> Parts:
+def _as_parts(documents: Iterable[str]) -> Parts:
     for document in documents:
         yield document
         yield END

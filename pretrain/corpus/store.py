@@ -46,7 +46,7 @@ class Documents:
         return self.tokens[self.ends[index - 1] if index else 0 : self.ends[index]]
 
     def stretch(self, first: int, last: int) -> np.ndarray:
-        """`tokens[first:last]`. Read through the map, its pages would stay in the process, which would keep growing."""
+        """`tokens[first:last]`, read from the file: through the memory map, the process would keep every page."""
         if not (self.file and hasattr(os, "pread")):
             return self.tokens[first:last]
         size = self.tokens.itemsize
@@ -76,7 +76,7 @@ class Corpus:
 
 @dataclass
 class ReadingTally:
-    """What a user should hear about the reading."""
+    """How the inputs were read, and what was skipped."""
 
     layouts: dict[str, int] = field(default_factory=dict)  # how many files were read in each way
     empty_rows: int = 0
@@ -116,7 +116,7 @@ class Manifest:
     tokenizer_checksum: str  # of tokenizer.json
     vocab_size: int
     is_demo: bool
-    cuts_documents: bool  # to hold out their ends, for want of whole ones to spare
+    cuts_documents: bool  # their ends are held out, because no whole document can be spared
     sources: list[SourceEntry]
 
     @classmethod
