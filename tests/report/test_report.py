@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 from html.parser import HTMLParser
 from pathlib import Path
@@ -85,10 +86,14 @@ def test_settings_that_differ_show_no_folders():
     ]
 
 
-def test_a_run_that_diverges_has_failed(corpus, tmp_path, few_charts):
-    with pytest.raises(MulticourseError, match="not finite"):
-        pretrain_encoder(small(corpus, lr=1e30, steps=40, out=tmp_path / "run"))
-    assert reported(tmp_path / "run", out=tmp_path / "page.html")[0]["run"]["health"] == "failed"
+@pytest.mark.parametrize(("lr", "fault"), [(1e30, "not finite|stopped being finite"), (0.5, "has collapsed")])
+def test_a_run_that_diverges_or_collapses_has_failed(corpus, tmp_path, few_charts, lr, fault):
+    settings = small(corpus, courses="rtd,std,itd", architecture="electra", lr=lr, steps=40, out=tmp_path / "run")
+    with pytest.raises(MulticourseError, match=fault):
+        pretrain_encoder(settings)
+    found = reported(tmp_path / "run", out=tmp_path / "page.html")[0]["run"]
+    assert found["health"] == "failed"
+    assert re.search(fault, found["verdict"])
 
 
 def test_a_sample_with_its_originals_put_back_is_the_corpus(finished_run):

@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import Any, Literal, NamedTuple
 
 from multicourse.finetune.summaries import upwards
-from multicourse.pretrain.monitors import CHANCE, LEARNED, CollapseWatch, forgetting
+from multicourse.pretrain.monitors import CHANCE, LEARNED, WINDOW, forgetting
 from multicourse.report.runs import Run
 from multicourse.train.loop import MOST_SKIPS_IN_A_ROW
 
@@ -51,25 +51,33 @@ def _stability(run: Run) -> Iterator[Finding]:
 
 
 def _detection(run: Run) -> Iterator[Finding]:
-    """The log is replayed through the run's own collapse check, which needs no evaluation."""
-    courses = {name.removesuffix("/auc") for line in run.lines for name in line if name.endswith("/auc")}
-    watch, done = CollapseWatch([name for name in courses if run.series(f"loss/{name}")]), _progress(run)
-    alarms = [watch.look(line, done * line["step"] / run.lines[-1]["step"]) for line in run.lines]
-    if alarms[-1]:
-        yield Finding("failed", alarms[-1])
+    if collapse := _collapse(run):
+        yield Finding("failed", collapse)
+        return
     aucs = {name.removesuffix("/auc"): auc for name, auc in run.evaluation.items() if name.endswith("/auc")}
-    if alarms[-1] or not aucs:
+    if not aucs:
         return
     scores = ", ".join(f"{name} {auc:.2f}" for name, auc in aucs.items())
-    best = fmean(max(run.series(f"eval/{name}/auc")) for name in aucs)
-    if best > LEARNED and fmean(aucs.values()) < CHANCE:
-        yield Finding("failed", f"The discriminator has collapsed: its held-out AUC fell from {best:.2f}: {scores}.")
-    elif max(aucs.values()) < LEARNED:
-        level: Level = "doubtful" if done > 0.5 else "too early"
+    if max(aucs.values()) < LEARNED:
+        level: Level = "doubtful" if _progress(run) > 0.5 else "too early"
         yield Finding(level, f"Detection is near chance, which is an AUC of 0.5: {scores}.")
-    elif any(alarms) or run.summary.get("alarms"):
+    elif run.summary.get("alarms"):  # in older releases, a run trained on after an alarm
         yield Finding("doubtful", f"Detection was at chance for a while, and has recovered: {scores}.")
     yield Finding("healthy", f"Held-out AUC: {scores}. Only fine-tuning or probes can show that the encoder is useful.")
+
+
+def _collapse(run: Run) -> str | None:
+    """The alarm that stopped the run. Older releases trained on, so the AUC is checked as well."""
+    if run.failure:
+        return run.failure
+    logged = {name.removesuffix("/auc") for line in run.lines for name in line if name.endswith("/auc")}
+    courses = [name for name in logged if run.series(f"loss/{name}")]
+    for prefix, window in (("eval/", 1), ("", WINDOW)):
+        aucs = [fmean(step) for step in zip(*(run.series(f"{prefix}{name}/auc") for name in courses), strict=False)]
+        means = [fmean(aucs[end - window : end]) for end in range(window, len(aucs) + 1)]
+        if means and means[-1] < CHANCE and (max(means) > LEARNED or run.summary.get("alarms")):
+            return f"The discriminator has collapsed: its AUC is {means[-1]:.2f}, and was {max(means):.2f} at best."
+    return None
 
 
 def _masked_model(run: Run) -> Iterator[Finding]:

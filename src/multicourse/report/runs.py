@@ -44,6 +44,15 @@ class Run:
                 return "running"
         return "stopped"
 
+    @property
+    def failure(self) -> str | None:
+        """The alarm that ended the run, as its last checkpoint records it."""
+        checkpoints = RunFolder(self.path).checkpoints
+        with suppress(IndexError, DamagedFileError):  # it has none, or a running job has just pruned it
+            position = checkpoints.position(checkpoints.steps()[-1])
+            return position["alarms"][-1] if position.get("failed") else None
+        return None
+
     def series(self, name: str) -> list[float]:
         return [line[name] for line in self.lines if line.get(name) is not None]
 
