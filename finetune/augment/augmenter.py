@@ -1,4 +1,4 @@
-"""Edited copies of an example, with its label or its answers intact."""
+"""Edited copies of an example, with its label or its answers intact: for a file, or as fine-tuning draws it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -9,8 +9,11 @@ from multicourse.errors import InputError
 from multicourse.finetune.augment.edits import Span, Synonyms, edited
 from multicourse.finetune.augment.settings import EditSettings
 from multicourse.finetune.augment.synonyms import load_synonyms
+from multicourse.finetune.kinds.base import Kind
+from multicourse.finetune.kinds.features import Feature
 from multicourse.finetune.task.examples import Example
 from multicourse.finetune.task.kind import kind_spec, kind_specs
+from multicourse.finetune.task.task import Task
 
 NEED_SYNONYMS = {"replace", "insert"}
 
@@ -69,6 +72,32 @@ class Augmenter:
         ]
         found = dict(zip(content, self.synonyms(text, content), strict=True))
         return [found.get(word, []) for word in words]
+
+
+@dataclass(frozen=True)
+class OnTheFlyAugmenter:
+    """Edits a feature as it is drawn. The key alone decides how, so a resumed run and any number of ranks agree."""
+
+    augmenter: Augmenter
+    share: float
+    kind: Kind
+    task: Task
+    examples: Sequence[Example]
+
+    def __call__(self, feature: Feature, key: int) -> Feature:
+        if (rng := Random(key)).random() >= self.share:
+            return feature
+        copy, _ = self.augmenter.copy(self.examples[feature.example], self.task.kind, rng.getrandbits(64))
+        inputs = self.kind.features([copy])
+        if not self.task.spec.has_answers:
+            return inputs[0]
+        # The copy's windows are cut elsewhere. Take the nearest that, like this one, holds the answer or does not.
+        alike = [window for window in inputs if bool(window.target[0]) == bool(feature.target[0])]
+        return min(alike, key=lambda window: abs(_offset(window) - _offset(feature)), default=feature)
+
+
+def _offset(window: Feature) -> int:
+    return int(window.places[0, 0]) if len(window.places) else 0
 
 
 def require_editable(kind: str) -> None:

@@ -16,8 +16,7 @@ from multicourse.finetune.augment import synonyms
 from multicourse.finetune.augment.augmenter import Augmenter
 from multicourse.finetune.augment.edits import edited
 from multicourse.finetune.augment.masked import MaskedModel
-from multicourse.finetune.job import _planned
-from multicourse.finetune.single_run import SingleRun
+from multicourse.finetune.job import FinetuneJob, TaskInputs
 from multicourse.finetune.task.examples import Answer, Example
 from multicourse.finetune.task.subsets import hold_out
 from tests.finetune.toys import questions, quick, read, reviews, tagged, toy_tokenizer, write_encoder, write_rows
@@ -205,9 +204,10 @@ def test_what_cannot_be_augmented_is_refused(encoder, tmp_path):
 
 def test_on_the_fly_each_window_is_edited_and_still_points_at_its_answer(encoder, tmp_path):
     rows = write_rows(tmp_path / "qa.jsonl", questions(30, most=40))
-    origin, plans = _planned(quick(encoder, train=rows, augment=0.7, seq_len=16, overlap=4, batch_size=500))
-    (plan,) = plans.values()
-    loader = SingleRun(plan.first, plan.data, origin).prepared()[0].loader
+    options = quick(encoder, train=rows, augment=0.7, seq_len=16, overlap=4, batch_size=500)
+    job = FinetuneJob(options, TaskInputs(options))
+    job.plan(None)
+    loader = job.training(resumed=False).stage.loader
     plain = [feature for (feature,) in loader.units]
     epochs = [loader.batch(range(500 * epoch, 500 * epoch + 500)).features for epoch in range(2)]
 
