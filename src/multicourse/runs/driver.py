@@ -135,7 +135,9 @@ def execute(job: Job[Any], parent: Run | None = None) -> Summary:
 
         lock = stack.enter_context(ExitStack())
         folder = _claim(job, lock, parent)
-        job = with_saved_defaults(job, folder)
+        asked, job = job, with_saved_defaults(job, folder)
+        if job is not asked:
+            say(f"The run in {folder.path} is from an earlier release, and keeps the defaults that it began with.")
         job.check()
         if is_resumed := job.resumes(folder):
             refuse_changes(folder, _changed_settings(job, folder))

@@ -10,8 +10,10 @@ from multicourse.config.settings import Settings
 
 # Settings whose default has changed since format 1. Such a run keeps its value, unless the user gives another.
 CHANGED_DEFAULTS = {
-    "pretrain": {"courses", "auxiliary_losses", "schedule", "discriminator_weight", "global_every"}
-    | {"start_at_word_vectors", "local_window", "init_std", "lr", "batch_size", "seq_len"},
+    "pretrain": {
+        *("courses", "auxiliary_losses", "schedule", "discriminator_weight", "start_at_word_vectors"),
+        *("global_every", "local_window", "init_std", "lr", "batch_size"),
+    },
     "finetune": {"batch_size", "head_seed", "synonyms"},
     "robust": {"synonyms"},
 }
