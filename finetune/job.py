@@ -9,8 +9,7 @@ import torch
 from multicourse.config.settings import NOT_YET_MADE
 from multicourse.console import counted, say
 from multicourse.errors import InputError
-from multicourse.finetune.augment.augmenter import Augmenter, require_editable
-from multicourse.finetune.augment.on_the_fly import Varying
+from multicourse.finetune.augment.augmenter import Augmenter, OnTheFlyAugmenter, require_editable
 from multicourse.finetune.data.settings import ReadingSettings
 from multicourse.finetune.data.training_data import TrainingData, read_training_data
 from multicourse.finetune.loader import TaskLoader
@@ -115,7 +114,7 @@ class FinetuneJob(TrainingJob[FinetuneSettings]):
 
         order = settings.model_dump(include={"batch_size", "seed", "candidates"})
         if settings.augment:
-            order["vary"] = Varying(Augmenter.load(settings), settings.augment, self.kind, task, train)
+            order["vary"] = OnTheFlyAugmenter(Augmenter.load(settings), settings.augment, self.kind, task, train)
         loader = TaskLoader(self.kind, task, train, data.dev["dev"], self.findings, **order)
         loop = loop_settings(settings, loader.epochs.steps, loader.widest)
         layout = Layout.plan(loop, MICRO_BATCH_SCALE)

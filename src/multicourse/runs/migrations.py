@@ -77,6 +77,14 @@ def unrecorded_command(folder: Path) -> str | None:
     return "soup" if "members" in _read(folder / "soup.json") else None
 
 
+def is_soup_of(folder: Path, members: list[Path], options: Mapping[str, Any]) -> bool:
+    """Whether a soup without a run.json was made with these options, from these runs of its own time."""
+    recipe = _read(folder / "soup.json")
+    then = [[member["name"], member.get("parent"), 1] for member in recipe["members"]]
+    now = [[path.name, *map(_read(path / "run.json").get, ("parent", "format"))] for path in members]
+    return then == now and all(recipe[key] == value for key, value in options.items())
+
+
 def unlisted_entries(folder: Path) -> set[Path]:
     """What a ledger would list for a run, a soup, a corpus or an export that has none."""
     if record := _read(folder / "run.json"):

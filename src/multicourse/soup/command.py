@@ -215,7 +215,7 @@ def _recipe(
         members = [member | {"scores": scores} for member, scores in zip(members, search.member_scores, strict=True)]
     return {
         "method": settings.method,
-        "options": settings.model_dump(exclude={"method", "weights", *PLACES}, exclude_defaults=True),
+        "options": recipe_options(settings),
         "members": members,
         "generator": merger.generator is not None,
         "detection_heads": merger.detection_heads is not None,

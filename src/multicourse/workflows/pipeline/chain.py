@@ -15,7 +15,7 @@ from multicourse.pretrain.tools.ingredient_settings import chosen
 from multicourse.runs.folder import RunFolder
 from multicourse.workflows.pipeline.demo_data import placed
 from multicourse.workflows.pipeline.settings import STAGES, PipelineSettings
-from multicourse.workflows.pipeline.stages import RUNS, PrepareStage, Stage, in_stage
+from multicourse.workflows.pipeline.stages import RUNS, PrepareStage, SoupStage, Stage, in_stage
 
 GIVES_AN_ENCODER = ("pretrain", "soup", "multitask", "meta")
 SET_BY_THE_PIPELINE = {"out", "overwrite", "dry_run", "max_minutes", "model", "models", "from_", "runs"}
@@ -32,7 +32,7 @@ class Chain:
         for name in (name for name in STAGES if name in pipeline.sections):
             with in_stage(name):
                 settings, reads = links[name]() if name in links else self._on_the_last_encoder(name)
-                kind = Stage if name in RUNS else PrepareStage
+                kind = {"prepare": PrepareStage, "soup": SoupStage}.get(name, Stage)
                 self.stages[name] = kind(name, settings.replace(out=out / name), [self.stages[read] for read in reads])
 
     def check(self) -> None:

@@ -34,7 +34,9 @@ from multicourse.pretrain.tools.ingredients import IngredientsJob
 from multicourse.pretrain.tools.settings import IngredientsSettings
 from multicourse.runs.driver import Job, Run, differences, has_result, with_saved_defaults
 from multicourse.runs.folder import RunFolder, Summary, is_run
-from multicourse.soup.command import SoupJob
+from multicourse.runs.migrations import is_soup_of, unrecorded_command
+from multicourse.soup.command import SoupJob, recipe_options
+from multicourse.soup.members import RECIPE
 from multicourse.soup.report import show_soup
 from multicourse.soup.settings import SoupSettings
 from multicourse.workflows.pipeline.launcher import launch
@@ -113,6 +115,22 @@ class Stage:
         with hushed():
             job.check()
         return job
+
+
+class SoupStage(Stage):
+    """A soup from an earlier release is no run, and only its recipe says what it was made from."""
+
+    def version_in(self, path: Path) -> str | None:
+        return super().version_in(path) if is_run(path) else unrecorded_command(path) and checksum(path / RECIPE)
+
+    def made(self, path: Path) -> bool:
+        if is_run(path) or not unrecorded_command(path):
+            return super().made(path)
+        options = {"method": self.settings.method, "options": recipe_options(self.settings)}
+        return is_soup_of(path, list(map(Path, self.settings.models)), options)
+
+    def is_finished(self) -> bool:
+        return super().is_finished() if is_run(self.path) else unrecorded_command(self.path) is not None
 
 
 @dataclass
