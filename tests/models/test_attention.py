@@ -21,8 +21,8 @@ from multicourse.models.attention import (
     Scope,
     with_best_kernel,
 )
-from multicourse.models.packed import count_spans
-from tests.support import clean_rows, compiling_with
+from multicourse.models.packed import Execution, count_spans
+from tests.support import clean_rows, compiling_with, small, stepper_of
 
 HEADS, WIDTH = 2, 16
 needs_gcc = pytest.mark.skipif(not native.library(), reason="our CPU kernels need gcc, Linux and AVX2")
@@ -156,6 +156,44 @@ def test_a_wrong_kernel_is_refused_with_one_warning(flash, monkeypatch, capfd, f
             chosen = with_best_kernel(scope_of(torch.ones(1, 8), torch.bfloat16, window=64), compile=False)
         assert type(chosen) is MaskedAttention
     assert capfd.readouterr().err.count("FlashAttention failed its check") == 1
+
+
+def test_too_few_boundaries_are_an_error():
+    with pytest.raises(RuntimeError):
+        attention.span_boundaries(torch.tensor([[1, 2, 0]]), max_spans=2)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{"architecture": "modernbert", "schedule": "mixed", "correction_share": 0.5}, {"architecture": "electra"}],
+    ids=str,
+)
+def test_a_step_with_static_shapes_is_the_same_through_flash_attention(corpus, request, changes):
+    """Every pass must be told of enough documents, also after insertions and for a choice of rows."""
+
+    def gradients():
+        stepper = stepper_of(small(corpus, **changes, dropout=0, seq_len=64, compile=True))
+        stepper.stage.model.speed_up(Execution())
+        stepper.engine.accumulate([stepper.stage.batch(range(8), 0)])
+        return stepper.engine.gradients()
+
+    expected = gradients()
+    request.getfixturevalue("flash")
+    torch.testing.assert_close(gradients(), expected, rtol=1e-3, atol=1e-4)
+    assert attention._works.cache_info().hits >= 3
+
+
+def test_a_learned_bias_gets_its_gradient_from_every_traced_layer():
+    torch.manual_seed(0)
+    documents, bias = torch.tensor([[1, 1, 1, 2], [1, 1, 0, 0]]), torch.randn(1, HEADS, 4, 4, requires_grad=True)
+    layers = torch.randn(2, 2, 4, 3 * HEADS * WIDTH, requires_grad=True)
+    kernel = with_best_kernel(scope_of(documents)._replace(bias=bias), compile=True)
+    with compiling_with("aot_eager"):
+        found = sum(attention.compiled(attention._run)(kernel, qkv, None, 0.0).square().sum() for qkv in layers)
+    query, key, value = layers.view(2, 2, 4, 3, HEADS, WIDTH).permute(3, 0, 1, 4, 2, 5)
+    scores = (query @ key.mT / WIDTH**0.5 + bias).masked_fill(~attention.same_document(documents)[:, None], -math.inf)
+    expected = (scores.softmax(-1) @ value).square().sum()
+    torch.testing.assert_close(*(torch.autograd.grad(loss, bias) for loss in (found, expected)), rtol=1e-4, atol=1e-4)
 
 
 def test_flash_attention_traces_whole_and_once_for_any_number_of_documents():

@@ -148,6 +148,7 @@ def span_starts(documents: Tensor) -> Tensor:
 def span_boundaries(documents: Tensor, max_spans: int) -> Tensor:
     """[max_spans + 1] int32: where each span starts in the flattened rows. The spare ones are empty, at the end."""
     spans_so_far = span_starts(documents).flatten().cumsum(0)
+    torch._assert_async(spans_so_far[-1] <= max_spans)  # or a kernel would leave the last tokens unwritten
     return torch.searchsorted(spans_so_far, torch.arange(1, max_spans + 2, device=documents.device), out_int32=True)
 
 

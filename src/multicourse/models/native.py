@@ -42,7 +42,7 @@ def library() -> ctypes.CDLL | None:
 def serves(values: Tensor) -> bool:
     """Whether the kernels that work along the last dimension take this tensor. Narrow ones do not repay the build."""
     is_wide = is_eager_cpu(values) and values.shape[-1] >= NARROWEST
-    return is_wide and values.dtype in DTYPES and _row_kernels_work(values.dtype)
+    return is_wide and values.dtype in DTYPES and library() is not None and _row_kernels_work(values.dtype)
 
 
 def gated_gelu(both: Tensor) -> Tensor:
@@ -88,7 +88,7 @@ def _row_kernels_work(dtype: torch.dtype) -> bool:
         softmax = scaled_exponentials(logits, peaks, 1 / sums.sum(dim=1, keepdim=True))
         require_close("softmax", softmax, logits.double().softmax(dim=1))
 
-    return library() is not None and passes("Our CPU kernel for activations", check, CPU)
+    return passes("Our CPU kernel for activations", check, CPU)
 
 
 def _call(name: str, first: Tensor, *others: Tensor | float | None) -> None:
