@@ -204,6 +204,10 @@ def _corpus_scorer(settings: SoupSettings, uniform: Path, first: Member) -> Scor
     return corpus_scorer(uniform, run, text, **options)
 
 
+def recipe_options(settings: SoupSettings) -> dict[str, Any]:
+    return settings.model_dump(exclude={"method", "weights", *PLACES}, exclude_defaults=True)
+
+
 def _recipe(
     settings: SoupSettings, merger: ModelMerger, weights: Weights, search: WeightSearch | None, soup: Path
 ) -> dict[str, Any]:
