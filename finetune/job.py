@@ -31,8 +31,8 @@ from multicourse.models.loading import TASK_MODEL
 from multicourse.runs.driver import Job, Plan, Run
 from multicourse.runs.folder import RunFolder, Summary
 from multicourse.runs.training import Trained, Training, TrainingJob, check_devices
+from multicourse.train.engine import load_weights
 from multicourse.train.layout import Layout
-from multicourse.train.snapshot import load_weights
 
 PREDICTIONS = "predictions"
 MODEL, DATA = "--model", "task or data"  # the inputs of every run that starts from a model and labelled data

@@ -22,8 +22,8 @@ from multicourse.pretrain.model.heads import DetectionHeads
 from multicourse.pretrain.model.networks import Networks
 from multicourse.pretrain.settings import ExportSettings
 from multicourse.runs.folder import RunFolder, checkpoint_at, is_run, stage_of
+from multicourse.train.engine import load_weights
 from multicourse.train.hardware import local_device
-from multicourse.train.snapshot import load_weights
 
 PARTS = ENCODER, GENERATOR = "encoder", "generator"
 TOLERANCE = 1e-3  # of the largest output

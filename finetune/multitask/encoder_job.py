@@ -23,8 +23,8 @@ from multicourse.models.loading import TASK_MODEL, load_model
 from multicourse.runs.driver import Plan
 from multicourse.runs.folder import RunFolder, Summary
 from multicourse.runs.training import Trained, Training, TrainingJob
+from multicourse.train.engine import load_weights
 from multicourse.train.layout import Layout
-from multicourse.train.snapshot import load_weights
 from multicourse.train.stage import Stage
 
 CARD = """\

@@ -12,7 +12,7 @@ from multicourse.pretrain.corpus.settings import CorpusSettings
 from multicourse.pretrain.corpus.store import Corpus
 from multicourse.pretrain.model import blueprint
 from multicourse.runs.folder import CHECKPOINTS, CONFIG, RECORD, RunFolder
-from multicourse.train.snapshot import Snapshot
+from multicourse.train.engine import Snapshot
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 from multicourse.config.training import TrainingSettings
+from multicourse.train.engine import load_weights
 from multicourse.train.layout import Layout
 from multicourse.train.loop import Loop
-from multicourse.train.snapshot import load_weights
 from multicourse.train.stage import Stage, StepOutput
 from multicourse.train.stepper import Stepper
 

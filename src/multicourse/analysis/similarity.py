@@ -23,8 +23,8 @@ from multicourse.finetune.meta.classes import Classes
 from multicourse.finetune.meta.fewshot import SERIES, classes_to_score
 from multicourse.finetune.meta.learner import inner_precision
 from multicourse.finetune.meta.settings import FewshotSettings
-from multicourse.train.cluster import world_size
 from multicourse.train.hardware import choose_precision, emulated_matmul, explaining_memory_errors, local_device
+from multicourse.train.launcher import world_size
 
 FEWEST_PER_DIMENSION, USUAL_PER_DIMENSION = 5, 20  # sentences
 CHARACTERS_PER_SENTENCE = 1000

@@ -17,7 +17,7 @@ from multicourse.pretrain.step import CourseOutput, course_losses
 from multicourse.pretrain.tools.branch import corpus_of_run
 from multicourse.report.runs import Run
 from multicourse.runs.folder import CONFIG, RunFolder
-from multicourse.train.snapshot import load_weights
+from multicourse.train.engine import load_weights
 
 MOST_TOKENS = 96
 

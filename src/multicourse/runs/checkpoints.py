@@ -22,7 +22,7 @@ from multicourse.io.atomic import (
     write_json,
 )
 from multicourse.io.ledger import remove_if_empty
-from multicourse.train.snapshot import Snapshot
+from multicourse.train.engine import Snapshot
 
 FORMAT = 1
 STATE, WEIGHTS, OPTIMIZER = "state.json", "model.safetensors", "optimizer.safetensors"

@@ -18,8 +18,9 @@ from multicourse.io.atomic import unused_run_path
 from multicourse.io.ledger import record, recording
 from multicourse.runs import migrations
 from multicourse.runs.folder import SUMMARY, RunFolder, Summary, claim_run_folder, clear_folder, open_ledger
-from multicourse.train.cluster import Cluster, join_cluster, world_size
+from multicourse.train.cluster import Cluster, join_cluster
 from multicourse.train.hardware import explaining_memory_errors, local_device
+from multicourse.train.launcher import world_size
 
 JobSettings = TypeVar("JobSettings", bound=Settings)
 

@@ -13,8 +13,8 @@ from torch.utils.tensorboard import SummaryWriter
 from multicourse.io.ledger import files_below, record
 from multicourse.runs.folder import METRICS, TENSORBOARD, RunFolder
 from multicourse.train.cluster import Cluster
+from multicourse.train.engine import Snapshot
 from multicourse.train.loop import Position
-from multicourse.train.snapshot import Snapshot
 from multicourse.train.stage import Metrics, finite_or_none
 
 

@@ -14,12 +14,11 @@ from multicourse.runs.driver import Job, JobSettings, Run
 from multicourse.runs.folder import RunFolder, Summary, open_ledger
 from multicourse.runs.recorder import FolderRecorder
 from multicourse.train.cluster import Cluster, join_cluster
-from multicourse.train.dry_run import dry_run
+from multicourse.train.engine import Snapshot, load_weights
 from multicourse.train.layout import Layout
 from multicourse.train.loop import Loop, Position
-from multicourse.train.snapshot import Snapshot, load_weights
 from multicourse.train.stage import Metrics, Stage
-from multicourse.train.stepper import Stepper
+from multicourse.train.stepper import Stepper, dry_run
 
 
 @dataclass(frozen=True)

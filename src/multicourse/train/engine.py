@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -12,13 +12,32 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from multicourse.config.training import TrainingSettings
+from multicourse.errors import InputError
 from multicourse.train.cluster import Cluster
 from multicourse.train.hardware import autocast, emulated_matmul
 from multicourse.train.optimizer import MOMENTS, LrPolicy, create_optimizer, first_state, step_if
-from multicourse.train.snapshot import Snapshot
 from multicourse.train.stage import Batch, Metrics, Stage, StepOutput, moved
 
 FIRST_LOSS_SCALE_POWER = 12  # fp16 only. The usual 16 overflows for several steps under a loss weighted 50.
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """A run's weights and optimiser state, whole and in fp32 whatever the device layout."""
+
+    weights: dict[str, Tensor]  # by parameter name; a tied tensor appears once
+    moments: dict[str, Tensor]  # by <parameter name>/<moment>
+    notes: dict[str, Any]  # the counters of the engine and the loop
+    best: dict[str, Tensor] = field(default_factory=dict)  # the weights at the best evaluation, if the stage keeps them
+
+
+@torch.no_grad()
+def load_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
+    parameters = dict(model.named_parameters())
+    if {name: weight.shape for name, weight in weights.items()} != {name: p.shape for name, p in parameters.items()}:
+        raise InputError("The checkpoint does not fit the run's model. Are they from different runs?")
+    for name, parameter in parameters.items():
+        parameter.copy_(weights[name])
 
 
 class Tally:

@@ -1,11 +1,14 @@
-"""What the launcher asks of a process: its rank, its device, its precision and its engine.
+"""What the launcher asks of a process: its rank, device, precision and engine, and when to stop.
 
 `accelerate launch` passes its configuration on in environment variables, which only this file reads.
 """
 
 import argparse
 import os
-from contextlib import suppress
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -16,6 +19,7 @@ from multicourse.config.settings import read_mapping
 from multicourse.console import warn
 from multicourse.errors import InputError
 
+STOP_SIGNALS = ("SIGTERM", "SIGINT", "SIGUSR1", "SIGHUP")  # by which a person or a scheduler asks a job to end
 # Open MPI's and Intel MPI's names for torchrun's variables.
 MPI_NAMES = {
     "RANK": ("OMPI_COMM_WORLD_RANK", "PMI_RANK"),
@@ -110,6 +114,21 @@ def adopt_mpi_ranks() -> None:
         for ours, theirs in MPI_NAMES.items():
             for name in os.environ.keys() & theirs:
                 os.environ.setdefault(ours, os.environ[name])
+
+
+@contextmanager
+def handling_stop_signals(handler: Callable[[int, object], None]) -> Iterator[None]:
+    """Only the main thread can catch them. In any other, this does nothing."""
+    names = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
+    numbers = [getattr(signal, name) for name in names if hasattr(signal, name)]
+    if "SIGHUP" in names and hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+        numbers.remove(signal.SIGHUP)  # under nohup, the user wants the run to outlive the terminal
+    before = {number: signal.signal(number, handler) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, earlier in before.items():
+            signal.signal(number, earlier)
 
 
 def _user_chose_no_mixed_precision() -> bool:

@@ -12,8 +12,8 @@ from typing import Any, Protocol
 
 from multicourse.console import duration, is_closed, progress_bar, warn
 from multicourse.errors import MulticourseError
-from multicourse.train.signals import handling_stop_signals
-from multicourse.train.snapshot import Snapshot
+from multicourse.train.engine import Snapshot
+from multicourse.train.launcher import handling_stop_signals
 from multicourse.train.stage import Metrics, finite_or_none
 from multicourse.train.stepper import Stepper
 

@@ -21,7 +21,7 @@ import torch
 from torch import Tensor
 
 from multicourse.console import warn
-from multicourse.train.signals import STOP_SIGNALS
+from multicourse.train.launcher import STOP_SIGNALS
 from multicourse.train.stage import with_tensors
 
 Made = TypeVar("Made")

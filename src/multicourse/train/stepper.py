@@ -1,23 +1,27 @@
-"""One optimiser step, from positions in the data order to new weights. The loop, dry runs and benchmarks share it."""
+"""One optimiser step, from positions in the data order to new weights. And the dry run, which times a few."""
 
 import time
 from collections.abc import Callable, Mapping
+from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from multicourse.config.training import TrainingSettings
+from multicourse.console import duration, say
 from multicourse.randomness import hashed
 from multicourse.train.cluster import Cluster
 from multicourse.train.compiling import explaining_compiler_errors
 from multicourse.train.engine import Engine, ReplicatedEngine
-from multicourse.train.hardware import keep_freed_memory, tensor_float_32, use_idle_cores
+from multicourse.train.hardware import keep_freed_memory, peak_memory, tensor_float_32, use_idle_cores
 from multicourse.train.layout import Layout
 from multicourse.train.optimizer import scheduled_rate
 from multicourse.train.stage import Metrics, Stage
 
 WARM_UP_STEPS = 2  # they allocate memory and pick kernels, so the speed leaves them out
+MOST_STEPS, ENOUGH_SECONDS = 20, 10  # of a dry run
+MOST_MICRO_BATCHES = 4  # a whole step of a cluster's recipe would take a laptop hours
 
 
 @dataclass(frozen=True)
@@ -92,3 +96,51 @@ def _create_engine(stage: Stage[Any], settings: TrainingSettings, cluster: Clust
     from multicourse.train.zero import ZeroEngine  # DeepSpeed is optional, and slow to import
 
     return ZeroEngine(stage, settings, cluster, layout)
+
+
+def dry_run(
+    stage: Stage[Any], settings: TrainingSettings, cluster: Cluster, layout: Layout, copies: int = 3
+) -> dict[str, Any]:
+    """Time a few real steps, and say what the whole run would cost.
+
+    A checkpoint has fp32 `copies` of each parameter: the weight, two moments, and perhaps the best weight.
+    """
+    shortened = layout.shortened(MOST_MICRO_BATCHES)
+    stepper = Stepper(stage, settings, cluster, shortened)
+    started, tokens = time.monotonic(), []
+    with closing(stepper.engine):
+        for step in range(1, MOST_STEPS + 1):
+            result = stepper.step(
+                step, progress=0, poll=lambda: {"enough": time.monotonic() - started > ENOUGH_SECONDS}
+            )
+            tokens.append(result.tokens)
+            if step > WARM_UP_STEPS and result.polled["enough"]:
+                break
+    tokens_per_step = sum(tokens) / len(tokens) * layout.batch_size / shortened.batch_size
+    speed = stepper.tokens_per_second or 0
+    seconds_per_step = tokens_per_step / speed
+    steps = max(round(60 * settings.train_minutes / seconds_per_step), 1) if settings.train_minutes else settings.steps
+    memory = int(cluster.largest([peak_memory(cluster.device) or 0])[0])
+    checkpoint = 4 * copies * stepper.engine.parameter_count
+    measured = f"Measured {speed:,.0f} tokens/s over {len(tokens) - WARM_UP_STEPS} steps"
+    if shortened != layout:
+        measured += f" of {shortened.micro_batches} micro-batches (whole steps are a little faster)"
+    if memory:
+        measured += f", with a peak of {memory / 1e9:.1f} GB of memory in a process"
+    say(
+        f"{measured}.\nExpect {duration(steps * seconds_per_step)} for {steps:,} steps and "
+        f"{steps * tokens_per_step:,.0f} tokens, "
+        f"and {checkpoint / 1e6:,.0f} MB for each checkpoint. Evaluating and saving come on top."
+    )
+    return {
+        "dry_run": True,
+        "steps": steps,
+        "tokens": round(steps * tokens_per_step),
+        "tokens_per_second": speed,
+        "expected_seconds": steps * seconds_per_step,
+        "peak_memory_bytes": memory or None,
+        "checkpoint_bytes": checkpoint,
+        "world_size": cluster.size,
+        "zero_stage": stepper.engine.zero_stage,
+        "precision": stepper.engine.precision,
+    }

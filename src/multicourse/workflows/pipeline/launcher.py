@@ -12,7 +12,7 @@ from tempfile import NamedTemporaryFile
 from typing import Any
 
 from multicourse.errors import InputError, MulticourseError
-from multicourse.train.signals import handling_stop_signals
+from multicourse.train.launcher import handling_stop_signals
 
 
 def launcher_words(launcher: str) -> list[str]:
