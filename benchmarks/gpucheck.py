@@ -57,7 +57,7 @@ def write_data(folder: Path) -> None:
         | {"answers": [{"text": town, "answer_start": text.index(town)}]}
         for number, text, _, town in rows
     ]
-    files = {
+    files: dict[str, list[Any]] = {
         "corpus": [{"text": " ".join(row[1] for row in rng.sample(rows, rng.randint(1, 6)))} for _ in range(400)],
         "towns": [{"text": text, "label": town} for _, text, _, town in rows[:240]],
         "new-towns": [{"text": text, "label": town} for _, text, _, town in rows[240:300]],

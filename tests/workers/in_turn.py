@@ -15,7 +15,7 @@ local_device()  # DeepSpeed must hear of the CPU before it is imported
 for target in (
     "multicourse.train.zero:ZeroEngine",
     "sklearn.metrics:f1_score",
-    *(own.work for own in COMMANDS.values()),
+    *(command.work for command in COMMANDS.values()),
 ):
     imported(target)
 gc.freeze()  # DeepSpeed collects garbage often, which would walk through every imported object

@@ -138,7 +138,10 @@ def _user_chose_no_mixed_precision() -> bool:
     from accelerate.commands.config.config_args import default_config_file
 
     file = Path(flags.config_file or default_config_file)
-    return file.is_file() and read_mapping(file).get("mixed_precision") in ("no", False)  # YAML reads a bare no so
+    return file.is_file() and read_mapping(file).get("mixed_precision") in (
+        "no",
+        False,
+    )  # unquoted, YAML makes it False
 
 
 def _launch_flags() -> argparse.Namespace:
