@@ -74,9 +74,10 @@ def test_stages_feed_each_other_and_only_changed_ones_are_redone(recipe, tmp_pat
 
     write_rows(tmp_path / "reviews.csv", reviews(33))
     assert states(recipe) == "kept kept kept kept kept done"
-    with stop_after(1) as steps:
-        assert states(recipe, ingredients="only=1,2,3", meta="steps=2") == "kept kept done done stopped to do"
-    assert steps == [1, 1]
+    for expected in ("kept kept done to do to do to do", "kept kept kept done stopped to do"):
+        with stop_after(1) as steps:
+            assert states(recipe, ingredients="only=1,2,3", meta="steps=2") == expected
+        assert steps == [1]
     runs = {own.name: own for own in read_runs([str(run)])}
     assert "elsewhere/finetune" not in runs
     assert [name.split("/")[-1] for name, own in runs.items() if own.is_branch] == ["re-mlm", "re-rtd", "re-slm"]

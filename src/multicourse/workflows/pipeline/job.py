@@ -84,7 +84,8 @@ class PipelineJob(Job[PipelineSettings]):
                     saved |= {"keys": {name: stage.key()}, "checksums": stage.checksums}
                 run.folder.write_record(saved)
                 states[name] = self._take(stage, run)
-            if states[name] == "stopped" or (states[name] == "done" and time.monotonic() > run.deadline.at):
+            is_time_up = states[name] == "done" and time.monotonic() > run.deadline.at
+            if states[name] == "stopped" or run.deadline.is_reached or is_time_up:
                 break
         summary = {"finished": set(states.values()) <= {"done", "kept"}, "stages": _listed(stages, states)}
         return summary | ({"report": str(out / PAGE)} if REPORT in self.settings.sections else {})
