@@ -41,6 +41,8 @@ def looks_like_conll(file: InputFile) -> bool:
     rows = _head_rows(file)
     if rows and any(SENTENCE_NAME.fullmatch(folded(name)) for name in rows[0]):
         return False
+    if 2 * sum(len(row[0]) > 1 and row[0].endswith((",", ";")) for row in rows) > len(rows):
+        return False  # a table with a space after each separator
     tagged = sum(1 < len(row) <= MOST_FIELDS and any(map(is_entity_tag, row[1:])) and " " not in row[0] for row in rows)
     is_tagged = tagged > 0 and tagged >= min(0.9 * len(rows), len(rows) - 1)
     return file.suffix in SUFFIXES or (is_tagged and any(map(_holds_tags, zip(*rows[1:] or rows, strict=False))))
@@ -178,5 +180,5 @@ class WordRows:
 
     def _joined(self, rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         columns = {name: [row.get(name) for row in rows] for name in rows[0] if name != self.sentence}
-        columns[self.word] = list(map(as_text, columns[self.word]))
+        columns[self.word] = [as_text(word).strip() for word in columns[self.word]]
         return {"id": rows[0].get(self.sentence), **columns} if self.sentence else columns

@@ -23,7 +23,7 @@ from multicourse.finetune.model.networks import (
 )
 from multicourse.finetune.model.settings import WindowSettings
 from multicourse.finetune.task.examples import Example, Prediction
-from multicourse.finetune.task.kind import KIND_NAMES, KindName, KindSpec, kind_spec, kind_specs
+from multicourse.finetune.task.kind import KindName, KindSpec, kind_spec, kind_specs
 from multicourse.finetune.task.labels import shown
 from multicourse.finetune.task.task import Task
 from multicourse.io.atomic import DamagedFileError, read_versioned_json, write_json
@@ -34,7 +34,6 @@ from multicourse.train.hardware import autocast, emulated_matmul, keep_freed_mem
 from multicourse.train.stage import moved
 
 FORMAT = 1
-KINDS = {name: kind_class(name) for name in KIND_NAMES}
 BATCH_TOKENS = {"cpu": 2048, "cuda": 32768}
 
 

@@ -53,6 +53,7 @@ def write_words(path, line, top="", between="\n"):
         ("a.csv", "sentence_id,words,labels\n", "{0},{2},{3}", ""),
         ("a.tsv", "sentence_id\twords\tlabels\n", "{0}\t{2}\t{3}", ""),
         ("a.csv", "Sentence #;Word;POS;Tag\n", "{4};{2};NN;{3}", ""),
+        ("a.csv", "sentence_id, words, labels\n", "{0}, {2}, {3}", ""),
         ("a.csv", "word,tag\n", "{2},{3}", "\n"),
         ("a.tsv", "", "{0}\t{2}\t{3}", ""),
         ("a.tsv", "# a source\t2020\n", "{1}\t{2}\t{3}\t-", "\n# another\n"),
