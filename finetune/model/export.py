@@ -13,7 +13,7 @@ from multicourse.finetune.kinds.base import Kind
 from multicourse.finetune.model.heads import Head, SavedHeads, form_of, read_trained_on
 from multicourse.finetune.model.networks import body_fingerprint, longest_input, rescale_output
 from multicourse.finetune.model.task_model import write_record
-from multicourse.finetune.task.leakage import NOTHING, TrainedOn
+from multicourse.finetune.task.leakage import TrainedOn
 from multicourse.finetune.task.task import Task
 from multicourse.io.atomic import new_folder
 from multicourse.models.loading import load_any_config, locate, quiet_transformers
@@ -89,7 +89,7 @@ def export_model(
     origin: SourceModel,
     summary: Mapping[str, Any],
     evaluation: Metrics,
-    trained_on: TrainedOn = NOTHING,
+    trained_on: TrainedOn,
 ) -> None:
     if task.spec.has_scale:
         rescale_output(network, kind.spread, kind.mean)
@@ -124,7 +124,7 @@ def export_model(
 
 
 def export_encoder(
-    path: Path, body: Any, heads: SavedHeads, origin: SourceModel, card: str, trained_on: TrainedOn = NOTHING
+    path: Path, body: Any, heads: SavedHeads, origin: SourceModel, card: str, trained_on: TrainedOn
 ) -> None:
     """A bare encoder, with its heads beside it."""
     body.config.id2label, body.config.label2id = {0: "LABEL_0", 1: "LABEL_1"}, {"LABEL_0": 0, "LABEL_1": 1}

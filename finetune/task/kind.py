@@ -17,7 +17,7 @@ from multicourse.finetune.task.examples import Example, Prediction
 from multicourse.finetune.task.findings import Findings
 from multicourse.io.cells import as_text, is_missing
 
-PACKAGE, SHARED_MODULES = "multicourse.finetune.kinds", ("base", "features", "sentences")
+PACKAGE, SHARED_MODULES = "multicourse.finetune.kinds", ("base", "features")
 # Listing the modules imports none of them, so `--help` stays quick.
 KIND_NAMES = tuple(
     module.name for module in pkgutil.iter_modules(import_module(PACKAGE).__path__) if module.name not in SHARED_MODULES
