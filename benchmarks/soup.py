@@ -55,8 +55,8 @@ def write_members(name: str, members: list[Path]) -> None:
 def largest_difference(first: Path, second: Path) -> float:
     from transformers import AutoModel
 
-    own, theirs = (AutoModel.from_pretrained(folder).state_dict() for folder in (first, second))
-    return max(float((own[name] - theirs[name]).abs().max()) for name in own)
+    ours, plain = (AutoModel.from_pretrained(folder).state_dict() for folder in (first, second))
+    return max(float((ours[name] - plain[name]).abs().max()) for name in ours)
 
 
 def measured(command: list[str | Path]) -> tuple[float, float]:
@@ -104,15 +104,15 @@ def main() -> None:
             for name, command in commands.items():
                 turns[name].append(measured(command))
                 print(name, turns[name][-1], file=sys.stderr)
-        for name in ["ours"] + ["mergekit"] * bool(options.mergekit):
+        for name in ["ours", "mergekit"] if options.mergekit else ["ours"]:
             difference = pool.submit(largest_difference, scratch / "out" / name, scratch / "out/plain").result()
             print(f"The largest difference between {name} and the plain mean is {difference:.1e}.")
 
     print("| | Seconds | Times ours: median (range) | Peak memory, MB |\n|---|---|---|---|")
-    for name, own in turns.items():
-        ratios = [theirs[0] / first[0] for theirs, first in zip(own, turns[OURS], strict=True)]
-        spread = f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})" * (name != OURS)
-        seconds, memory = map(statistics.median, zip(*own, strict=True))
+    for name, rounds in turns.items():
+        ratios = [other[0] / first[0] for other, first in zip(rounds, turns[OURS], strict=True)]
+        spread = f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})" if name != OURS else ""
+        seconds, memory = map(statistics.median, zip(*rounds, strict=True))
         print(f"| {name} | {seconds:.1f} | {spread} | {memory:,.0f} |")
 
 

@@ -19,7 +19,7 @@ from transformers import (
 
 from multicourse import InputError, MulticourseError
 from multicourse.cli import main
-from multicourse.finetune.model.heads import SavedHeads
+from multicourse.finetune.model.heads import SavedHeads, read_trained_on
 from multicourse.soup.search import in_proportion
 from multicourse.soup.tensors import TensorMerger, TensorReader
 from tests.finetune.toys import VOCABULARY, write_encoder
@@ -311,7 +311,8 @@ def test_a_soup_remembers_the_classes_that_any_member_has_seen(tmp_path):
     for encoder_only in (False, True):
         soup(*members, encoder_only=encoder_only, out=tmp_path / "soup", overwrite=True)
         saved = SavedHeads.read(str(tmp_path / "soup"))
-        assert (saved.seen_classes, saved.adaptation is None) == (["x", "y", "z"], encoder_only)
+        assert (saved.adaptation is None, saved.seen_classes) == (encoder_only, [] if encoder_only else ["x", "y", "z"])
+        assert read_trained_on(str(tmp_path / "soup")).classes == {"x", "y", "z"}
 
 
 def test_only_a_soups_own_files_are_ever_replaced(pair, tmp_path):

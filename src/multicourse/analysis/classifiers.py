@@ -55,7 +55,7 @@ def _fit_by_lbfgs(vectors: np.ndarray, labels: np.ndarray) -> Iterator[tuple[flo
 def _fit_by_adam(train: Any, validation: Any, hidden: tuple[int, ...], seed: int) -> Iterator[tuple[float, Any]]:
     """For each penalty, the model of its best epoch."""
     batch, classes = min(BATCH, len(train[1])), np.unique(train[1])
-    passes = math.ceil(FEWEST_STEPS * batch / len(train[1]))  # a small set's epoch changes too little to judge
+    passes = math.ceil(FEWEST_STEPS * batch / len(train[1]))  # a small set's epoch changes too little to stop on
     for penalty in PENALTIES[1:]:
         rng = np.random.RandomState(seed % 2**32)
         model = MLPClassifier(hidden, alpha=penalty * batch, batch_size=batch, random_state=rng)

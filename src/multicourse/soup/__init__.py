@@ -1,1 +1,1 @@
-"""Merging models into a soup. It knows their files, and gets its scores from a `Judge`."""
+"""Merging models into a soup, and choosing its weights by score."""

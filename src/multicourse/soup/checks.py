@@ -110,7 +110,7 @@ def require_common_start(members: Sequence[Member], correlations: Sequence[float
         raise InputError(
             f"{members[0].name} and {members[correlations.index(lowest)].name} share no starting point, or have moved "
             f"too far from it: their weights correlate at {lowest:.2f}, so their mean would not work. Merge models "
-            "that were trained from one pretrained model, or combine their predictions with `multicourse vote`."
+            "that were trained from one pretrained model."
         )
 
 
@@ -125,7 +125,7 @@ def require_related_heads(members: Sequence[Member], correlations: Sequence[floa
         raise InputError(
             f"The heads of {members[0].name} and {members[correlations.index(lowest)].name} started from different "
             f"random weights (they correlate at {lowest:.2f}), so their mean would give wrong outputs. Fine-tune the "
-            f"members with the same --head-seed, or combine their predictions with `multicourse vote`. {WITHOUT_HEADS}"
+            f"members with the same --head-seed. {WITHOUT_HEADS}"
         )
 
 

@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from safetensors.torch import save_file
 
 from multicourse.console import say, warn
 from multicourse.errors import InputError, first_line
@@ -26,7 +25,7 @@ from multicourse.models.loading import (
     quiet_transformers,
 )
 from multicourse.soup import checks
-from multicourse.soup.members import GENERATOR, RECORD_FORMAT, Heads, Member, Model
+from multicourse.soup.members import GENERATOR, Heads, Member, Model
 from multicourse.soup.scorers.base import Gradients
 from multicourse.soup.tensors import WEIGHTS, ParameterLayout, TensorMerger, TensorReader
 
@@ -74,7 +73,10 @@ class ModelMerger:
         tasks = [(member.task, weight) for member, weight in zip(self.members, weights, strict=True) if member.task]
         if tasks and not self.body_only:
             write_json(folder / TASK_RECORD, _merged_task(tasks))
-        self._write_task_heads(folder, weights)
+        if self.task_heads:
+            self.task_heads.write(folder / TASK_HEADS_WEIGHTS, weights, torch.float32)
+            records = [member.task_heads.record for member in self.members if member.task_heads]
+            write_json(folder / TASK_HEADS_RECORD, _merged_heads(records, weights))
         if self.trained_on != NOTHING:
             self.trained_on.write(folder)
 
@@ -146,22 +148,6 @@ class ModelMerger:
             config.save_pretrained(folder)
             self.tokenizer.save_pretrained(folder)
 
-    def _write_task_heads(self, folder: Path, weights: Sequence[float]) -> None:
-        """The classes that any member has seen are recorded even if the heads are left out."""
-        records = [member.task_heads.record for member in self.members if member.task_heads]
-        seen = list(dict.fromkeys(name for record in records for name in record.get("seen_classes", [])))
-        if self.task_heads:
-            self.task_heads.write(folder / TASK_HEADS_WEIGHTS, weights, torch.float32)
-            pairs = list(zip(records, weights, strict=True))
-            heads = {
-                name: _merged_task([(record["heads"][name], weight) for record, weight in pairs])
-                for name in records[0]["heads"]
-            }
-            write_json(folder / TASK_HEADS_RECORD, records[0] | {"heads": heads, "seen_classes": seen})
-        elif seen:
-            save_file({}, folder / TASK_HEADS_WEIGHTS)
-            write_json(folder / TASK_HEADS_RECORD, {"format": RECORD_FORMAT, "heads": {}, "seen_classes": seen})
-
 
 def _model_merger(models: Sequence[Model], *, body_only: bool) -> TensorMerger:
     layouts: dict[tuple[str, ...], ParameterLayout] = {}
@@ -183,6 +169,15 @@ def _purpose(heads: Heads) -> tuple[Record, Record | None]:
         for name, head in heads.record["heads"].items()
     }
     return by_task, heads.record.get("episodes")
+
+
+def _merged_heads(records: Sequence[Record], weights: Sequence[float]) -> Record:
+    heads = {
+        name: _merged_task([(record["heads"][name], weight) for record, weight in zip(records, weights, strict=True)])
+        for name in records[0]["heads"]
+    }
+    seen = dict.fromkeys(name for record in records for name in record["seen_classes"])
+    return records[0] | {"heads": heads, "seen_classes": list(seen)}
 
 
 def _merged_task(tasks: Sequence[tuple[Record, float]]) -> Record:
