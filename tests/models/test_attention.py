@@ -58,7 +58,7 @@ def scope_of(documents, dtype=torch.float32, window=None):
 
 @pytest.mark.parametrize("kernel", [MaskedAttention, FlashAttention, pytest.param(NativeAttention, marks=needs_gcc)])
 @settings(max_examples=25)
-@given(text=clean_rows(), window=st.none() | st.integers(0, 40), rotary=st.booleans())
+@given(text=clean_rows(), window=st.none() | st.integers(0, 40) | st.just(2**32 + 1), rotary=st.booleans())
 def test_each_kernel_equals_attention_over_one_document_at_a_time(kernel, text, window, rotary):
     torch.manual_seed(0)
     rows, length = text.documents.shape

@@ -18,7 +18,8 @@ from multicourse.train.compiling import compiled
 
 FEW_KEYS = 64  # up to here, attention on a CPU is bound by its element-wise work and not by its arithmetic
 CHECKED_DOCUMENTS = ((1, 3, 70, 246), (200, 120))  # rows of several tiles
-CHECKED_WINDOW, CHECKED_RATE = 64, 0.25  # the widest window that those documents outgrow
+CHECKED_WINDOW = 64  # at most, so that those documents outgrow it
+CHECKED_RATE = 0.25
 
 
 class Scope(NamedTuple):
@@ -55,7 +56,8 @@ class PackedAttention(ABC):
     title: ClassVar[str]
 
     def __init__(self, scope: Scope) -> None:
-        self.head_width, self.window = scope.head_width, scope.window
+        is_local = scope.window is not None and scope.window < scope.documents.shape[1]
+        self.head_width, self.window = scope.head_width, scope.window if is_local else None
 
     @abstractmethod
     def __call__(self, qkv: Tensor, rotation: Rotation | None, rate: float) -> Tensor:
@@ -77,9 +79,9 @@ class PlainAttention(PackedAttention):
     def __init__(self, scope: Scope) -> None:
         super().__init__(scope)
         allowed = same_document(scope.documents)
-        if scope.window is not None:
+        if self.window is not None:
             places = torch.arange(allowed.shape[1], device=allowed.device)
-            allowed &= (places[:, None] - places).abs() <= scope.window
+            allowed &= (places[:, None] - places).abs() <= self.window
         self.mask, self.bias = additive_mask(allowed[:, None], scope.dtype), scope.bias
         if self.bias is not None:
             self.mask = self.mask + self.bias.detach()

@@ -19,7 +19,7 @@ from multicourse.models.dropout import is_eager_cpu
 SOURCE = Path(__file__).with_suffix(".c")
 FLAGS = "-O2", "-fpeel-loops", "-mavx2", "-mfma", "-fno-math-errno", "-fopenmp", "-shared", "-fPIC"
 TILE = 16  # attention and the gated GELU take widths that are multiples of this
-NARROWEST = 192
+NARROWEST = 192  # columns. Toy models do not repay the second that the build takes
 DTYPES = torch.float32, torch.bfloat16
 CPU = torch.device("cpu")
 
@@ -40,7 +40,7 @@ def library() -> ctypes.CDLL | None:
 
 
 def serves(values: Tensor) -> bool:
-    """Whether the kernels that work along the last dimension take this tensor. Narrow ones do not repay the build."""
+    """Whether the kernels that work along the last dimension take this tensor."""
     is_wide = is_eager_cpu(values) and values.shape[-1] >= NARROWEST
     return is_wide and values.dtype in DTYPES and library() is not None and _row_kernels_work(values.dtype)
 
@@ -69,7 +69,10 @@ def scaled_exponentials(logits: Tensor, peaks: Tensor, factors: Tensor) -> Tenso
 def attention(
     qkv: Tensor, rotation: tuple[Tensor, Tensor] | None, boundaries: Tensor, window: int, width: int, rate: float
 ) -> Tensor:
-    """The arguments are those of attention.py. No span may cross the end of a row."""
+    """`qkv` [rows, length, 3 x heads x width] -> [rows, length, heads x width]. No span may cross the end of a row.
+
+    attention.py makes `rotation` and `boundaries`.
+    """
     cos, sin = (table.to(qkv.dtype).contiguous() for table in rotation) if rotation else (None, None)
     seed = int(torch.randint(1 << 32, ())) if rate else 0
     return _Attention.apply(qkv.contiguous(), cos, sin, boundaries, window, width, seed, float(rate))
