@@ -14,6 +14,7 @@ from typing import Any
 import psutil
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
 from multicourse.errors import InputError, MulticourseError
 from multicourse.train import launcher
@@ -144,6 +145,23 @@ class _WidenedProducts(TorchDispatchMode):
         if func in self.PRODUCTS and args[0].element_size() == 2:
             return func(*(matrix.float() for matrix in args), **(kwargs or {})).to(args[0].dtype)
         return func(*args, **(kwargs or {}))
+
+
+class WidenedSums(TorchDispatchMode):
+    """For a backward pass on a CPU with half-precision weights, whose gradients these operators sum in that precision.
+
+    In bf16, a sum of ones stalls at 256, however many tokens there are. A GPU's kernels sum in fp32.
+    """
+
+    SUMS = (torch.ops.aten.native_layer_norm_backward.default, torch.ops.aten.embedding_dense_backward.default)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func not in self.SUMS or args[0].element_size() != 2:
+            return func(*args, **(kwargs or {}))
+        widened = tree_map_only(
+            torch.Tensor, lambda tensor: tensor.float() if tensor.is_floating_point() else tensor, args
+        )
+        return tree_map_only(torch.Tensor, lambda result: result.to(args[0].dtype), func(*widened, **(kwargs or {})))
 
 
 def keep_freed_memory() -> None:

@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 from typing import Any
 
@@ -20,6 +20,7 @@ from multicourse.config.training import TrainingSettings
 from multicourse.errors import InputError
 from multicourse.train.cluster import TIMEOUT, Cluster
 from multicourse.train.engine import FIRST_LOSS_SCALE_POWER, Engine
+from multicourse.train.hardware import WidenedSums
 from multicourse.train.layout import Layout
 from multicourse.train.stage import Stage
 
@@ -72,7 +73,8 @@ class ZeroEngine(Engine):
         yield
 
     def _backward(self, loss: Tensor) -> None:
-        self._deepspeed.backward(loss, scale_wrt_gas=False)  # the loss already has the whole batch's denominator
+        with WidenedSums() if self.cluster.device.type == "cpu" and self.precision != "fp32" else nullcontext():
+            self._deepspeed.backward(loss, scale_wrt_gas=False)  # the loss already has the whole batch's denominator
 
     def _clip_and_step(self) -> Tensor:
         self._deepspeed.step()  # waits for the device, to look for an overflow
