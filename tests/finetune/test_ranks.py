@@ -87,7 +87,7 @@ def test_multitask_on_two_ranks_equals_one(encoder, tmp_path, capsys, stage):
 @pytest.mark.parametrize("deepspeed", [None, "zero2"])
 def test_meta_on_two_ranks_equals_one(encoder, tmp_path, capsys, deepspeed):
     files = write_tasks(tmp_path, 9, ranking=None, tagging=None, nli=pairs)
-    options = flags(config="stabilised", model=encoder, steps=4, tasks_per_step=2, inner_steps=2, inner_lr=0.1)
+    options = flags(config="stabilised", model=encoder, steps=4, tasks_per_step=3, inner_steps=2, inner_lr=0.1)
     as_on_one_rank(tmp_path, capsys, ["meta", *options, "--tasks", *map(str, files), "--eval-every", "4"], deepspeed)
 
 

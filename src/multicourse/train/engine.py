@@ -89,6 +89,7 @@ class Engine(ABC):
         self._loss_weights = torch.tensor(list(stage.loss_weights.values()), dtype=torch.float64).to(cluster.device)
         self._objective = _Objective(stage)
         self._wrapped: nn.Module = self._objective
+        self._is_training: bool | None = None
 
     def accumulate(self, batches: Sequence[Batch], *, measure: bool = False, padding: Sequence[Batch] = ()) -> Tally:
         """Leave the gradient of the whole batch's loss in place, ready for `update`.
@@ -100,7 +101,7 @@ class Engine(ABC):
         # Ranks average their gradients, which the factor of their number turns back into a sum.
         factors = (self._loss_weights * self.cluster.size / counts).float()
         tally = Tally(self.stage, self.cluster)
-        self._wrapped.train()
+        self._set_mode(training=True)
         with emulated_matmul(self.precision, self.cluster.device):
             for number, batch in enumerate([*batches, *padding], 1):
                 is_padding = number > len(batches)
@@ -125,7 +126,7 @@ class Engine(ABC):
     def evaluate(self, batches: Iterable[Batch]) -> Metrics:
         """All ranks call this together."""
         tally = Tally(self.stage, self.cluster)
-        self._wrapped.eval()
+        self._set_mode(training=False)
         with emulated_matmul(self.precision, self.cluster.device):
             for batch in batches:
                 self._forward(batch, self._loss_weights, measure=True)
@@ -165,6 +166,11 @@ class Engine(ABC):
     def close(self) -> None:
         """All ranks call this when the run is over, so that its memory can be freed. Collect the weights first."""
         return
+
+    def _set_mode(self, *, training: bool) -> None:
+        if training != self._is_training:  # switching walks through every module, which a small step would notice
+            self._wrapped.train(training)
+            self._is_training = training
 
     def _forward(self, batch: Batch, factors: Tensor, measure: bool) -> Tensor:
         with self._autocast():

@@ -1,6 +1,7 @@
 """The order of training examples, as a function of the position in the run. Resuming skips nothing."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 from multicourse.randomness import hashed, shuffled
 
 MIN_ROUND = 10_000  # places, so that tiny sources still get their weights to 0.01%
+BLOCK = 1024  # positions that are shuffled at once, which costs little more than a few
 
 
 class Example(NamedTuple):
@@ -21,6 +23,7 @@ class DataOrder:
 
     def __init__(self, sizes: Sequence[int], weights: Sequence[float] | None, seed: int) -> None:
         self._sizes, self._seed = list(sizes), seed
+        self._block = lru_cache(2)(self._shuffled_block)
         # The run is a series of rounds, in each of which a source has a fixed number of places.
         self._quotas = np.array(sizes)
         if weights is not None:
@@ -28,7 +31,10 @@ class DataOrder:
             self._quotas = np.ceil(shares * max(sum(sizes), MIN_ROUND)).astype(np.int64)
 
     def examples(self, positions: range) -> list[Example]:
-        sources, draws = self._draws(np.array(positions))
+        return [self._block(position // BLOCK)[position % BLOCK] for position in positions]
+
+    def _shuffled_block(self, number: int) -> list[Example]:
+        sources, draws = self._draws(np.arange(number * BLOCK, (number + 1) * BLOCK))
         rows, epochs = np.empty_like(draws), np.empty_like(draws)
         for source in np.unique(sources):
             here, size = sources == source, self._sizes[source]

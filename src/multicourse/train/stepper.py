@@ -56,7 +56,10 @@ class Stepper:
         """`poll` is called when the step's work is queued. Its numbers share the step's one wait for the device."""
         started, cluster, layout = time.perf_counter(), self.cluster, self.layout
         # Seeding dropout by the step leaves no random state to save.
-        torch.manual_seed(int(hashed(self.settings.seed, "dropout", step, cluster.rank)[0]))
+        seed = int(hashed(self.settings.seed, "dropout", step, cluster.rank)[0])
+        torch.default_generator.manual_seed(seed)  # torch.manual_seed would take milliseconds over absent devices
+        if cluster.device.type == "cuda":
+            torch.cuda.default_generators[cluster.device.index].manual_seed(seed)
         parts = layout.positions(step, cluster.rank)
         batches = self.stage.batches(parts, progress) if parts else []
         first = (step - 1) * layout.batch_size
