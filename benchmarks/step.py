@@ -133,8 +133,8 @@ def print_our_details(ours: Turns) -> None:
         f"Useful arithmetic: {median(ours, 'operations_per_second') / 1e9:,.0f} GFLOPS, which is "
         f"{spread(shares, '.0%')} of the {median(ours, 'matmul_rate') / 1e9:,.0f} of one large matrix multiplication.\n"
         f"From start to end, the command took {median(ours, 'command_seconds'):.1f} s, at "
-        f"{median(ours, 'command_tokens_per_second'):,.0f} tokens a second. Of that, {median(ours, 'fixed_seconds'):.1f} s "
-        "went on starting, warming up, evaluating, saving and exporting, which the baselines leave out.\n"
+        f"{median(ours, 'command_tokens_per_second'):,.0f} tokens a second. Starting, warming up, evaluating, saving "
+        f"and exporting, which the baselines leave out, were {median(ours, 'fixed_seconds'):.1f} s of that.\n"
     )
     if profile := ours[-1]["profile"]:
         print_table(["Operation", "Of a step"], ([entry["name"], f"{entry['share']:.1%}"] for entry in profile))
