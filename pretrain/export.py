@@ -14,6 +14,7 @@ from multicourse.console import say
 from multicourse.courses.sequences import Sequences
 from multicourse.errors import InputError, MulticourseError, first_line
 from multicourse.io.atomic import new_folder
+from multicourse.io.ledger import is_scratch, recording
 from multicourse.models.loading import load_model, quiet_transformers
 from multicourse.models.packed import longest_input
 from multicourse.models.tokenization import load_tokenizer, tokenizer_fingerprint
@@ -21,7 +22,7 @@ from multicourse.pretrain.model.blueprint import Blueprint
 from multicourse.pretrain.model.heads import DetectionHeads
 from multicourse.pretrain.model.networks import Networks
 from multicourse.pretrain.settings import ExportSettings
-from multicourse.runs.folder import RunFolder, checkpoint_at, is_run, stage_of
+from multicourse.runs.folder import RunFolder, checkpoint_at, is_run, open_ledger, stage_of, written_files
 from multicourse.train.engine import load_weights
 from multicourse.train.hardware import local_device
 
@@ -35,14 +36,26 @@ def export_checkpoint(settings: ExportSettings) -> dict[str, Any]:
     run, step = folder.path, folder.sound_step(asked)
 
     out = Path(settings.out).expanduser() if settings.out else run / "exports" / f"step-{step}"
-    if out.is_file() or is_run(out):
-        raise InputError(f"--out {out} is a file or a run. Choose a folder of its own.")
-    for taken in (out / part for part in PARTS if (out / part).exists()):
-        if not (settings.overwrite and (taken / "config.json").is_file()):
-            raise InputError(f"{taken} exists. Choose another --out or, if it is an export, pass --overwrite.")
-    export_models(run, step, out)
+    _require_writable(out, settings.overwrite)
+    out.mkdir(parents=True, exist_ok=True)
+    open_ledger(out)
+    with recording(out):
+        export_models(run, step, out)
     say(f"Exported step {step} to {out}")
     return {"step": step, "out": str(out)}
+
+
+def _require_writable(out: Path, overwrite: bool) -> None:
+    if out.is_file() or is_run(out):
+        raise InputError(f"--out {out} is a file or a run. Choose a folder of its own.")
+    ours = {file.relative_to(out).parts[0] for file in written_files(out) if not is_scratch(file)}
+    if not ours.issubset(PARTS):
+        raise InputError(f"--out {out} holds the result of another command. Choose a folder of its own.")
+    for part in (part for part in PARTS if (out / part).exists()):
+        if part not in ours:
+            raise InputError(f"{out / part} exists, and is not an export of ours. Choose another --out.")
+        if not overwrite:
+            raise InputError(f"{out / part} exists. Choose another --out, or pass --overwrite.")
 
 
 def pretraining_run(location: str, step: int | None) -> tuple[RunFolder, int | None]:

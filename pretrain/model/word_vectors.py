@@ -1,4 +1,4 @@
-"""Word vectors from which tokens stand near which: pointwise mutual information, factorised (Levy and Goldberg 2014).
+"""Word vectors from which tokens occur together: pointwise mutual information, factorised (Levy and Goldberg 2014).
 
 Counting reads in seconds what a short run never gets to, so its embeddings need not start as noise.
 """
@@ -16,12 +16,12 @@ MOST_WORDS, MOST_CONTEXTS, FEWEST_OCCURRENCES = 1 << 14, 1 << 12, 5
 REACH = 4  # tokens on each side
 SMOOTHING = 0.75  # of the contexts' counts, or the rarest would say the most
 ROUNDS = 4  # of subspace iteration
-COUNTED_SHARE = 0.7  # of an embedding's variance. The rest stays random, which keeps like words apart
+COUNTED_SHARE = 0.7  # of an embedding's variance. The rest stays random, which keeps similar words apart
 
 
 @torch.no_grad()
 def start_at_word_vectors(tables: Sequence[Tensor], sources: Sequence[Source], token_counts: np.ndarray) -> None:
-    """Blend the vectors into random tables [vocabulary, width], at their own spread. Rare tokens stay as they are."""
+    """Blend the vectors into random tables [vocabulary, width], at the tables' scale. Rare tokens stay as they are."""
     words = np.argsort(-token_counts, kind="stable")[: min((token_counts >= FEWEST_OCCURRENCES).sum(), MOST_WORDS)]
     if not len(words):
         return
@@ -61,7 +61,7 @@ def associations(counts: Tensor) -> Tensor:
 def leading_directions(matrix: Tensor, width: int) -> Tensor:
     """[rows, width]: about the span of the first left singular vectors, in a random basis.
 
-    An SVD's own basis turns with rounding, so a run would depend on its number of threads.
+    An SVD's basis changes with rounding, so a run would depend on its number of threads.
     """
     directions = _whitened(matrix @ torch.randn(matrix.shape[1], width))
     for _ in range(ROUNDS):

@@ -74,7 +74,7 @@ def test_what_needs_detection_says_so_of_the_baseline(corpus, masked_run, tmp_pa
     with pytest.raises(InputError, match="its own generator"):
         pretrain_encoder(small(corpus, courses="mlm", generator=masked_run, out=tmp_path / "run"))
     write_report(ReportSettings(runs=[masked_run], out=tmp_path / "page.html"))
-    assert "The held-out loss at masks is" in (tmp_path / "page.html").read_text()
+    assert "fills masks no better than token frequencies" in (tmp_path / "page.html").read_text()
 
 
 def test_a_run_with_clm_exports_branches_and_reports(corpus, tmp_path):
