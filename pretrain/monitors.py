@@ -18,12 +18,12 @@ from multicourse.train.stage import Metrics
 # Scores come from a histogram of the logits, which adds up over micro-batches and ranks.
 BINS, LOGIT_RANGE = 8192, 16.0  # a bin is 0.004 of a logit wide, and zero is an edge
 
-CHANCE, LEARNED = 0.53, 0.6  # AUC
+GUESSING, CHANCE, LEARNED = 0.51, 0.53, 0.6  # AUC. A weak run that still learns can stay near 0.54
 WINDOW = 10  # logged steps, over which a noisy figure is averaged
 FLAT_STD, FLAT_SHARE = 0.03, 0.1  # logits are flat below this standard deviation, and below this share of its peak
 SMALLEST_PEAK = 0.01  # under this, the histogram is too coarse to show a fall
 FLAT_PROGRESS, FEWEST_FLAT, MOST_FLAT = 0.1, 3, 50  # how long they must stay flat: a share of the run, in logged steps
-LATE_PROGRESS, LATE_STEP = 0.5, 1000  # a run that is past both should have left chance
+LATE_PROGRESS, LATE_STEP = 0.5, 1000  # a run that is past both should do better than guessing
 
 SCORE, BASELINE = "matching/encoder", "matching/random_vectors"
 MOST_SEQUENCES, FEWEST_SEQUENCES = 512, 32  # to match
@@ -86,7 +86,7 @@ class CollapseWatch:
         flat = len(self._flat_since)
         stays_flat = flat >= MOST_FLAT or (flat >= FEWEST_FLAT and progress - self._flat_since[0] >= FLAT_PROGRESS)
         is_late = progress > LATE_PROGRESS and (line.get("step") or 0) >= LATE_STEP and len(self._aucs) == WINDOW
-        if not (self._aucs and (stays_flat or is_late) and fmean(self._aucs) < CHANCE):
+        if not (self._aucs and (stays_flat or is_late) and fmean(self._aucs) < (CHANCE if stays_flat else GUESSING)):
             return None
         return (
             f"The discriminator has collapsed: {'it gives all tokens the same score' if stays_flat else 'it guesses'}, "

@@ -123,6 +123,7 @@ def test_the_histogram_gives_the_logits_standard_deviation():
         pytest.param([(5, 0.7, 1), (20, 0.51, 0.2), (15, 0.6, 0.5)], 400, False, id="a generator that catches up"),
         pytest.param([(20, 0.5, 1), (2, 0.5, 0), (18, 0.7, 1)], 400, False, id="a spike"),
         pytest.param([(40, 0.5, 0)], 40, False, id="a model too narrow for the histogram"),
+        pytest.param([(40, 0.525, 0.2)], 1500, False, id="a weak run"),
         pytest.param([(20, 0.7, 1), (20, 0.5, 0.01)], 400, True, id="a fall"),
         pytest.param([(1, 0.5, 0.02), (4, 0.5, 0)], 40, True, id="a fall in the first steps"),
         pytest.param([(40, 0.5, 0.1)], 10**4, True, id="a long run that never leaves chance"),
