@@ -311,7 +311,10 @@ def test_a_soup_remembers_the_classes_that_any_member_has_seen(tmp_path):
     for encoder_only in (False, True):
         soup(*members, encoder_only=encoder_only, out=tmp_path / "soup", overwrite=True)
         saved = SavedHeads.read(str(tmp_path / "soup"))
-        assert (saved.adaptation is None, saved.seen_classes) == (encoder_only, [] if encoder_only else ["x", "y", "z"])
+        assert (saved.adaptation is None, [*saved.seen_classes]) == (
+            encoder_only,
+            [] if encoder_only else ["x", "y", "z"],
+        )
         assert read_trained_on(str(tmp_path / "soup")).classes == {"x", "y", "z"}
 
 

@@ -16,9 +16,6 @@ from safetensors import SafetensorError
 
 from multicourse.console import say
 from multicourse.errors import InputError, MulticourseError, first_line
-from multicourse.finetune.data.settings import ReadingSettings
-from multicourse.finetune.predict.settings import EvaluateSettings
-from multicourse.finetune.settings import FinetuneSettings
 from multicourse.io.atomic import checksum, new_file, write_json, write_text
 from multicourse.io.hub import FILE_ENDING
 from multicourse.io.ledger import PARTIAL_SUFFIX, files_below, recording
@@ -46,9 +43,6 @@ from multicourse.train.hardware import DTYPES, choose_precision, local_device
 SCRATCH, TRIALS = f".scratch{PARTIAL_SUFFIX}", "trials.json"
 # The options that may be paths. A soup gets shared, so it records only a digest of their content.
 PLACES = {"models", "out", "overwrite", "corpus", "task", "data", "train"}
-TASK_OPTIONS = {*ReadingSettings.model_fields, "task", "data", "seed", "precision"}
-CORPUS_OPTIONS = {"corpus", "text_field", "encoding", "skip_bad_lines"}
-NOT_FOR_FINETUNE = {"model", "task", "data", "train", "dev", "test", "out", "seeds", "max_minutes", "dry_run"}
 
 
 def make_soup(settings: SoupSettings) -> dict[str, Any]:
@@ -73,8 +67,10 @@ class SoupJob(Job[SoupSettings]):
         for file in filter(None, [*settings.train, settings.data]):
             if FILE_ENDING.search(file) and not Path(file).expanduser().exists():
                 raise InputError(f"{file}: no such file.")
-        if settings.train or settings.finetune:
-            _finetuning_settings(settings, Path("soup"))
+        if settings.names_a_task:
+            from multicourse.soup.scorers.task import check_task_data
+
+            check_task_data(settings)
 
     def plan(self, saved: RunFolder | None) -> Plan:
         settings = self.settings
@@ -154,40 +150,17 @@ def _content(location: str) -> list[str]:
     return [checksum(file) for file in files if file.is_file() and not file.name.startswith(".")] or [location]
 
 
-def _finetuning_settings(settings: SoupSettings, model: Path) -> FinetuneSettings:
-    """How a member without a head is trained before it is scored."""
-    options = {name.replace("-", "_"): value for name, value in settings.finetune.items()}
-    if fixed := sorted(options.keys() & NOT_FOR_FINETUNE):
-        raise InputError(f"--finetune cannot set {fixed[0]}.")
-    shared = settings.model_dump(include=TASK_OPTIONS) | {"model": model}
-    shared |= {"task": [settings.task] if settings.task else [], "train": settings.train, "metric": settings.metric}
-    if settings.data and Path(settings.data).expanduser().is_file():
-        shared |= {"data": None, "dev" if settings.train else "train": settings.data}
-    finetuning = FinetuneSettings.load(**shared | options)
-    if len(finetuning.lr) > 1 or len(finetuning.epochs) > 1:
-        raise InputError("--finetune takes one learning rate and one number of epochs.")
-    return finetuning
-
-
 def _make_scorer(settings: SoupSettings, merger: ModelMerger, uniform: Path) -> Scorer:
     """The uniform soup is written first, and shows the scorer what kind of model the trials will be."""
     merger.write(uniform, in_proportion([1] * len(merger.members)), DTYPES["fp32"])
     try:
         if settings.names_a_task:
-            return _task_scorer(settings, uniform)
+            from multicourse.soup.scorers.task import task_scorer
+
+            return task_scorer(settings, uniform)
         return _corpus_scorer(settings, uniform, merger.members[0])
     except InputError as error:  # the user has never heard of that folder
         raise InputError(str(error).replace(str(uniform), "Each member")) from error
-
-
-def _task_scorer(settings: SoupSettings, uniform: Path) -> Scorer:
-    from multicourse.soup.scorers.task import FinetuningScorer, TaskScorer, can_predict
-
-    if can_predict(uniform) and not (settings.train or settings.finetune):
-        options = settings.model_dump(include=TASK_OPTIONS)
-        evaluation = EvaluateSettings(**options, model=str(uniform), sample=settings.sample)
-        return TaskScorer(evaluation, settings.metric, settings.report_share)
-    return FinetuningScorer(_finetuning_settings(settings, uniform), settings.sample, settings.report_share)
 
 
 def _corpus_scorer(settings: SoupSettings, uniform: Path, first: Member) -> Scorer:
@@ -199,9 +172,7 @@ def _corpus_scorer(settings: SoupSettings, uniform: Path, first: Member) -> Scor
         raise InputError(
             f"This soup needs scores. Give --data with a labelled file, a --task, or a --corpus{or_weights}."
         )
-    text = settings.model_dump(include=CORPUS_OPTIONS, exclude_defaults=True)
-    options = settings.model_dump(include={"metric", "sample", "precision", "unseen", "report_share"})
-    return corpus_scorer(uniform, run, text, **options)
+    return corpus_scorer(settings, uniform, run)
 
 
 def recipe_options(settings: SoupSettings) -> dict[str, Any]:

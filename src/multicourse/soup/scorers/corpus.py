@@ -6,7 +6,7 @@ the uniform soup's generator, and every model gets that same test.
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
@@ -29,11 +29,20 @@ from multicourse.pretrain.step import course_losses
 from multicourse.pretrain.tools.branch import corpus_of_run
 from multicourse.runs.folder import CONFIG, RunFolder
 from multicourse.soup.scorers.base import Gradients, Scorer, Split, gradients_of
+from multicourse.soup.settings import SoupSettings
 from multicourse.train.hardware import autocast, emulated_matmul, keep_freed_memory
 from multicourse.train.layout import MICRO_BATCH_TOKENS
 from multicourse.train.stage import moved
 
 USUAL_SAMPLE, USUAL_LENGTH = 1024, 128
+# In place of a run's settings that say how it started and trained.
+ONLY_SCORING: dict[str, Any] = {
+    "generator": None,
+    "generator_layers": None,
+    "freeze_generator": False,
+    "tokenizer": None,
+    "sharing": "none",
+} | {"auxiliary_losses": [], "skip_losses": [], "loss_weights": {}, "discriminator_weight": 1, "corpus_weights": []}
 
 Parts = dict[str, nn.Module]  # under the names that `Gradients` has
 
@@ -182,18 +191,8 @@ class CorpusScorer(Scorer):
             return self._objective.run(parts, batch)
 
 
-def corpus_scorer(
-    uniform: Path,
-    run: RunFolder | None,
-    text: Mapping[str, Any],
-    *,
-    report_share: float,
-    metric: str | None,
-    sample: int | None,
-    precision: str,
-    unseen: bool,
-) -> Scorer:
-    """A member's `run` gives the length, the rates and the corpus, unless the user's `text` options name another."""
+def corpus_scorer(options: SoupSettings, uniform: Path, run: RunFolder | None) -> Scorer:
+    """A member's `run` gives the length, the corruption rates and the corpus, unless --corpus names another."""
     has_heads = (uniform / HEADS_RECORD).is_file() and (uniform / "generator").is_dir()
     taught = DetectionHeads.load(uniform).findings if has_heads else {}
     courses = [course.name for course in BUILT_IN if course.name in taught]
@@ -203,22 +202,23 @@ def corpus_scorer(
             "A corpus can score only members that all have detection heads and a generator, or a masked-language-model "
             "head. Score these on labelled data, with --task or --data."
         )
-    if metric not in (None, objective.metric, "loss"):
-        raise InputError(f"--metric {metric}: on a corpus, these members have {objective.metric} or loss.")
+    if options.metric not in (None, objective.metric, "loss"):
+        raise InputError(f"--metric {options.metric}: on a corpus, these members have {objective.metric} or loss.")
 
     length = min(USUAL_LENGTH, longest_input(load_config(str(uniform))))
     usual = PretrainSettings.load(run.path / CONFIG) if run else PretrainSettings(seq_len=length)
-    fresh = {"generator": None, "generator_layers": None, "freeze_generator": False, "tokenizer": None}
-    losses = {"courses": courses or ["rtd"], "skip_losses": [], "loss_weights": {}, "discriminator_weight": 1}
-    chosen = {"corpus_weights": [], "eval_sequences": sample or USUAL_SAMPLE, "precision": precision}
     settings = usual.replace(
-        **fresh | losses | chosen | dict(text), init_from=uniform, sharing="none", auxiliary_losses=[]
+        **ONLY_SCORING,
+        **options.model_dump(include={"corpus", "text_field", "encoding", "skip_bad_lines"}, exclude_defaults=True),
+        init_from=uniform,
+        courses=courses or ["rtd"],
+        eval_sequences=options.sample or USUAL_SAMPLE,
+        precision=options.precision,
     )
-    origin = StartModels.load(settings)
-    corpus = corpus_of_run(settings, origin.tokenizer, None if "corpus" in text else run)
-    if unseen and run and run.record()["data"]["corpus"] == corpus.fingerprint:
+    start = StartModels.load(settings)
+    corpus = corpus_of_run(settings, start.tokenizer, None if options.corpus else run)
+    if options.unseen and run and run.record()["data"]["corpus"] == corpus.fingerprint:
         raise InputError(f"--unseen: {run.path} was trained on this corpus. Leave out --unseen.")
-    sources = [replace(source, held_out=source.train) if unseen else source for source in corpus.sources]
-    networks = networks_for(corpus, settings, origin)
-    stage = Pretraining(networks, sources, settings)
-    return CorpusScorer(objective, stage, by_loss=metric == "loss", report_share=report_share)
+    sources = [replace(source, held_out=source.train) if options.unseen else source for source in corpus.sources]
+    stage = Pretraining(networks_for(corpus, settings, start), sources, settings)
+    return CorpusScorer(objective, stage, by_loss=options.metric == "loss", report_share=options.report_share)

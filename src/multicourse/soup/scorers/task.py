@@ -10,8 +10,11 @@ from pathlib import Path
 import torch
 from transformers import AutoModel
 
+from multicourse.config.settings import NOT_YET_MADE
 from multicourse.console import hushed
 from multicourse.errors import InputError
+from multicourse.finetune.data.labelled import LabelledReader, given_task
+from multicourse.finetune.data.settings import ReadingSettings
 from multicourse.finetune.data.training_data import with_metric
 from multicourse.finetune.job import FinetuneJob, TaskInputs
 from multicourse.finetune.model.heads import SavedHeads
@@ -32,11 +35,28 @@ from multicourse.finetune.task.task import Task
 from multicourse.models.loading import TASK_MODEL, load_any_config, load_model
 from multicourse.runs.driver import execute
 from multicourse.soup.scorers.base import Gradients, Scorer, Split, gradients_of
+from multicourse.soup.settings import SoupSettings
 from multicourse.train.cluster import Cluster
 
+TASK_OPTIONS = {*ReadingSettings.model_fields, "task", "data", "seed", "precision"}
+NOT_FOR_FINETUNE = {"model", "task", "data", "train", "dev", "test", "out", "seeds", "max_minutes", "dry_run"}
 
-def can_predict(model: Path) -> bool:
-    return has_task_head(load_any_config(str(model))) or bool(SavedHeads.read(str(model)).heads)
+
+def task_scorer(settings: SoupSettings, uniform: Path) -> Scorer:
+    has_head = has_task_head(load_any_config(str(uniform))) or SavedHeads.read(str(uniform)).heads
+    if has_head and not (settings.train or settings.finetune):
+        return TaskScorer(_evaluation_settings(settings, str(uniform)), settings.metric, settings.report_share)
+    return FinetuningScorer(_finetuning_settings(settings, str(uniform)), settings.sample, settings.report_share)
+
+
+def check_task_data(settings: SoupSettings) -> None:
+    """As far as that can be done without the members, which in a pipeline do not exist yet."""
+    with hushed():
+        if settings.train or settings.finetune:
+            finetuning = _finetuning_settings(settings, NOT_YET_MADE)
+            TaskInputs(finetuning).check(finetuning)
+        elif settings.task:
+            LabelledReader(settings, given_task(settings.task)).chosen(_evaluation_settings(settings, NOT_YET_MADE))
 
 
 class LabelledScorer(Scorer):
@@ -134,3 +154,22 @@ def _encoder_weights(model: Path) -> dict[str, torch.Tensor]:
     """Without a pooler that the files lack, and that would be random."""
     body, missing = load_model(AutoModel, str(model), config=load_any_config(str(model)))
     return {name: weight for name, weight in body.state_dict().items() if name not in missing}
+
+
+def _evaluation_settings(settings: SoupSettings, model: str) -> EvaluateSettings:
+    return EvaluateSettings(**settings.model_dump(include=TASK_OPTIONS), model=model, sample=settings.sample)
+
+
+def _finetuning_settings(settings: SoupSettings, model: str) -> FinetuneSettings:
+    """How a member without a head is trained before it is scored."""
+    options = {name.replace("-", "_"): value for name, value in settings.finetune.items()}
+    if fixed := sorted(options.keys() & NOT_FOR_FINETUNE):
+        raise InputError(f"--finetune cannot set {fixed[0]}.")
+    shared = settings.model_dump(include=TASK_OPTIONS) | {"model": model}
+    shared |= {"task": [settings.task] if settings.task else [], "train": settings.train, "metric": settings.metric}
+    if settings.data and Path(settings.data).expanduser().is_file():
+        shared |= {"data": None, "dev" if settings.train else "train": settings.data}
+    finetuning = FinetuneSettings.load(**shared | options)
+    if len(finetuning.lr) > 1 or len(finetuning.epochs) > 1:
+        raise InputError("--finetune takes one learning rate and one number of epochs.")
+    return finetuning
