@@ -150,7 +150,7 @@ def test_a_dry_run_measures_and_writes_nothing(corpus, tmp_path, batch_size, dee
         (["--seq-len", "513"], "--seq-len 513 is longer than the 512 positions"),
         (["--courses", "rtd,re-std"], "re-std needs std"),
         (["--config", "huge"], "The presets are demo, electra-base, electra-small, mcl-base, modern-base, "),
-        (["--deepspeed", "zero4"], "The presets are zero1, zero2, zero3"),
+        (["--deepspeed", "zero4"], "no preset or file zero4"),
         (["--width", "100", "--heads", "3"], "multiple of --heads"),
         (["--lr", "nan"], "--lr 'nan'"),
         (["--init-from", "./nowhere"], "no such model folder"),
