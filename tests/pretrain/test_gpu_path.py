@@ -98,7 +98,9 @@ def test_layers_share_whole_graphs_that_later_steps_reuse(corpus, architecture):
             stepper.step(step, step / 10, measure=step % 2 == 0)
             graphs.append(counter.frame_count)
         stepper.evaluate()
-    assert 4 <= graphs[0] <= 9  # of the 15 calls of a layer
+    layers = [graph for graph in counter.graphs if "layer_norm" in graph.code]
+    assert 4 <= len(layers) <= 9  # of the 15 calls of a layer
+    assert len(layers) < graphs[0]  # the others are the vocabulary losses
     assert {*graphs, counter.frame_count} == {graphs[0]}
 
 
