@@ -25,7 +25,18 @@ LAYERS = [
     *("courses", "pretrain.corpus", "pretrain.model", "pretrain", "pretrain.tools"),
     *("finetune.task", "finetune.kinds", "finetune.data", "finetune.model", "finetune.predict", "finetune.augment"),
     *("finetune", "finetune.multitask", "finetune.meta"),
-    *("soup.scorers", "soup", "analysis", "workflows", "report", "workflows.pipeline", "selfcheck", "commands", "cli"),
+    *(
+        "soup.settings",
+        "soup.scorers",
+        "soup",
+        "analysis",
+        "workflows",
+        "report",
+        "workflows.pipeline",
+        "selfcheck",
+        "commands",
+        "cli",
+    ),
 ]
 # The stages meet only at a model folder.
 APART = {("finetune", "pretrain"), ("finetune", "courses")}

@@ -67,12 +67,13 @@ class Classes:
             digest.update(repr((label, [example.texts for example in examples])).encode())
         return digest.hexdigest()
 
-    def unseen_by(self, seen: TrainedOn) -> "Classes":
-        """Without the rows that a model has trained on."""
-        known = [example for examples in self.members.values() for example in examples if example in seen]
+    def unseen_by(self, seen: TrainedOn, labels: Collection[str]) -> "Classes":
+        """Only these classes, without the rows that a model has trained on."""
+        known = [row for label in labels for row in self.members[label] if row in seen]
         self.findings.about("trained_on", known, "that the model has trained on, left out")
-        members = {label: [row for row in rows if row not in seen] for label, rows in self.members.items()}
-        return replace(self, members={label: rows for label, rows in members.items() if rows})
+        return replace(
+            self, members={label: [row for row in self.members[label] if row not in seen] for label in labels}
+        )
 
     def large_enough(self, shots: int) -> list[str]:
         """The classes that have an example left to test on."""

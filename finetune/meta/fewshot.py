@@ -39,8 +39,8 @@ def learn_fewshot(settings: FewshotSettings) -> dict[str, Any]:
 
 
 def _score(settings: FewshotSettings) -> dict[str, Any]:
-    classes = Classes.read(settings.data, settings).unseen_by(read_trained_on(settings.model))
-    labels, precision = classes_to_score(settings, classes), inner_precision(settings.precision)
+    classes = classes_to_score(settings, Classes.read(settings.data, settings))
+    labels, precision = list(classes.members), inner_precision(settings.precision)
     origin = SourceModel.load(settings.model)
     kind = episodic.episode_kind(classes, origin, settings.seq_len)
     episodes = Episodes(episodic.encoded(classes, labels, kind), settings, settings.seed, SERIES)
@@ -69,19 +69,25 @@ def _score(settings: FewshotSettings) -> dict[str, Any]:
     return episodic.summed_up([every[number] for number in sorted(every)]) | shape | facts | timing
 
 
-def classes_to_score(settings: FewshotSettings, classes: Classes) -> list[str]:
-    trainer, labels = settings.unseen_by or settings.model, classes.large_enough(settings.shots)
+def classes_to_score(settings: FewshotSettings, classes: Classes) -> Classes:
+    """Those that the model has not seen, and that have an example left to test on."""
+    trainer = settings.unseen_by or settings.model
     if not (seen_classes := _trained_classes(trainer)) and settings.unseen_by:
         raise InputError(f"--unseen-by {trainer} has no trained classes to leave out.")
-    kept = unseen(labels, seen_classes | _trained_classes(settings.model))
-    seen = f", and {trainer} has seen the other {len(labels) - len(kept):,}" if len(kept) < len(labels) else ""
-    if len(kept) < settings.ways:
+    new = unseen(list(classes.members), seen_classes | _trained_classes(settings.model))
+    others = len(classes.members) - len(new)
+    classes = classes.unseen_by(read_trained_on(settings.model), new)
+    labels, seen = (
+        classes.large_enough(settings.shots),
+        f", and {trainer} has seen the other {others:,}" if others else "",
+    )
+    if len(labels) < settings.ways:
         raise InputError(
             f"--ways {settings.ways} needs as many classes with over --shots {settings.shots} examples. "
-            f"There are {len(kept)}{seen}. To make a classifier from these rows, give them as --train."
+            f"There are {len(labels)}{seen}. To make a classifier from these rows, give them as --train."
         )
-    say(f"Drawing from {len(kept):,} classes{seen}.")
-    return kept
+    say(f"Drawing from {len(labels):,} classes{seen}.")
+    return replace(classes, members={label: classes.members[label] for label in labels})
 
 
 def _trained_classes(model: str) -> set[str]:

@@ -60,10 +60,10 @@ def _across_inner_loops(encoder: Encoder, settings: SimilaritySettings) -> dict[
     shared = settings.model_dump(include=set(FewshotSettings.model_fields) - {"episodes"})
     fewshot, device = FewshotSettings(**shared, model=encoder.source.location, method="maml"), local_device()
     classes = Classes.read(settings.data, fewshot)
-    labels, precision = classes_to_score(fewshot, classes), inner_precision(settings.precision)
+    unseen, precision = classes_to_score(fewshot, classes), inner_precision(settings.precision)
     texts = _sentences([encoder], settings, [" ".join(row.texts) for rows in classes.members.values() for row in rows])
     kind, features = episodic.episode_kind(classes, encoder.source, settings.seq_len), encoder.features(texts)
-    episodes = episodic.Episodes(episodic.encoded(classes, labels, kind), fewshot, settings.seed, SERIES)
+    episodes = episodic.Episodes(episodic.encoded(unseen, list(unseen.members), kind), fewshot, settings.seed, SERIES)
     adapter = Adapter(fewshot, encoder.source, kind, [settings.shots] * settings.ways, precision, device)
 
     @torch.no_grad()

@@ -232,6 +232,6 @@ def _remove_weights(run: Path) -> None:
 
 def _answers_questions(model: str) -> bool:
     try:
-        return SavedModel.open(model).task.kind == "qa"
+        return SavedModel.open(model).task.spec.has_answers
     except InputError:
         return False

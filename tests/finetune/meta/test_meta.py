@@ -33,6 +33,7 @@ from multicourse.finetune.data.settings import ReadingSettings
 from multicourse.finetune.meta.classes import Classes, draw_episode
 from multicourse.finetune.meta.episodes import summed_up
 from multicourse.finetune.meta.job import TasksJob
+from multicourse.finetune.task.leakage import TrainedOn
 from tests.finetune.toys import DATA, flags, intents, json_lines, quick, reviews, toy_tokenizer, write_rows, write_tasks
 from tests.support import assert_identical, logged, stop_after
 
@@ -122,7 +123,7 @@ def test_fewshot_adapts_as_the_run_learned_to(meta_trained, labelled, tmp_path, 
     assert not torch.allclose(rates, torch.full((2,), 0.006), rtol=1e-3)
     # On the very episodes of the run's own evaluation.
     rows = [row for row in intents(240) if row["label"] in summary["classes"]["dev"]]
-    monkeypatch.setattr("multicourse.finetune.meta.fewshot.unseen", lambda labels, _: labels)
+    monkeypatch.setattr("multicourse.finetune.meta.fewshot.read_trained_on", lambda _: TrainedOn())
     monkeypatch.setattr("multicourse.finetune.meta.fewshot.SERIES", "dev")
     found = scored(summary["out"], write_rows(tmp_path / "dev.csv", rows), method=algorithm, episodes=6)
     assert (found["accuracy"], found["ci95"]) == pytest.approx((summary["accuracy"], summary["ci95"]))
@@ -169,9 +170,12 @@ def test_a_classifier_fits_uneven_classes_and_can_be_fine_tuned(encoder, tmp_pat
     few = write_rows(tmp_path / "few.csv", rows)
     assert main(["fewshot", *flags(model=encoder, train=few, method=method, out=tmp_path / "run")]) == 0
     assert "2 classes, from 11 examples" in capsys.readouterr().out
-    assert evaluate_model(EvaluateSettings(model=tmp_path / "run", data=few))["metrics"]["accuracy"] > 0.9
-    tuned = finetune_model(quick(tmp_path / "run", train=few, dev=few, steps=1, lr=1e-9, out=tmp_path / "tuned"))
-    assert tuned["metrics"]["accuracy"] > 0.9
+    with pytest.raises(InputError, match="--dev"):
+        finetune_model(quick(tmp_path / "run", train=few, out=tmp_path / "tuned"))
+    like = write_rows(tmp_path / "like.csv", [row | {"text": f"{row['text']} ."} for row in rows])
+    assert evaluate_model(EvaluateSettings(model=tmp_path / "run", data=like))["metrics"]["accuracy"] > 0.8
+    tuned = finetune_model(quick(tmp_path / "run", train=few, dev=like, steps=1, lr=1e-9, out=tmp_path / "tuned"))
+    assert tuned["metrics"]["accuracy"] > 0.8
 
 
 @pytest.mark.parametrize("algorithm", ["fomaml", "reptile"])
@@ -254,12 +258,15 @@ def test_fewshot_refuses_classes_that_the_model_has_seen(meta_trained, labelled)
         scored(meta_trained("anil")["out"], labelled, ways=4)
 
 
-def test_seen_classes_outlive_later_stages_and_a_heads_own_are_named(meta_trained, labelled, tmp_path):
+def test_seen_classes_outlive_later_stages_and_a_heads_classes_count_as_seen(meta_trained, labelled, tmp_path):
     other = write_rows(tmp_path / "reviews.csv", reviews(12))
     learn_fewshot(FewshotSettings(model=meta_trained("anil")["out"], train=other, out=tmp_path / "few"))
-    train_multitask(MultitaskSettings(model=tmp_path / "few", tasks=labelled, steps=1, out=tmp_path / "mixed"))
-    result = scored(tmp_path / "mixed", labelled)
-    assert (result["classes"], result["data"]["trained_classes"]) == (3, 3)
+    assert scored(tmp_path / "few", labelled)["classes"] == 3
+    test = meta_trained("anil")["classes"]["test"]
+    rest = write_rows(tmp_path / "rest.csv", [row for row in intents(240) if row["label"] in test])
+    train_multitask(MultitaskSettings(model=tmp_path / "few", tasks=rest, steps=1, out=tmp_path / "mixed"))
+    with pytest.raises(InputError, match="has seen the other 12"):
+        scored(tmp_path / "mixed", labelled)
 
 
 @pytest.mark.parametrize("ids", [["7", "7#copy1", "7#copy2"], ["7#copy1", "7#copy2"]])

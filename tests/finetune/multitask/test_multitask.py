@@ -93,7 +93,7 @@ def test_a_stopped_run_resumes_exactly(encoder, tmp_path):
     train_multitask(mix(encoder, files, **options, out=tmp_path / "whole"))
     with stop_after(3):
         assert not train_multitask(mix(encoder, files, **options, out=tmp_path / "parts"))["finished"]
-    with pytest.raises(InputError, match="Repeat its `multicourse multitask`"):
+    with pytest.raises(InputError, match="repeat its `multicourse multitask`"):
         evaluate_model(EvaluateSettings(model=tmp_path / "parts", data=files[0]))
     with pytest.raises(InputError, match="another task or data"):
         train_multitask(mix(encoder, files[::-1], **options, out=tmp_path / "parts"))
@@ -169,10 +169,10 @@ def test_built_in_tasks_join_a_users_and_are_evaluated_by_name(encoder, glue, tm
     ]
 
 
-def test_a_soup_of_such_encoders_says_that_it_has_no_heads(mixed, tmp_path):
-    assert "heads" in " ".join(
-        soup(mixed.run, shutil.copytree(mixed.run, tmp_path / "copy"), out=tmp_path / "soup")["warnings"]
-    )
+def test_a_soup_of_such_encoders_keeps_their_heads(mixed, tmp_path):
+    soup(mixed.run, shutil.copytree(mixed.run, tmp_path / "copy"), out=tmp_path / "soup")
+    merged, original = (load_file(folder / "heads.safetensors") for folder in (tmp_path / "soup", mixed.run / "model"))
+    torch.testing.assert_close(merged, original)
 
 
 def test_bad_requests_are_refused_and_leave_nothing(mixed, encoder, glue, tmp_path):

@@ -20,7 +20,7 @@ from multicourse import (
 )
 from multicourse.cli import main
 from multicourse.pretrain.tools.ingredient_settings import chosen
-from multicourse.pretrain.tools.ingredients import Job
+from multicourse.pretrain.tools.ingredients import IngredientsJob
 from tests.soup.models import assert_mean, rewritten, soup, tensors
 from tests.support import (
     ROOT,
@@ -115,7 +115,7 @@ def test_a_job_passes_over_what_another_holds_and_may_add_ingredients(finished_r
     (out / "re-slm").mkdir()
     with FileLock(out / "re-slm/.lock"), stop_after(None) as steps:
         summary = branch(finished_run, out, only="1,2,3")
-        with pytest.raises(InputError, match="Other jobs"):
+        with pytest.raises(InputError, match="Another job is using"):
             branch(finished_run, out, overwrite=True)
     assert (list(summary["ingredients"]), summary["unfinished"], steps) == (["re-mlm", "re-rtd"], ["re-slm"], [1, 2])
 
@@ -137,12 +137,12 @@ def test_ingredients_read_the_same_text_unless_told_otherwise(finished_run, four
 
 
 def test_a_job_stops_if_another_starts_the_folder_again_before_its_first_step(finished_run, tmp_path, monkeypatch):
-    def overtaken(self, own):
+    def overtaken(self, run):
         monkeypatch.undo()
         branch(finished_run, tmp_path / "out", only="2", lr=1e-5)
-        self.take(own)
+        self.run(run)
 
-    monkeypatch.setattr(Job, "take", overtaken)
+    monkeypatch.setattr(IngredientsJob, "run", overtaken)
     with pytest.raises(MulticourseError, match="again, with other settings"):
         branch(finished_run, tmp_path / "out", only="1")
     assert not (tmp_path / "out/re-mlm").exists()
@@ -257,7 +257,5 @@ def test_a_members_score_does_not_depend_on_its_own_generator(finished_run, corp
     assert first["scores"]["choosing"] != first["scores"]["reporting"]
 
 
-def test_runs_that_share_only_their_first_weights_get_a_warning(finished_run, fourteen, corpus, tmp_path):
-    pretrain_encoder(small(corpus, steps=2, out=tmp_path / "apart"))
-    assert "in separate runs" in soup(finished_run, tmp_path / "apart", out=tmp_path / "a")["warnings"][0]
-    assert soup(finished_run / "checkpoints", fourteen / "re-mlm", out=tmp_path / "b")["warnings"] == []
+def test_checkpoints_of_a_run_and_of_its_branch_make_a_soup(finished_run, fourteen, tmp_path):
+    assert soup(finished_run / "checkpoints", fourteen / "re-mlm", out=tmp_path / "soup")["warnings"] == []
