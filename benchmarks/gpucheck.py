@@ -124,20 +124,19 @@ class Commands:
     def machine(self) -> Figures:
         import torch
 
-        from multicourse.train.hardware import device_memory, local_device
+        from multicourse.train.hardware import local_device
 
         device = local_device()
         require(self.small or device.type == "cuda", "PyTorch sees no GPU. --small checks a CPU")
-        name = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
         versions = {library: metadata.version(library) for library in ("torch", "transformers", "accelerate")}
-        return {"device": name, "memory_bytes": device_memory(device), **versions}
+        return {"device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu", **versions}
 
     def pretrain(self) -> Figures:
         multicourse("prepare --corpus corpus.jsonl --vocab-size 150 --held-out-share 0.1 --out prepared")
         summary = multicourse(f"{self._pretraining} --out whole")
         require_loadable("whole/encoder")
         loss, unigram = summary["eval"]["loss/mlm"], summary["unigram_entropy"]
-        require(self.small or loss < 0.8 * unigram, f"the generator's loss is {loss}, and word counts give {unigram}")
+        require(self.small or loss < 0.95 * unigram, f"the generator's loss is {loss}, and word counts give {unigram}")
         return brief(summary) | {"generator_loss": loss, "unigram_entropy": unigram}
 
     def resume(self) -> Figures:

@@ -1,7 +1,7 @@
 """Memory and time from counted operations and bytes: the size of a micro-batch, and estimates for other hardware."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from multicourse.pretrain.settings import PretrainSettings
 from multicourse.pretrain.start import StartModels, blueprint_of
 from multicourse.train.gpus import GPUS
 from multicourse.train.hardware import DTYPES, device_memory, local_device
-from multicourse.train.layout import MICRO_BATCH_TOKENS, Layout, count_micro_batches
+from multicourse.train.layout import Layout
 
 ENGINES = {"ddp": 0, "zero1": 1, "zero2": 2, "zero3": 3}
 BUCKET = 50_000_000  # gradients that the ZeRO presets send at once
@@ -27,8 +27,7 @@ MOST_GATHERED = 10**9  # weights that ZeRO-3 keeps whole between their uses in a
 SLACK = 1.2  # for the activations' gradients, and the gaps that an allocator leaves
 
 USABLE_SHARE = 0.7  # of a GPU's memory. The rest allows for errors in the estimate, and for evaluating
-CPU_ACTIVATION_BYTES = 0.5e9  # a small model takes more tokens at once, as long as they need no more than this
-MOST_MICRO_BATCH_TOKENS = {"cpu": 4096, "cuda": 65536}  # more gain no speed
+MOST_MICRO_BATCH_TOKENS = 65536  # more would gain no speed
 
 # Assumed, not measured. The slow and the fast end of the range:
 SHARES_OF_PEAK = 0.2, 0.4
@@ -44,10 +43,12 @@ class Devices:
 
 
 def plan_layout(settings: PretrainSettings, blueprint: Blueprint) -> Layout:
-    """`Layout.plan`, with micro-batches as large as this model leaves room for on this device."""
+    """`Layout.plan`, with micro-batches as large as this model leaves room for on a GPU."""
     layout, device = Layout.plan(settings), local_device()
+    if device.type == "cpu":  # which larger ones do not make faster
+        return layout
     devices = Devices(device.type, layout.ranks, layout.precision, device_memory(device))
-    return replace(layout, micro_batches=_micro_batches(blueprint, settings, devices, layout.zero_stage or 0))
+    return layout.fitted(_fitting(blueprint, settings, devices, layout.zero_stage or 0), settings.micro_batch_size)
 
 
 def estimate_for_gpus(settings: PretrainSettings) -> dict[str, Any]:
@@ -57,8 +58,9 @@ def estimate_for_gpus(settings: PretrainSettings) -> dict[str, Any]:
     blueprint = blueprint_of(settings, start, tokenizer)
     precision = gpu.precision if settings.precision == "auto" else settings.precision
     devices = Devices("cuda", settings.gpu_count, precision, gpu.gigabytes * 2**30)
-    count = _micro_batches(blueprint, settings, devices, ENGINES.get(settings.deepspeed or "ddp", 0))
-    size = Layout(devices.count, settings.batch_size, count, precision, None).micro_batch_size
+    fitting = _fitting(blueprint, settings, devices, ENGINES.get(settings.deepspeed or "ddp", 0))
+    layout = Layout(devices.count, settings.batch_size, 1, precision, None).fitted(fitting, settings.micro_batch_size)
+    count, size = layout.micro_batches, layout.micro_batch_size
     say(
         f"Estimates for {devices.count} x {settings.gpu}, {precision}, "
         f"{count} x {size} sequences a step each. Nothing was run."
@@ -90,11 +92,8 @@ def estimate_for_gpus(settings: PretrainSettings) -> dict[str, Any]:
     }
 
 
-def report_memory(
-    blueprint: Blueprint, settings: PretrainSettings, devices: Devices, micro_batch_size: int | None = None
-) -> dict[str, Any]:
-    """Bytes at a step's peak, under each engine. Without a `micro_batch_size`, at that of this launch."""
-    rows = micro_batch_size or plan_layout(settings, blueprint).micro_batch_size
+def report_memory(blueprint: Blueprint, settings: PretrainSettings, devices: Devices, rows: int) -> dict[str, Any]:
+    """Bytes at a step's peak under each engine, with micro-batches of so many `rows`."""
     activations, parameters = rows * _bytes_per_sequence(blueprint, settings, devices), _parameters(blueprint, settings)
     memory = {name: round(activations + _fixed_bytes(*parameters, devices, stage)) for name, stage in ENGINES.items()}
     lines = [
@@ -106,15 +105,12 @@ def report_memory(
     return {"estimated_memory_bytes": memory}
 
 
-def _micro_batches(blueprint: Blueprint, settings: PretrainSettings, devices: Devices, zero_stage: int) -> int:
-    sequence_bytes = _bytes_per_sequence(blueprint, settings, devices)
-    if devices.kind == "cpu":
-        fitting = max(CPU_ACTIVATION_BYTES / sequence_bytes, MICRO_BATCH_TOKENS["cpu"] / settings.seq_len)
-    else:
-        fixed = _fixed_bytes(*_parameters(blueprint, settings), devices, zero_stage)
-        fitting = (USABLE_SHARE * devices.memory - fixed) / sequence_bytes
-    fitting = min(fitting, MOST_MICRO_BATCH_TOKENS[devices.kind] / settings.seq_len)
-    return count_micro_batches(settings.batch_size, devices.count, int(fitting), settings.micro_batch_size)
+def _fitting(blueprint: Blueprint, settings: PretrainSettings, devices: Devices, zero_stage: int) -> int:
+    """How many sequences a GPU can take at once."""
+    free = USABLE_SHARE * devices.memory - _fixed_bytes(*_parameters(blueprint, settings), devices, zero_stage)
+    return int(
+        min(free / _bytes_per_sequence(blueprint, settings, devices), MOST_MICRO_BATCH_TOKENS / settings.seq_len)
+    )
 
 
 def _bytes_per_sequence(blueprint: Blueprint, settings: PretrainSettings, devices: Devices) -> float:

@@ -6,8 +6,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from multicourse import InputError
+from multicourse import InputError, PretrainSettings
 from multicourse.config.training import TrainingSettings
+from multicourse.pretrain.corpus.vocabulary import numbered_tokenizer
+from multicourse.pretrain.estimates import plan_layout
+from multicourse.pretrain.start import StartModels, blueprint_of
 from multicourse.train import hardware, launcher
 from multicourse.train.gpus import GPUS, gpu_called
 from multicourse.train.layout import Layout
@@ -82,3 +85,13 @@ def test_a_card_is_known_by_its_drivers_name():
 def test_a_micro_batch_follows_the_cards_memory(gpu, gigabytes, rows):
     gpu(gigabytes=gigabytes)
     assert Layout.plan(TrainingSettings(batch_size=256, seq_len=512)).micro_batch_size == rows
+
+
+def test_pretraining_fits_its_micro_batch_to_its_model_and_the_card(gpu):
+    settings = PretrainSettings.load("electra-small")
+    blueprint = blueprint_of(settings, StartModels(), numbered_tokenizer(settings.vocab_size))
+    sizes = []
+    for gigabytes in (2, 6, 80):
+        gpu(gigabytes=gigabytes)
+        sizes.append(plan_layout(settings, blueprint).micro_batch_size)
+    assert 1 == sizes[0] < sizes[1] < sizes[2] == settings.batch_size

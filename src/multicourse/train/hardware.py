@@ -41,10 +41,8 @@ def local_device() -> torch.device:
 
 
 def device_memory(device: torch.device) -> int:
-    """Bytes, in all. What is free would differ from one start to the next, and with it the micro-batches."""
-    if device.type == "cuda":
-        return torch.cuda.get_device_properties(device).total_memory
-    return psutil.virtual_memory().total
+    """A GPU's bytes, in all. What is free would differ from one start to the next, and with it the micro-batches."""
+    return torch.cuda.get_device_properties(device).total_memory
 
 
 @cache

@@ -40,31 +40,34 @@ class Layout:
 
     @staticmethod
     def of_batch(
-        batch_size: int,
-        fitting: int = 1,
-        *,
-        micro_batch_size: int | None = None,
-        precision: str = "auto",
-        deepspeed: str | None = None,
+        batch_size: int, *, micro_batch_size: int = 1, precision: str = "auto", deepspeed: str | None = None
     ) -> "Layout":
-        """For this launch. `fitting` is how many sequences a device can hold, if no `micro_batch_size` is given."""
+        """For this launch, from plain arguments."""
         launcher.require_supported()
         ranks = launcher.world_size()
         config, file_precision = _deepspeed_config(deepspeed)
-        precision = choose_precision(precision, local_device(), file_precision)
-        return Layout(
-            ranks, batch_size, count_micro_batches(batch_size, ranks, fitting, micro_batch_size), precision, config
-        )
+        count = math.ceil(batch_size / (ranks * micro_batch_size))
+        return Layout(ranks, batch_size, count, choose_precision(precision, local_device(), file_precision), config)
 
     @staticmethod
-    def plan(settings: TrainingSettings, room: int = 1) -> "Layout":
-        """`room` multiplies the usual size of a micro-batch, for a stage that is lighter than pretraining."""
+    def plan(settings: TrainingSettings, scale: int = 1) -> "Layout":
+        """`scale` multiplies the usual size of a micro-batch, for a stage that is lighter than pretraining."""
+        layout = Layout.of_batch(settings.batch_size, precision=settings.precision, deepspeed=settings.deepspeed)
         device = local_device()
-        tokens = room * MICRO_BATCH_TOKENS[device.type]
+        tokens = scale * MICRO_BATCH_TOKENS[device.type]
         if device.type == "cuda":
             tokens = round(tokens * device_memory(device) / USUAL_GPU_MEMORY)
-        given = settings.model_dump(include={"micro_batch_size", "precision", "deepspeed"})
-        return Layout.of_batch(settings.batch_size, tokens // settings.seq_len, **given)
+        return layout.fitted(tokens // settings.seq_len, settings.micro_batch_size)
+
+    def fitted(self, fitting: int, asked: int | None = None) -> "Layout":
+        """With micro-batches of at most the size that the user `asked`, or else of about as many as are `fitting`."""
+        share, is_even = math.ceil(self.batch_size / self.ranks), self.batch_size % self.ranks == 0
+        count = fewest = math.ceil(share / (asked or max(fitting, 1)))
+        if is_even and not asked:  # micro-batches of one size are worth a few more, since each shape is compiled anew
+            count = next((number for number in range(fewest, 2 * fewest) if share % number == 0), fewest)
+        elif not asked:  # none may be empty, since a stage that joins them must do so alike on every rank
+            count = min(fewest, max(self.batch_size // self.ranks, 1))
+        return replace(self, micro_batches=count)
 
     @property
     def micro_batch_size(self) -> int:
@@ -96,18 +99,6 @@ class Layout:
             return f"1 {device} process, {engine}{self.precision}, {batches}"
         engine = f"ZeRO-{self.zero_stage}" if self.deepspeed else "DDP"
         return f"{self.ranks} {device} processes, {engine}, {self.precision}, {batches} each"
-
-
-def count_micro_batches(batch_size: int, ranks: int, fitting: int, asked: int | None = None) -> int:
-    """How many a rank takes in a step, so that none is larger than the user `asked`, or else than `fitting`."""
-    share = math.ceil(batch_size / ranks)
-    if asked:
-        return math.ceil(share / asked)
-    fewest = math.ceil(share / max(fitting, 1))
-    if batch_size % ranks:
-        return min(fewest, max(batch_size // ranks, 1))  # more would leave some empty
-    # Micro-batches of one size are worth a few more of them, since each shape is compiled anew.
-    return next((count for count in range(fewest, 2 * fewest) if share % count == 0), fewest)
 
 
 def _deepspeed_config(asked: str | None) -> tuple[dict[str, Any] | None, str | None]:
