@@ -15,10 +15,10 @@ from multicourse.finetune.data.training_data import TrainingData, read_training_
 from multicourse.finetune.loader import TaskLoader
 from multicourse.finetune.model.export import SourceModel, export_model
 from multicourse.finetune.model.heads import read_trained_on
-from multicourse.finetune.model.start import first_network, saved_head, training_kind, tune_threshold
+from multicourse.finetune.model.start import first_network, saved_head, training_kind
 from multicourse.finetune.model.task_model import SavedModel
 from multicourse.finetune.predict.evaluate import expect_all, predictions_of, write_all
-from multicourse.finetune.predict.files import PredictionFile
+from multicourse.finetune.predict.files import PredictionFile, write_mistakes
 from multicourse.finetune.recipe import MICRO_BATCH_SCALE, loop_settings, with_defaults, without_window_defaults
 from multicourse.finetune.settings import FinetuneSettings
 from multicourse.finetune.stage import Finetuning
@@ -134,11 +134,8 @@ class FinetuneJob(TrainingJob[FinetuneSettings]):
         return Training(Finetuning(network, loader, settings), loop, layout, facts)
 
     def conclude(self, trained: Trained) -> Summary:
-        task, position = self.inputs.data.task, trained.position
-        tune_threshold(self.kind, task, trained.evaluation)
-        threshold = {"threshold": self.kind.usage.threshold, "threshold_tuned_on_dev": True}
-        facts = {"best_step": position.best_step, "stopped_early": trained.stopped_early}
-        return facts | threshold if task.unanswerable else facts
+        facts = {"best_step": trained.position.best_step, "stopped_early": trained.stopped_early}
+        return facts | self.kind.tune(self.inputs.data.task, trained.evaluation)
 
     def export(self, folder: RunFolder, trained: Trained) -> None:
         network, has_trained_head = self._first_network()
@@ -167,6 +164,8 @@ class FinetuneJob(TrainingJob[FinetuneSettings]):
             out = PredictionFile(path / PREDICTIONS / f"{name}.jsonl", data.task.kind, data.task.labels)
             expect_all(out, examples)
             run.cluster.on_main(partial(write_all, out, examples, predictions))
+            mistakes = path / PREDICTIONS / f"{name}-mistakes.csv"
+            run.cluster.on_main(partial(write_mistakes, mistakes, data.task, examples, predictions))
         return sets["dev"] | {"sets": sets, "data": self.findings}
 
     def _with_defaults(self) -> FinetuneSettings:

@@ -18,7 +18,7 @@ from multicourse.randomness import hashed
 from multicourse.train.stage import Metrics
 
 LOSS = "task"
-Unit = list[Feature]  # what a batch never splits: one input, or a query's candidates
+Unit = list[Feature]  # what a batch never splits: one input, a text's windows or a query's candidates
 
 
 @dataclass(frozen=True)
@@ -53,16 +53,15 @@ class TaskLoader:
         lengths = np.array([max(len(feature.ids) for feature in unit) for unit in self.units])
         self.epochs, self._seed, self._candidates = Epochs(lengths, batch_size, seed), seed, candidates
         self.batch_size, self.longest = batch_size, int(lengths.max())
-        self.widest = self.longest * (candidates if task.spec.has_candidates else 1)  # of a unit, in tokens
+        self.widest = self.longest * len(kind.drawn(max(self.units, key=len), candidates, 0))  # of a unit, in tokens
 
     def drawn(self, positions: range) -> list[Unit]:
         """The units at some positions of one batch, in the task's own order."""
         epoch, numbers = self.epochs.at(positions)
         keys = hashed(self._seed, "candidates", epoch, numbers).tolist()
         pairs = [(self.units[number], key) for number, key in zip(numbers, keys, strict=True)]
-        if self._vary:
-            return [[self._vary(feature, key) for feature in unit] for unit, key in pairs]
-        return [self.kind.drawn(unit, self._candidates, key) for unit, key in pairs]
+        drawn = [(self.kind.drawn(unit, self._candidates, key), key) for unit, key in pairs]
+        return [[self._vary(feature, key) for feature in unit] if self._vary else unit for unit, key in drawn]
 
     def batch(self, positions: range) -> TaskBatch:
         return self._batch([feature for unit in self.drawn(positions) for feature in unit])
@@ -82,7 +81,8 @@ class TaskLoader:
         features = self.dev_features
         predictions = self.kind.predictions(self.dev, features, [outputs[at] for at in range(len(features))])
         loss = self.kind.held_out_loss(self.dev, predictions)
-        return {**({} if loss is None else {"loss": loss}), **scores(self.task, self.dev, predictions)}
+        found = scores(self.task, self.dev, predictions) | self.kind.tuning(self.task, self.dev, predictions)
+        return {**({} if loss is None else {"loss": loss}), **found}
 
     def _batch(self, features: list[Feature], held_out: list[int] | None = None) -> TaskBatch:
         counts, tokens = {LOSS: self.kind.count(features)}, sum(len(feature.ids) for feature in features)

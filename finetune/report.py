@@ -5,21 +5,28 @@ from pathlib import Path
 from typing import Any
 
 from multicourse.console import duration, printable, table
+from multicourse.finetune.kinds.classification import coverage_rows
+from multicourse.finetune.task.baselines import TITLES, defeats
 from multicourse.finetune.task.kind import kind_spec
 
 Result = Mapping[str, Any]
 
 PAPERS_ORDER = ("mnli", "qqp", "qnli", "sst2", "cola", "rte", "mrpc", "stsb")
+LABELS_PRINTED, CONFUSIONS_PRINTED = 15, 5
 
 
 def show_scores(result: Result) -> None:
-    print(table([["", "examples", *_headline(result)], *_rows(result["task"], result)]))
+    print(table([["", "examples", *metric_names(result)], *_rows(result["task"], result)]))
     _print_answer_parts(result)
+    _print_standing("these rows", result, result["metric"])
+    _print_errors(result, "")
+    if "coverage" in result:
+        print(f"\nWhat --threshold would do:\n{table(coverage_rows(result['coverage']))}")
 
 
 def show_vote(result: Result) -> None:
     if "metrics" in result:
-        names = [name for name in result["metrics"] if "_" not in name]
+        names = metric_names(result)
         scores = {
             name if name in result["members"] else f"{name} (no vote)": metrics
             for name, metrics in result["others"].items()
@@ -50,16 +57,19 @@ def show_training(summary: Result) -> None:
 
 
 def _show_task(summary: Result) -> None:
-    names, grid = _headline(summary), summary.get("grid", [])
+    names, grid = metric_names(summary), summary.get("grid", [])
     if len(grid) > 1:
         rows = [[f"{point['lr']:g}", f"{point['epochs'] or '-'}", *figures(point, names)] for point in grid]
         print(table([["rate", "epochs", *names], *rows]))
         length = f", {summary['epochs']:g} epochs" if summary["epochs"] else ""
         print(f"Chosen on dev: rate {summary['lr']:g}{length}.\n")
-    print(
-        table([["", "examples", *names], *(row for name, part in summary["sets"].items() for row in _rows(name, part))])
-    )
+    sets = scored_sets(summary)
+    last = "test" if "test" in sets else "dev"
+    _print_errors(sets[last], f" on {last}", end="\n")
+    print(table([["", "examples", *names], *(row for name, part in sets.items() for row in _rows(name, part))]))
     _print_answer_parts(summary)
+    for name, part in sets.items():
+        _print_standing(name, part, summary["metric"])
     if len(summary.get("seeds", [])) > 1:
         print(
             f"Medians of {len(summary['seeds'])} seeds, with their ranges. The model is that of {summary['best_run']}."
@@ -67,8 +77,11 @@ def _show_task(summary: Result) -> None:
     if summary["subsets"]:
         print(f"Only a subset of the task's {' and '.join(summary['subsets'])} data was used.")
     tuned = " and the no-answer threshold" if "best_f1" in summary["metrics"] else ""
+    tuned = " and the thresholds" if kind_spec(summary["kind"]).has_label_sets else tuned
     step = f"step {summary['best_step']:,} of {summary['steps']:,}" if "best_step" in summary else "each checkpoint"
     print(f"Dev chose {step}{tuned}, so expect a little less on new data.")
+    if (mistakes := Path(summary["out"]) / f"predictions/{last}-mistakes.csv").exists():
+        print(printable(f"The most confident mistakes are in {mistakes}"))
     model = Path(summary["out"]) / "model"
     also = "" if (model / "heads.json").exists() else " or transformers"
     print(printable(f"The model is in {model}, for `multicourse predict`{also}."))
@@ -100,18 +113,64 @@ def print_suite(summary: Result) -> None:
     print(table(rows))
     if subsets := [f"{task['title']} ({', '.join(task['subsets'])})" for task in tasks if task["subsets"]]:
         print(printable(f"* On a subset of the data: {', '.join(subsets)}."))
+    for task in tasks:
+        if lost := defeats(task["sets"]["dev"], task["metric"]):
+            print(printable(f"{task['title']}: {lost}"))
 
 
-def _headline(result: Result) -> list[str]:
-    return kind_spec(result["kind"]).shown_metrics(result["metrics"])
+def scored_sets(summary: Result) -> dict[str, Result]:
+    return summary.get("sets", {}) | ({"test": summary["test"]} if "test" in summary else {})
+
+
+def metric_names(result: Result) -> list[str]:
+    """Without the scores of a part, or at another threshold."""
+    return [name for name in result["metrics"] if not name.startswith(("best_", "HasAns_", "NoAns_"))]
+
+
+def baseline_title(name: str, baseline: Result) -> str:
+    return TITLES[name] + (f", from {baseline['subset']:,} rows" if "subset" in baseline else "")
+
+
+def class_rows(result: Result, most: int) -> list[list[str]]:
+    """The labels with the lowest F1, under a header."""
+    shares = ("precision", "recall", "f1")
+    rows = [
+        [row["label"][:40], f"{row['examples']:,}", *(f"{row[name]:.3f}" for name in shares)]
+        for row in result.get("classes", [])[:most]
+    ]
+    return [["label", "examples", *shares], *rows]
+
+
+def confusion_rows(result: Result, most: int) -> list[list[str]]:
+    rows = [[row["label"][:40], row["prediction"][:40], f"{row['examples']:,}"] for row in result.get("confusions", [])]
+    return [["label", "taken for", "examples"], *rows[:most]]
+
+
+def _print_errors(result: Result, where: str, end: str = "") -> None:
+    if not (labels := len(result.get("classes", []))):
+        return
+    which = f"The {LABELS_PRINTED} weakest of {labels:,} labels" if labels > LABELS_PRINTED else "Each label"
+    print(f"\n{which}{where}:\n{table(class_rows(result, LABELS_PRINTED))}")
+    if result["confusions"]:
+        print(f"\nThe commonest confusions:\n{table(confusion_rows(result, CONFUSIONS_PRINTED))}")
+    print(end=end)
+
+
+def _print_standing(name: str, result: Result, metric: str) -> None:
+    if "interval" in result:
+        print("The 95% interval of {} on {} is {:.4f} to {:.4f}.".format(metric, name, *result["interval"]))
+    if lost := defeats(result, metric):
+        print(lost)
 
 
 def _rows(title: str, result: Result) -> list[list[str]]:
-    names = [name for name in result["metrics"] if "_" not in name]
+    names = metric_names(result)
     rows = [[title, f"{result['examples']:,}", *figures(result, names)]]
     for name, part in result.get("files", {}).items():
         rows.append([f"  {Path(name).name}", f"{part['examples']:,}", *figures(part, names)])
-    if baseline := result.get("baseline"):
+    for name, baseline in result.get("baselines", {}).items():
+        rows.append([f"  {baseline_title(name, baseline)}", "", *figures(baseline, names)])
+    if "baselines" not in result and (baseline := result.get("baseline")):
         rows.append([f"  always {baseline['always'][:30]}", "", *figures(baseline, names)])
     return rows
 

@@ -10,4 +10,5 @@ plain_tabs: true
 hub: nyu-mll/glue:ax
 sizes: {test: 1104}
 seq_len: 128
+long_texts: cut
 folder: diagnostic

@@ -11,4 +11,5 @@ plain_tabs: true
 hub: nyu-mll/glue:cola
 sizes: {train: 8551, dev: 1043, test: 1063}
 seq_len: 128
+long_texts: cut
 epochs: 3

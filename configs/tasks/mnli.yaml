@@ -17,6 +17,7 @@ last_column: gold_label  # a row has one to five annotators' labels before it
 hub: nyu-mll/glue:mnli
 sizes: {train: 392702, dev: 9815, dev_mismatched: 9832, test: 9796, test_mismatched: 9847}
 seq_len: 128
+long_texts: cut
 epochs: 3
 hub_splits:
   dev: validation_matched

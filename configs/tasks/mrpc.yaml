@@ -12,4 +12,5 @@ plain_tabs: true
 hub: nyu-mll/glue:mrpc
 sizes: {train: 3668, dev: 408, test: 1725}
 seq_len: 128
+long_texts: cut
 epochs: 3

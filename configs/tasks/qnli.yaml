@@ -11,4 +11,5 @@ plain_tabs: true
 hub: nyu-mll/glue:qnli
 sizes: {train: 104743, dev: 5463, test: 5463}
 seq_len: 128
+long_texts: cut
 epochs: 3

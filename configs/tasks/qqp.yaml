@@ -12,5 +12,6 @@ plain_tabs: true
 hub: nyu-mll/glue:qqp
 sizes: {train: 363846, dev: 40430, test: 390965}
 seq_len: 128
+long_texts: cut
 epochs: 3
 ragged: true  # in its first release

@@ -12,3 +12,4 @@ hub: nyu-mll/glue:rte
 sizes: {train: 2490, dev: 277, test: 3000}
 epochs: 10
 seq_len: 256
+long_texts: cut

@@ -13,5 +13,6 @@ files:
 plain_tabs: true
 sizes: {train: 23596, dev: 1304, test: 2126}
 seq_len: 128
+long_texts: cut
 epochs: 3
 hub: allenai/scitail:snli_format  # the hub's tsv_format has lost 499 rows to quotation marks

@@ -14,5 +14,6 @@ plain_tabs: true
 last_column: gold_label  # a row has one to five annotators' labels before it
 sizes: {train: 549367, dev: 9842, test: 9824}
 seq_len: 128
+long_texts: cut
 epochs: 3
 hub: stanfordnlp/snli

@@ -11,4 +11,5 @@ plain_tabs: true
 hub: nyu-mll/glue:sst2
 sizes: {train: 67349, dev: 872, test: 1821}
 seq_len: 128
+long_texts: cut
 epochs: 3

@@ -10,5 +10,6 @@ plain_tabs: true
 hub: nyu-mll/glue:stsb
 sizes: {train: 5749, dev: 1500, test: 1379}
 seq_len: 128
+long_texts: cut
 epochs: 10
 bounds: [0, 5]

@@ -11,4 +11,5 @@ plain_tabs: true
 hub: nyu-mll/glue:wnli
 sizes: {train: 635, dev: 71, test: 146}
 seq_len: 128
+long_texts: cut
 epochs: 3

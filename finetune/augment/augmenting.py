@@ -89,10 +89,19 @@ def _write_table(out: Path, task: Task, examples: Iterable[Example]) -> None:
     label = _name(task.label, "label")
     identity = next(name for name in IDS if not named([*texts, label], name))
     columns: dict[str, set[type]] = {name: {str} for name in (identity, *texts)}
-    with table_writer(out, columns | {label: {str if task.has_labels else float}}) as write:
+    with table_writer(out, columns | {label: {task.spec.output_columns(task.labels)["prediction"]}}) as write:
         remaining = iter(examples)
         while chunk := list(islice(remaining, ROWS_AT_ONCE)):
-            write([{identity: row.id, **dict(zip(texts, row.texts, strict=True)), label: row.target} for row in chunk])
+            write(
+                [
+                    {
+                        identity: row.id,
+                        **dict(zip(texts, row.texts, strict=True)),
+                        label: task.spec.target_columns(row.target)["label"],
+                    }
+                    for row in chunk
+                ]
+            )
 
 
 def _name(choices: Sequence[str], usual: str) -> str:

@@ -1,16 +1,17 @@
 """Finding the columns that hold the text and the label."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
 from multicourse.errors import InputError
 from multicourse.finetune.data import names
-from multicourse.finetune.data.names import named
+from multicourse.finetune.data.names import cell, named
 from multicourse.finetune.data.settings import ReadingSettings
 from multicourse.finetune.data.table import SAMPLE_ROWS, Table
+from multicourse.finetune.kinds.multilabel import is_flag
 from multicourse.finetune.task.kind import KindSpec, LabelColumn, kind_specs
 from multicourse.finetune.task.task import Task
 from multicourse.io.cells import as_label, as_list, is_number
@@ -25,6 +26,10 @@ class Columns:
     text: list[str]
     label: str | None
     id: str | None = None
+    flags: Sequence[str] = ()  # in place of `label`: a column for each label, which says whether it applies
+
+    def label_cell(self, values: Mapping[str, Any]) -> Any:
+        return {name: cell(values, name) for name in self.flags} if self.flags else cell(values, self.label)
 
 
 def find_columns(
@@ -33,24 +38,29 @@ def find_columns(
     """The user's options come first, then the task's names, and then what the names and the cells suggest."""
     columns = table.columns
     text = [_asked(table, "--text-field", name) for name in _split(options.text_field, columns)]
-    label = _asked(table, "--label-field", options.label_field) if options.label_field else None
+    asked = [_asked(table, "--label-field", name) for name in _listed(options.label_field, columns)]
+    label = asked[0] if len(asked) == 1 else None
+    flags = asked if len(asked) > 1 else _flag_columns(table, text, task, spec) if labelled and not label else []
+    if flags and spec and not spec.has_label_sets:
+        raise _ask(table, f"{spec.name} takes one column of labels, and not {_quoted(flags)}", "--label-field")
     if task:
         expected = [_of_task(table, choices) for choices in task.text]
         text = text or (list(filter(None, expected)) if all(expected) else [])
-        label = label or _of_task(table, task.label)
-    spec = spec or next((spec for spec in kind_specs() if has_columns_of(table, spec, text, label)), None)
+        label = None if flags else label or _of_task(table, task.label)
+    if not (spec or flags):
+        spec = next((spec for spec in kind_specs() if has_columns_of(table, spec, text, label)), None)
     if spec and spec.text_columns:
         if not (text := text or _named_texts(table, spec)):
             wanted = spec.text_names
             raise _ask(table, f"found no {' and '.join(wanted)}", f"--text-field {' '.join(wanted).upper()}")
         label = label or named(columns, *spec.label_columns)
-    elif label is None:
+    elif not (label or flags):
         label = _named_label(table, text, strict=labelled)
-    text = text or _text_columns(table, label, task, has_queries=bool(spec and spec.has_candidates))
-    if label is None and labelled:
+    text = text or _text_columns(table, [label, *flags], task, has_queries=bool(spec and spec.has_candidates))
+    if labelled and not (label or flags):
         if spec and spec.label_columns:
             raise _ask(table, "found no labels", "--label-field")
-        label = _unnamed_label(table, text)
+        label, flags = _unnamed_labels(table, text, may_be_several=not spec)
 
     count = (spec and spec.text_count) or (len(task.text) if task else 0)
     if count and len(text) != count:
@@ -58,7 +68,7 @@ def find_columns(
         raise _ask(table, f"the task takes {needs}, and found {_quoted(text)}", "--text-field")
     if label in text:
         raise _ask(table, f'"{label}" cannot be both the text and the label', "--text-field and --label-field")
-    return Columns(text, label, named(columns, *names.IDS))
+    return Columns(text, label, named(columns, *names.IDS), flags)
 
 
 def has_columns_of(table: Table, spec: KindSpec, text: Sequence[str] = (), label: str | None = None) -> bool:
@@ -73,6 +83,28 @@ def has_columns_of(table: Table, spec: KindSpec, text: Sequence[str] = (), label
 def _split(asked: list[str], columns: list[str]) -> list[str]:
     """a,b means two columns, unless one has that name."""
     return asked[0].split(",", 1) if len(asked) == 1 and not named(columns, asked[0]) else asked
+
+
+def _listed(asked: str | None, columns: list[str]) -> list[str]:
+    return [] if not asked else [asked] if named(columns, asked) else [name.strip() for name in asked.split(",")]
+
+
+def _flag_columns(table: Table, text: list[str], task: Task | None, spec: KindSpec | None) -> list[str]:
+    """Where rows are known to have several labels: a column for each, unless one column lists them."""
+    if not (spec and spec.has_label_sets) or (task and _of_task(table, task.label)):
+        return []
+    if task and task.labels and all(of_task := [named(table.columns, label) for label in task.labels]):
+        return list(filter(None, of_task))
+    found = _flags(table, text)
+    return found if len(found) > 1 and not _named_label(table, [*text, *found], strict=False) else []
+
+
+def _flags(table: Table, text: list[str]) -> list[str]:
+    """A column with no cell yet may be that of a rare label, if the others are also left blank for no."""
+    free = [column for column in table.columns if column not in text and not ID_NAME.fullmatch(folded(column))]
+    found = [column for column in free if all(map(is_flag, table.cells(column)))]
+    has_blanks = any(0 < len(table.cells(column)) < len(table.sample) for column in found)
+    return [column for column in found if has_blanks or table.cells(column)]
 
 
 def _asked(table: Table, option: str, name: str) -> str:
@@ -100,9 +132,9 @@ def _named_label(table: Table, text: list[str], *, strict: bool) -> str | None:
     return None
 
 
-def _text_columns(table: Table, label: str | None, task: Task | None, *, has_queries: bool) -> list[str]:
+def _text_columns(table: Table, labels: Sequence[str | None], task: Task | None, *, has_queries: bool) -> list[str]:
     may_be_pair = has_queries or not task or len(task.text) != 1
-    free = [column for column in table.columns if column != label]
+    free = [column for column in table.columns if column not in labels]
     for first, second in names.PAIRS:
         if len(pair := list(filter(None, (named(free, first), named(free, second))))) == 2:
             return pair
@@ -140,7 +172,9 @@ def _has_rival(column: str, others: Sequence[str]) -> bool:
     return folded(column) not in usual and any(folded(other) in usual for other in others)
 
 
-def _unnamed_label(table: Table, text: list[str]) -> str:
+def _unnamed_labels(table: Table, text: list[str], *, may_be_several: bool) -> tuple[str | None, list[str]]:
+    """The one column that could be the label, or else three or more of yes and no beside which none could."""
+
     def could_be(column: str) -> bool:
         cells = table.cells(column)
         if column in text or not cells or ID_NAME.fullmatch(folded(column)):
@@ -154,8 +188,13 @@ def _unnamed_label(table: Table, text: list[str]) -> str:
     if len(table.sample) < SAMPLE_ROWS:  # a longer file may be sorted by its label
         found = [column for column in found if len(set(map(str, table.cells(column)))) > 1] or found
     if len(found) == 1:
-        return found[0]
-    raise _ask(table, f"the label could be {_quoted(found, 'or')}" if found else "found no labels", "--label-field")
+        return found[0], []
+    flags = _flags(table, text) if may_be_several else []
+    if len(flags) > 2 and found and set(found) <= set(flags):
+        return None, flags
+    fault = f"the label could be {_quoted(found, 'or')}" if found else "found no labels"
+    several = ", or pass --kind multilabel for a column for each label" if len(flags) > 1 else ""
+    raise _ask(table, fault, f"--label-field{several}")
 
 
 def _counts_up(cells: list[Any]) -> bool:

@@ -19,7 +19,7 @@ from multicourse.finetune.data.settings import LabelledSettings, ReadingSettings
 from multicourse.finetune.data.sources import Splits, find_splits
 from multicourse.finetune.data.squad import SUBSET
 from multicourse.finetune.data.table import Table, open_file
-from multicourse.finetune.kinds import qa
+from multicourse.finetune.kinds import multilabel, qa
 from multicourse.finetune.task.examples import Example
 from multicourse.finetune.task.findings import Findings
 from multicourse.finetune.task.kind import KindSpec, LabelColumn, TargetParser, kind_spec, kind_specs
@@ -50,7 +50,7 @@ class ExampleReader:
         try:
             if absent := [name for name in self.columns.text if name not in values and not named(list(values), name)]:
                 raise CellError(f'has no "{absent[0]}"')
-            label = cell(values, self.columns.label)
+            label = self.columns.label_cell(values)
             texts, words = self.spec.inputs([cell(values, name) for name in self.columns.text], label, self.task)
             if not all(map(is_unicode, texts)):
                 raise CellError("holds text that is not valid Unicode")
@@ -136,7 +136,7 @@ class LabelledReader:
         columns = find_columns(table, options, *((None, qa.SPEC) if by_sentence else (task, spec)))
         records = _without_long_unused_cells(table.read(on_bad_line), columns)
         column = self._label_column(table, columns, records)
-        spec = spec or self._recognised(column)
+        spec = spec or (multilabel.SPEC if columns.flags else self._recognised(column))
 
         reader, examples = ExampleReader(table.name, columns, qa.SPEC if by_sentence else spec, task), []
         parse_target = reader.spec.target_parser(column)
@@ -145,6 +145,8 @@ class LabelledReader:
                 examples.append(reader.example(record, parse_target))
             except BadLineError as error:
                 on_bad_line(error)
+        for (key, fault), remarked in column.remarks.items():
+            self.findings.about(key, remarked, fault)
         if by_sentence:
             say(f"{table.name}: each of {len(examples):,} questions is to rank the sentences of its context.")
             examples = list(as_candidates(examples))
@@ -155,7 +157,7 @@ class LabelledReader:
         if not task.text:
             # A column's number says nothing about the next file.
             text = [[name] if table.has_header else [] for name in columns.text]
-            label = [columns.label] if table.has_header and not by_sentence else []
+            label = [columns.label] if table.has_header and columns.label and not by_sentence else []
             task = task.replace(text=[[], []] if by_sentence else text, label=task.label or label)
         self._task = task
         say(_described(table, columns, len(examples), spec.name))
@@ -165,7 +167,7 @@ class LabelledReader:
         return LabelColumn(
             table.name,
             columns.label or "",
-            [cell(values, columns.label) for _, values in records],
+            [columns.label_cell(values) for _, values in records],
             columns.text,
             [[cell(values, name) for name in columns.text] for _, values in records],
             self.options.decimal,
@@ -224,8 +226,9 @@ def _described(table: Table, columns: Columns, rows: int, kind: str) -> str:
     def quoted(names: Sequence[str]) -> str:
         return ", ".join(f'"{name}"' if table.has_header else f"column {name}" for name in names)
 
-    used = {*columns.text, columns.label, columns.id, "answer_start"}
+    used = {*columns.text, *columns.flags, columns.label, columns.id, "answer_start"}
     unused = [name[:30] for name in table.columns if name not in used and table.cells(name)]
     size = f"{rows:,} rows" if table.has_header else f"{rows:,} rows and no header"
-    found = f"{table.name}: {size}, for {kind}. Text: {quoted(columns.text)}. Label: {quoted([columns.label or ''])}."
+    label = shown([quoted([name]) for name in columns.flags or [columns.label or ""]])
+    found = f"{table.name}: {size}, for {kind}. Text: {quoted(columns.text)}. Label: {label}."
     return f"{found} Not used: {shown([quoted([name]) for name in unused])}." if unused else found

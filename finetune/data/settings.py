@@ -1,5 +1,6 @@
 """The options that say how to read labelled data. Imports nothing heavy, so `--help` is quick."""
 
+from pathlib import Path
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
@@ -14,7 +15,7 @@ class ReadingSettings(Settings):
     text_field: Annotated[Several[str], Field(max_length=2)] = []
     """The column that holds the text, or the two of a pair. In a file without a header, its number."""
     label_field: str | None = None
-    """The column that holds the label, the number, the tags or the answer."""
+    """The column that holds the label, the number, the tags or the answer. Or a,b,c: a column for each label."""
     kind: KindName | None = None
     """The kind of task."""
     encoding: Encoding | None = None
@@ -27,6 +28,14 @@ class ReadingSettings(Settings):
     """The sheet to read, in a workbook that has several."""
     skip_bad_lines: bool = False
     """Skip and count labelled rows that cannot be read, where otherwise the first is an error."""
+
+    def has_idle_sheet(self, location: str | Path) -> bool:
+        """Whether --sheet came with this file, which is no workbook, and with no other that is one."""
+        listed = (value if isinstance(value, list) else [value] for name, value in self if name != "out")
+        named = [Path(item) for items in listed for item in items if isinstance(item, str)]
+        return (
+            bool(self.sheet) and Path(location) in named and not any(item.suffix.lower() == ".xlsx" for item in named)
+        )
 
 
 class TrainingDataSettings(ReadingSettings):

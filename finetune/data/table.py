@@ -92,7 +92,7 @@ def open_file(
     hints = replace(_hints(options, task), has_header=has_header)
     with open_input(path, options.encoding) as file:
         form = table_kind(file)
-        if options.sheet and form != "xlsx" and not labelled:
+        if form != "xlsx" and options.has_idle_sheet(location):
             raise InputError(f"--sheet is for a workbook, and {path} is none.")
         lines = [line for line in file.head_lines if line.strip()] if form in ("CSV", None) else []
         reader = _text_reader(file, lines, options, task, hints, labelled) if lines else None

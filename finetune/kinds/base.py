@@ -7,19 +7,24 @@ modules, so they import torch only inside the functions that need it.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import groupby
 from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
 
 from multicourse.finetune.kinds.features import Feature, Featurizer
 from multicourse.finetune.task.examples import Example, Prediction
 from multicourse.finetune.task.findings import Findings
-from multicourse.finetune.task.kind import kind_module
+from multicourse.finetune.task.kind import LongTexts, kind_module
+from multicourse.finetune.task.task import Task
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 IGNORED = -100  # torch's target for no loss
+MOST_WINDOWS = 8  # of one text in a training step, which bounds the step's memory
 
 
 @dataclass(frozen=True)
@@ -29,8 +34,9 @@ class InferenceConfig:
     seq_len: int
     overlap: int = 128
     max_answer_tokens: int = 30
-    threshold: float | None = None  # of the no-answer score. None: always answer
+    threshold: float | None = None  # of the no-answer score, or of a label's probability
     bounds: tuple[float, float] | None = None  # of a predicted number
+    long_texts: LongTexts = "cut"
 
 
 @dataclass
@@ -40,7 +46,7 @@ class Kind(ABC):
     labels: list[str] = field(default_factory=list)  # one for each of the model's outputs; two may share a name
 
     # The network is trained on (target - mean) / spread, and saving folds both into its head.
-    mean: float = 0.0
+    mean: Any = 0.0  # one number, or one for each output
     spread: float = 1.0
 
     head: ClassVar[str] = "SequenceClassification"  # as in AutoModelFor...
@@ -48,6 +54,10 @@ class Kind(ABC):
     def fit(self, train: Sequence[Example]) -> None:
         """Take what is needed from the training examples, before any feature is made."""
         return
+
+    def first_bias(self) -> list[float] | None:
+        """Where the bias of a new head starts, if not at zero."""
+        return None
 
     @abstractmethod
     def features(self, examples: Sequence[Example]) -> list[Feature]:
@@ -90,22 +100,81 @@ class Kind(ABC):
         """For a loss that is not a sum over single features."""
         return None
 
+    def tuning(self, task: Task, dev: Sequence[Example], predictions: Sequence[Prediction]) -> dict[str, float]:
+        """What an evaluation records for `tune`, beside the scores. Its best_METRIC chooses the checkpoint."""
+        return {}
+
+    def tune(self, task: Task, evaluation: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+        """Take the threshold that did best on dev, if the task has one, and return `threshold_facts`."""
+        if (name := f"{prefix}best_{task.scored_by[0]}_thresh") in evaluation:
+            self.usage = replace(self.usage, threshold=evaluation[name])
+        return self.threshold_facts()
+
+    def threshold_facts(self) -> dict[str, Any]:
+        """For a run's summary."""
+        threshold = self.usage.threshold
+        return {} if threshold is None else {"threshold": threshold, "threshold_tuned_on_dev": True}
+
+    def threshold_note(self) -> str:
+        """For the model card."""
+        return ""
+
 
 class WholeText(Kind):
-    """One row of outputs for a text or a pair."""
+    """One row of outputs for a text or a pair. That of a long text is pooled from the logits of its windows."""
 
     def features(self, examples: Sequence[Example]) -> list[Feature]:
-        ids = self.encoder.ids(text for example in examples for text in example.texts)
-        return [
-            self.encoder.framed(number, *[next(ids) for _ in example.texts], target=self.target(example))
-            for number, example in enumerate(examples)
-        ]
+        is_cut = self.usage.long_texts == "cut"
+        read = self.encoder.ids if is_cut else self.encoder.all_ids
+        ids: Any = read(text for example in examples for text in example.texts)
+        features = []
+        for number, example in enumerate(examples):
+            texts, target = [next(ids) for _ in example.texts], self.target(example)
+            if is_cut:
+                features.append(self.encoder.framed(number, *texts, target=target))
+            else:
+                features += self.encoder.windowed(number, texts, self.usage.overlap, target)
+        return features
 
     @abstractmethod
     def target(self, example: Example) -> Any: ...
 
+    def units(self, examples: Sequence[Example], features: Sequence[Feature]) -> list[list[Feature]]:
+        return [list(features[rows]) for rows in by_example(features)]
+
+    def drawn(self, unit: list[Feature], most: int, key: int) -> list[Feature]:
+        if len(unit) <= MOST_WINDOWS:
+            return unit
+        return [unit[at] for at in np.random.default_rng(key).choice(len(unit), MOST_WINDOWS, replace=False)]
+
+    def pool(self, logits: Any) -> Any:
+        """From [windows, outputs] to [outputs], for a tensor or an array."""
+        return logits.mean(0)
+
+    def pooled(self, logits: Tensor, features: Sequence[Feature]) -> tuple[Tensor, Sequence[Feature]]:
+        """A row of logits, and a feature, for each example."""
+        import torch
+
+        if len(examples := by_example(features)) == len(features):
+            return logits, features
+        return torch.stack([self.pool(logits[rows]) for rows in examples]), [features[rows.start] for rows in examples]
+
+    def count(self, features: Sequence[Feature]) -> int:
+        return len(by_example(features))
+
     def outputs(self, logits: Tensor, features: Sequence[Feature]) -> list[Any]:
-        return logits[:, 0].tolist()
+        return list(logits.cpu().numpy())
+
+    def example_logits(self, features: Sequence[Feature], outputs: Sequence[Any]) -> np.ndarray:
+        """[examples, outputs]"""
+        logits, examples = np.array(outputs), by_example(features)
+        return logits if len(examples) == len(features) else np.array([self.pool(logits[rows]) for rows in examples])
+
+
+def by_example(features: Sequence[Feature]) -> list[slice]:
+    """The windows of one text lie side by side. Any other feature stands alone, whatever its example's number."""
+    runs = groupby(range(len(features)), lambda at: -1 - at if features[at].places is None else features[at].example)
+    return [slice(rows[0], rows[-1] + 1) for rows in (list(run) for _, run in runs)]
 
 
 def kind_class(name: str) -> type[Kind]:

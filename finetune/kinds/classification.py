@@ -2,42 +2,36 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cached_property
-from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from multicourse.errors import InputError
-from multicourse.finetune.kinds.base import IGNORED, WholeText
+from multicourse.finetune.kinds.base import IGNORED, WholeText, by_example
 from multicourse.finetune.kinds.features import Feature
 from multicourse.finetune.task.examples import Example, Prediction
 from multicourse.finetune.task.findings import Findings, text_key
 from multicourse.finetune.task.kind import KindSpec, LabelColumn, Scores, TargetParser
 from multicourse.finetune.task.labels import joined_labels, joined_numbers, labels_of, shown
+from multicourse.finetune.task.tallies import Counts, Tally
 from multicourse.finetune.task.task import Task
-from multicourse.io.cells import (
-    as_label,
-    as_list,
-    exact_label,
-    is_number,
-    label_key,
-    without_zeros,
-)
+from multicourse.io.cells import as_label, as_list, exact_label, is_number, label_key, without_zeros
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 AFFIRMING = {"1", "yes", "y", "true", "positive", "pos"}
+NONE_OF_THESE = "none of these"  # the answer where the confidence is below --threshold
+USUAL_THRESHOLDS = (0, 0.3, 0.5, 0.7, 0.8, 0.9, 0.95, 0.99)
 
 
 class ClassificationSpec(KindSpec):
     metrics = ("accuracy", "f1", "mcc")
     priority = 90
-    options = ("probabilities", "label_map", "similar_labels")
+    options = ("probabilities", "label_map", "similar_labels", "threshold", "long_texts", "overlap")
     has_labels = has_classes = is_editable = is_votable = True
 
     def recognises(self, column: LabelColumn) -> bool:
@@ -64,6 +58,9 @@ class ClassificationSpec(KindSpec):
 
         return parse
 
+    def strata(self, examples: Sequence[Example]) -> list[str]:
+        return [example.target for example in examples]
+
     def require_signal(self, train: Sequence[Example]) -> None:
         super().require_signal(train)
         if len(labels := set(labels_of(train))) > max(0.9 * len(train), 50):
@@ -84,23 +81,20 @@ class ClassificationSpec(KindSpec):
         findings.about("conflicting_labels", conflicting, "with a text that is also there with another label")
 
     def scores(self, task: Task, examples: Sequence[Example], predictions: Sequence[Prediction]) -> Scores:
-        """F1 is that of the positive one of two labels, and otherwise the mean over the labels that occur."""
-        # From three counts for each label. scikit-learn's MCC builds a matrix of all pairs of labels.
-        pairs = [(example.target, guess.value) for example, guess in zip(examples, predictions, strict=True)]
-        wanted, given = map(Counter, zip(*pairs, strict=True))
-        right, total = Counter(truth for truth, guess in pairs if truth == guess), len(pairs)
+        tally = _tally(task, examples, predictions)
+        every = _scores(task, tally.labels, tally.counts)
+        return {name: float(every[name]) for name in task.scored_by}
 
-        affirming = {label_key(task.positive)} if task.positive else AFFIRMING if len(task.labels) == 2 else set()
-        positive = [label for label in {*task.labels, *wanted, *given} if label_key(label) in affirming]
-        averaged = positive if len(positive) == 1 else wanted | given
-        covariance = right.total() * total - sum(wanted[label] * given[label] for label in wanted)
-        variances = math.prod(total**2 - sum(count**2 for count in counts.values()) for counts in (wanted, given))
-        every = {
-            "accuracy": right.total() / total,
-            "f1": fmean(2 * right[label] / max(wanted[label] + given[label], 1) for label in averaged),
-            "mcc": covariance / math.sqrt(variances) if variances else 0.0,
-        }
-        return {name: every[name] for name in task.scored_by}
+    def breakdown(self, task: Task, examples: Sequence[Example], predictions: Sequence[Prediction]) -> dict[str, Any]:
+        tally, metric = _tally(task, examples, predictions), task.scored_by[0]
+        found = tally.breakdown(metric, lambda counts: _scores(task, tally.labels, counts)[metric])
+        if "best_label" in predictions[0].details:
+            guesses = [(guess.details["best_label"], guess.details["confidence"]) for guess in predictions]
+            found["coverage"] = coverage([example.target for example in examples], guesses, task.labels)
+        return found
+
+    def mistake(self, task: Task, example: Example, prediction: Prediction) -> float | None:
+        return None if example.target in (None, prediction.value) else prediction.details["confidence"]
 
     def baseline(self, examples: Sequence[Example]) -> tuple[str, str]:
         ((label, _),) = Counter(labels_of(examples)).most_common(1)
@@ -110,13 +104,66 @@ class ClassificationSpec(KindSpec):
         return {"prediction": str, "confidence": float}
 
 
+def _tally(task: Task, examples: Sequence[Example], predictions: Sequence[Prediction]) -> Tally:
+    """A model is right to answer "none of these" where it lacks the row's label."""
+    known = set(task.labels)
+    return Tally(
+        (row.target, row.target if guess.value == NONE_OF_THESE and known and row.target not in known else guess.value)
+        for row, guess in zip(examples, predictions, strict=True)
+    )
+
+
+def _scores(task: Task, labels: Sequence[str], counts: Counts) -> dict[str, Any]:
+    """F1 is that of the positive one of two labels, and otherwise the mean over the labels that occur."""
+    wanted, given, _, right, total = counts
+    affirming = {label_key(task.positive)} if task.positive else AFFIRMING if len(task.labels) == 2 else set()
+    positive = [label for label in {*task.labels, *labels} if label_key(label) in affirming]
+    covariance = right * total - (wanted * given).sum(-1)
+    variances = (total**2 - (wanted**2).sum(-1)) * (total**2 - (given**2).sum(-1))
+    return {
+        "accuracy": right / total,
+        "f1": counts.mean_f1([len(positive) != 1 or label in positive for label in labels]),
+        "mcc": covariance / np.sqrt(np.maximum(variances, 1)),
+    }
+
+
+def coverage(
+    truths: Sequence[str],
+    guesses: Sequence[tuple[str, float]],
+    labels: Collection[str],
+    thresholds: Sequence[float] = USUAL_THRESHOLDS,
+) -> list[dict[str, Any]]:
+    """At each threshold: the share of rows that get a label, and how many of those are right.
+
+    Rows that have none of the model's `labels` count apart: `rejected` is the share of them that get no label.
+    """
+    known = set(labels)
+    in_scope = np.array([truth in known for truth in truths])
+    is_right = np.array([truth == label for truth, (label, _) in zip(truths, guesses, strict=True)])
+    confidences, rows = np.array([confidence for _, confidence in guesses]), []
+    for threshold in thresholds:
+        answered = confidences >= threshold
+        shares = {"coverage": answered[in_scope], "accuracy": is_right[answered & in_scope]}
+        shares |= {} if in_scope.all() else {"rejected": ~answered[~in_scope]}
+        rows.append(
+            {"threshold": threshold} | {name: float(of.mean()) if len(of) else None for name, of in shares.items()}
+        )
+    return rows
+
+
+def coverage_rows(rows: Sequence[dict[str, Any]]) -> list[list[str]]:
+    """`coverage` as a table, with its header."""
+    cells = [["-" if share is None else f"{share:.1%}" for share in list(row.values())[1:]] for row in rows]
+    return [list(rows[0]), *([f"{row['threshold']:g}", *shares] for row, shares in zip(rows, cells, strict=True))]
+
+
 def _require_one_label(column: LabelColumn) -> None:
     cells = column.filled
     where = f'{column.source}: "{column.name}"'
     if listed := next((cell for cell in cells if len(as_list(cell) or ()) > 1 and cell not in column.known), None):
         raise InputError(
             f"{where} has several labels in a row, such as {str(listed)[:60]}, and a classifier gives one. "
-            "Keep one label in each row."
+            "Train with --kind multilabel, or keep one label in each row."
         )
     if column.is_kind_stated:
         return
@@ -125,8 +172,8 @@ def _require_one_label(column: LabelColumn) -> None:
     if joined and joined not in column.known:
         as_decimal = " If they are numbers, pass --decimal comma." if is_number(joined) else ""
         raise InputError(
-            f"{where} seems to have several labels in a row, such as {joined[:60]}, and a classifier gives one. "
-            f"Keep one label in each row, or pass --kind classification to make each combination a class." + as_decimal
+            f"{where} seems to have several labels in a row, such as {joined[:60]}. Pass --kind multilabel if so, "
+            "or --kind classification to make each combination a class." + as_decimal
         )
 
 
@@ -141,23 +188,28 @@ class Classification(WholeText):
     def loss(self, logits: Tensor, features: Sequence[Feature]) -> Tensor:
         import torch
 
+        logits, features = self.pooled(logits, features)
         targets = torch.tensor([feature.target for feature in features], dtype=torch.long, device=logits.device)
         return torch.nn.functional.cross_entropy(logits, targets, reduction="sum")
 
     def count(self, features: Sequence[Feature]) -> int:
-        return sum(feature.target != IGNORED for feature in features)
-
-    def outputs(self, logits: Tensor, features: Sequence[Feature]) -> list[Any]:
-        return list(logits.softmax(-1).cpu().numpy())
+        return sum(features[rows.start].target != IGNORED for rows in by_example(features))
 
     def predictions(
         self, examples: Sequence[Example], features: Sequence[Feature], outputs: Sequence[Any]
     ) -> list[Prediction]:
+        """Outputs that share a name are added up."""
+        from scipy.special import softmax
+
         names = list(dict.fromkeys(self.labels))
         columns = {name: column for column, name in enumerate(names)}
-        owners = np.array([columns[label] for label in self.labels])
-        merged = outputs if len(names) == len(owners) else [np.bincount(owners, output) for output in outputs]
-        return [Prediction(names[row.argmax()], {"confidence": float(row.max())}, row) for row in merged]
+        owners, predictions = np.array([columns[label] for label in self.labels]), []
+        for row in softmax(self.example_logits(features, outputs), axis=1):
+            merged = row if len(names) == len(owners) else np.bincount(owners, row)
+            label, confidence = names[merged.argmax()], float(merged.max())
+            answer = NONE_OF_THESE if confidence < (self.usage.threshold or 0) else label
+            predictions.append(Prediction(answer, {"confidence": confidence, "best_label": label}, merged))
+        return predictions
 
 
 SPEC, KIND = ClassificationSpec(), Classification

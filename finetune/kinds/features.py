@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import groupby, islice
+from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -17,6 +19,7 @@ if TYPE_CHECKING:
 TEXTS_AT_ONCE = 512
 PROBE = 2**32 - 1  # an id that no vocabulary has
 MOST_CHARACTERS_IN_A_TOKEN = 200  # far above any real text's mean, so that what is cut off need not be tokenised
+PIECE = re.compile(r"\A\Z|.{1,20000}(?= |\Z)|.{20000}", re.DOTALL)  # of a long text, ending before a space if it can
 
 
 @dataclass(slots=True)
@@ -60,6 +63,17 @@ class Featurizer:
         for chunk in _chunks(text.strip()[: self.seq_len * MOST_CHARACTERS_IN_A_TOKEN] for text in texts):
             yield from (encoding.ids for encoding in self._backend.encode_batch_fast(chunk, add_special_tokens=False))
 
+    def all_ids(self, texts: Iterable[str]) -> Iterator[np.ndarray]:
+        """Of texts of any length. They are tokenised in pieces, since the tokenizer needs much memory for a token."""
+        pieces = ((number, piece[0]) for number, text in enumerate(texts) for piece in PIECE.finditer(text.strip()))
+
+        def encoded() -> Iterator[tuple[int, np.ndarray]]:
+            for chunk in _chunks(pieces):
+                encodings = self._backend.encode_batch_fast([piece for _, piece in chunk], add_special_tokens=False)
+                yield from ((at, np.array(row.ids, np.int32)) for (at, _), row in zip(chunk, encodings, strict=True))
+
+        return (np.concatenate([ids for _, ids in parts]) for _, parts in groupby(encoded(), itemgetter(0)))
+
     def tokens(self, texts: Iterable[str]) -> Iterator[Tokens]:
         for chunk in _chunks(texts):
             for encoding in self._backend.encode_batch(chunk, add_special_tokens=False):
@@ -81,6 +95,22 @@ class Featurizer:
         ids = np.concatenate([*parts, frame[-1]], dtype=np.int32, casting="unsafe")
         start = sum(map(len, parts[:-1]))
         return Feature(example, ids, start if len(texts) == 2 else len(ids), target, is_cut, start)
+
+    def windowed(self, example: int, texts: Sequence[np.ndarray], overlap: int, target: Any) -> list[Feature]:
+        """Windows of one length that cover a text. Of a pair they cover the longer, and each has the other."""
+        room, sizes = self.room(len(texts)), list(map(len, texts))
+        if sum(sizes) <= room:
+            return [self.framed(example, *texts, target=target)]
+        longer, other = int(np.argmax(sizes)), sum(sizes) - max(sizes)
+        kept, length = min(other, room // 2), sizes[longer]
+        usual = windows(length, room - kept, overlap)
+        size = -(-sum(map(len, usual)) // len(usual))
+        features = []
+        for number, start in enumerate(np.linspace(0, length - size, len(usual)).round().astype(int)):
+            parts = [text[start : start + size] if at == longer else text[:kept] for at, text in enumerate(texts)]
+            features.append(self.framed(example, *parts, target=target))
+            features[-1].places, features[-1].is_cut = number, kept < other
+        return features
 
     def padded(self, features: Sequence[Feature]) -> dict[str, Tensor]:
         """With no features, one row that counts for nothing: under ZeRO, every rank must run the model."""
@@ -118,7 +148,7 @@ def windows(length: int, size: int, overlap: int) -> list[range]:
     return [range(start, min(start + size, length)) for start in range(0, max(length - shared, 1), size - shared)]
 
 
-def _chunks(texts: Iterable[str]) -> Iterator[list[str]]:
+def _chunks(texts: Iterable[Any]) -> Iterator[list[Any]]:
     remaining = iter(texts)
     while chunk := list(islice(remaining, TEXTS_AT_ONCE)):
         yield chunk

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -19,13 +19,7 @@ from multicourse.finetune.task.findings import Findings
 from multicourse.finetune.task.kind import KindSpec, LabelColumn, Scores, TargetParser
 from multicourse.finetune.task.squad_scores import answer_scores
 from multicourse.finetune.task.task import Task
-from multicourse.io.cells import (
-    CellError,
-    as_label,
-    as_text,
-    is_blank,
-    parsed,
-)
+from multicourse.io.cells import CellError, as_label, as_text, is_blank, parsed
 from multicourse.io.records import folded
 from multicourse.io.writers import unguarded
 
@@ -99,9 +93,6 @@ class AnsweringSpec(KindSpec):
     def scores(self, task: Task, examples: Sequence[Example], predictions: Sequence[Prediction]) -> Scores:
         abstains = bool(task.unanswerable) or any(not example.target for example in examples)
         return answer_scores(examples, predictions, abstains=abstains)
-
-    def shown_metrics(self, scores: Iterable[str]) -> list[str]:
-        return ["exact", "f1"]
 
     def baseline(self, examples: Sequence[Example]) -> tuple[str, str] | None:
         return ("abstaining", "") if any(not example.target for example in examples) else None
@@ -183,6 +174,10 @@ class Answering(Kind):
         long = [example for number, example in enumerate(examples) if example.target and number not in fitting]
         fault = f"with an answer of over --max-answer-tokens {longest}, or that no window of --seq-len holds whole"
         findings.about("long_answers", long, fault)
+
+    def threshold_note(self) -> str:
+        threshold = self.usage.threshold
+        return "" if threshold is None else f" It gives no answer where the no-answer score is above {threshold:.3f}."
 
     def logits(self, output: Any) -> Tensor:
         import torch

@@ -9,18 +9,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from multicourse.finetune.kinds.base import WholeText
+from multicourse.finetune.kinds.base import Kind
 from multicourse.finetune.kinds.features import Feature
 from multicourse.finetune.task.examples import Example, Prediction
 from multicourse.finetune.task.findings import Findings
 from multicourse.finetune.task.kind import KindSpec, LabelColumn, Scores, TargetParser
 from multicourse.finetune.task.subsets import by_query
 from multicourse.finetune.task.task import Task
-from multicourse.io.cells import (
-    as_label,
-    as_number,
-    decimal_mark,
-)
+from multicourse.io.cells import as_label, as_number, decimal_mark
 from multicourse.io.records import folded
 
 if TYPE_CHECKING:
@@ -89,11 +85,14 @@ class RankingSpec(KindSpec):
         return {name: every[name] for name in task.scored_by}
 
 
-class Ranking(WholeText):
+class Ranking(Kind):
     """A softmax over one query's candidates. In a step, each query's features start with its relevant one."""
 
-    def target(self, example: Example) -> bool:
-        return bool(example.target)
+    def features(self, examples: Sequence[Example]) -> list[Feature]:
+        ids = self.encoder.ids(text for example in examples for text in example.texts)
+        return [
+            self.encoder.framed(at, next(ids), next(ids), target=bool(row.target)) for at, row in enumerate(examples)
+        ]
 
     def units(self, examples: Sequence[Example], features: Sequence[Feature]) -> list[list[Feature]]:
         queries = [[features[at] for at in group] for group in by_query(examples)]
@@ -111,6 +110,9 @@ class Ranking(WholeText):
 
     def count(self, features: Sequence[Feature]) -> int:
         return sum(feature.target for feature in features)
+
+    def outputs(self, logits: Tensor, features: Sequence[Feature]) -> list[Any]:
+        return logits[:, 0].tolist()
 
     def predictions(
         self, examples: Sequence[Example], features: Sequence[Feature], outputs: Sequence[Any]

@@ -18,12 +18,7 @@ from multicourse.finetune.task.findings import Findings
 from multicourse.finetune.task.kind import KindSpec, LabelColumn, Scores, TargetParser
 from multicourse.finetune.task.labels import joined_numbers
 from multicourse.finetune.task.task import Task
-from multicourse.io.cells import (
-    as_label,
-    as_number,
-    decimal_mark,
-    is_number,
-)
+from multicourse.io.cells import as_label, as_number, decimal_mark, is_number
 from multicourse.io.records import folded
 
 if TYPE_CHECKING:
@@ -37,7 +32,7 @@ QUANTITY_NAMES = {"score", "rating", "similarity", "price", "age", "value", "amo
 class RegressionSpec(KindSpec):
     metrics = ("spearman", "pearson", "rmse")
     priority = 50
-    options = ("decimal",)
+    options = ("decimal", "long_texts", "overlap")
     has_scale = is_editable = True
 
     def recognises(self, column: LabelColumn) -> bool:
@@ -108,13 +103,15 @@ class Regression(WholeText):
     def loss(self, logits: Tensor, features: Sequence[Feature]) -> Tensor:
         from torch.nn import functional
 
+        logits, features = self.pooled(logits, features)
         targets = logits.new_tensor([feature.target for feature in features])
         return functional.mse_loss(logits[:, 0], targets, reduction="sum")
 
     def predictions(
         self, examples: Sequence[Example], features: Sequence[Feature], outputs: Sequence[Any]
     ) -> list[Prediction]:
-        values = np.clip(np.array(outputs) * self.spread + self.mean, *self.usage.bounds or (None, None))
+        scores = self.example_logits(features, outputs)[:, 0].astype(float)
+        values = np.clip(scores * self.spread + self.mean, *self.usage.bounds or (None, None))
         return [Prediction(value) for value in values.tolist()]
 
 

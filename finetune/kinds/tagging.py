@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -17,13 +18,7 @@ from multicourse.finetune.task.examples import Example, Prediction
 from multicourse.finetune.task.kind import KindSpec, LabelColumn, Scores, Spans, TargetParser, same_label_error
 from multicourse.finetune.task.labels import labels_of
 from multicourse.finetune.task.task import Task
-from multicourse.io.cells import (
-    CellError,
-    as_label,
-    as_list,
-    as_text,
-    is_missing,
-)
+from multicourse.io.cells import CellError, as_label, as_list, as_text, is_missing
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -72,7 +67,7 @@ class TaggingSpec(KindSpec):
     def target_parser(self, column: LabelColumn) -> TargetParser:
         # Among spans an empty list means no entity. Among tags it is a fault.
         if all(_spans(cell) is not None for cell in column.filled) or any(map(_spans, column.cells)):
-            return _parse_spans
+            return partial(_parse_spans, column)
         return _parse_tags
 
     def require_signal(self, train: Sequence[Example]) -> None:
@@ -198,13 +193,13 @@ def _parse_tags(cell: Any, example: Example, _: Mapping[str, Any]) -> tuple[str,
     return tuple(map(str, tags))
 
 
-def _parse_spans(cell: Any, example: Example, _: Mapping[str, Any]) -> tuple[str, ...] | None:
+def _parse_spans(column: LabelColumn, cell: Any, example: Example, _: Mapping[str, Any]) -> tuple[str, ...] | None:
     """A span takes each word that it touches."""
     if is_missing(cell):
         return None
     if (spans := _spans(cell)) is None:
         raise CellError(f"has {repr(cell)[:40]}, where other rows have a list of spans")
-    tags = ["O"] * len(example.words)
+    tags, is_widened = ["O"] * len(example.words), False
     starts, ends = np.array(example.words, int).reshape(-1, 2).T
     for start, end, name in dict.fromkeys((start, end, as_label(name)) for start, end, name in spans):
         first, stop = int(np.searchsorted(ends, start, side="right")), int(np.searchsorted(starts, end))
@@ -213,6 +208,10 @@ def _parse_spans(cell: Any, example: Example, _: Mapping[str, Any]) -> tuple[str
         if set(tags[first:stop]) != {"O"}:
             raise CellError(f"has spans that overlap at character {start}, and a word takes one tag")
         tags[first:stop] = [f"{'B' if at == first else 'I'}-{name}" for at in range(first, stop)]
+        is_widened |= starts[first] < start or end < ends[stop - 1]
+    if is_widened:
+        fault = "with a span that starts or ends inside a word, widened to whole words"
+        column.remarks.setdefault(("widened_spans", fault), []).append(example)
     return tuple(tags)
 
 

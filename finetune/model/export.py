@@ -91,8 +91,7 @@ def export_model(
     evaluation: Metrics,
     trained_on: TrainedOn,
 ) -> None:
-    if task.spec.has_scale:
-        rescale_output(network, kind.spread, kind.mean)
+    rescale_output(network, kind.spread, kind.mean)
     abstains, is_stock = kind.usage.threshold is not None, form_of(network) == "stock"
     card = CARD.format(
         task=task,
@@ -100,9 +99,7 @@ def export_model(
         usage=kind.usage,
         loading=STOCK_LOADING.format(head=kind.head) if is_stock else OWN_LOADING,
         parent=origin.quoted_name,
-        threshold=f" It gives no answer where the no-answer score is above {kind.usage.threshold:.3f}."
-        if abstains
-        else "",
+        threshold=kind.threshold_note(),
         also=" and that threshold" if abstains else "",
     )
     card += "".join(

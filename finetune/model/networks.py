@@ -87,10 +87,10 @@ def output_layer(network: Any) -> nn.Linear:
 
 
 @torch.no_grad()
-def rescale_output(network: Any, factor: float, shift: float) -> None:
+def rescale_output(network: Any, factor: float, shift: float | Sequence[float]) -> None:
     layer = output_layer(network)
     layer.weight.mul_(factor)
-    layer.bias.mul_(factor).add_(shift)
+    layer.bias.mul_(factor).add_(layer.bias.new_tensor(shift))
 
 
 def keep_output_exact(network: Any) -> None:

@@ -34,7 +34,7 @@ def saved_head(origin: SourceModel, task: Task, asked: str | None = None) -> Hea
     if (asked == NEW and NEW not in saved.heads) or not (head := saved.chosen(origin.location, asked, task.name)):
         return None
     known = [place for place in label_positions(task.outputs, head.task.outputs) if place is not None]
-    if head.task.spec.head != task.spec.head or head.task.has_labels != task.has_labels:
+    if (head.task.spec.head, head.task.spec.problem_type()) != (task.spec.head, task.spec.problem_type()):
         fault = f"is for {head.task.kind}, and the task is {task.kind}"
     elif head.form == "san" and len(task.text) != 2:
         fault = "reads a pair of texts, and the task has one"
@@ -58,6 +58,8 @@ def first_network(
     network.config.problem_type = task.spec.problem_type()
     if head:
         head.copy_into(network, task.outputs)
+    elif not is_trained and (bias := kind.first_bias()):
+        rescale_output(network, 1, bias)
     if (head or is_trained) and task.spec.has_scale:
         rescale_output(network, 1 / kind.spread, -kind.mean / kind.spread)
         if _is_in_other_units(output_layer(network)):
@@ -70,9 +72,3 @@ def _is_in_other_units(layer: Any) -> bool:
     """Of a layer that should now give standard scores. A head for prices would take ages to reach ratings."""
     size = layer.weight.square().mean().sqrt().item() / NEW_HEAD_SPREAD
     return abs(layer.bias.item()) > FARTHEST_MEAN or not 1 / WIDEST_SCALE < size < WIDEST_SCALE
-
-
-def tune_threshold(kind: Kind, task: Task, evaluation: dict[str, Any], prefix: str = "") -> None:
-    """Abstain where that did best on dev."""
-    if task.unanswerable:
-        kind.usage = replace(kind.usage, threshold=evaluation[f"{prefix}best_{task.scored_by[0]}_thresh"])

@@ -187,7 +187,7 @@ def inference_config(
         raise InputError(f"--seq-len {settings.seq_len} is more than the {limit} tokens that the model takes.")
     usual = task.seq_len or task.spec.seq_len
     asked = settings.model_dump(include=set(WindowSettings.model_fields), exclude_none=True)
-    return replace(saved or InferenceConfig(min(usual, limit)), **asked, bounds=task.bounds)
+    return replace(saved or InferenceConfig(min(usual, limit), long_texts=task.long_texts), **asked, bounds=task.bounds)
 
 
 def write_record(folder: Path, task: Task, usage: InferenceConfig, parent: dict[str, Any]) -> None:

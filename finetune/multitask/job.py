@@ -95,8 +95,7 @@ class MultitaskJob(EncoderJob[MultitaskSettings]):
                 split: result(data.task, examples, predictions_of(model, examples, findings))
                 for split, examples in data.dev.items()
             }
-            threshold = {"threshold": loader.kind.usage.threshold, "threshold_tuned_on_dev": True}
-            tasks[name] |= sets["dev"] | {"sets": sets} | (threshold if data.task.unanswerable else {})
+            tasks[name] |= sets["dev"] | {"sets": sets} | loader.kind.threshold_facts()
         return of_suite(tasks)
 
     def _form_of_new_head(self, data: TrainingData) -> Form:

@@ -81,6 +81,8 @@ def _source(item: str, settings: MixSettings) -> TrainingDataSettings:
         return TrainingDataSettings(
             **settings.model_dump(include=options - COLUMN_OPTIONS), data=_folder(item, settings)
         )
+    if not settings.has_idle_sheet(item) and Path(item).is_file() and Path(item).suffix.lower() != ".xlsx":
+        options.remove("sheet")  # it is for another task's file
     where = {"data": item} if Path(item).expanduser().is_dir() else {"train": [item]}
     return TrainingDataSettings(**settings.model_dump(include=options), **where)
 

@@ -10,7 +10,7 @@ from multicourse.finetune.loader import TaskLoader
 from multicourse.finetune.model.export import SourceModel
 from multicourse.finetune.model.heads import Form, Head, SavedHeads
 from multicourse.finetune.model.networks import rescale_output
-from multicourse.finetune.model.start import first_network, saved_head, training_kind, tune_threshold
+from multicourse.finetune.model.start import first_network, saved_head, training_kind
 from multicourse.finetune.multitask.settings import MixSettings
 from multicourse.finetune.multitask.shared_encoder import SharedEncoder, as_head
 from multicourse.finetune.multitask.stage import Mix
@@ -59,20 +59,19 @@ class TaskSet:
 
     def tune_thresholds(self, evaluation: Metrics) -> None:
         for loader in self.loaders:
-            tune_threshold(loader.kind, loader.task, evaluation, f"{loader.task.name}/")
+            loader.kind.tune(loader.task, evaluation, f"{loader.task.name}/")
 
     def saved_heads(self, model: SharedEncoder) -> tuple[SavedHeads, str]:
         heads = {}
         for loader, network in zip(self.loaders, (model.heads[number] for number in self.mix.heads), strict=True):
-            if loader.task.spec.has_scale:
-                rescale_output(network, loader.kind.spread, loader.kind.mean)
+            rescale_output(network, loader.kind.spread, loader.kind.mean)
             heads[loader.task.name] = Head.from_network(network, loader.task, loader.kind.usage)
         return SavedHeads(heads), "on " + ", ".join(f"`{name}`" for name in heads)
 
     def _head_design(self, data: TrainingData) -> object:
-        """Equal for tasks that share a head. A regression has each task's own scale, so it never does."""
+        """Equal for tasks that share a head. One that is saved with a task's scale or thresholds is never shared."""
         task = data.task
-        is_shared = self.settings.share_head and not task.spec.has_scale
+        is_shared = self.settings.share_head and not (task.spec.has_scale or task.spec.has_label_sets)
         return (task.kind, *task.outputs, len(data.train[0].texts)) if is_shared else task.name
 
     def _loader(self, data: TrainingData, batch_size: int) -> TaskLoader:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from multicourse.console import progress_bar
 from multicourse.errors import InputError
 from multicourse.finetune.data.labelled import LabelledReader, given_task
+from multicourse.finetune.kinds.classification import NONE_OF_THESE
 from multicourse.finetune.model.heads import read_trained_on
 from multicourse.finetune.model.task_model import SavedModel, TaskModel
 from multicourse.finetune.predict.files import PredictionFile, row_of
@@ -48,8 +49,9 @@ def evaluate_model(settings: EvaluateSettings) -> dict[str, Any]:
         if out:
             ready.cluster.on_main(lambda: write_all(out, examples, predictions))
     facts = {"precision": ready.precision, "world_size": ready.cluster.size, "data": findings}
-    threshold = {"threshold": ready.kind.usage.threshold} if task.spec.has_answers else {}
-    return {"task": task.name, "kind": task.kind} | result(task, examples, predictions) | threshold | facts
+    threshold = {"threshold": ready.kind.usage.threshold} if "threshold" in task.spec.options else {}
+    named = {"task": task.name, "kind": task.kind, "metric": task.scored_by[0]}
+    return named | result(task, examples, predictions) | threshold | facts
 
 
 def read_eval_set(settings: EvaluateSettings, also_seen: TrainedOn = NOTHING) -> EvalSet:
@@ -72,7 +74,9 @@ def read_eval_set(settings: EvaluateSettings, also_seen: TrainedOn = NOTHING) ->
     task, labels = reader.task, renamed(model.labels, settings.label_map)
     if task.has_labels:
         labels = match_outputs(labels, task.labels or found_labels(examples), declared=reader.declares_labels)
-        reader.findings.unknown_labels(examples, labels, "the model lacks")
+        abstains = task.spec.has_classes and settings.threshold
+        fate = f'right only as "{NONE_OF_THESE}"' if abstains else "counted as wrong"
+        reader.findings.unknown_labels(examples, labels, "the model lacks", fate)
         if not reader.declares_labels and len(set(labels)) > 1:
             task = task.replace(labels=list(dict.fromkeys(labels)))
     if task.spec.has_answers:

@@ -1,5 +1,6 @@
 """Writing predictions: as further columns of their rows, or for answers in SQuAD's official form."""
 
+import heapq
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -10,11 +11,13 @@ from typing import Any
 from multicourse.errors import InputError
 from multicourse.finetune.task.examples import Example, Prediction
 from multicourse.finetune.task.kind import kind_spec
+from multicourse.finetune.task.task import Task
 from multicourse.io.atomic import new_file, require_free
 from multicourse.io.records import folded
 from multicourse.io.writers import as_text, naming_write_errors, require_writable, table_writer
 
 BESIDE_ANSWERS = {"confidence": "confidences", "no_answer_score": "no-answer"}
+MISTAKES_KEPT = 200
 
 Row = Mapping[str, Any]
 Write = Callable[[Sequence[Row], Sequence[Example], Sequence[Prediction]], None]
@@ -111,6 +114,19 @@ class PredictionFile:
             yield write
             for file in files:
                 file.write("\n}\n")
+
+
+def write_mistakes(path: Path, task: Task, examples: Sequence[Example], predictions: Sequence[Prediction]) -> None:
+    """The wrong predictions that the model is surest of, if its kind ranks them. Many are wrong labels."""
+    rows = [(task.spec.mistake(task, *pair), *pair) for pair in zip(examples, predictions, strict=True)]
+    if worst := heapq.nlargest(MISTAKES_KEPT, (row for row in rows if row[0]), key=lambda row: row[0] or 0):
+        _, examples, predictions = zip(*worst, strict=True)
+        out = PredictionFile(path, task.kind, task.labels)
+        places = [{"place": f"{Path(row.source).name}:{row.line}"} | row_of(row, task.kind) for row in examples]
+        for place, example in zip(places, examples, strict=True):
+            out.expect(place, example)
+        with out.writing() as write:
+            write(places, examples, predictions)
 
 
 def question_id(example: Example, position: int) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
+from multicourse.errors import InputError
 from multicourse.finetune.kinds.base import InferenceConfig
 from multicourse.finetune.model.task_model import SavedModel, TaskModel, inference_config
 from multicourse.finetune.predict.settings import InferenceSettings
@@ -28,6 +29,10 @@ def running(settings: InferenceSettings, model: SavedModel, task: Task, labels: 
 
 def usage_for(settings: InferenceSettings, model: SavedModel, task: Task) -> InferenceConfig:
     usage = inference_config(settings, task, model.usage, model.config, model.tokenizer)
+    if not (model.usage or settings.long_texts):  # someone else's model has learned from cut texts
+        usage = replace(usage, long_texts="cut")
     if settings.threshold is not None:
+        if task.has_labels and not 0 <= settings.threshold <= 1:
+            raise InputError(f"--threshold {settings.threshold:g}: for {task.kind} it is a probability, from 0 to 1.")
         return replace(usage, threshold=settings.threshold)
     return replace(usage, threshold=0.0) if model.usage is None and task.unanswerable else usage

@@ -8,11 +8,14 @@ from typing import Any
 
 from multicourse.config.settings import flag
 from multicourse.console import counted, progress_bar, say
+from multicourse.console import table as aligned
 from multicourse.errors import InputError
 from multicourse.finetune.data.columns import find_columns
 from multicourse.finetune.data.labelled import ExampleReader, given_task
 from multicourse.finetune.data.settings import ReadingSettings
 from multicourse.finetune.data.table import Table, open_file
+from multicourse.finetune.kinds.classification import NONE_OF_THESE, USUAL_THRESHOLDS, coverage, coverage_rows
+from multicourse.finetune.model.task_model import SavedModel
 from multicourse.finetune.predict.files import PredictionFile, Row
 from multicourse.finetune.predict.inference import described, running
 from multicourse.finetune.predict.settings import PredictSettings
@@ -20,7 +23,10 @@ from multicourse.finetune.task.examples import Example
 from multicourse.finetune.task.findings import Findings
 from multicourse.finetune.task.kind import require_applicable
 from multicourse.finetune.task.labels import match_outputs, renamed
+from multicourse.io.tables import read_table
 from multicourse.io.text import refuse
+from multicourse.models.loading import locate
+from multicourse.runs.folder import is_run
 
 CHUNK_ROWS, CHUNK_CHARACTERS = 8192, 4_000_000  # held at once, and sorted by length
 
@@ -51,7 +57,7 @@ def predict_file(settings: PredictSettings) -> dict[str, Any]:
         out.writing() if ready.cluster.is_main else nullcontext() as write,
         progress_bar("predicting", visible=ready.cluster.is_main) as show,
     ):
-        started, done, cut = time.perf_counter(), 0, 0
+        started, done, cut, unanswered = time.perf_counter(), 0, 0, 0
         for rows, examples in _chunks(table, reader):
 
             def advance(share: float, _: str, before: int = done, size: int = len(rows)) -> None:
@@ -61,10 +67,29 @@ def predict_file(settings: PredictSettings) -> dict[str, Any]:
             if write:
                 write(rows, examples, predictions)
             done, cut = done + len(rows), cut + chunk_cut
+            unanswered += sum(prediction.value == NONE_OF_THESE for prediction in predictions)
     findings.truncated(cut, done, "rows", ready.kind.usage.seq_len)
     say(f"Wrote {', '.join(map(str, out.paths))}")
     speed = done / (time.perf_counter() - started)
-    return {"examples": done, "out": str(out.path), "examples_per_second": speed, "data": findings}
+    result = {"examples": done, "out": str(out.path), "examples_per_second": speed, "data": findings}
+    if settings.threshold is None or not task.spec.has_classes:
+        return result
+    say(f'{counted(unanswered, "row")} ({unanswered / done:.1%}) got "{NONE_OF_THESE}".')
+    return result | {"unanswered": unanswered} | _held_out_coverage(settings, model)
+
+
+def _held_out_coverage(settings: PredictSettings, model: SavedModel) -> dict[str, Any]:
+    """What thresholds do to the dev rows of the run that the model is from."""
+    dev = Path(locate(settings.model)).parent / "predictions/dev.jsonl"
+    if settings.label_map or not (is_run(dev.parents[1]) and dev.is_file()):
+        say("To choose a threshold, run `multicourse evaluate` on labelled rows. It shows what each would do.")
+        return {}
+    rows = [record.values for record in read_table(dev)]
+    guesses = [(row["prediction"], row["confidence"]) for row in rows]
+    thresholds = sorted({*USUAL_THRESHOLDS, settings.threshold or 0})
+    found = coverage([row["label"] for row in rows], guesses, model.labels, thresholds)
+    say(f"On the run's {len(rows):,} held-out rows:\n{aligned(coverage_rows(found))}")
+    return {"coverage": found}
 
 
 def _look_through(table: Table, reader: ExampleReader, out: PredictionFile, findings: Findings) -> None:

@@ -50,7 +50,7 @@ def score_predictions(settings: ScoreSettings) -> dict[str, Any]:
         read = [*_in_the_tasks_spelling(list(filter(None, read)), task, reader)]
     predictions = [Prediction(guess and guess.target) for guess in read]
     scores = result(task, [example for example, _ in pairs], predictions)
-    return {"task": task.name, "kind": task.kind} | scores | {"data": reader.findings}
+    return {"task": task.name, "kind": task.kind, "metric": task.scored_by[0]} | scores | {"data": reader.findings}
 
 
 def open_predictions(path: str | Path, encoding: str | None, column: str | None) -> Table:

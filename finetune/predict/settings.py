@@ -23,7 +23,8 @@ class InferenceSettings(WindowSettings):
     batch_size: BatchSize | None = None
     """Inputs that a device takes at once. Without it, as many as suit their length."""
     threshold: float | None = None
-    """qa only: give no answer where the no-answer score is above this. Without it, the one saved with the model."""
+    """A classifier answers "none of these" below this confidence, multilabel gives the labels above it, and qa gives
+    no answer where the no-answer score is above it. Without it, any that was saved with the model."""
     label_map: NamedValues[str] = {}
     """Rename the model's labels, as in LABEL_0=negative,LABEL_1=positive. Several may get one name."""
     overwrite: bool = False
@@ -51,7 +52,7 @@ class PredictSettings(ReadingSettings, InferenceSettings):
     task: Location | None = None
     """The task whose columns --input has. Without it, the model's own."""
     probabilities: bool = False
-    """classification only: add a column for each label's probability."""
+    """For classification and multilabel: add a column for each label's probability."""
 
 
 class ScoreSettings(LabelledSettings):

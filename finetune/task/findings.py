@@ -41,12 +41,12 @@ class Findings(dict[str, int]):
             first = examples[0].place if len(examples) == 1 else f"the first is {examples[0].place}"
             self.add(key, len(examples), f"{counted(len(examples), 'row')} {fault} ({first}).")
 
-    def unknown_labels(self, examples: Sequence[Example], known: Sequence[str], lacking: str) -> None:
+    def unknown_labels(
+        self, examples: Sequence[Example], known: Sequence[str], lacking: str, fate: str = "counted as wrong"
+    ) -> None:
         if unknown := set(labels_of(examples)) - set(known):
             rows = [example for example in examples if not unknown.isdisjoint(labels_of([example]))]
-            self.about(
-                "unseen_labels", rows, f"with a label that {lacking}, counted as wrong: {shown(sorted(unknown))}"
-            )
+            self.about("unseen_labels", rows, f"with a label that {lacking}, {fate}: {shown(sorted(unknown))}")
 
     def truncated(self, cut: int, total: int, rows: str, seq_len: int) -> None:
         self.add(

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import pkgutil
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cache
 from importlib import import_module
 from types import ModuleType
@@ -24,12 +24,15 @@ KIND_NAMES = tuple(
 )
 
 if TYPE_CHECKING:
+    import numpy as np
+
     from multicourse.finetune.task.task import Task
 
     KindName = str
 else:
     KindName = Literal[KIND_NAMES]
 
+LongTexts = Literal["windows", "cut"]
 Scores = dict[str, float]
 Spans = tuple[tuple[int, int], ...]
 # From a label's cell, its example and its whole row to the target. Raises CellError.
@@ -49,6 +52,8 @@ class LabelColumn:
     known: Sequence[str] = ()  # the labels of the task or the model, if it has any yet
     bounds: tuple[float, float] | None = None  # of the task's numbers
     is_kind_stated: bool = False  # by --kind or a task file
+    # What a parser noticed, as the arguments of `Findings.about`: by a key and a fault, the examples.
+    remarks: dict[tuple[str, str], list[Example]] = field(default_factory=dict)
 
     @property
     def filled(self) -> list[Any]:
@@ -72,7 +77,8 @@ class KindSpec(ABC):
     label_columns: ClassVar[tuple[str, ...]] = ()
 
     has_labels: ClassVar[bool] = False  # its outputs are named by the data
-    has_classes: ClassVar[bool] = False  # a target is one of those labels, so draws are stratified
+    has_classes: ClassVar[bool] = False  # a target is one of those labels
+    has_label_sets: ClassVar[bool] = False  # a target is any number of those labels
     has_candidates: ClassVar[bool] = False  # the rows of a query are trained on and scored together
     has_answers: ClassVar[bool] = False  # a target is cut from the second text, and may be empty
     has_scale: ClassVar[bool] = False  # its output has units, so a head serves one task only
@@ -111,6 +117,10 @@ class KindSpec(ABC):
         """Examples that share these stay on one side of a split."""
         return example.texts
 
+    def strata(self, examples: Sequence[Example]) -> list[str]:
+        """A name for each example. A draw keeps the shares of these names."""
+        return [""] * len(examples)
+
     def learnable(self, examples: Sequence[Example], findings: Findings) -> list[Example]:
         """The examples that training can use."""
         return list(examples)
@@ -134,9 +144,19 @@ class KindSpec(ABC):
     @abstractmethod
     def scores(self, task: Task, examples: Sequence[Example], predictions: Sequence[Prediction]) -> Scores: ...
 
-    def shown_metrics(self, scores: Iterable[str]) -> list[str]:
-        """Those of a result's scores that a table shows."""
-        return list(scores)
+    def breakdown(self, task: Task, examples: Sequence[Example], predictions: Sequence[Prediction]) -> dict[str, Any]:
+        """What a result says beyond its scores, such as an interval and where the errors are."""
+        return {}
+
+    def mistake(self, task: Task, example: Example, prediction: Prediction) -> float | None:
+        """How sure the model is of a prediction that is wrong."""
+        return None
+
+    def decision_rule(
+        self, task: Task, labels: Sequence[str], logits: np.ndarray, dev: Sequence[Example]
+    ) -> Callable[[np.ndarray], list[Prediction]]:
+        """How a linear baseline's logits [examples, labels] become predictions. Those of `dev` may tune it."""
+        return lambda rows: [Prediction(labels[at]) for at in rows.argmax(1)]
 
     def baseline(self, examples: Sequence[Example]) -> tuple[str, Any] | None:
         """The best constant prediction: its description and its value."""
@@ -166,10 +186,11 @@ def kind_specs() -> list[KindSpec]:
 
 def require_applicable(settings: Settings, *specs: KindSpec) -> None:
     """Refuse an option that none of these kinds would act on."""
-    for name, field in type(settings).model_fields.items():
+    for name, option in type(settings).model_fields.items():
         users = [spec.name for spec in kind_specs() if name in spec.options]
-        if users and getattr(settings, name) != field.default and not any(name in spec.options for spec in specs):
-            raise InputError(f"{flag(name)} is for {' and '.join(users)}, and this is {specs[0].name}. Leave it out.")
+        if users and getattr(settings, name) != option.default and not any(name in spec.options for spec in specs):
+            listed = ", ".join([*users[:-2], " and ".join(users[-2:])])
+            raise InputError(f"{flag(name)} is for {listed}, and this is {specs[0].name}. Leave it out.")
 
 
 def same_label_error(train: Sequence[Example], label: object) -> InputError:

@@ -24,7 +24,7 @@ def result(task: Task, examples: Sequence[Example], predictions: Sequence[Predic
         return {"examples": len(pairs), "metrics": scores(task, *zip(*pairs, strict=True))}
 
     pairs = [pair for part in by_source.values() for pair in part]
-    whole = scored(pairs)
+    whole = scored(pairs) | task.spec.breakdown(task, *zip(*pairs, strict=True))
     if baseline := task.spec.baseline([example for example, _ in pairs]):
         description, value = baseline
         metrics = scored([(example, Prediction(value)) for example, _ in pairs])["metrics"]

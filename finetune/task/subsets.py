@@ -30,7 +30,7 @@ def hold_out(
     originals |= {family(row): row for row in examples if row.id and not row.is_copy and family(row) in originals}
     groups = _grouped(examples, lambda example: _plain(spec.split_texts(originals.get(family(example), example))))
     # The first of each class is left for training.
-    strata = [groups[1:] for groups in _strata(examples, groups, spec.has_classes, seed=0)]
+    strata = [groups[1:] for groups in _strata(spec.strata(examples), groups, seed=0)]
     if not any(strata):
         raise InputError(
             f"{examples[0].source} has too few different examples to hold any out. Add some, or give --dev."
@@ -56,7 +56,7 @@ def subset(
     """Classes keep their shares, and each has an example. With one seed, a smaller subset lies within a larger."""
     if not (fraction or shots):
         return list(examples)
-    strata = _strata(examples, _units(examples, kind), kind_spec(kind).has_classes, seed)
+    strata = _strata(kind_spec(kind).strata(examples), _units(examples, kind), seed)
     if shots:
         return _taken(examples, [group for groups in strata for group in groups[:shots]])
     ordered = _interleaved(strata, first_of_each=True)
@@ -64,7 +64,7 @@ def subset(
 
 
 def sample(examples: Sequence[Example], kind: str, seed: int, size: int) -> list[Example]:
-    (groups,) = _strata(examples, _units(examples, kind), False, seed)
+    (groups,) = _strata([""] * len(examples), _units(examples, kind), seed)
     return _taken(examples, groups[:size])
 
 
@@ -123,11 +123,11 @@ def _grouped(examples: Sequence[Example], key: Callable[[Example], str]) -> dict
     return groups
 
 
-def _strata(examples: Sequence[Example], groups: dict[str, Group], by_class: bool, seed: int) -> list[list[Group]]:
-    """The groups of each class, or all as one class, in the seed's shuffle."""
+def _strata(classes: Sequence[str], groups: dict[str, Group], seed: int) -> list[list[Group]]:
+    """The groups of each class, in the seed's shuffle. `classes` has that of each example."""
     strata = defaultdict(list)
     for key in sorted(groups, key=lambda key: xxhash.xxh3_64_intdigest(key.encode(), seed)):
-        strata[min(examples[at].target for at in groups[key]) if by_class else ""].append(groups[key])
+        strata[min(classes[at] for at in groups[key])].append(groups[key])
     return list(strata.values())
 
 

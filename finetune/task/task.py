@@ -14,7 +14,7 @@ from multicourse.config.settings import (
 )
 from multicourse.config.training import BatchSize, Length
 from multicourse.errors import InputError, did_you_mean
-from multicourse.finetune.task.kind import KindName, KindSpec, kind_spec
+from multicourse.finetune.task.kind import KindName, KindSpec, LongTexts, kind_spec
 
 GLUE = ("cola", "sst2", "mrpc", "stsb", "qqp", "mnli", "qnli", "rte")
 
@@ -47,6 +47,7 @@ class Task(Settings):
     lr: PositiveFloat | None = None
     batch_size: BatchSize | None = None
     seq_len: Length | None = None
+    long_texts: LongTexts = "windows"
 
     @property
     def spec(self) -> KindSpec:

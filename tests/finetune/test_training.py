@@ -36,7 +36,7 @@ def test_every_kind_learns_and_evaluate_finds_the_same_scores(trained, kind):
     run = trained(kind)
     summary = run.summary
     assert summary["kind"] == kind
-    assert summary["metrics"][summary["metric"]] >= {"qa": 95, "regression": 0.85}.get(kind, 0.95)
+    assert summary["metrics"][summary["metric"]] >= {"qa": 95, "regression": 0.85, "multilabel": 0.85}.get(kind, 0.95)
     assert summary == json.loads((run.run / "summary.json").read_text())
     assert (
         evaluate_model(EvaluateSettings(model=run.run, data=run.dev, precision="fp32"))["metrics"] == summary["metrics"]
@@ -260,7 +260,10 @@ def test_half_precision_keeps_a_numbers_digits(encoder, tmp_path):
 def test_truncation_is_reported_and_a_dry_run_writes_nothing(encoder, rows, tmp_path):
     cut = sum(len(row["text"].split()) > 6 for row in reviews(40))
     assert (
-        finetune_model(quick(encoder, train=rows, seq_len=8, steps=1, out=tmp_path / "run"))["data"]["truncated"] == cut
+        finetune_model(quick(encoder, train=rows, seq_len=8, long_texts="cut", steps=1, out=tmp_path / "run"))["data"][
+            "truncated"
+        ]
+        == cut
     )
     plan = finetune_model(quick(encoder, train=rows, epochs=2, seeds=3, dry_run=True, out=tmp_path / "dry"))
     assert (plan["steps"], plan["runs"], (tmp_path / "dry").exists()) == (8, 3, False)
@@ -280,7 +283,7 @@ def test_truncation_is_reported_and_a_dry_run_writes_nothing(encoder, rows, tmp_
         ({"dev": "other.csv"}, "has none of the training labels"),
         ({"seq_len": 65}, "more than the 64 tokens"),
         ({"metric": "pearson"}, "the metrics of classification are"),
-        ({"overlap": 3}, "--overlap is for"),
+        ({"candidates": 4}, "--candidates is for"),
         ({"seeds": 0}, "is a count"),
         ({"model": "./nothing"}, "no such model folder"),
     ],

@@ -117,7 +117,21 @@ def intents(count, seed=0):
     return [{"text": " ".join(_with(rng, word, most=4)), "label": f"about {word}"} for word in words * (count // 12)]
 
 
-DATA = {"classification": reviews, "regression": prices, "ranking": searches, "tagging": tagged, "qa": questions}
+def topics(count, seed=0):
+    """Each of three labels has a word, and some rows have none."""
+    rng, words = random.Random(seed), {"lovely": "praise", "oslo": "place", "ada": "person"}
+    chosen = [[word for bit, word in enumerate(words) if number >> bit & 1] for number in range(count)]
+    return [{"text": " ".join(_with(rng, *row, most=4)), "labels": [words[word] for word in row]} for row in chosen]
+
+
+DATA = {
+    "classification": reviews,
+    "multilabel": topics,
+    "regression": prices,
+    "ranking": searches,
+    "tagging": tagged,
+    "qa": questions,
+}
 
 
 def write_rows(path, rows, encoding="utf-8", **dialect):

@@ -5,7 +5,9 @@ from collections.abc import Iterator, Mapping
 from statistics import fmean
 from typing import Any, Literal, NamedTuple
 
+from multicourse.finetune.report import scored_sets
 from multicourse.finetune.summaries import upwards
+from multicourse.finetune.task.baselines import defeats
 from multicourse.pretrain.monitors import CHANCE, LEARNED, WINDOW, forgetting
 from multicourse.report.runs import Run
 from multicourse.train.loop import MOST_SKIPS_IN_A_ROW
@@ -115,6 +117,8 @@ def _tasks(run: Run) -> Iterator[Finding]:
 def _of_task(task: Mapping[str, Any]) -> Finding:
     metric, baseline = task["metric"], task.get("baseline")
     score = task["metrics"][metric]
+    if lost := [f"On {name}: {text}" for name, part in scored_sets(task).items() if (text := defeats(part, metric))]:
+        return Finding("doubtful", " ".join([f"{task['task']} is worse than a baseline.", *lost]))
     if not baseline:
         is_nothing = metric != "rmse" and score <= 0
         return Finding(

@@ -5,13 +5,14 @@ from typing import Any, NamedTuple
 
 from multicourse.analysis.display import accuracies, caption
 from multicourse.config.settings import flag
-from multicourse.finetune.report import figures
+from multicourse.finetune.report import baseline_title, class_rows, confusion_rows, figures, metric_names, scored_sets
 from multicourse.models.names import base_names
 from multicourse.report.runs import Run
 from multicourse.soup.report import member_rows, verdict_lines
 from multicourse.workflows.robust_report import step_rows
 
 CELLS = {"pos1": "passed", "pos2": "missed", "pos3": "false alarm", "pos4": "caught"}
+MOST_LABELS, MOST_CONFUSIONS = 200, 10  # in a table
 
 
 class Table(NamedTuple):
@@ -89,8 +90,8 @@ def _tasks(runs: Sequence[Run]) -> Iterator[Table]:
     rows = []
     for run in runs:
         for task in run.summary.get("tasks", {"": run.summary}).values():
-            for split, part in task.get("sets", {}).items():
-                names = [name for name in part["metrics"] if "_" not in name]
+            for split, part in scored_sets(task).items():
+                names = metric_names(part)
                 scores = ", ".join(map(" ".join, zip(names, figures(part, names), strict=True)))
                 constant = [task["metric"], *figures(part["baseline"], [task["metric"]])] if "baseline" in part else "-"
                 title = task["title"] if split == "dev" else f"{task['title']}, {split}"
@@ -104,8 +105,28 @@ def _tasks(runs: Sequence[Run]) -> Iterator[Table]:
             )
         if run.stage == "fewshot":
             rows.append([run.name, f"{len(run.summary['labels']):,} classes", "0", "not tested", "-"])
-    note = "On dev, which also chose the step. Of several seeds, the median and the range."
+    note = "Dev also chose the step, and test chose nothing. Of several seeds, the median and the range."
     yield Table("Tasks", [["run", "task", "examples", "scores", "a constant answer"], *rows], note)
+    for run in runs:
+        for task in run.summary.get("tasks", {"": run.summary}).values():
+            if sets := scored_sets(task):
+                split = "test" if "test" in sets else "dev"
+                yield from _account(f"{run.name}: {task['title']}, {split}", sets[split], task["metric"])
+
+
+def _account(title: str, result: Mapping[str, Any], metric: str) -> Iterator[Table]:
+    """A classifier beside its baselines, and where it errs."""
+    baselines = {baseline_title(name, part): part for name, part in result.get("baselines", {}).items()}
+    rows = [
+        [name, *figures(part, [metric]), " to ".join(f"{end:.4f}" for end in part.get("interval", ())) or "-"]
+        for name, part in ({"the model": result} | baselines).items()
+    ]
+    note = "The baselines learned from the same rows, and were tuned on dev."
+    yield Table(f"{title}, beside the baselines", [["", metric, "95% interval"], *(rows if baselines else [])], note)
+    note = f"The {MOST_LABELS} weakest." if len(result.get("classes", ())) > MOST_LABELS else "The weakest first."
+    yield Table(f"{title}, by label", class_rows(result, MOST_LABELS), note)
+    note = "The rows themselves are in the run's predictions folder, and not on this page."
+    yield Table(f"{title}, the commonest confusions", confusion_rows(result, MOST_CONFUSIONS), note)
 
 
 def _soups(runs: Sequence[Run]) -> Iterator[Table]:

@@ -1,6 +1,7 @@
 """The files that labelling tools and public sets produce, and labels that a file leaves open."""
 
 import json
+import re
 
 import datasets
 import pytest
@@ -117,6 +118,9 @@ def test_character_spans_become_tags(tmp_path, layout):
         ("O", "O", "O"),
         ("B-PER", "I-PER", "O", "B-LOC", "O", "O", "O", "O"),
     ]
+    assert read(tmp_path / "a.jsonl")[0].findings == {}
+    reader, (example,) = read(write_rows(tmp_path / "c.jsonl", [layout("Osloite firm", [[0, 4, "LOC"]])]))
+    assert (example.target, reader.findings) == (("B-LOC", "O"), {"widened_spans": 1})
     with pytest.raises(InputError, match="overlap"):
         read(write_rows(tmp_path / "b.jsonl", [layout("Oslo Hall", [[0, 4, "LOC"], [0, 9, "ORG"]])]))
 
@@ -172,8 +176,13 @@ def test_fasttext_lines_and_a_folder_for_each_class(tmp_path):
 )
 def test_joined_labels_are_never_taken_for_one_label_or_a_number(tmp_path, labels):
     path = labelled(tmp_path / "a.tsv", labels, delimiter="\t")
-    with pytest.raises(InputError, match=r"several labels in a row.*--kind classification"):
-        read(path)
+    several = [tuple(sorted(re.findall(r"\w+", label))) for label in labels]
+    if "late|torn" in labels:  # its parts also stand alone
+        assert targets(path) == several
+    else:
+        with pytest.raises(InputError, match=r"several labels in a row.*--kind multilabel.*--kind classification"):
+            read(path)
+    assert targets(path, kind="multilabel") == several
     assert targets(path, kind="classification") == labels
 
 
@@ -183,8 +192,8 @@ def test_what_only_looks_like_several_labels(tmp_path):
     assert targets(labelled(tmp_path / "a.csv", ["3", "3,5", "4"])) == [3, 3.5, 4]
     assert targets(labelled(tmp_path / "a.csv", ["3", "3,2", "4"], "score")) == [3, 3.2, 4]
     assert targets(labelled(tmp_path / "a.csv", ["3", "3,2", "4"]), decimal="comma") == [3, 3.2, 4]
-    with pytest.raises(InputError, match="Keep one label in each row"):
-        read(labelled(tmp_path / "a.jsonl", [["a"], ["a", "b"]]))
+    with pytest.raises(InputError, match="--kind multilabel, or keep one label in each row"):
+        read(labelled(tmp_path / "a.jsonl", [["a"], ["a", "b"]]), kind="classification")
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from pyarrow import parquet
 
 from multicourse import FinetuneSettings, InputError
+from multicourse.finetune.data.settings import TrainingDataSettings
 from multicourse.finetune.data.training_data import read_training_data
 from multicourse.finetune.task.examples import Answer, Example
 from multicourse.finetune.task.subsets import hold_out, subset
@@ -72,6 +73,11 @@ def test_a_workbook_with_two_tables_asks_which(tmp_path):
     with pytest.raises(InputError, match=r"old, new\. Choose one with --sheet"):
         read(path)
     assert content(read(path, sheet="New")[1]) == [(("=b c",), "2")]
+    rows = write_rows(tmp_path / "rows.csv", reviews(9))
+    with pytest.raises(InputError, match="--sheet is for a workbook"):
+        read_training_data(TrainingDataSettings(train=rows, sheet="new"), None)
+    book = write_workbook(tmp_path / "b.xlsx", new=[["text", "label"], ["so fine", "good"]])
+    assert len(read_training_data(TrainingDataSettings(train=rows, dev=book, sheet="new"), None).train) == 9
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import sys
 from multicourse.finetune.task.kind import KIND_NAMES
 from tests.support import ROOT
 
-FOLDERS = ("finetune", "src/multicourse/soup", "src/multicourse/analysis", "src/multicourse/report")
+FOLDERS = ("finetune", "src")
 
 
 def names_a_kind(node):

@@ -171,8 +171,9 @@ def test_predict_asks_where_the_trained_columns_are_absent_and_others_could_be_m
 @pytest.mark.parametrize(
     ("kind", "option"),
     [
-        ("classification", {"threshold": 0.5}),
-        ("classification", {"overlap": 4}),
+        ("classification", {"threshold": 50}),
+        ("regression", {"threshold": 0.5}),
+        ("ranking", {"overlap": 4}),
         ("classification", {"decimal": "comma"}),
         ("classification", {"sheet": "a"}),
         ("tagging", {"max_answer_tokens": 4}),
