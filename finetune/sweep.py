@@ -17,8 +17,8 @@ from multicourse.finetune.task.kind import require_applicable
 from multicourse.finetune.task.task import task_names
 from multicourse.io.atomic import new_folder
 from multicourse.models.loading import TASK_MODEL
-from multicourse.runs.driver import Job, Plan, Run, differences, execute, has_result, refuse_changes
-from multicourse.runs.folder import CHECKPOINTS, RunFolder, Summary
+from multicourse.runs.driver import ChangedError, Job, Plan, Run, differences, execute, has_result, refuse_changes
+from multicourse.runs.folder import CHECKPOINTS, RunFolder, Summary, written_files
 from multicourse.runs.training import join_training_cluster
 from multicourse.train.cluster import Cluster
 from multicourse.train.loop import DivergedError
@@ -71,10 +71,11 @@ class Sweep(_SeveralRuns):
             rate, epochs, seed = then["lr"][0], then["epochs"][0], then["seed"]
             point = (rate if self.settings.lr else None, epochs if self.settings.epochs else None, seed)
             if point not in grid or point in matched:
-                raise InputError(
+                raise ChangedError(
                     f"{member.path} has --lr {rate:g}, --epochs {epochs:g} and seed {seed}, which this command leaves "
                     "out. A sweep can only be added to: list those too, choose another --out, or pass --overwrite."
                 )
+            refuse_changes(member, differences(self._job(point, member.path), member))
             grid[point] = member.path.name  # it may have been named when the grid had fewer axes
             matched.add(point)
         self.points = {name: point for point, name in grid.items()}
@@ -183,6 +184,8 @@ def _grid(settings: FinetuneSettings) -> dict[Point, str]:
 
 
 def _copy_results(run: Path, to: Path) -> None:
+    ours = written_files(run)
     for name in (TASK_MODEL, PREDICTIONS):
         with new_folder(to / name) as copy:
-            shutil.copytree(run / name, copy, dirs_exist_ok=True)
+            for file in ours.intersection((run / name).iterdir()):
+                shutil.copyfile(file, copy / file.name)

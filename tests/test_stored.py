@@ -5,6 +5,7 @@ finetune-1 holds a sweep that was stopped in its second run. soup-1 holds an ing
 stopped after step 1, with its evaluation and its soup once it was finished. heads-1 holds a multi-task run with the
 answer network, an encoder from `meta` with learned rates, and their scores. pipeline-1 holds a finished pipeline.
 blueprint-2 holds a run of the default courses on format-1's corpus, stopped after step 2, and its loss once finished.
+robust-1 holds a `robust` run that was stopped in its first augmented seed.
 """
 
 import json
@@ -23,6 +24,7 @@ from multicourse import (
     InputError,
     PipelineSettings,
     PretrainSettings,
+    RobustSettings,
     detect_tokens,
     evaluate_model,
     export_checkpoint,
@@ -31,6 +33,7 @@ from multicourse import (
     pretrain_encoder,
     run_pipeline,
     train_ingredients,
+    train_robust,
 )
 from multicourse.runs.folder import clear_folder
 from tests.soup.models import soup, tensors
@@ -69,7 +72,7 @@ def test_the_command_that_began_a_run_resumes_it_although_the_defaults_have_chan
     [
         *(("format-1", name) for name in ("finished", "prepared")),
         *(("soup-1", name) for name in ("ingredients", "soup")),
-        *((name, "run") for name in ("finetune-1", "pipeline-1")),
+        *((name, "run") for name in ("finetune-1", "pipeline-1", "robust-1")),
         ("heads-1", "multitask"),
     ],
 )
@@ -147,3 +150,11 @@ def test_a_pipeline_keeps_all_that_it_had_done(opened):
     opened("pipeline-1")
     stages = run_pipeline(PipelineSettings.load("run/config.yaml", out="run"))["stages"]
     assert [own["state"] for own in stages.values()] == ["kept"] * 4
+
+
+def test_the_robust_recipe_goes_on_where_it_stopped(opened):
+    opened("robust-1")
+    command = {"model": "qa", "train": "train", "test": "test", "lr": 1e-3, "seeds": 2, "steps": 2, "out": "run"}
+    with stop_after(None) as steps:
+        assert train_robust(RobustSettings(**command))["finished"]
+    assert steps == [2, 1, 2]

@@ -15,6 +15,7 @@ import xxhash
 from multicourse.console import say, warn
 from multicourse.errors import InputError
 from multicourse.io.atomic import DamagedFileError, checksum, locked, removed_if_empty, unused_run_path
+from multicourse.io.ledger import LEDGER, Ledger
 from multicourse.models.tokenization import load_tokenizer, tokenizer_fingerprint
 from multicourse.pretrain.corpus.build import FINISHED, build, text_key, tokenizer_key, work_folders
 from multicourse.pretrain.corpus.readers import counted, omissions_of
@@ -202,7 +203,8 @@ def _check_out(out: Path, overwrite: bool) -> None:
         return
     work = work_folders(out)
     was_moving_files_in = any((folder / FINISHED).is_dir() for folder in work)
-    if names and not (was_moving_files_in or (work and names.isdisjoint(CORPUS_FILES))):
+    was_ours = work or (LEDGER in names and not Ledger(out).entries())  # a pipeline has cleared it
+    if names and not (was_moving_files_in or (was_ours and names.isdisjoint(CORPUS_FILES))):
         raise InputError(f"--out {out} holds other files, which are never overwritten. Choose a new or empty folder.")
 
 

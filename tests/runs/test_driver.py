@@ -128,3 +128,14 @@ def test_a_run_that_never_starts_leaves_no_folder(copy):
     with pytest.raises(FileNotFoundError):
         copy(source="gone", out="deep/run")
     assert not Path("deep").exists()
+
+
+def test_another_tools_folder_never_becomes_a_member(copy):
+    copy(members="a")
+    Path("run/b").mkdir()
+    for name in ("run.json", "summary.json"):
+        Path("run/b", name).write_text('{"epochs": 3}')
+    with pytest.raises(InputError, match="something other than a run"):
+        copy(members="a,b")
+    copy(overwrite=True)
+    assert set(tree(Path("run/b"))) == {"run.json", "summary.json"}

@@ -234,3 +234,24 @@ def test_sigterm_through_the_launcher_saves_and_resuming_is_exact(corpus, tmp_pa
     jobs = [["pretrain", *flags, "--out", str(out)] for out in (run, tmp_path / "whole")]
     assert on_two_ranks(*jobs) if ranks == 2 else list(map(main, jobs)) == [0, 0]
     assert_identical(run, tmp_path / "whole")
+
+
+def test_checkpoints_on_another_disk_are_pruned_and_removed(corpus, tmp_path):
+    run, disk = tmp_path / "run", tmp_path / "disk"
+    with stop_after(1):
+        pretrain_encoder(small(corpus, save_every=1, out=run))
+    (run / "checkpoints").rename(disk)
+    (run / "checkpoints").symlink_to(disk)
+    pretrain_encoder(small(corpus, save_every=1, out=run))
+    assert sorted(path.name for path in disk.iterdir()) == ["step-00000005", "step-00000006"]
+    with stop_after(2):
+        pretrain_encoder(small(corpus, seed=3, out=run, overwrite=True))
+    assert [path.name for path in disk.iterdir()] == ["step-00000002"]
+
+
+def test_the_checkpoint_at_which_a_run_failed_is_not_exported_unasked(corpus, tmp_path, monkeypatch):
+    monkeypatch.setattr("multicourse.pretrain.stage.Pretraining.alarm", lambda *_: "It has collapsed.")
+    with pytest.raises(MulticourseError, match="collapsed"):
+        pretrain_encoder(small(corpus, out=tmp_path / "run"))
+    with pytest.raises(InputError, match="failed at step 1"):
+        export_checkpoint(ExportSettings(run=tmp_path / "run"))

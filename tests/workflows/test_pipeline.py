@@ -87,6 +87,20 @@ def test_stages_feed_each_other_and_only_changed_ones_are_redone(recipe, tmp_pat
     assert [path.name for path in run.glob("*/")] == ["prepare"]
 
 
+def test_a_sweep_is_extended_or_else_redone(recipe, encoder):
+    recipe = {"model": str(encoder), "finetune": recipe["finetune"] | {"seeds": 2, "steps": 1}, "out": "run"}
+    changes = ["lr=1e-3", "lr=1e-3,seeds=3", "lr=1e-4", "lr=1e-3,seeds=3"]
+    assert [states(recipe, finetune=options) for options in changes] == ["done", "done", "done", "kept"]
+    assert len(list(Path("run/outdated").iterdir())) == 1
+
+
+def test_starting_again_prepares_among_the_users_files(recipe):
+    recipe = {name: recipe[name] for name in ("corpus", "out")} | {"prepare": {"vocab_size": 120}}
+    states(recipe)
+    Path("run/prepare/notes.txt").write_text("mine")
+    assert (states(recipe, overwrite=True), Path("run/prepare/notes.txt").read_text()) == ("done", "mine")
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [

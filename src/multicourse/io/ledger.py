@@ -26,14 +26,13 @@ class Ledger:
         return self.root / LEDGER
 
     def entries(self) -> set[Path]:
-        """Those that exist. The folder may have come from anyone, so none may lead out of it."""
+        """Those that exist."""
         names = set()
         for line in self.path.read_bytes().splitlines() if self.path.is_file() else ():
             with suppress(ValueError):  # a line that a kill cut short
                 names.add(str(json.loads(line)))
-        root = self.root.resolve()
         paths = (self.root / name for name in names if Path(name).name not in ("", ".."))
-        return {path for path in paths if path.exists() and path.parent.resolve().is_relative_to(root)}
+        return {path for path in paths if path.exists() and belongs_to(self.root, path)}
 
     def add(self, *paths: Path) -> None:
         """Call this before writing them, so that a kill leaves nothing unlisted."""
@@ -72,6 +71,15 @@ def record(*paths: Path) -> None:
     """List files that are written by other means than `new_file` and `new_folder`."""
     if paths and (ledger := ledger_for(paths[0])):
         ledger.add(*paths)
+
+
+def belongs_to(folder: Path, path: Path) -> bool:
+    """A folder may have come from anyone, so no link leads out of it, except to checkpoints on another disk."""
+    parent, elsewhere = path.parent.resolve(), (folder / "checkpoints").resolve()
+    is_checkpoint = (parent.parent == elsewhere and "step-" in parent.name) or (
+        parent == elsewhere and is_scratch(path)
+    )
+    return is_checkpoint or parent.is_relative_to(folder.resolve())
 
 
 def is_scratch(path: Path) -> bool:

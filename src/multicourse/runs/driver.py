@@ -25,6 +25,10 @@ from multicourse.train.launcher import world_size
 JobSettings = TypeVar("JobSettings", bound=Settings)
 
 
+class ChangedError(InputError):
+    """A folder holds work that the command would not have made."""
+
+
 @dataclass(frozen=True)
 class Plan:
     """What a run is made from, besides its settings. Saved work must have been made from the same."""
@@ -119,7 +123,6 @@ class Run:
         """Start, resume or skip a run whose `out` lies in this one's folder."""
         if self.deadline.is_reached:
             return {"finished": False}
-        self.cluster.on_main(lambda: record(Path(job.settings.out)))
         return execute(job, self)
 
 
@@ -157,6 +160,8 @@ def execute(job: Job[Any], parent: Run | None = None) -> Summary:
             say(f"The run in {folder.path} is finished, and was left as it is. --overwrite would start it again.")
             return cluster.on_main(lambda: folder.summary or {})
 
+        if parent:
+            cluster.on_main(lambda: record(folder.path))
         stack.enter_context(recording(run.folder.path))
         job.prepare(run)
         cluster.on_main(lambda: _reopen(job, plan, folder) if is_resumed else _start(job, plan, folder))
@@ -190,7 +195,10 @@ def with_saved_defaults(job: Job[JobSettings], folder: RunFolder) -> Job[JobSett
 def differences(job: Job[Any], folder: RunFolder) -> list[str]:
     """Why the job, once checked, could not go on with the run in `folder`."""
     job = with_saved_defaults(job, folder)
-    return _changed_settings(job, folder) or _changed_inputs(job.plan(folder), folder)
+    try:
+        return _changed_settings(job, folder) or _changed_inputs(job.plan(folder), folder)
+    except ChangedError as error:  # in one of its members
+        return [f"other runs ({error})"]
 
 
 def has_result(job: Job[Any], folder: RunFolder) -> bool:
@@ -219,7 +227,7 @@ def _changed_inputs(plan: Plan, folder: RunFolder) -> list[str]:
 
 def refuse_changes(folder: RunFolder, changes: Sequence[str]) -> None:
     if changes:
-        raise InputError(
+        raise ChangedError(
             f"The run in {folder.path} was made with {', '.join(changes)}, which would alter its result. "
             "Repeat those, choose another --out, or pass --overwrite."
         )
@@ -241,6 +249,8 @@ def _claim(job: Job[Any], lock: ExitStack, parent: Run | None) -> RunFolder:
 
 def _start(job: Job[Any], plan: Plan, folder: RunFolder) -> None:
     clear_folder(folder.path, _words(job.settings.model_dump(exclude={"out"}).values()))
+    if steps := folder.checkpoints.steps():  # a later command would resume from it
+        raise InputError(f"{folder.checkpoints.path(steps[-1])} is not this run's. Move it, or choose another --out.")
     folder.write_record({"stage": job.command})  # if `begin` is killed, this matches no command
     whole = {"stage": job.command, "settings": job.decisive_settings(), "data": dict(plan.inputs)}
     whole |= {key: list(names) for key, names in (("members", plan.members), ("parts", plan.parts)) if names}

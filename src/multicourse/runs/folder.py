@@ -53,8 +53,8 @@ def is_busy(path: Path) -> bool:
     try:
         with FileLock(path / LOCK, timeout=0):
             return False
-    except Timeout:
-        return True
+    except OSError as error:  # in a folder that may only be read, nobody is at work
+        return isinstance(error, Timeout)
 
 
 def checkpoint_at(path: Path) -> tuple[Path, int] | None:
@@ -119,6 +119,11 @@ class RunFolder:
             self.checkpoints.verify(asked)
             return asked
         if not asked and (newest := self.checkpoints.newest_sound()):
+            if self.checkpoints.position(newest).get("failed"):
+                raise InputError(
+                    f"The run in {self.path} failed at step {newest}, and its model is of no use. "
+                    f"Name an earlier checkpoint with --step. Saved: {', '.join(map(str, saved))}."
+                )
             return newest
         wanted = f"checkpoint at --step {asked}" if asked else "sound checkpoint"
         raise InputError(f"{self.path} has no {wanted}. Saved: {', '.join(map(str, saved)) or 'none'}.")
@@ -221,7 +226,9 @@ def _require_unused(folder: Path, inputs: Iterable[str]) -> None:
             raise InputError(
                 f"Starting again in {folder} would delete {location}, which is an input. Choose another --out."
             )
-    for part in filter(_is_part, _entries(folder)):
+    # Another job holds a member's lock a moment before that member is in the ledger.
+    members = RunFolder(folder).record().get("members", []) if stage_of(folder) else []
+    for part in filter(_is_part, _entries(folder) | {path for path in folder.glob("*") if path.name in members}):
         if is_busy(part):
             raise BusyError(f"Another job is using {part}. Wait for it, or give its settings and no --overwrite.")
         _require_unused(part, ())

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from multicourse.config.settings import Settings
+from multicourse.io.ledger import belongs_to
 
 # Settings whose default has changed since format 1. Such a run keeps its value, unless the user gives another.
 CHANGED_DEFAULTS = {
@@ -26,7 +27,7 @@ _MODEL = [
     *_TOKENIZER,
     *("config.json", "generation_config.json", "README.md", "task.json", "heads.json", "heads.safetensors"),
     *("model.safetensors", "model-?????-of-?????.safetensors", "model.safetensors.index.json"),
-    *("detection_heads.json", "detection_heads.safetensors"),
+    *("detection_heads.json", "detection_heads.safetensors", "trained_on.json"),
 ]
 _CHECKPOINT = ["state.json", "model.safetensors", "optimizer.safetensors", "best.safetensors"]
 _CORPUS = ["prepared.json", "train.counts", "train.tokens", "train.ends", "held_out.tokens", "held_out.ends"]
@@ -55,7 +56,7 @@ _WRITTEN = {
     ],
     "pipeline": ["report.html", "demo-data/packages.*", "demo-data/kinds.*", f"outdated/*-{'?' * 7}*/"],
 }
-_ROBUST_STEPS = ("untouched", "plain", "fomaml", "maml", "fine-tuned-[0-9]*", "augmented-[0-9]*", "vote", "soup")
+_ROBUST_STEPS = ("untouched", "plain", "fomaml", "maml", "fine-tuned-[0-9]", "augmented-[0-9]", "vote", "soup")
 
 
 def upgraded_settings(record: Mapping[str, Any], kind: type[Settings]) -> dict[str, Any]:
@@ -87,7 +88,10 @@ def is_soup_of(folder: Path, members: list[Path], options: Mapping[str, Any]) ->
 
 def unlisted_entries(folder: Path) -> set[Path]:
     """What a ledger would list for a run, a soup, a corpus or an export that has none."""
-    if record := _read(folder / "run.json"):
+    record = _read(folder / "run.json")
+    if not {"format", "stage"} <= record.keys():  # another tool's, if any
+        record = {}
+    if record:
         patterns = [*_RUN, *_WRITTEN.get(str(record.get("stage")), []), *_named_by_the_run(folder, record)]
     elif _read(folder / "soup.json"):
         patterns = ["soup.json", "scores.png", *_MODEL, *_within("generator", _MODEL)]
@@ -97,7 +101,7 @@ def unlisted_entries(folder: Path) -> set[Path]:
         patterns = _EXPORT if _read(folder / "encoder/detection_heads.json") else []
     members = {folder / name for name in (*record.get("members", []), *record.get("keys", []))}
     found = {path for pattern in patterns for path in folder.glob(pattern)} | members.intersection(folder.glob("*"))
-    return {path for path in found if path.parent.resolve().is_relative_to(folder.resolve())}
+    return {path for path in found if belongs_to(folder, path)}
 
 
 def _named_by_the_run(folder: Path, record: Mapping[str, Any]) -> list[str]:

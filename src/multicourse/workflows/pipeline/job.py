@@ -7,6 +7,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from multicourse.config.settings import read_mapping
 from multicourse.console import hushed, printable, say, table
 from multicourse.errors import MulticourseError
 from multicourse.io.atomic import remove_written, unused_run_path
@@ -14,11 +15,11 @@ from multicourse.io.ledger import record, recording, remove_if_empty
 from multicourse.report.page import write_report
 from multicourse.report.settings import ReportSettings
 from multicourse.runs.driver import Job, Plan, Run, execute
-from multicourse.runs.folder import RunFolder, Summary, is_run
+from multicourse.runs.folder import CONFIG, RunFolder, Summary, is_run
 from multicourse.workflows.pipeline.chain import Chain, stage_options
 from multicourse.workflows.pipeline.launcher import launcher_words
 from multicourse.workflows.pipeline.settings import REPORT, PipelineSettings
-from multicourse.workflows.pipeline.stages import RUNS, PrepareStage, Stage, in_stage
+from multicourse.workflows.pipeline.stages import RUNS, PrepareStage, SoupStage, Stage, in_stage
 
 PAGE, DEMO_DATA, OUTDATED = "report.html", "demo-data", "outdated"
 
@@ -66,6 +67,7 @@ class PipelineJob(Job[PipelineSettings]):
         return is_run(folder.path) and not self.settings.overwrite
 
     def plan(self, saved: RunFolder | None) -> Plan:
+        self._last_command = read_mapping(saved.path / CONFIG) if saved and (saved.path / CONFIG).exists() else {}
         return Plan()
 
     def is_done(self, folder: RunFolder) -> bool:
@@ -74,7 +76,7 @@ class PipelineJob(Job[PipelineSettings]):
     def run(self, run: Run) -> Summary:
         out = self.started_in = run.folder.path
         remove_written(out / DEMO_DATA)
-        stages = _stages(Chain(self.settings, out, out / DEMO_DATA), run.record)
+        stages = self._stages(Chain(self.settings, out, out / DEMO_DATA), run.record)
         states, saved = dict.fromkeys(stages, "to do"), {**run.record, "members": []}
         for name, stage in stages.items():
             with in_stage(name):
@@ -92,8 +94,11 @@ class PipelineJob(Job[PipelineSettings]):
 
     def dry_run(self) -> Summary:
         out, states = self._out, dict[str, str]()
+        self.plan(RunFolder(out))
         with TemporaryDirectory() as scratch, hushed():
-            stages = _stages(Chain(self.settings, out, Path(scratch)), RunFolder(out).record() if is_run(out) else {})
+            stages = self._stages(
+                Chain(self.settings, out, Path(scratch)), RunFolder(out).record() if is_run(out) else {}
+            )
             for name, stage in stages.items():
                 can_keep = all(states[read.name] == "kept" for read in stage.reads) and not self.settings.overwrite
                 states[name] = _forecast(stage) if can_keep else "to redo" if stage.path.exists() else "to do"
@@ -116,18 +121,20 @@ class PipelineJob(Job[PipelineSettings]):
                 **stage_options(self.settings, REPORT), runs=[out], out=out / PAGE, overwrite=True
             )
 
+    def _stages(self, chain: Chain, saved: Mapping[str, Any]) -> dict[str, Stage]:
+        """With what the pipeline's folder knows of the stages that are no runs."""
+        if isinstance(prepare := chain.stages.get("prepare"), PrepareStage):
+            prepare.recorded_key, prepare.checksums = saved.get("keys", {}).get("prepare"), saved.get("checksums", {})
+        if isinstance(soup := chain.stages.get("soup"), SoupStage):
+            soup.has_other_options = self._last_command.get("soup") != self.settings.soup
+        return chain.stages
+
     def _take(self, stage: Stage, run: Run) -> str:
         if stage.is_finished():
             return "kept"
         say(f"\n== {stage.name} ==")
         stage.take(run, self.settings.launcher)
         return "done" if stage.is_finished() else "stopped"
-
-
-def _stages(chain: Chain, saved: Mapping[str, Any]) -> dict[str, Stage]:
-    if isinstance(first := chain.stages.get("prepare"), PrepareStage):
-        first.recorded_key, first.checksums = saved.get("keys", {}).get(first.name), saved.get("checksums", {})
-    return chain.stages
 
 
 def _put_in_place(stage: Stage) -> None:

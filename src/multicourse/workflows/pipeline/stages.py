@@ -23,7 +23,7 @@ from multicourse.finetune.report import show_encoder, show_training
 from multicourse.finetune.settings import FinetuneSettings
 from multicourse.finetune.sweep import finetuning_job
 from multicourse.io.atomic import checksum
-from multicourse.io.ledger import record
+from multicourse.io.ledger import LEDGER, record
 from multicourse.models.tokenization import load_tokenizer, tokenizer_fingerprint
 from multicourse.pretrain.corpus.prepare import prepare_corpus
 from multicourse.pretrain.corpus.settings import TRAIN, PrepareSettings
@@ -117,8 +117,11 @@ class Stage:
         return job
 
 
+@dataclass
 class SoupStage(Stage):
     """A soup from an earlier release is no run, and only its recipe says what it was made from."""
+
+    has_other_options: bool = False  # than in the pipeline's last command. A recipe does not name the scoring data
 
     def version_in(self, path: Path) -> str | None:
         return super().version_in(path) if is_run(path) else unrecorded_command(path) and checksum(path / RECIPE)
@@ -127,7 +130,7 @@ class SoupStage(Stage):
         if is_run(path) or not unrecorded_command(path):
             return super().made(path)
         options = {"method": self.settings.method, "options": recipe_options(self.settings)}
-        return is_soup_of(path, list(map(Path, self.settings.models)), options)
+        return not self.has_other_options and is_soup_of(path, list(map(Path, self.settings.models)), options)
 
     def is_finished(self) -> bool:
         return super().is_finished() if is_run(self.path) else unrecorded_command(self.path) is not None
@@ -167,6 +170,7 @@ class PrepareStage(Stage):
     def take(self, run: Run, launcher: str | None) -> None:
         record(self.path)
         prepare_corpus(self.settings)
+        (self.path / LEDGER).unlink(missing_ok=True)  # the empty one that clearing left. A corpus has none
 
     def _content(self, origin: object, known: dict[str, str]) -> Any:
         if isinstance(origin, DataSet):
