@@ -79,7 +79,17 @@ def _show_task(summary: Result) -> None:
     tuned = " and the no-answer threshold" if "best_f1" in summary["metrics"] else ""
     tuned = " and the thresholds" if kind_spec(summary["kind"]).has_label_sets else tuned
     step = f"step {summary['best_step']:,} of {summary['steps']:,}" if "best_step" in summary else "each checkpoint"
-    print(f"Dev chose {step}{tuned}, so expect a little less on new data.")
+    step = "the model as it was before training" if summary.get("best_step") == 0 else step
+    print(
+        f"Dev chose {step}{tuned}"
+        + (". Test chose nothing." if "test" in sets else ", so expect a little less on new data.")
+    )
+    if unlabelled := summary.get("unlabelled"):
+        fate = "were learned from" if unlabelled["kept"] else "did not help, and were left out"
+        change = "{loss_without:.3f} without them, and {loss_with:.3f} with them".format_map(unlabelled)
+        print(f"The {unlabelled['texts']:,} unlabelled texts {fate}: the dev loss is {change}.")
+    if all_rows := summary.get("all_rows"):
+        print(f"The dev score is of a model that had not seen dev. The saved one learned from all {all_rows:,} rows.")
     if (mistakes := Path(summary["out"]) / f"predictions/{last}-mistakes.csv").exists():
         print(printable(f"The most confident mistakes are in {mistakes}"))
     model = Path(summary["out"]) / "model"

@@ -101,7 +101,7 @@ class Kind(ABC):
         return None
 
     def tuning(self, task: Task, dev: Sequence[Example], predictions: Sequence[Prediction]) -> dict[str, float]:
-        """What an evaluation records for `tune`, beside the scores. Its best_METRIC chooses the checkpoint."""
+        """What an evaluation records for `tune`, and the scores that then replace the untuned ones."""
         return {}
 
     def tune(self, task: Task, evaluation: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

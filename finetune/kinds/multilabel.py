@@ -247,8 +247,7 @@ class Multilabel(WholeText):
         logits = logit([guess.probabilities for guess in predictions]).clip(-SURE_LOGIT, SURE_LOGIT)
         thresholds, names = tuned_thresholds(logits, dev, self.labels, task.scored_by[0]), np.array(self.labels, object)
         tuned = task.spec.scores(task, dev, [Prediction(names[chosen]) for chosen in logits > thresholds])
-        found = {f"best_{name}": score for name, score in tuned.items()}
-        return found | {f"output_{number}_thresh": value for number, value in enumerate(thresholds.tolist())}
+        return tuned | {f"output_{number}_thresh": value for number, value in enumerate(thresholds.tolist())}
 
     def tune(self, task: Task, evaluation: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
         self.mean = [-evaluation[f"{prefix}output_{number}_thresh"] for number in range(len(self.labels))]

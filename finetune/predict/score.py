@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Container, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -57,10 +58,12 @@ def open_predictions(path: str | Path, encoding: str | None, column: str | None)
     """JSON is always Unicode, so `encoding` is for other files. A lone first line is left to `with_lone_header`."""
     is_json = Path(path).suffix.lower() in (".json", ".jsonl")
     options = ReadingSettings(encoding=None if is_json else encoding, label_field=column)
-    try:
-        return open_file(path, options, PREDICTIONS, labelled=False)
-    except UnclearHeaderError:
-        return open_file(path, options, PREDICTIONS, labelled=False, has_header=True)
+    with suppress(UnclearHeaderError):
+        table = open_file(path, options, PREDICTIONS, labelled=False)
+        # `predict` heads the columns of a file without a header 1, 2, ..., which looks like a row.
+        if table.has_header or COLUMNS[0] not in table.sample[0].values():
+            return table
+    return open_file(path, options, PREDICTIONS, labelled=False, has_header=True)
 
 
 def _guesses(table: Table, task: Task, asked: str | None) -> list[Example]:

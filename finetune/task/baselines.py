@@ -17,10 +17,11 @@ from multicourse.finetune.task.task import Task
 
 TITLES = {"majority": "the commonest label", "tfidf": "TF-IDF", "frozen": "the frozen encoder"}
 # A linear baseline learns from a subset where the training rows exceed one of these, so that it takes seconds.
-MOST_ROWS, MOST_CHARACTERS, MOST_ROWS_TIMES_LABELS = 20_000, 3_000_000, 1_000_000
+MOST_ROWS, MOST_CHARACTERS, MOST_ROWS_TIMES_LABELS = 20_000, 3_000_000, 2_500_000
 MOST_LABELS, MOST_TUNING_ROWS = 500, 3000
+FROZEN_LENGTH = 3
 MOST_FEATURES = 50_000  # of words, and again of characters
-SVM_COSTS, LOGISTIC_COSTS = (0.02, 0.1, 0.5), (0.1, 1, 10, 100)  # scikit-learn's C
+SVM_COSTS, LOGISTIC_COSTS = (0.02, 0.1, 0.5, 2.5), (0.1, 1, 10, 100)  # scikit-learn's C, tried until dev gets worse
 
 Vectors = Callable[[Sequence[Example]], Any]  # [examples, features]
 Classifier = Callable[[Sequence[Example]], list[Prediction]]
@@ -86,6 +87,8 @@ class Baselines:
             logits = self._fit(baseline, cost, inputs, train, labels)
             rule = task.spec.decision_rule(task, labels, logits(dev_inputs), dev)
             trials.append((scores(task, dev, rule(logits(dev_inputs)))[task.scored_by[0]], cost, logits, rule))
+            if len(trials) > 2 and trials[-1][0] < trials[-2][0]:
+                break
         _, cost, logits, rule = max(trials, key=lambda trial: trial[:2])
 
         def refitted(rows: Sequence[Example]) -> Classifier:
@@ -132,7 +135,7 @@ class Baselines:
         centre = raw(train).mean(0)
 
         def vectors(examples: Sequence[Example]) -> np.ndarray:
-            return 3 * normalize(raw(examples) - centre)
+            return FROZEN_LENGTH * normalize(raw(examples) - centre)
 
         return vectors(train), vectors
 

@@ -64,11 +64,11 @@ def test_what_lies_past_the_first_window_is_learned(encoder, tmp_path, make):
 
 
 def test_stock_transformers_gives_the_labels_of_the_tuned_thresholds(encoder, tmp_path):
-    """After so few steps, the thresholds are far from 0.5."""
+    """After so few steps, the thresholds decide most labels."""
     train, dev = (write_rows(tmp_path / f"{seed}.jsonl", topics(40, seed)) for seed in (0, 1))
     summary = finetune_model(quick(encoder, train=train, dev=dev, steps=3, lr=1e-3, out=tmp_path / "run"))
-    assert summary["metrics"]["macro_f1"] == pytest.approx(summary["eval"]["best_macro_f1"])
-    assert summary["metrics"]["macro_f1"] > summary["eval"]["macro_f1"]
+    assert summary["metrics"]["macro_f1"] == pytest.approx(summary["eval"]["macro_f1"])
+    assert max(abs(summary["eval"][f"output_{number}_thresh"]) for number in range(3)) > 0.01
 
     ours, folder = json_lines(tmp_path / "run/predictions/dev.jsonl"), tmp_path / "run/model"
     model = transformers.AutoModelForSequenceClassification.from_pretrained(folder)

@@ -133,6 +133,21 @@ def test_the_verdict_follows_the_log(finished_run, tmp_path, few_charts, line, l
     assert (found["health"], words in found["verdict"]) == (level, True)
 
 
+def test_a_model_that_loses_to_a_baseline_is_not_healthy_and_its_rows_stay_private(trained, tmp_path, few_charts):
+    run = shutil.copytree(trained("classification").run, tmp_path / "run")
+    summary = json.loads((run / "summary.json").read_text())
+    for score, level in ((0.4, "healthy"), (0.9, "doubtful")):
+        baselines = {"frozen": {"metrics": {"accuracy": score}, "interval": [0.25, 0.95]}}
+        test = summary["sets"]["dev"] | {"metrics": {"accuracy": 0.5}, "baselines": baselines}
+        (run / "summary.json").write_text(json.dumps(summary | {"test": test}))
+        (found,) = write_report(ReportSettings(runs=run, out=tmp_path / "a.html", overwrite=True))["runs"]
+        assert found["health"] == level
+    page = (tmp_path / "a.html").read_text(encoding="utf-8")
+    assert "loses to the frozen encoder (0.9000)" in found["verdict"]
+    assert all(part in page for part in ("0.2500 to 0.9500", "<th>precision</th>", "<th>fair</th>"))
+    assert not any(word in page for word in ("lovely", "dreadful", "middling"))
+
+
 def test_a_grid_that_lost_a_run_has_not_failed(encoder, trained, tmp_path, few_charts):
     rows = trained("classification").train
     finetune_model(quick(encoder, train=rows, lr=[1e-2, 1e30], steps=12, out=tmp_path / "grid"))

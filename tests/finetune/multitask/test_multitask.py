@@ -106,9 +106,9 @@ def test_a_stopped_run_resumes_exactly(encoder, tmp_path):
 def test_every_head_learns_and_is_saved(mixed, tmp_path, name):
     task = mixed.summary["tasks"][name]
     assert task["metrics"][task["metric"]] > (70 if name == "qa" else 0.7)
-    logged, tuned = mixed.summary["eval"], "best_" if name == "multilabel" else ""
+    logged = mixed.summary["eval"]
     assert task["metrics"] == pytest.approx(
-        {key: logged.get(f"{name}/{tuned}{key}") for key in task["metrics"]}, abs=40 * (name == "qa") + 1e-2, rel=1e-4
+        {key: logged.get(f"{name}/{key}") for key in task["metrics"]}, abs=40 * (name == "qa") + 1e-2, rel=1e-4
     )
     new = write_rows(tmp_path / "new.jsonl", DATA.get(name, pairs)(30, seed=5))
     found = evaluate_model(EvaluateSettings(model=mixed.run, head=name, data=new, precision="fp32"))

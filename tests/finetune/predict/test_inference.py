@@ -109,6 +109,14 @@ def test_predict_and_score_give_evaluates_scores(trained, tmp_path, kind, suffix
     )
 
 
+def test_predictions_for_a_file_without_a_header_can_be_scored(trained, tmp_path):
+    data = tmp_path / "a.tsv"
+    data.write_text("".join(f"{row['text']}\t{row['label']}\t{at % 4}x\n" for at, row in enumerate(reviews(12, 7))))
+    out = predict(trained("classification").run, data, tmp_path / "out.csv", text_field="1")
+    settings = multicourse.ScoreSettings(data=data, predictions=out, text_field="1", label_field="2")
+    assert multicourse.score_predictions(settings)["metrics"]["accuracy"] == 1
+
+
 def test_predict_streams_and_keeps_every_row_in_order(trained, tmp_path, monkeypatch):
     rows = [{"key": at, "Text": row["text"], "prediction": row["label"]} for at, row in enumerate(reviews(50, 2))]
     rows[7]["Text"] = ""
