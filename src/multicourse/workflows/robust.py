@@ -1,5 +1,7 @@
 """`multicourse robust`: the FAME-BERT recipe, as calls of the other commands. Each call resumes or is passed over."""
 
+from multicourse.finetune.kinds import qa
+from multicourse.finetune.task.kind import require_applicable
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -61,6 +63,7 @@ class RobustJob(Job[RobustSettings]):
     def check(self) -> None:
         settings = self.settings
         choose_precision(settings.precision, local_device())
+        require_applicable(settings, qa.SPEC)
         self.domains = read_domains(settings)
         self.sources = read_sources(settings, self.domains)
         if settings.augment:
