@@ -1,6 +1,6 @@
 """`multicourse ingredients` for launchers: accelerate launch scripts/ingredients.py --from runs/mine"""
 
-from multicourse.commands import INGREDIENTS
+from multicourse.commands import COMMANDS
 
 if __name__ == "__main__":
-    raise SystemExit(INGREDIENTS.run())
+    raise SystemExit(COMMANDS["ingredients"].run())

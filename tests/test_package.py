@@ -85,7 +85,7 @@ def test_the_pinned_versions_meet_the_declared_ranges():
 
 
 def options_of(command):
-    names = {"config", "print_config", "json", "help", *command.settings.model_fields}
+    names = {"config", "print_config", "json", "help", "help_all", *command.settings.model_fields}
     switches = {
         name for name, field in command.settings.model_fields.items() if field.annotation in (bool, bool | None)
     }

@@ -4,13 +4,15 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from multicourse.commands import COMMANDS
+from multicourse.commands import COMMANDS, GROUPS
 from multicourse.errors import InputError, did_you_mean
 
 
 def usage() -> str:
-    lines = [f"  {name:<13}{command.summary}" for name, command in COMMANDS.items()]
-    return "\n".join(["usage: multicourse COMMAND [options]", "", *lines, "", "Each command answers --help."])
+    lines = ["usage: multicourse COMMAND [options]"]
+    for title, commands in GROUPS.items():
+        lines += ["", f"{title}:", *(f"  {command.name:<13}{command.summary}" for command in commands)]
+    return "\n".join([*lines, "", "Each command answers --help with its usual options, and --help-all with every one."])
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,4 +1,5 @@
 import os
+import shlex
 import subprocess
 import sys
 
@@ -124,14 +125,25 @@ def test_steps_replace_an_earlier_layers_minutes(tmp_path):
     assert PretrainSettings.load(tmp_path / "mine.yaml", steps=3).train_minutes is None
 
 
-@pytest.mark.parametrize("name", COMMANDS)
-def test_help_explains_each_option_without_importing_anything_heavy(name):
-    command = [sys.executable, "-X", "importtime", "-m", "multicourse", name, "--help"]
+def test_help_imports_nothing_heavy():
+    command = [sys.executable, "-X", "importtime", "-m", "multicourse", "finetune", "--help-all"]
     result = subprocess.run(command, capture_output=True, text=True, check=True)
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert "pydantic" in imported
     assert imported.isdisjoint({"torch", "transformers", "numpy", "datasets"})
-    settings = COMMANDS[name].settings
-    for option, field in settings.model_fields.items():
+
+
+@pytest.mark.parametrize("command", COMMANDS.values(), ids=COMMANDS)
+def test_help_fits_a_screen_with_an_example_that_parses_and_the_rest_is_in_help_all(command, capsys, monkeypatch):
+    def shown(option):
+        with pytest.raises(SystemExit):
+            command.run([option])
+        return capsys.readouterr().out
+
+    monkeypatch.setenv("COLUMNS", "100")
+    short, whole = shown("--help"), shown("--help-all")
+    assert len(short.splitlines()) <= 45
+    for name, field in command.settings.model_fields.items():
         assert field.description
-        assert option == settings.positional or flag(option) in result.stdout
+        assert name == command.settings.positional or flag(name) in (short if field.is_required() else whole)
+    assert command.run([*shlex.split(command.example), "--print-config"]) == 0

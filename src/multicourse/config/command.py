@@ -29,6 +29,8 @@ class Command:
     summary: str
     settings: type[Settings]
     work: str  # settings -> a result that JSON can hold
+    example: str  # what follows its name
+    usual: str  # the options that --help shows, each perhaps with its placeholder: `model=MODEL overwrite`
     show: str | None = None  # prints the result to standard output, for people
     takes_configs: bool = False  # without --config, too
 
@@ -49,11 +51,11 @@ class Command:
         return 0
 
     def _run(self, argv: Sequence[str]) -> None:
-        parser = self._parser()
+        parser = self._parser(shows_all="--help-all" in argv)
         namespace, unknown = parser.parse_known_args(argv)
         if unknown:
             known = map(flag, [*self.settings.model_fields, "config", "print_config", "json"])
-            raise InputError(f"Unknown option {unknown[0]}.{did_you_mean(unknown[0], known)} See --help.")
+            raise InputError(f"Unknown option {unknown[0]}.{did_you_mean(unknown[0], known)} See --help-all.")
         flags = vars(namespace)
         configs, print_config, as_json = flags.pop("config"), flags.pop("print_config"), flags.pop("json")
         settings = self.settings.load(*flags.pop("files", []), *configs, **flags)
@@ -69,37 +71,42 @@ class Command:
             elif self.show and is_main_process():
                 imported(self.show)(result)
 
-    def _parser(self) -> argparse.ArgumentParser:
-        parser = _Parser(prog=f"multicourse {self.name}", description=self.summary, allow_abbrev=False)
-        positional = self.settings.positional
-        parser.usage = f"%(prog)s [options] {positional.upper() if positional else ''}"
-        presets = ", ".join(self.settings.presets())
-        if self.takes_configs:
-            parser.usage = "%(prog)s NAME|FILE... [options]"
-            parser.add_argument("files", nargs="*", metavar="NAME|FILE", help="The same as --config.")
-        parser.add_argument(
-            "--config",
-            action="append",
-            default=[],
-            metavar="NAME|FILE",
-            help=f"A YAML file{f' or a preset ({presets})' if presets else ''}. Repeat it to layer several; flags win.",
+    def _parser(self, *, shows_all: bool) -> argparse.ArgumentParser:
+        fields, positional = self.settings.model_fields, self.settings.positional
+        usual = {name: placeholder for name, _, placeholder in (word.partition("=") for word in self.usual.split())}
+        parser = _Parser(
+            prog=f"multicourse {self.name}",
+            usage=f"%(prog)s {'NAME|FILE... ' if self.takes_configs else ''}[options] {(positional or '').upper()}",
+            description=f"{self.summary}\n\n  multicourse {self.name} {self.example}",
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+            add_help=False,
         )
-        parser.add_argument("--print-config", action="store_true", help="Print the settings as YAML, and stop.")
+
+        def add(group: Any, name: str, argument: dict[str, Any]) -> None:
+            if not (shows_all or name in usual):
+                argument["help"] = argparse.SUPPRESS
+            if usual.get(name):
+                argument["metavar"] = usual[name]
+            group.add_argument(name if name == positional else flag(name), **argument)
+
+        presets = ", ".join(self.settings.presets())
+        config = f"A YAML file{f' or a preset ({presets})' if presets else ''}. Repeat it to layer several; flags win."
+        arguments = {"config": {"action": "append", "default": [], "metavar": "NAME|FILE", "help": config}}
+        arguments |= {name: _argument(name, field, name == positional) for name, field in fields.items()}
+        if self.takes_configs:
+            parser.add_argument("files", nargs="*", metavar="NAME|FILE", help=config)
+        for name in dict.fromkeys([*usual, "config"]):
+            add(parser, name, arguments.pop(name))
+        add(parser, "print_config", {"action": "store_true", "help": "Print the settings as YAML, and stop."})
         parser.add_argument("--json", action="store_true", help="Print the result as one JSON object.")
+        parser.add_argument("-h", "--help", action="help", help=argparse.SUPPRESS)
+        parser.add_argument("--help-all", action="help", help="Show every option.")
         # A settings class's own fields form one group of the help, under the first line of its docstring.
-        placed: set[str] = set()
-        implied = self.settings.implied_by({})
         for owner in self.settings.__mro__:
-            names = [name for name in inspect.get_annotations(owner) if name in self.settings.model_fields]
             group = parser.add_argument_group((owner.__doc__ or "").partition("\n")[0].rstrip("."))
-            for name in (name for name in names if name not in placed):
-                field = self.settings.model_fields[name]
-                argument = _argument(field, implied.get(name, field.default), name == positional)
-                if name == positional:
-                    group.add_argument(name, **argument)
-                else:
-                    group.add_argument(flag(name), dest=name, **argument)
-            placed.update(names)
+            for name in filter(arguments.__contains__, inspect.get_annotations(owner)):
+                add(group, name, arguments.pop(name))
         return parser
 
 
@@ -113,15 +120,16 @@ class _Parser(argparse.ArgumentParser):
         raise InputError(f"{message}. See --help.")
 
 
-def _argument(field: FieldInfo, default: Any, positional: bool) -> dict[str, Any]:
+def _argument(name: str, field: FieldInfo, positional: bool) -> dict[str, Any]:
     """argparse only collects the words. The settings class converts and checks them."""
-    default = ",".join(map(str, default)) if isinstance(default, list) else default
+    default = ",".join(map(str, field.default)) if isinstance(field.default, list) else field.default
     has_default = not field.is_required() and default not in (None, "", {}) and default is not False
     text = f"{field.description}{f' Default: {default}.' if has_default else ''}"
     argument: dict[str, Any] = {"default": argparse.SUPPRESS, "help": text.replace("%", "%%")}
     takes_several = get_origin(field.annotation) in (list, dict)
     if positional:
         return argument | {"nargs": "*" if takes_several else "?"}
+    argument["dest"] = name
     if field.annotation in (bool, bool | None):
         return argument | {"action": argparse.BooleanOptionalAction}
     if takes_several:

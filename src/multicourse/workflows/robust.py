@@ -1,7 +1,5 @@
 """`multicourse robust`: the FAME-BERT recipe, as calls of the other commands. Each call resumes or is passed over."""
 
-from multicourse.finetune.kinds import qa
-from multicourse.finetune.task.kind import require_applicable
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,6 +13,7 @@ from multicourse.finetune.augment.settings import EditSettings
 from multicourse.finetune.data.settings import ReadingSettings
 from multicourse.finetune.data.squad import exactly_placed, write_squad
 from multicourse.finetune.job import DATA, FREE_TO_CHANGE, MODEL
+from multicourse.finetune.kinds import qa
 from multicourse.finetune.meta.job import meta_job
 from multicourse.finetune.meta.settings import MetaSettings
 from multicourse.finetune.model.export import SourceModel
@@ -29,6 +28,7 @@ from multicourse.finetune.predict.vote import vote_predictions
 from multicourse.finetune.settings import FinetuneSettings
 from multicourse.finetune.sweep import finetuning_job
 from multicourse.finetune.task.findings import expecting
+from multicourse.finetune.task.kind import require_applicable
 from multicourse.finetune.task.task import Task
 from multicourse.models.loading import TASK_MODEL
 from multicourse.runs.driver import Job, Plan, Run, execute
