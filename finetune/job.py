@@ -1,95 +1,59 @@
-"""One fine-tuning run: train on a task, export the best weights as a model, and score that model."""
+"""One fine-tuning run: train on a task, choose on dev, export the model, and score it."""
 
-from collections.abc import Callable
-from functools import cache, cached_property, partial
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from typing import Any
 
-import torch
-
-from multicourse.config.settings import NOT_YET_MADE
-from multicourse.console import counted, say
+from multicourse.console import counted, hushed, say
 from multicourse.errors import InputError
-from multicourse.finetune.augment.augmenter import Augmenter, OnTheFlyAugmenter, require_editable
 from multicourse.finetune.data.settings import ReadingSettings
-from multicourse.finetune.data.training_data import TrainingData, read_training_data
-from multicourse.finetune.loader import TaskLoader
-from multicourse.finetune.model.export import SourceModel, export_model
-from multicourse.finetune.model.heads import read_trained_on
-from multicourse.finetune.model.start import first_network, saved_head, training_kind
-from multicourse.finetune.model.task_model import SavedModel
+from multicourse.finetune.inputs import TaskInputs
+from multicourse.finetune.learner import Learner
+from multicourse.finetune.loader import dev_scores
+from multicourse.finetune.model.export import export_model
+from multicourse.finetune.model.task_model import SavedModel, TaskModel
 from multicourse.finetune.predict.evaluate import expect_all, predictions_of, write_all
 from multicourse.finetune.predict.files import PredictionFile, write_mistakes
-from multicourse.finetune.recipe import MICRO_BATCH_SCALE, loop_settings, with_defaults, without_window_defaults
+from multicourse.finetune.recipe import Recipe, with_defaults
 from multicourse.finetune.settings import FinetuneSettings
-from multicourse.finetune.stage import Finetuning
+from multicourse.finetune.stage import CALIBRATED_LOSS, LOGIT_SCALE, calibration, merit
+from multicourse.finetune.task.baselines import Baselines
+from multicourse.finetune.task.examples import Example, Prediction
 from multicourse.finetune.task.findings import Findings
-from multicourse.finetune.task.kind import require_applicable
-from multicourse.finetune.task.leakage import NOTHING, TrainedOn
+from multicourse.finetune.task.leakage import TrainedOn
 from multicourse.finetune.task.metrics import result
 from multicourse.finetune.task.subsets import subset
 from multicourse.models.loading import TASK_MODEL
 from multicourse.runs.driver import Job, Plan, Run
 from multicourse.runs.folder import RunFolder, Summary
-from multicourse.runs.training import Trained, Training, TrainingJob, check_devices
-from multicourse.train.engine import load_weights
-from multicourse.train.layout import Layout
+from multicourse.runs.training import Trained, Training, TrainingJob
+from multicourse.train.stage import Metrics
 
 PREDICTIONS = "predictions"
-MODEL, DATA = "--model", "task or data"  # the inputs of every run that starts from a model and labelled data
+UNLABELLED, ALL_ROWS = "unlabelled", "all-rows"  # the folders of the further loops, and their keys in the summary
 # These name the model and the data, which are compared by their content. --eval-every decides the best checkpoint.
 FREE_TO_CHANGE = (Job.free_to_change - {"eval_every"}) | {
-    *("model", "task", "tasks", "data", "train", "dev", "dev_share", "resemble"),
+    *("model", "task", "tasks", "data", "train", "dev", "dev_share", "test", "unlabelled", "resemble"),
     *ReadingSettings.model_fields,
 }
-
-
-def trained_on(model: str) -> TrainedOn:
-    return NOTHING if model == NOT_YET_MADE else read_trained_on(model)
-
-
-class TaskInputs:
-    """A task's data and the model to start from. Each is read when it is first needed, once for all the task's runs."""
-
-    def __init__(self, settings: FinetuneSettings, load_source: Callable[[], SourceModel] | None = None) -> None:
-        self.settings = settings
-        self.is_in_suite = load_source is not None
-        self.load_source = load_source or cache(partial(SourceModel.load, settings.model))
-
-    @property
-    def source(self) -> SourceModel:
-        return self.load_source()
-
-    @cached_property
-    def data(self) -> TrainingData:
-        return read_training_data(self.settings, next(iter(self.settings.task), None), trained_on(self.settings.model))
-
-    def check(self, settings: FinetuneSettings) -> None:
-        check_devices(settings)
-        task = self.data.task
-        if not self.is_in_suite:  # where an option may be for another task
-            require_applicable(without_window_defaults(self.settings), task.spec)
-        if settings.augment:
-            require_editable(task.kind)
-            Augmenter.load(settings)
-
-    def fingerprints(self) -> dict[str, Any]:
-        saved_head(self.source, self.data.task, self.settings.head)  # checks --head
-        return {MODEL: self.source.fingerprint, DATA: self.data.fingerprint}
 
 
 class FinetuneJob(TrainingJob[FinetuneSettings]):
     command = "finetune"
     free_to_change = FREE_TO_CHANGE
 
-    def __init__(self, settings: FinetuneSettings, inputs: TaskInputs) -> None:
+    def __init__(self, settings: FinetuneSettings, inputs: TaskInputs, *, is_trial: bool = False) -> None:
+        """The model of a trial is scored by the caller, so it gets no baselines and never learns from dev."""
         super().__init__(settings)
-        self.inputs = inputs
+        self.inputs, self.is_trial = inputs, is_trial
 
     def check(self) -> None:
         self.inputs.check(self.settings)
 
     def decisive_settings(self) -> dict[str, Any]:
-        return self._with_defaults().model_dump(exclude=self.free_to_change)
+        return self._learner().settings.model_dump(exclude=self.free_to_change)
 
     def resumes(self, folder: RunFolder) -> bool:
         resumes = super().resumes(folder)
@@ -100,78 +64,154 @@ class FinetuneJob(TrainingJob[FinetuneSettings]):
         return resumes
 
     def plan(self, saved: RunFolder | None) -> Plan:
-        self.settings = self._with_defaults()
+        self.learner = self._learner()
+        self.settings = self.learner.settings
         return Plan(self.inputs.fingerprints())
 
     def training(self, *, resumed: bool) -> Training:
-        settings, data, source = self.settings, self.inputs.data, self.inputs.source
-        task, self.findings = data.task, Findings(data.findings)
-        train = self.train = subset(
-            data.train, task.kind, settings.seed, fraction=settings.fraction, shots=settings.shots
-        )
-        self.kind, self.head = training_kind(settings, task, train, source), saved_head(source, task, settings.head)
-        network, has_trained_head = self._first_network()
+        learner, settings, data = self.learner, self.settings, self.inputs.data
+        self.findings = Findings(data.findings)
+        network = learner.new_network() if resumed else learner.start()
+        training = learner.training(network, data.dev["dev"], self.findings)
+        loop, loader = training.settings, training.stage.loader  # type: ignore[attr-defined]
 
-        order = settings.model_dump(include={"batch_size", "seed", "candidates"})
-        if settings.augment:
-            order["vary"] = OnTheFlyAugmenter(Augmenter.load(settings), settings.augment, self.kind, task, train)
-        loader = TaskLoader(self.kind, task, train, data.dev["dev"], self.findings, **order)
-        loop = loop_settings(settings, loader.epochs.steps, loader.widest)
-        layout = Layout.plan(loop, MICRO_BATCH_SCALE)
-
-        windows = f" in {loader.inputs:,} windows" if loader.inputs > len(train) else ""
+        windows = f" in {loader.inputs:,} windows" if loader.inputs > len(learner.rows) else ""
         length = f"{loop.train_minutes:g} min" if loop.train_minutes else counted(loop.steps, "step")
-        head = (
-            f"the head for {self.head.task.name}" if self.head else "its own head" if has_trained_head else "a new head"
-        )
         say(
-            f"{task.title or task.name}: {len(train):,} examples{windows}, {length} ({loader.epochs.steps:,} an epoch) "
-            f"at a learning rate of {loop.lr:g}, seed {settings.seed}, from {head}. Running on {layout.describe()}."
+            f"{data.task.title or data.task.name}: {len(learner.train):,} examples{windows}, {length} "
+            f"({loader.epochs.steps:,} an epoch) at a learning rate of {loop.lr:g}, seed {settings.seed}, from "
+            f"{learner.describe_head()}. Running on {training.layout.describe()}."
         )
-        facts = task.facts({"train": len(train)} | {name: len(examples) for name, examples in data.dev.items()})
+        facts = data.task.facts({"train": len(learner.train)} | {name: len(rows) for name, rows in data.dev.items()})
         facts |= {"held_out": data.held_out, "lr": loop.lr, "batch_size": loop.batch_size, "seed": loop.seed}
         facts |= {"epochs": None if settings.steps or settings.train_minutes else settings.epochs[0]}
-        return Training(Finetuning(network, loader, settings), loop, layout, facts)
+        return replace(training, facts=facts | {"recipe": settings.recipe})
 
-    def conclude(self, trained: Trained) -> Summary:
-        facts = {"best_step": trained.position.best_step, "stopped_early": trained.stopped_early}
-        return facts | self.kind.tune(self.inputs.data.task, trained.evaluation)
+    def continued(self, run: Run, trained: Trained) -> Trained:
+        """Dev chooses between the start, the trained model and its student. Then that choice learns from dev too."""
+        self.precision, recipe = trained.summary["precision"], self.learner.recipe
+        trained.summary["best_step"] = trained.position.best_step or trained.position.step
+        trained.summary["stopped_early"] = trained.stopped_early
+        has_start = recipe.fits_head or (recipe.checks_start and self.learner.has_trained_head)
+        teacher = self._or_its_start(run, trained) if has_start else trained
+        chosen = self._or_its_student(run, teacher) if self.inputs.unlabelled else teacher
+        chosen.summary.update(self.learner.kind.tune(self.learner.task, chosen.evaluation))
+        chosen.summary.update({LOGIT_SCALE: chosen.evaluation[LOGIT_SCALE]} if recipe.calibrates else {})
+
+        self.final, self.dev_predictions = self.learner, {}
+        if not recipe.learns_from_all:
+            return chosen
+        dev = self.inputs.data.dev["dev"]
+        self.dev_predictions["dev"] = predictions_of(self._model(run, chosen), dev, self.findings)
+        self.final = self.learner.with_rows(dev)
+        chosen.summary["all_rows"] = len(self.final.train)
+        say(f"Dev is scored, so the model now learns from all {len(self.final.train):,} rows.")
+        return replace(chosen, weights=self._repeated(run, teacher, with_student=chosen is not teacher))
 
     def export(self, folder: RunFolder, trained: Trained) -> None:
-        network, has_trained_head = self._first_network()
-        load_weights(network, trained.weights)
-        facts = trained.summary | {"head_seed": None if has_trained_head else self.settings.head_seed}
-        task, source = self.inputs.data.task, self.inputs.source
+        final, used = self.final, trained.summary.get(UNLABELLED, {}).get("kept")
+        network = final.network(trained.weights, trained.evaluation)
+        facts = trained.summary | {"head_seed": None if final.has_trained_head else self.settings.head_seed}
+        rows = TrainedOn.from_examples(final.task, [*final.rows, *(self.inputs.unlabelled if used else ())])
+        source, sample = self.inputs.source, self.inputs.data.dev["dev"]
         export_model(
-            folder.path / TASK_MODEL,
-            network,
-            self.kind,
-            task,
-            source,
-            facts,
-            trained.evaluation,
-            TrainedOn.from_examples(task, self.train),
+            folder.path / TASK_MODEL, network, final.kind, final.task, source, facts, trained.evaluation, rows, sample
         )
 
     def score(self, run: Run, trained: Trained) -> Summary:
-        """The scores that are reported are those of the files, as `evaluate` would find them."""
-        data, path = self.inputs.data, run.folder.path
-        saved, sets = SavedModel.open(str(path / TASK_MODEL)), {}
-        model = saved.load(self.kind.usage, data.task.labels, trained.summary["precision"], run.cluster)
-        for name, examples in data.dev.items():
-            predictions = predictions_of(model, examples, self.findings)
-            sets[name] = result(data.task, examples, predictions)
-            out = PredictionFile(path / PREDICTIONS / f"{name}.jsonl", data.task.kind, data.task.labels)
-            expect_all(out, examples)
-            run.cluster.on_main(partial(write_all, out, examples, predictions))
-            mistakes = path / PREDICTIONS / f"{name}-mistakes.csv"
-            run.cluster.on_main(partial(write_mistakes, mistakes, data.task, examples, predictions))
-        return sets["dev"] | {"sets": sets, "data": self.findings}
+        """The scores are those of the saved files, as `evaluate` would find them, unless dev was trained on since."""
+        data, learner, path = self.inputs.data, self.learner, run.folder.path
+        saved = SavedModel.open(str(path / TASK_MODEL))
+        model = saved.load(learner.kind.usage, data.task.labels, self.precision, run.cluster)
+        baselines = Baselines(
+            data.task, learner.train, data.dev["dev"], partial(self.inputs.frozen.vectors, model.kind)
+        )
 
-    def _with_defaults(self) -> FinetuneSettings:
+        def scored(name: str, rows: Sequence[Example], *, with_dev: bool = False) -> Summary:
+            predictions = self.dev_predictions.get(name) or predictions_of(model, rows, self.findings)
+            run.cluster.on_main(partial(self._write, path / PREDICTIONS, name, rows, predictions))
+            others = {} if self.is_trial else baselines.beside(rows, with_dev=with_dev)
+            return result(data.task, rows, predictions) | others
+
+        sets = {name: scored(name, rows) for name, rows in data.dev.items()}
+        summary = sets["dev"] | {"sets": sets, "data": self.findings}
+        if self.inputs.test:
+            summary["test"] = scored("test", self.inputs.test, with_dev=learner.recipe.learns_from_all)
+        return summary
+
+    def dry_run(self) -> Summary:
+        timed, learner = super().dry_run(), self.learner
+        further = len(self.inputs.unlabelled) / learner.settings.batch_size / timed["steps"]  # type: ignore[operator]
+        repeats = 1 + len(self.inputs.data.dev["dev"]) / len(learner.train) if learner.recipe.learns_from_all else 0
+        return timed | {"expected_seconds": timed["expected_seconds"] * (1 + further) * (1 + repeats)}
+
+    def _learner(self) -> Learner:
+        settings, data, source = self.settings, self.inputs.data, self.inputs.source
+        train = subset(data.train, data.task.kind, settings.seed, fraction=settings.fraction, shots=settings.shots)
+        recipe = Recipe.choose(settings, data, train, source, is_trial=self.is_trial)
         # The seeds of a sweep share their head's start, so that they can make a soup.
-        return with_defaults(self.settings, self.inputs.data, self.inputs.source, head_seed=self.inputs.settings.seed)
+        settings = with_defaults(settings, recipe, data.task, train, source, head_seed=self.inputs.settings.seed)
+        return Learner(settings, recipe, self.inputs, train)
 
-    def _first_network(self) -> tuple[Any, bool]:
-        torch.manual_seed(self.settings.head_seed)
-        return first_network(self.inputs.source, self.kind, self.inputs.data.task, self.head, self.settings.dropout)
+    def _or_its_start(self, run: Run, trained: Trained) -> Trained:
+        learner, task, dev = self.learner, self.learner.task, self.inputs.data.dev["dev"]
+        start = learner.start()
+        weights = weights_of(start)
+        predictions, _ = TaskModel.ready(start, learner.kind, self.precision, run.cluster).predict(dev)
+        evaluation = dev_scores(learner.kind, task, dev, predictions)
+        evaluation |= calibration(task, dev, predictions) if learner.recipe.calibrates else {}
+        trained.summary["start"] = {"metrics": {name: evaluation[name] for name in task.scored_by}}
+        if run.cluster.on_main(lambda: self._merit(evaluation) <= self._merit(trained.evaluation)):
+            return trained
+        say("Training did not improve on dev, so the model is kept as it started.")
+        trained.summary["best_step"] = 0
+        return replace(trained, weights=weights, evaluation=evaluation)
+
+    def _or_its_student(self, run: Run, teacher: Trained) -> Trained:
+        """A few rows cannot confirm a point of accuracy, and tell far more by their loss."""
+        say(f"Learning from {counted(len(self.inputs.unlabelled), 'unlabelled text')}.")
+        student = self._student(run, UNLABELLED, self.learner, teacher, self.inputs.data.dev["dev"])
+        before, after = (model.evaluation[CALIBRATED_LOSS] or 0 for model in (teacher, student))
+        start, headline = teacher.summary.get("start"), self.learner.task.scored_by[0]
+        is_kept = after < before and (not start or student.evaluation[headline] >= start["metrics"][headline])
+        verdict = {"texts": len(self.inputs.unlabelled), "kept": is_kept, "loss_without": before, "loss_with": after}
+        teacher.summary[UNLABELLED] = verdict
+        return replace(teacher, weights=student.weights, evaluation=student.evaluation) if is_kept else teacher
+
+    def _repeated(self, run: Run, teacher: Trained, *, with_student: bool) -> dict[str, Any]:
+        """The weights that the steps which dev chose give on all rows."""
+        start = self.final.start()
+        weights = weights_of(start)
+        if teacher.summary["best_step"]:
+            with hushed():
+                training = self.final.training(start, [], Findings())
+            weights = self.train_further(run, ALL_ROWS, training).weights
+        if with_student:
+            teacher = replace(teacher, weights=weights)
+            weights = self._student(run, f"{ALL_ROWS}-{UNLABELLED}", self.final, teacher, []).weights
+        return weights
+
+    def _student(self, run: Run, name: str, learner: Learner, teacher: Trained, dev: Sequence[Example]) -> Trained:
+        answers = predictions_of(self._model(run, teacher), self.inputs.unlabelled, Findings())
+        network = learner.network(run.cluster.on_main(lambda: teacher.weights))
+        with hushed():
+            training = learner.self_training(network, answers, dev)
+        return self.train_further(run, name, training)
+
+    def _model(self, run: Run, trained: Trained) -> TaskModel:
+        network = self.learner.network(run.cluster.on_main(lambda: trained.weights), trained.evaluation)
+        return TaskModel.ready(network, self.learner.kind, self.precision, run.cluster)
+
+    def _merit(self, evaluation: Metrics) -> list[float]:
+        return merit(evaluation, self.learner.recipe.chosen_by)
+
+    def _write(self, folder: Path, name: str, rows: Sequence[Example], predictions: Sequence[Prediction]) -> None:
+        task = self.learner.task
+        out = PredictionFile(folder / f"{name}.jsonl", task.kind, task.labels)
+        expect_all(out, rows)
+        write_all(out, rows, predictions)
+        write_mistakes(folder / f"{name}-mistakes.csv", task, rows, predictions)
+
+
+def weights_of(network: Any) -> dict[str, Any]:
+    return {name: parameter.detach().clone() for name, parameter in network.named_parameters()}

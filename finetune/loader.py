@@ -10,7 +10,7 @@ from torch import Tensor
 from multicourse.finetune.kinds.base import Kind
 from multicourse.finetune.kinds.features import Feature
 from multicourse.finetune.model.task_model import cut_examples, shared_out
-from multicourse.finetune.task.examples import Example
+from multicourse.finetune.task.examples import Example, Prediction
 from multicourse.finetune.task.findings import Findings
 from multicourse.finetune.task.metrics import scores
 from multicourse.finetune.task.task import Task
@@ -76,17 +76,23 @@ class TaskLoader:
         outputs = self.kind.outputs(logits.nan_to_num(0, 0, 0), batch.features)  # the loss shows a run gone wrong
         return dict(zip(batch.held_out, outputs, strict=True))
 
-    def score_outputs(self, outputs: Mapping[int, Any]) -> Metrics:
-        """The scores, and the loss too where that is not a sum over single inputs."""
+    def predictions(self, outputs: Mapping[int, Any]) -> list[Prediction]:
         features = self.dev_features
-        predictions = self.kind.predictions(self.dev, features, [outputs[at] for at in range(len(features))])
-        loss = self.kind.held_out_loss(self.dev, predictions)
-        found = scores(self.task, self.dev, predictions) | self.kind.tuning(self.task, self.dev, predictions)
-        return {**({} if loss is None else {"loss": loss}), **found}
+        return self.kind.predictions(self.dev, features, [outputs[at] for at in range(len(features))])
+
+    def score_outputs(self, outputs: Mapping[int, Any]) -> Metrics:
+        return dev_scores(self.kind, self.task, self.dev, self.predictions(outputs))
 
     def _batch(self, features: list[Feature], held_out: list[int] | None = None) -> TaskBatch:
         counts, tokens = {LOSS: self.kind.count(features)}, sum(len(feature.ids) for feature in features)
         return TaskBatch(self.kind.encoder.padded(features), features, counts, tokens, held_out)
+
+
+def dev_scores(kind: Kind, task: Task, dev: Sequence[Example], predictions: Sequence[Prediction]) -> Metrics:
+    """The scores and any best threshold, and the loss too where that is not a sum over single inputs."""
+    loss = kind.held_out_loss(dev, predictions)
+    found = scores(task, dev, predictions) | kind.tuning(task, dev, predictions)
+    return {**({} if loss is None else {"loss": loss}), **found}
 
 
 POOLED_BATCHES = 50  # are sorted together. More would save little padding, and make batches more alike

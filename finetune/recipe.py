@@ -1,35 +1,103 @@
-"""The fine-tuning recipe: what a run gets for the settings that the user left open."""
+"""The fine-tuning recipe: what a run does, and what it gets for the settings that the user left open."""
 
 import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from multicourse.config.training import OptimiserSettings, TrainingSettings
 from multicourse.finetune.data.training_data import TrainingData
 from multicourse.finetune.kinds.base import InferenceConfig
 from multicourse.finetune.model.export import SourceModel
+from multicourse.finetune.model.networks import kept_outputs
+from multicourse.finetune.model.pooled import HEAD, can_be_pooled, is_pooled_export
+from multicourse.finetune.model.start import saved_head
 from multicourse.finetune.model.task_model import inference_config
 from multicourse.finetune.settings import FinetuneSettings
-from multicourse.finetune.task.subsets import subset, unit_count
+from multicourse.finetune.task.examples import Example
+from multicourse.finetune.task.subsets import unit_count
+from multicourse.finetune.task.task import Task
 
-LEARNING_RATES = ((256, 3e-4), (512, 1e-4), (768, 5e-5))  # by the widest encoder that takes them
+Rates = Sequence[tuple[int, float]]  # learning rates, each after the widest encoder that takes it
+
+# A fitted head has no random gradients to send down, so it bears higher rates.
+LEARNING_RATES: Rates = ((256, 3e-4), (512, 1e-4), (768, 5e-5))
+RATES_UNDER_FITTED_HEAD: Rates = ((128, 1e-3), (256, 4e-4), (512, 1.5e-4), (768, 5e-5))
 LR_OF_LARGE_MODELS = 2e-5
 USUAL_EPOCHS, MOST_EPOCHS, FEWEST_STEPS = 3, 20, 300
+FITTED_EPOCHS, FEWEST_FITTED_STEPS, ENOUGH_FITTED_ROWS = 8, 60, 20_000  # the last is over all epochs
 SMALL_SET, SMALL_BATCH, USUAL_BATCH = 1000, 16, 32
+FEW_ROWS, FEW_OF_A_CLASS = 5000, 200  # under either, a head is fitted
+SCARCE_ROWS = 2500  # under this, held-out rows are worth a second training
+RARE = 2  # a class is rare if another has more than so many times its rows
 MICRO_BATCH_SCALE = 2  # a step has one pass and no vocabulary head, so it takes larger micro-batches than pretraining
 
 
+@dataclass(frozen=True)
+class Recipe:
+    """The parts of the default recipe that suit a run. docs/few-labels.md describes them."""
+
+    chosen_by: Sequence[str]  # the dev metrics whose mean says what is best
+    pools: bool  # the head reads the mean of the states
+    fits_head: bool = False
+    minds_rare_classes: bool = False
+    checks_start: bool = False
+    calibrates: bool = False
+    learns_from_all: bool = False
+
+    @staticmethod
+    def choose(
+        settings: FinetuneSettings, data: TrainingData, train: Sequence[Example], source: SourceModel, *, is_trial: bool
+    ) -> "Recipe":
+        task, headline, classifies = data.task, data.task.scored_by[0], data.task.spec.has_classes
+        labels_texts = classifies or task.spec.has_label_sets
+        keeps_head = labels_texts and bool(kept_outputs(source.config, HEAD, task.outputs))
+        keeps_pooled_head = keeps_head and is_pooled_export(source.location)
+        if settings.recipe == "plain":
+            return Recipe([headline], keeps_pooled_head)
+
+        is_new = not (keeps_head or saved_head(source, task, settings.head))
+        # For a pair of texts, the first token does as well as the mean.
+        suits_mean = is_new and labels_texts and len(train[0].texts) == 1 and can_be_pooled(source.config)
+        is_few = len(train) < max(FEW_ROWS, FEW_OF_A_CLASS * len(task.labels))
+        fits_head = suits_mean and classifies and is_few
+        sizes = Counter(row.target for row in train).values() if classifies else [1]
+        # A task or a user that names another metric gets what is best by that.
+        minds_rare_classes = max(sizes) > RARE * min(sizes) and (not task.metrics or headline == "f1")
+        is_limited = settings.shots or settings.fraction or settings.steps or settings.train_minutes or is_trial
+        is_scarce = unit_count([*train, *data.dev["dev"]], task.kind) < SCARCE_ROWS
+        return Recipe(
+            chosen_by=[headline, "f1"] if minds_rare_classes else [headline],
+            pools=keeps_pooled_head or fits_head or (suits_mean and not classifies),
+            fits_head=fits_head,
+            minds_rare_classes=minds_rare_classes,
+            checks_start=True,
+            calibrates=classifies,
+            learns_from_all=data.held_out and is_scarce and not is_limited,
+        )
+
+
 def with_defaults(
-    settings: FinetuneSettings, data: TrainingData, source: SourceModel, head_seed: int
+    settings: FinetuneSettings,
+    recipe: Recipe,
+    task: Task,
+    train: Sequence[Example],
+    source: SourceModel,
+    head_seed: int,
 ) -> FinetuneSettings:
     """The settings of one run, with nothing left open."""
-    task = data.task
-    drawn = subset(data.train, task.kind, settings.seed, fraction=settings.fraction, shots=settings.shots)
-    size = unit_count(drawn, task.kind)
-    batch_size = settings.batch_size or task.batch_size or (SMALL_BATCH if size < SMALL_SET else task.spec.batch_size)
+    size, epochs = unit_count(train, task.kind), task.epochs or USUAL_EPOCHS
+    is_small = size < SMALL_SET and not recipe.fits_head
+    batch_size = settings.batch_size or task.batch_size or (SMALL_BATCH if is_small else task.spec.batch_size)
+    rates, fewest_steps = LEARNING_RATES, FEWEST_STEPS
+    if recipe.fits_head and size < FEW_ROWS:
+        rates, fewest_steps = RATES_UNDER_FITTED_HEAD, FEWEST_FITTED_STEPS
+        epochs = max(epochs, min(math.ceil(ENOUGH_FITTED_ROWS / size), FITTED_EPOCHS))
     reading = inference_config(settings, task, None, source.config, source.tokenizer)
     return settings.replace(
-        lr=settings.lr or [task.lr or usual_lr(source.config)],
-        epochs=settings.epochs or [enough_epochs(math.ceil(size / batch_size), task.epochs or USUAL_EPOCHS)],
+        lr=settings.lr or [task.lr or usual_lr(source.config, rates)],
+        epochs=settings.epochs or [enough_epochs(math.ceil(size / batch_size), epochs, fewest_steps)],
         batch_size=batch_size,
         seeds=[],
         head_seed=head_seed if settings.head_seed is None else settings.head_seed,
@@ -47,12 +115,12 @@ def without_window_defaults(settings: FinetuneSettings) -> FinetuneSettings:
     return settings.replace(**dict.fromkeys(spelled))
 
 
-def usual_lr(config: Any) -> float:
-    return next((rate for width, rate in LEARNING_RATES if config.hidden_size <= width), LR_OF_LARGE_MODELS)
+def usual_lr(config: Any, rates: Rates = LEARNING_RATES) -> float:
+    return next((rate for width, rate in rates if config.hidden_size <= width), LR_OF_LARGE_MODELS)
 
 
-def enough_epochs(steps_per_epoch: float, usual: float = USUAL_EPOCHS) -> float:
-    return max(usual, min(math.ceil(FEWEST_STEPS / steps_per_epoch), MOST_EPOCHS))
+def enough_epochs(steps_per_epoch: float, usual: float = USUAL_EPOCHS, fewest_steps: int = FEWEST_STEPS) -> float:
+    return max(usual, min(math.ceil(fewest_steps / steps_per_epoch), MOST_EPOCHS))
 
 
 def loop_settings(run: FinetuneSettings, steps_per_epoch: int, longest: int) -> TrainingSettings:

@@ -1,10 +1,11 @@
 """The options of the fine-tuning commands. Imports nothing heavy, so `--help` is quick."""
 
-from typing import Annotated, Self
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from multicourse.config.settings import CommaList, Location
+from multicourse.config.settings import CommaList, Location, Several
 from multicourse.config.training import MOST_SEEDS, BatchSize, OptimiserSettings, Seed
 from multicourse.finetune.augment.settings import EditSettings
 from multicourse.finetune.data.settings import TrainingDataSettings
@@ -19,6 +20,12 @@ class FinetuneSettings(EditSettings, TrainingDataSettings, WindowSettings, Optim
     task: CommaList[Location] = []
     """cola, sst2, mrpc, stsb, qqp, mnli, qnli, rte, wnli, snli, scitail, squad, squad2, squadrank, mrqa, glue for
     the first eight, or a YAML file. Your own files need none."""
+    test: Several[Location] = []
+    """Labelled files that choose nothing, and are scored once, at the end."""
+    unlabelled: Several[Location] = []
+    """Texts without labels for a classifier to learn from too. That is kept only if it does better on dev."""
+    recipe: Literal["default", "plain"] = "default"
+    """plain is fine-tuning as in the papers: a random head on the first token, and dev's best epoch."""
     fraction: Annotated[float, Field(gt=0, le=1)] | None = None
     """Train on this share of the examples, drawn by the seed."""
     shots: PositiveInt | None = None
@@ -36,7 +43,7 @@ class FinetuneSettings(EditSettings, TrainingDataSettings, WindowSettings, Optim
     head_seed: Seed | None = None
     """Decides a new head's first weights. Without it --seed, also for several --seeds, so that they can make a soup."""
     batch_size: BatchSize | None = None
-    """Examples in a step, over all devices; queries for ranking. Without it 32, or 16 for under 1,000 examples."""
+    """Examples in a step, over all devices; queries for ranking. Without it 32, or 16 for some small sets."""
     layer_decay: Annotated[float, Field(gt=0, le=1)] = 0.9
     """Each layer learns at this share of the rate of the one above."""
     patience: NonNegativeInt = 5
@@ -46,10 +53,17 @@ class FinetuneSettings(EditSettings, TrainingDataSettings, WindowSettings, Optim
     augment: Annotated[float, Field(ge=0, le=1)] = 0
     """The chance that a training example is edited, each time that it is drawn. Dev never is."""
 
+    @classmethod
+    def upgraded(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Format 1 had only the plain recipe."""
+        return super().upgraded({"recipe": "plain", **values})
+
     @model_validator(mode="after")
     def _check_choices(self) -> Self:
         if not (self.task or self.train or self.data):
             raise ValueError("Give a --task, or your own file with --train.")
+        if self.unlabelled and self.recipe == "plain":
+            raise ValueError("--unlabelled is part of the default recipe. Leave out --recipe plain.")
         if self.fraction and self.shots:
             raise ValueError("Give --fraction or --shots, not both.")
         if len(self.epochs) > 1 and (self.steps or self.train_minutes):

@@ -1,25 +1,47 @@
 """Fine-tuning as the training loop sees it: batches, a forward pass and scores."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from statistics import fmean
 from typing import Any
 
+import numpy as np
 from torch import Tensor
+from torch.nn import functional
 
-from multicourse.finetune.loader import LOSS, TaskBatch, TaskLoader
+from multicourse.finetune.kinds.base import WholeText
+from multicourse.finetune.kinds.features import Feature
+from multicourse.finetune.loader import LOSS, TaskBatch, TaskLoader, dev_scores
 from multicourse.finetune.model.networks import depths, keep_output_exact, speed_up
 from multicourse.finetune.model.task_model import logits_of
+from multicourse.finetune.recipe import Recipe
 from multicourse.finetune.settings import FinetuneSettings
 from multicourse.finetune.summaries import upwards
+from multicourse.finetune.task.examples import Example, Prediction
+from multicourse.finetune.task.task import Task
 from multicourse.train.optimizer import LrPolicy
 from multicourse.train.stage import Metrics, Stage, StepOutput
 
+LOGIT_SCALE, CALIBRATED_LOSS = "logit_scale", "calibrated_loss"  # in a classifier's evaluations
+MOST_LOG_SCALE = 3
+
 
 class Finetuning(Stage[TaskBatch]):
-    def __init__(self, network: Any, loader: TaskLoader, settings: FinetuneSettings) -> None:
-        self.model, self.loader, self.settings = network, loader, settings
+    """`offsets` [labels] are added to the logits of training rows. `targets` [rows, labels] replace their labels."""
+
+    def __init__(
+        self,
+        network: Any,
+        loader: TaskLoader,
+        settings: FinetuneSettings,
+        recipe: Recipe,
+        *,
+        offsets: Sequence[float] | None = None,
+        targets: np.ndarray | None = None,
+    ) -> None:
+        self.model, self.loader, self.settings, self.recipe = network, loader, settings, recipe
         self.loss_weights, self.headline, self.patience = {LOSS: 1.0}, loader.task.scored_by[0], settings.patience
-        self._depths = depths(network)
+        self._depths, self._offsets, self._targets = depths(network), offsets, targets
         keep_output_exact(network)
         speed_up(network, recompute=settings.recompute_activations)
 
@@ -31,22 +53,59 @@ class Finetuning(Stage[TaskBatch]):
 
     def forward(self, batch: TaskBatch, measure: bool) -> StepOutput:
         logits = logits_of(self.model, self.loader.kind, batch.inputs, batch.features)
-        return StepOutput(
-            {LOSS: self.loader.kind.loss(logits, batch.features)}, outputs=self.loader.outputs(logits, batch)
-        )
+        loss = self._training_loss if batch.held_out is None else self.loader.kind.loss
+        return StepOutput({LOSS: loss(logits, batch.features)}, outputs=self.loader.outputs(logits, batch))
 
     def metrics(self, tallies: Mapping[str, Tensor]) -> Metrics:
         return {}
 
     def score_outputs(self, outputs: Mapping[int, Any]) -> Metrics:
-        judged = self.loader.score_outputs(outputs)
-        return judged | ({f"loss/{LOSS}": judged["loss"]} if "loss" in judged else {})
+        loader = self.loader
+        predictions = loader.predictions(outputs)
+        found = dev_scores(loader.kind, loader.task, loader.dev, predictions)
+        found |= calibration(loader.task, loader.dev, predictions) if self.recipe.calibrates else {}
+        return found | ({f"loss/{LOSS}": found["loss"]} if "loss" in found else {})
 
-    def merit(self, evaluation: Metrics) -> list[float]:
-        """The loss breaks ties, as between early epochs that all guess one class."""
-        name, loss = self.headline, evaluation["loss"]
-        score = evaluation.get(f"best_{name}", evaluation[name])  # for answers, at the threshold that will be saved
-        return [-math.inf] if score is None or loss is None else [upwards(name, score), -loss]
+    def merit(self, evaluation: Metrics) -> list[float] | None:
+        """Among a few held-out rows the best epoch is luck, and would not be the best for all rows."""
+        return None if self.recipe.learns_from_all else merit(evaluation, self.recipe.chosen_by)
 
     def lr_policy(self, parameter: str) -> LrPolicy:
         return LrPolicy(scale=self.settings.layer_decay ** self._depths[parameter])
+
+    def _training_loss(self, logits: Tensor, features: Sequence[Feature]) -> Tensor:
+        kind = self.loader.kind
+        if self._targets is None:
+            return kind.loss(logits + logits.new_tensor(self._offsets) if self._offsets else logits, features)
+        assert isinstance(kind, WholeText)
+        logits, features = kind.pooled(logits, features)
+        targets = logits.new_tensor(self._targets[[feature.example for feature in features]])
+        return functional.cross_entropy(logits, targets, reduction="sum")
+
+
+def merit(evaluation: Metrics, names: Sequence[str]) -> list[float]:
+    """The mean of these metrics. The loss breaks ties, as between early epochs that all guess one class."""
+    # Where there is a threshold, the score that counts is that at the one which will be saved.
+    scores = {name: evaluation.get(f"best_{name}", evaluation[name]) for name in names}
+    known = [upwards(name, score) for name, score in scores.items() if score is not None]
+    if len(known) < len(names) or (loss := evaluation.get("loss", math.inf)) is None:
+        return [-math.inf]
+    return [fmean(known), -(evaluation.get(CALIBRATED_LOSS) or loss)]
+
+
+def calibration(task: Task, dev: Sequence[Example], predictions: Sequence[Prediction]) -> Metrics:
+    """Temperature scaling: the factor on a classifier's logits that gives dev the lowest loss, and that loss."""
+    from scipy.optimize import minimize_scalar
+    from scipy.special import logsumexp
+
+    numbers = {label: number for number, label in enumerate(task.labels)}
+    known = [(numbers[row.target], guess) for row, guess in zip(dev, predictions, strict=True) if row.target in numbers]
+    logits = np.log(np.array([guess.probabilities for _, guess in known], float).clip(1e-40))
+    gaps = logits - logits[np.arange(len(known)), [number for number, _ in known]][:, None]
+
+    def loss(log_scale: float) -> float:
+        return float(logsumexp(math.exp(log_scale) * gaps, axis=1).sum())
+
+    # The square is a prior, without which a few rows that are all right would ask for certainty.
+    best = minimize_scalar(lambda at: loss(at) + at**2, bounds=(-MOST_LOG_SCALE, MOST_LOG_SCALE)).x
+    return {LOGIT_SCALE: math.exp(best), CALIBRATED_LOSS: loss(best) / len(known)}

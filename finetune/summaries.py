@@ -8,7 +8,10 @@ from multicourse.errors import MulticourseError
 from multicourse.finetune.task.kind import kind_spec
 from multicourse.runs.folder import Summary
 
-SAME_IN_EVERY_RUN = ("task", "title", "kind", "labels", "metric", "train_examples", "held_out", "subsets", "data")
+OF_THE_SAVED_MODEL = (
+    *("task", "title", "kind", "labels", "metric", "train_examples", "held_out", "subsets", "data"),
+    *("recipe", "all_rows", "unlabelled"),
+)
 
 
 def upwards(metric: str, score: float) -> float:
@@ -35,13 +38,18 @@ def of_sweep(runs: Mapping[str, Summary]) -> Summary:
         for (rate, epochs), seeds in points.items()
     ]
     best = max(grid, key=lambda point: (len(point["runs"]), merit(point)))  # one that lost a seed cannot win
-    chosen = [runs[name] for name in best["runs"]]
-    sets = {name: _over_seeds([run["sets"][name] for run in chosen]) for name in first["sets"]}
+    chosen, best_run = [runs[name] for name in best["runs"]], max(best["runs"], key=lambda name: merit(runs[name]))
+    # What has no median, such as the figures of each class, is that of the saved model.
+    saved = runs[best_run]
+    sets = {name: saved["sets"][name] | _over_seeds([run["sets"][name] for run in chosen]) for name in first["sets"]}
+    test = {"test": saved["test"] | _over_seeds([run["test"] for run in chosen])} if "test" in saved else {}
     return {
-        **{key: first[key] for key in SAME_IN_EVERY_RUN},
+        **{key: saved[key] for key in OF_THE_SAVED_MODEL if key in saved},
+        **sets["dev"],
         **best,
+        **test,
         "seeds": [run["seed"] for run in chosen],
-        "best_run": max(best["runs"], key=lambda name: merit(runs[name])),
+        "best_run": best_run,
         "sets": sets,
         "grid": grid,
         "diverged": diverged,

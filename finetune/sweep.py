@@ -10,7 +10,8 @@ from typing import Any
 from multicourse.console import say, warn
 from multicourse.errors import InputError
 from multicourse.finetune import summaries
-from multicourse.finetune.job import DATA, FREE_TO_CHANGE, MODEL, PREDICTIONS, FinetuneJob, TaskInputs
+from multicourse.finetune.inputs import DATA, MODEL, TaskInputs
+from multicourse.finetune.job import FREE_TO_CHANGE, PREDICTIONS, FinetuneJob
 from multicourse.finetune.model.export import SourceModel
 from multicourse.finetune.settings import FinetuneSettings
 from multicourse.finetune.task.kind import require_applicable
@@ -109,7 +110,8 @@ class Sweep(_SeveralRuns):
             warn(f"{out} diverged, and is left out.")
             summary = {"finished": True, "diverged": True}
         if summary["finished"]:  # a grid's checkpoints would fill the disk
-            run.cluster.on_main(lambda: RunFolder(out).discard(CHECKPOINTS))
+            for loop in (".", *summary.get("further", ())):
+                run.cluster.on_main(partial(RunFolder(out).discard, f"{loop}/{CHECKPOINTS}"))
         return summary
 
 
@@ -121,6 +123,8 @@ class Suite(_SeveralRuns):
         settings, inputs = self.settings, {}
         if settings.train or settings.dev:
             raise InputError("--train and --dev are the files of one task. For several, name their folder with --data.")
+        if settings.test or settings.unlabelled:
+            raise InputError("--test and --unlabelled are the files of one task. Run each task by itself.")
         load_source = cache(partial(SourceModel.load, settings.model))
         for item in task_names(settings.task):
             task = TaskInputs(settings.replace(task=[item]), load_source)

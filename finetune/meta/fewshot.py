@@ -9,7 +9,8 @@ import torch
 
 from multicourse.console import progress_bar, say
 from multicourse.errors import InputError
-from multicourse.finetune.job import DATA, FREE_TO_CHANGE, MODEL
+from multicourse.finetune.inputs import DATA, MODEL
+from multicourse.finetune.job import FREE_TO_CHANGE
 from multicourse.finetune.meta import episodes as episodic
 from multicourse.finetune.meta.adapter import Adapter, finite, head_logits
 from multicourse.finetune.meta.classes import Classes, unseen

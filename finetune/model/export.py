@@ -1,6 +1,6 @@
 """Saving a fine-tuned model as a folder that stock transformers loads, with its label names and a model card."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,7 +12,9 @@ from multicourse.errors import InputError, MulticourseError, first_line
 from multicourse.finetune.kinds.base import Kind
 from multicourse.finetune.model.heads import Head, SavedHeads, form_of, read_trained_on
 from multicourse.finetune.model.networks import body_fingerprint, longest_input, rescale_output
+from multicourse.finetune.model.pooled import LAYOUTS, PooledClassifier, as_stock, require_same_answers
 from multicourse.finetune.model.task_model import write_record
+from multicourse.finetune.task.examples import Example
 from multicourse.finetune.task.leakage import TrainedOn
 from multicourse.finetune.task.task import Task
 from multicourse.io.atomic import new_folder
@@ -30,9 +32,9 @@ tags: [multicourse]
 
 {parent}, fine-tuned with multicourse on {summary[train_examples]:,} examples of `{task.name}`. Learning rate \
 {summary[lr]:g}, batch size {summary[batch_size]}, seed {summary[seed]}, inputs of up to {usage.seq_len} tokens. \
-These are the weights of step {summary[best_step]:,} of {summary[steps]:,}.
+{history}
 
-{loading}
+{loading}{pooling}
 
 `multicourse predict --model FOLDER --input FILE --out FILE` runs it on a file.{threshold}
 
@@ -48,6 +50,15 @@ from transformers import AutoModelFor{head}, AutoTokenizer
 tokenizer = AutoTokenizer.from_pretrained(folder)
 model = AutoModelFor{head}.from_pretrained(folder)
 ```"""
+CHOSEN_STEP = "These are the weights of step {summary[best_step]:,} of {summary[steps]:,}."
+ALL_ROWS = """\
+That model gave the dev scores below. This one is from the same recipe on all {summary[all_rows]:,} examples, dev's \
+among them."""
+POOLING = """
+
+The last layer only takes the mean of the tokens for the classifier, and magnifies any change to its weights. To train \
+the model further, use `multicourse finetune`, or freeze that layer and the head."""
+CHECKED_ROWS = 8
 OWN_LOADING = "transformers' `AutoModel` loads the encoder alone. What sits on it is in heads.safetensors."
 
 
@@ -90,14 +101,20 @@ def export_model(
     summary: Mapping[str, Any],
     evaluation: Metrics,
     trained_on: TrainedOn,
+    dev: Sequence[Example],
 ) -> None:
     rescale_output(network, kind.spread, kind.mean)
+    if is_pooled := isinstance(network, PooledClassifier):
+        pooled, network = network, as_stock(network)
+        require_same_answers(pooled, network, kind.encoder.padded(kind.features(dev[:CHECKED_ROWS])[:CHECKED_ROWS]))
     abstains, is_stock = kind.usage.threshold is not None, form_of(network) == "stock"
     card = CARD.format(
         task=task,
         summary=summary,
         usage=kind.usage,
         loading=STOCK_LOADING.format(head=kind.head) if is_stock else OWN_LOADING,
+        pooling=POOLING if is_pooled and network.config.model_type in LAYOUTS else "",
+        history=(ALL_ROWS if "all_rows" in summary else CHOSEN_STEP).format(summary=summary),
         parent=origin.quoted_name,
         threshold=kind.threshold_note(),
         also=" and that threshold" if abstains else "",

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from multicourse.errors import InputError
 from multicourse.finetune.task.labels import label_positions
 from multicourse.models.kernels import layer_stack, recompute_activations, use_fast_kernels
-from multicourse.models.loading import load_any_config, load_model, set_dropout
+from multicourse.models.loading import MEAN_POOLED, load_any_config, load_model, set_dropout
 from multicourse.models.packed import ARCHITECTURES, first_position
 
 HEAD_DROPOUT_KEYS = ("classifier_dropout", "seq_classif_dropout", "qa_dropout", "cls_dropout", "pooler_dropout")
@@ -54,17 +54,22 @@ def with_head(location: str, head: str, outputs: Sequence[str], dropout: float |
     original, config = load_any_config(location), labelled_config(location, head, outputs, dropout)
     network, new = load_model(auto_class(head), location, config=config)
 
-    rows = label_positions(outputs, output_names(original), synonyms=False)
-    is_nameless = head == "QuestionAnswering" or original.num_labels == len(outputs) == 1
-    has_same_labels = set(rows) == set(range(original.num_labels)) and len(rows) == original.num_labels
-    is_kept = has_head(original, head) and not new and (is_nameless or has_same_labels)
-    if not is_kept:
+    if new or not (rows := kept_outputs(original, head, outputs)):
         renew_output(network)
-    elif not is_nameless:
-        with torch.no_grad():
-            for parameter in output_layer(network).parameters():
-                parameter.copy_(parameter[rows])
-    return network, is_kept
+        return network, False
+    with torch.no_grad():
+        for parameter in output_layer(network).parameters():
+            parameter.copy_(parameter[rows])
+    return network, True
+
+
+def kept_outputs(config: Any, head: str, outputs: Sequence[str]) -> list[Any]:
+    """Where a model's own head has each of these outputs. Empty unless it has just these."""
+    rows = label_positions(outputs, output_names(config), synonyms=False)
+    if head == "QuestionAnswering" or config.num_labels == len(outputs) == 1:  # their names mean nothing
+        rows = list(range(len(outputs)))
+    is_same = len(rows) == config.num_labels and set(rows) == set(range(len(rows)))
+    return rows if has_head(config, head) and is_same else []
 
 
 @torch.no_grad()
@@ -95,7 +100,15 @@ def rescale_output(network: Any, factor: float, shift: float | Sequence[float]) 
 
 def keep_output_exact(network: Any) -> None:
     """Half precision has three digits: too few for a price or a year, and it makes ties between spans."""
-    layer = output_layer(network)
+    compute_exactly(output_layer(network))
+    if hasattr(network.config, MEAN_POOLED):  # its head adds a large number, and takes it away again
+        body = set(network.base_model.modules())
+        for module in network.modules():
+            if isinstance(module, nn.Linear) and module not in body:
+                compute_exactly(module)
+
+
+def compute_exactly(layer: nn.Linear) -> None:
     layer.forward = partial(_in_full_precision, layer)  # type: ignore[method-assign]
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 from multicourse.errors import InputError
 from multicourse.finetune.kinds.base import Kind, kind_class
@@ -10,6 +10,7 @@ from multicourse.finetune.kinds.features import Featurizer
 from multicourse.finetune.model.export import SourceModel
 from multicourse.finetune.model.heads import Form, Head, SavedHeads, new_network
 from multicourse.finetune.model.networks import NEW_HEAD_SPREAD, output_layer, renew_output, rescale_output
+from multicourse.finetune.model.pooled import pooled_network
 from multicourse.finetune.model.settings import WindowSettings
 from multicourse.finetune.model.task_model import inference_config
 from multicourse.finetune.task.examples import Example
@@ -50,11 +51,19 @@ def saved_head(origin: SourceModel, task: Task, asked: str | None = None) -> Hea
 
 
 def first_network(
-    origin: SourceModel, kind: Kind, task: Task, head: Head | None, dropout: float | None, form: Form = "stock"
+    origin: SourceModel,
+    kind: Kind,
+    task: Task,
+    head: Head | None,
+    dropout: float | None,
+    form: Form | Literal["pooled"] = "stock",
 ) -> tuple[Any, bool]:
     """The network, and whether its head is trained. `form` is that of a new one, which torch's seed decides."""
     form = head.form if head else form
-    network, is_trained = new_network(origin.location, form, kind.head, task.outputs, origin.tokenizer, dropout)
+    if form == "pooled":
+        network, is_trained = pooled_network(origin.location, task.outputs, dropout)
+    else:
+        network, is_trained = new_network(origin.location, form, kind.head, task.outputs, origin.tokenizer, dropout)
     network.config.problem_type = task.spec.problem_type()
     if head:
         head.copy_into(network, task.outputs)

@@ -27,7 +27,7 @@ from multicourse.finetune.task.kind import KindName, KindSpec, kind_spec, kind_s
 from multicourse.finetune.task.labels import shown
 from multicourse.finetune.task.task import Task
 from multicourse.io.atomic import DamagedFileError, read_versioned_json, write_json
-from multicourse.models.loading import TASK_RECORD, load_any_config, load_model, locate, model_file
+from multicourse.models.loading import TASK_RECORD, load_model, load_stored_config, locate, model_file
 from multicourse.models.tokenization import load_tokenizer
 from multicourse.train.cluster import Cluster
 from multicourse.train.hardware import autocast, emulated_matmul, keep_freed_memory, use_idle_cores
@@ -53,7 +53,7 @@ class SavedModel:
         location: str, kind: KindName | None = None, head: str | None = None, name: str | None = None
     ) -> "SavedModel":
         """`kind` is what the caller wants of the model, if it knows. `head`, or else a task's `name`, picks a head."""
-        config, folder, beside = load_any_config(location), locate(location), SavedHeads.read(location)
+        config, folder, beside = load_stored_config(location), locate(location), SavedHeads.read(location)
         usage: InferenceConfig | None
         if chosen := beside.chosen(location, head, name):
             task, usage = chosen.task, chosen.usage
@@ -79,12 +79,7 @@ class SavedModel:
 
     def load(self, usage: InferenceConfig, labels: Sequence[str], precision: str, cluster: Cluster) -> "TaskModel":
         kind = kind_class(self.task.kind)(Featurizer(self.tokenizer, self.config, usage.seq_len), usage, list(labels))
-        network = self._network(kind.head)
-        keep_output_exact(network)
-        if cluster.device.type == "cpu":
-            keep_freed_memory()
-            use_idle_cores()
-        return TaskModel(network.to(cluster.device).eval(), kind, precision, cluster)
+        return TaskModel.ready(self._network(kind.head), kind, precision, cluster)
 
     def _network(self, head: str) -> Any:
         if self.head:
@@ -103,6 +98,14 @@ class TaskModel:
     kind: Kind
     precision: str
     cluster: Cluster
+
+    @staticmethod
+    def ready(network: Any, kind: Kind, precision: str, cluster: Cluster) -> "TaskModel":
+        keep_output_exact(network)
+        if cluster.device.type == "cpu":
+            keep_freed_memory()
+            use_idle_cores()
+        return TaskModel(network.to(cluster.device).eval(), kind, precision, cluster)
 
     @torch.no_grad()  # under inference_mode, `emulated_matmul` would not see the multiplications
     def predict(

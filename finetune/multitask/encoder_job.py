@@ -11,7 +11,8 @@ from transformers import AutoModel
 from multicourse.config.training import OptimiserSettings, TrainingSettings
 from multicourse.console import counted, say
 from multicourse.errors import InputError
-from multicourse.finetune.job import DATA, FREE_TO_CHANGE, MODEL
+from multicourse.finetune.inputs import DATA, MODEL
+from multicourse.finetune.job import FREE_TO_CHANGE
 from multicourse.finetune.model.export import SourceModel, export_encoder
 from multicourse.finetune.model.heads import SavedHeads
 from multicourse.finetune.model.networks import labelled_config

@@ -12,7 +12,7 @@ from multicourse.errors import InputError
 from multicourse.finetune.data.settings import ReadingSettings, TrainingDataSettings
 from multicourse.finetune.data.sources import find_splits
 from multicourse.finetune.data.training_data import TrainingData, kept_apart, read_training_data
-from multicourse.finetune.job import trained_on
+from multicourse.finetune.inputs import trained_on
 from multicourse.finetune.multitask.settings import MixSettings
 from multicourse.finetune.task.examples import Example
 from multicourse.finetune.task.kind import require_applicable

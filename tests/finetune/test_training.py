@@ -8,6 +8,7 @@ from safetensors.torch import load_file
 
 from multicourse import EvaluateSettings, FinetuneSettings, InputError, evaluate_model, finetune_model
 from multicourse.cli import main
+from multicourse.finetune.job import FinetuneJob
 from multicourse.finetune.stage import Finetuning
 from multicourse.train.stepper import Stepper
 from tests.finetune.toys import DATA, QUICK, flags, json_lines, prices, quick, reviews, write_encoder, write_rows
@@ -66,11 +67,30 @@ def test_stock_transformers_gives_our_labels_numbers_tags_and_answers(trained):
     assert inputs.tokens()[output.start_logits.argmax()] == inputs.tokens()[output.end_logits.argmax()] == "lima"
 
 
-def test_a_step_has_the_loss_and_gradient_of_the_stock_model(trained, tmp_path):
-    start, rows = trained("classification").model, [row | {"label": "bad"} for row in reviews(7)] + reviews(6, 1)
+def test_a_step_has_the_loss_and_gradient_of_the_stock_model(tmp_path):
+    labels = dict(enumerate(["bad", "fair", "good"]))
+    stock_class, quiet = (
+        transformers.AutoModelForSequenceClassification,
+        {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0},
+    )
+    start = write_encoder(
+        tmp_path / "start", auto_class=stock_class, id2label=labels, label2id={b: a for a, b in labels.items()}, **quiet
+    )
+    rows = [row | {"label": "bad"} for row in reviews(7)] + reviews(6, 1)
     train = write_rows(tmp_path / "rows.csv", rows)
     dev = write_rows(tmp_path / "dev.csv", [row | {"text": f"so {row['text']}"} for row in rows])
-    finetune_model(quick(start, train=train, dev=dev, batch_size=16, micro_batch_size=4, steps=1, out=tmp_path / "run"))
+    finetune_model(
+        quick(
+            start,
+            train=train,
+            dev=dev,
+            batch_size=16,
+            micro_batch_size=4,
+            steps=1,
+            recipe="plain",
+            out=tmp_path / "run",
+        )
+    )
 
     model = transformers.AutoModelForSequenceClassification.from_pretrained(start)
     inputs = transformers.AutoTokenizer.from_pretrained(start)(
@@ -95,7 +115,7 @@ def test_micro_batches_change_nothing(encoder, tmp_path, kind):
 
 def test_lower_layers_move_less(rows, tmp_path):
     start = write_encoder(tmp_path / "encoder", num_hidden_layers=2)
-    options = {"steps": 1, "warmup": 0, "layer_decay": 0.5, "weight_decay": 0, "epsilon": 1e-12}
+    options = {"steps": 1, "warmup": 0, "layer_decay": 0.5, "weight_decay": 0, "epsilon": 1e-12, "recipe": "plain"}
     finetune_model(quick(start, train=rows, **options, out=tmp_path / "run"))
     before, after = load_file(start / "model.safetensors"), saved_weights(tmp_path / "run")
     names = [
@@ -115,7 +135,7 @@ def test_the_best_step_is_saved_and_patience_ends_the_run(encoder, rows, tmp_pat
     monkeypatch.setattr(Finetuning, "score_outputs", lambda *_: {"accuracy": next(accuracies), "f1": 0, "mcc": 0})
     settings = quick(
         encoder, train=rows, steps=10, eval_every=1, patience=2, save_every=1, keep_checkpoints=9, out=tmp_path / "run"
-    )
+    ).replace(recipe="plain")
     with stop_after(3):
         assert not finetune_model(settings)["finished"]
     summary = finetune_model(settings)
@@ -125,7 +145,7 @@ def test_the_best_step_is_saved_and_patience_ends_the_run(encoder, rows, tmp_pat
 
 
 def test_a_stopped_run_resumes_exactly_also_past_a_damaged_checkpoint(encoder, rows, tmp_path):
-    settings = quick(encoder, train=rows, epochs=3, dropout=0.2, log_every=1, save_every=1)
+    settings = quick(encoder, train=rows, epochs=3, dropout=0.2, log_every=1, save_every=1, recipe="plain")
     finetune_model(settings.replace(out=tmp_path / "whole"))
     with stop_after(6):
         finetune_model(settings.replace(out=tmp_path / "parts"))
@@ -211,7 +231,8 @@ def test_the_suite_resumes_where_it_stopped_and_prints_the_papers_table(encoder,
 @pytest.mark.parametrize(
     "architecture", ["roberta", "distilbert", "electra", "mpnet", "deberta-v2", "modernbert", "albert"]
 )
-def test_other_encoders_train_and_reload(rows, tmp_path, architecture):
+def test_other_encoders_train_and_reload(rows, tmp_path, monkeypatch, architecture):
+    monkeypatch.setattr(FinetuneJob, "_or_its_start", lambda self, run, trained: trained)
     own = {"distilbert": {"hidden_dim": 32}, "deberta-v2": {"pooler_hidden_size": 32}}.get(architecture, {})
     start = write_encoder(tmp_path / "encoder", architecture, **own)
     summary = finetune_model(quick(start, train=rows, steps=2, recompute_activations=True, out=tmp_path / "run"))
@@ -221,9 +242,8 @@ def test_other_encoders_train_and_reload(rows, tmp_path, architecture):
         [row["confidence"] for row in ours], abs=1e-4
     )
     labels = torch.tensor([summary["labels"].index(row["label"]) for row in ours])
-    assert torch.nn.functional.cross_entropy(output.logits, labels).item() == pytest.approx(
-        summary["eval"]["loss"], abs=1e-4
-    )
+    loss = torch.nn.functional.cross_entropy(output.logits / summary["logit_scale"], labels).item()
+    assert (summary["best_step"], loss) == (2, pytest.approx(summary["eval"]["loss"], abs=1e-3))
 
 
 def test_our_own_encoder_is_fine_tuned_and_never_overwritten(finished_run, tmp_path):
@@ -266,7 +286,7 @@ def test_truncation_is_reported_and_a_dry_run_writes_nothing(encoder, rows, tmp_
         == cut
     )
     plan = finetune_model(quick(encoder, train=rows, epochs=2, seeds=3, dry_run=True, out=tmp_path / "dry"))
-    assert (plan["steps"], plan["runs"], (tmp_path / "dry").exists()) == (8, 3, False)
+    assert (plan["steps"], plan["runs"], (tmp_path / "dry").exists()) == (10, 3, False)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """The one way to load a model. No code from its folder is run, and nothing about it is sent anywhere."""
 
+import copy
 import json
 import zipfile
 from collections.abc import Iterator, Mapping
@@ -28,6 +29,9 @@ DEBERTA_HEAD_NAMES = {
     r"^lm_predictions\.lm_head\.LayerNorm": "cls.predictions.transform.LayerNorm",
     r"^lm_predictions\.lm_head\.bias": "cls.predictions.bias",
 }
+# In a mean-pooled classifier's config: the encoder's own values of the keys that the export changed.
+MEAN_POOLED = "mean_pooled_head"
+POOLED_HEAD_NAMES = {r"pooler\.|classifier\.|^head\.": "unused."}  # these only make sense above its added layer
 DROPOUT_KEYS = (
     "hidden_dropout_prob",
     "attention_probs_dropout_prob",
@@ -99,6 +103,17 @@ def read_weights(file: Path) -> Mapping[str, torch.Tensor]:
 
 
 def load_any_config(location: str, part: str = "encoder") -> Any:
+    """The encoder's config. The layer that a mean-pooled classifier's export adds is no part of it."""
+    return without_pooling(load_stored_config(location, part))
+
+
+def without_pooling(config: Any) -> Any:
+    config = copy.deepcopy(config)
+    config.update(vars(config).pop(MEAN_POOLED, {}))
+    return config
+
+
+def load_stored_config(location: str, part: str = "encoder") -> Any:
     with _loading(location):
         model = locate(location, part)
         try:
@@ -133,6 +148,9 @@ def load_model(
     resized, config = config is not None, config or load_config(location, part)
     located = locate(location, part)
     weights = weight_files(located)[0]
+    renamed = DEBERTA_HEAD_NAMES if getattr(config, "legacy", False) else None
+    if hasattr(load_stored_config(location, part), MEAN_POOLED) and not hasattr(config, MEAN_POOLED):
+        renamed = POOLED_HEAD_NAMES
     with _loading(location):
         # Given a hub name, transformers would ask a service to convert a .bin file. Given its folder, it does not.
         model, report = auto_class.from_pretrained(
@@ -141,7 +159,7 @@ def load_model(
             dtype=dtype,
             use_safetensors=weights.suffix == ".safetensors",
             weights_only=True,
-            key_mapping=DEBERTA_HEAD_NAMES if getattr(config, "legacy", False) else None,
+            key_mapping=renamed,
             trust_remote_code=False,
             use_kernels=False,  # by default, transformers swaps layers for code that it fetches from the hub
             ignore_mismatched_sizes=resized,

@@ -15,7 +15,7 @@ CHANGED_DEFAULTS = {
         *("courses", "auxiliary_losses", "schedule", "discriminator_weight", "start_at_word_vectors"),
         *("global_every", "local_window", "init_std", "lr", "batch_size"),
     },
-    "finetune": {"batch_size", "head_seed", "synonyms"},
+    "finetune": {"recipe", "batch_size", "head_seed", "synonyms"},
     "robust": {"synonyms"},
 }
 

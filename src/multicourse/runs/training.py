@@ -30,6 +30,7 @@ class Training:
     layout: Layout
     facts: Summary  # for the summary
     start: Snapshot | None = None  # another run's checkpoint, for a run that has none of its own
+    evaluates: bool = True  # false if no row is held out
 
 
 @dataclass(frozen=True)
@@ -39,12 +40,12 @@ class Trained:
     summary: Summary
     position: Position
     weights: dict[str, Tensor]  # on rank 0: those of the best evaluation, or else the last
+    evaluation: Metrics  # of those weights
     stopped_early: bool
 
-    @property
-    def evaluation(self) -> Metrics:
-        """Of those weights."""
-        return self.position.best_evaluation or self.position.evaluation
+
+class _StoppedError(Exception):
+    """The run has to stop before a further loop is finished."""
 
 
 class TrainingJob(Job[JobSettings]):
@@ -53,6 +54,10 @@ class TrainingJob(Job[JobSettings]):
     @abstractmethod
     def training(self, *, resumed: bool) -> Training:
         """The stage with its first weights, which a checkpoint's will replace if it is `resumed`."""
+
+    def continued(self, run: Run, trained: Trained) -> Trained:
+        """What to export, once the loop is finished. All ranks call this, and it may call `train_further`."""
+        return trained
 
     def conclude(self, trained: Trained) -> Summary:
         """Settle what the export needs from the finished training, and say so for the summary. All ranks call this."""
@@ -70,27 +75,35 @@ class TrainingJob(Job[JobSettings]):
         return join_training_cluster(self.settings)
 
     def prepare(self, run: Run) -> None:
-        resumed = _newest_snapshot(run) if run.is_resumed else None
-        training = self.training(resumed=resumed is not None)
-        if snapshot := resumed or training.start:
-            load_weights(training.stage.model, snapshot.weights)
-        stepper = Stepper(training.stage, training.settings, run.cluster, training.layout)
-        self._loop = Loop(stepper, FolderRecorder(run.folder, run.cluster, training.settings.keep_checkpoints), resumed)
-        self._facts = training.facts
-        if training.start and not resumed:
-            self._loop.engine.restore(training.start)
+        resumed = _newest_snapshot(run, run.folder) if run.is_resumed else None
+        self._open_loop(run, run.folder, self.training(resumed=resumed is not None), resumed)
 
     def run(self, run: Run) -> Summary:
-        try:
-            trained = self._train(run)
-        finally:
-            del self._loop
-            gc.collect()  # the device needs room for the exported model, and then for the next run
+        trained = self._train(run)
+        self._summary = trained.summary
         if not trained.summary["finished"]:
             return trained.summary
+        try:
+            trained = self.continued(run, trained)
+        except _StoppedError:
+            return trained.summary | {"finished": False}
         trained.summary.update(self.conclude(trained))
         run.cluster.on_main(lambda: self.export(run.folder, trained))
         return trained.summary | self.score(run, trained)
+
+    def train_further(self, run: Run, name: str, training: Training) -> Trained:
+        """Run or resume another loop, whose log and checkpoints lie in the run's subfolder `name`."""
+        if run.deadline.is_reached:
+            raise _StoppedError
+        folder = RunFolder(run.folder.path / name)
+        run.cluster.on_main(lambda: folder.path.mkdir(exist_ok=True))
+        resumed = _newest_snapshot(run, folder) if run.cluster.on_main(folder.checkpoints.steps) else None
+        self._open_loop(run, folder, training, resumed)
+        trained = self._train(run)
+        self._summary.setdefault("further", {})[name] = {key: trained.summary[key] for key in ("steps", "seconds")}
+        if not trained.summary["finished"]:
+            raise _StoppedError
+        return trained
 
     def dry_run(self) -> Summary:
         self.plan(None)
@@ -101,15 +114,32 @@ class TrainingJob(Job[JobSettings]):
             timed = dry_run(training.stage, training.settings, cluster, training.layout, copies=3 + self.keeps_best)
         return training.facts | timed
 
+    def _open_loop(self, run: Run, folder: RunFolder, training: Training, resumed: Snapshot | None) -> None:
+        if snapshot := resumed or training.start:
+            load_weights(training.stage.model, snapshot.weights)
+        stepper = Stepper(training.stage, training.settings, run.cluster, training.layout)
+        recorder = FolderRecorder(folder, run.cluster, training.settings.keep_checkpoints)
+        self._loop, self._facts = Loop(stepper, recorder, resumed, evaluates=training.evaluates), training.facts
+        if training.start and not resumed:
+            self._loop.engine.restore(training.start)
+
     def _train(self, run: Run) -> Trained:
-        loop, path = self._loop, run.folder.path
+        try:
+            return self._run_loop(run, self._loop)
+        finally:
+            del self._loop
+            gc.collect()  # the device needs room for the exported model, and then for the next run
+
+    def _run_loop(self, run: Run, loop: Loop) -> Trained:
+        path = loop.recorder.path
         say(f"Resuming {path} after step {loop.position.step}." if loop.position.step else f"Writing to {path}")
         with closing(loop.engine):
             summary = loop.run(run.deadline.at) | self._facts
             run.deadline.is_reached = loop.interrupted
             needs_last = self.keeps_best and summary["finished"] and not loop.position.best_step
             weights = loop.engine.weights() if needs_last else loop.best_weights
-            return Trained(summary, loop.position, weights, stopped_early=loop.progress < 1)
+            evaluation = loop.position.best_evaluation or loop.position.evaluation
+            return Trained(summary, loop.position, weights, evaluation, stopped_early=loop.progress < 1)
 
 
 def check_devices(settings: Any) -> None:
@@ -124,9 +154,9 @@ def join_training_cluster(settings: Any) -> AbstractContextManager[Cluster]:
     return join_cluster(even_alone=uses_deepspeed)
 
 
-def _newest_snapshot(run: Run) -> Snapshot | None:
+def _newest_snapshot(run: Run, folder: RunFolder) -> Snapshot | None:
     """Damaged checkpoints are set aside."""
-    checkpoints = run.folder.checkpoints
+    checkpoints = folder.checkpoints
 
     def choose() -> int | None:
         step = checkpoints.newest_sound()

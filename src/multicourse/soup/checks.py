@@ -6,6 +6,7 @@ from typing import Any
 
 from multicourse.errors import InputError
 from multicourse.io.atomic import checksum
+from multicourse.models.loading import MEAN_POOLED
 from multicourse.models.tokenization import VOCABULARY_FILES, load_tokenizer, tokenizer_fingerprint
 from multicourse.soup.members import Member, Model
 
@@ -38,6 +39,8 @@ WITHOUT_HEADS = "--encoder-only would merge them without their heads."
 def require_same_design(models: Sequence[Model], *, body_only: bool) -> None:
     first, *others = models
     for other in others:
+        if hasattr(first.config, MEAN_POOLED) != hasattr(other.config, MEAN_POOLED):
+            raise InputError(f"Of {first.title} and {other.title}, only one pools by the mean. {WITHOUT_HEADS}")
         for key in BODY_KEYS if body_only else (*BODY_KEYS, *HEAD_KEYS):
             value, other_value = getattr(first.config, key, None), getattr(other.config, key, None)
             if value != other_value and None not in (value, other_value):

@@ -13,11 +13,12 @@ from multicourse.io.atomic import DamagedFileError, checksum, read_versioned_jso
 from multicourse.models.loading import (
     HEADS_RECORD,
     HEADS_WEIGHTS,
+    MEAN_POOLED,
     TASK_HEADS_RECORD,
     TASK_HEADS_WEIGHTS,
     TASK_MODEL,
     TASK_RECORD,
-    load_any_config,
+    load_stored_config,
     locate,
     model_file,
     weight_files,
@@ -110,6 +111,11 @@ def open_member(location: str, name: str, scratch: Path) -> Member:
         run, step = checkpoint
         if stage_of(run) == "finetune":
             folder, files = _finished_model(run), [path / checkpoints.WEIGHTS]
+            if hasattr(load_stored_config(folder), MEAN_POOLED):
+                from multicourse.finetune.model.pooled import export_checkpoint
+
+                export_checkpoint(files[0], folder, scratch)
+                files = weight_files(str(scratch))
         else:
             from multicourse.pretrain.export import export_models  # slower to import than a plain merge takes
 
@@ -175,7 +181,7 @@ def _natural_order(name: str) -> list[str | int]:
 
 
 def _open_model(title: str, folder: str, scratch: Path, files: list[Path] | None = None) -> Model:
-    config = load_any_config(folder)
+    config = load_stored_config(folder)
     if getattr(config, "quantization_config", None):
         raise InputError(f"{title} is quantised. Merge the models that it was made from.")
     return Model(title, folder, config, files or [as_safetensors(file, scratch) for file in weight_files(folder)])

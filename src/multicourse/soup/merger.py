@@ -19,10 +19,12 @@ from multicourse.io.atomic import write_json
 from multicourse.models.loading import (
     HEADS_RECORD,
     HEADS_WEIGHTS,
+    MEAN_POOLED,
     TASK_HEADS_RECORD,
     TASK_HEADS_WEIGHTS,
     TASK_RECORD,
     quiet_transformers,
+    without_pooling,
 )
 from multicourse.soup import checks
 from multicourse.soup.members import GENERATOR, Heads, Member, Model
@@ -38,12 +40,16 @@ class ModelMerger:
     def __init__(self, members: Sequence[Member], *, encoder_only: bool) -> None:
         self.members, models = members, [member.model for member in members]
         self.body_only = encoder_only or not checks.have_same_head(models)
+        if self.body_only:
+            models = [model._replace(config=without_pooling(model.config)) for model in models]
         checks.require_same_design(models, body_only=self.body_only)
         if not self.body_only:
             checks.require_same_labels(members)
             checks.require_same_kind(members)
         self.tokenizer = checks.common_tokenizer(models)
         self.model = _model_merger(models, body_only=self.body_only)
+        if self.body_only and any(hasattr(member.model.config, MEAN_POOLED) for member in members):
+            self.model.keep_only_required()
         checks.require_common_start(members, self.model.body_correlations())
         checks.require_related_heads(members, self.model.head_correlations())
         self.trained_on = reduce(or_, (read_trained_on(model.folder) for model in models))
@@ -138,7 +144,7 @@ class ModelMerger:
         self, folder: Path, first: Model, merger: TensorMerger, weights: Sequence[float], dtype: torch.dtype | None
     ) -> None:
         folder.mkdir(exist_ok=True)
-        config = copy.deepcopy(first.config)
+        config = without_pooling(first.config) if merger.body_only else copy.deepcopy(first.config)
         config.dtype = dtype or merger.dtype
         if merger.body_only:
             config.architectures, config.problem_type = [merger.layout.body_class], None

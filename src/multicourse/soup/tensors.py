@@ -135,6 +135,10 @@ class TensorMerger:
         is_bare = body_only or not members[0].is_prefixed
         self.names = {key: key.removeprefix(self.layout.prefix) if is_bare else key for key in self.keys}
 
+    def keep_only_required(self) -> None:
+        """Leave out a pooler, and any layer that the config does not name."""
+        self.keys = [key for key in self.keys if key in self.layout.required]
+
     @property
     def dtype(self) -> torch.dtype:
         """The members' type, or one that holds them all."""

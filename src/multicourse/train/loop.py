@@ -59,8 +59,10 @@ class Recorder(Protocol):
 
 
 class Loop:
-    def __init__(self, stepper: Stepper, recorder: Recorder, resumed: Snapshot | None) -> None:
-        self.stepper, self.recorder = stepper, recorder
+    def __init__(
+        self, stepper: Stepper, recorder: Recorder, resumed: Snapshot | None, *, evaluates: bool = True
+    ) -> None:
+        self.stepper, self.recorder, self._evaluates = stepper, recorder, evaluates
         self.engine, self.settings, self.cluster = stepper.engine, stepper.settings, stepper.cluster
         self.position = Position(**resumed.notes["position"]) if resumed else Position()
         self.best_weights = resumed.best if resumed else {}  # only rank 0's count
@@ -106,7 +108,7 @@ class Loop:
                 before = self.progress
                 figures, polled = self._take_step(poll)
                 position.seconds, stop = polled["seconds"], bool(polled["stop"]) or position.failed
-                if self._evaluation_is_due(before):
+                if self._evaluates and self._evaluation_is_due(before):
                     position.evaluation = finite_or_none(self.stepper.evaluate())
                     self._keep_if_best()
                     figures |= {f"eval/{name}": value for name, value in position.evaluation.items()}

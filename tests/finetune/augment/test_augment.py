@@ -16,7 +16,8 @@ from multicourse.finetune.augment import synonyms
 from multicourse.finetune.augment.augmenter import Augmenter
 from multicourse.finetune.augment.edits import edited
 from multicourse.finetune.augment.masked import MaskedModel
-from multicourse.finetune.job import FinetuneJob, TaskInputs
+from multicourse.finetune.inputs import TaskInputs
+from multicourse.finetune.job import FinetuneJob
 from multicourse.finetune.task.examples import Answer, Example
 from multicourse.finetune.task.subsets import hold_out
 from tests.finetune.toys import questions, quick, read, reviews, tagged, toy_tokenizer, write_encoder, write_rows

@@ -16,7 +16,8 @@ from multicourse.errors import InputError
 from multicourse.finetune.data.labelled import LabelledReader, given_task
 from multicourse.finetune.data.settings import ReadingSettings
 from multicourse.finetune.data.training_data import with_metric
-from multicourse.finetune.job import FinetuneJob, TaskInputs
+from multicourse.finetune.inputs import TaskInputs
+from multicourse.finetune.job import FinetuneJob
 from multicourse.finetune.model.heads import SavedHeads
 from multicourse.finetune.model.networks import head_parameters
 from multicourse.finetune.model.task_model import (
@@ -127,10 +128,10 @@ class FinetuningScorer(LabelledScorer):
         inputs = TaskInputs(settings := self._settings.replace(model=model, out=out))
         inputs.data = self._data
         with hushed():
-            if not execute(job := FinetuneJob(settings, inputs))["finished"]:
+            if not execute(job := FinetuneJob(settings, inputs, is_trial=True))["finished"]:
                 raise KeyboardInterrupt
         saved = SavedModel.open(str(out / TASK_MODEL))
-        return saved.load(job.kind.usage, self.task.labels, self.precision, self.cluster)
+        return saved.load(job.learner.kind.usage, self.task.labels, self.precision, self.cluster)
 
     def gradient(self, model: Path) -> tuple[float, Gradients]:
         """Fine-tuning cannot be differentiated, so each trial gets the change that it made to the uniform soup."""

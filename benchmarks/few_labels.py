@@ -1,0 +1,94 @@
+"""Few labels: `multicourse finetune` as users type it, beside its baselines, the plain recipe and SetFit.
+
+    python benchmarks/few_labels.py --out runs/few --model sentence-transformers/all-MiniLM-L6-v2 \
+        --train hwu64/train_10.csv --test hwu64/test.csv --methods default plain
+
+Each result is added to OUT/results.jsonl as it arrives, and is not measured again. Without --train, it prints them.
+"""
+
+import argparse
+import json
+import os
+import resource
+import shutil
+import subprocess
+import sys
+from collections import defaultdict
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+METHODS = ("default", "plain", "unlabelled", "setfit")
+
+
+def command(options: argparse.Namespace, method: str, seed: int) -> list[Any]:
+    if method == "setfit":
+        script = Path(__file__).with_name("few_labels_setfit.py")
+        return [options.setfit_python, script, options.model, options.train, options.test, seed]
+    files = ["--model", options.model, "--train", options.train, "--test", options.test]
+    extra = {"default": [], "plain": ["--recipe", "plain"], "unlabelled": ["--unlabelled", options.unlabelled]}[method]
+    run = ["--seed", seed, "--out", options.out / "run", "--json"]
+    return [sys.executable, "-m", "multicourse", "finetune", *files, *extra, *run]
+
+
+def cpu_seconds() -> float:
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
+
+
+def measure(options: argparse.Namespace, method: str, seed: int) -> dict[str, Any]:
+    """The time is that of the whole command on one thread, from its imports to its scores on the test file."""
+    shutil.rmtree(options.out / "run", ignore_errors=True)  # a resumed run would seem quick
+    before, threads = cpu_seconds(), {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
+    words = list(map(str, command(options, method, seed)))
+    printed = subprocess.run(words, env=os.environ | threads, stdout=subprocess.PIPE, text=True, check=True).stdout
+    summary = json.loads(printed.splitlines()[-1] if method == "setfit" else printed)
+    test, metric = summary["test"], summary.get("metric", "accuracy")
+    return {
+        "metric": metric,
+        "metrics": test["metrics"],
+        "baselines": {name: baseline["metrics"][metric] for name, baseline in test.get("baselines", {}).items()},
+        "cpu_seconds": cpu_seconds() - before,
+    } | {key: summary[key] for key in ("best_step", "unlabelled", "version") if key in summary}
+
+
+def show(results: list[dict[str, Any]]) -> None:
+    groups = defaultdict(list)
+    for result in results:
+        groups[result["train"], result["model"], result["method"]].append(result)
+    print("| Data | Model | Method | Test score | Each seed | CPU seconds | TF-IDF | Frozen |\n" + "|---" * 8 + "|")
+    for names, runs in sorted(groups.items()):
+        scores, baselines = [100 * run["metrics"][run["metric"]] for run in runs], runs[0]["baselines"]
+        cells = [f"{fmean(scores):.1f}", ", ".join(f"{score:.1f}" for score in scores)]
+        cells.append(f"{fmean(run['cpu_seconds'] for run in runs):.0f}")
+        cells += [f"{100 * baselines[name]:.1f}" if name in baselines else "" for name in ("tfidf", "frozen")]
+        print("| " + " | ".join([*names, *cells]) + " |")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--out", type=Path, required=True)
+    parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
+    for name in ("--train", "--test", "--unlabelled"):
+        parser.add_argument(name, type=Path)
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=["default"])
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    parser.add_argument("--setfit-python", default=sys.executable, help="that of an environment with setfit>=1.2")
+    options = parser.parse_args()
+
+    options.out.mkdir(parents=True, exist_ok=True)
+    (record := options.out / "results.jsonl").touch()
+    results = [json.loads(line) for line in record.read_text().splitlines()]
+    for method in options.methods if options.train else ():
+        for seed in options.seeds:
+            train = f"{options.train.parent.name}/{options.train.stem}"
+            case = {"train": train, "model": options.model, "method": method, "seed": seed}
+            if not any(case.items() <= result.items() for result in results):
+                results.append(case | measure(options, method, seed))
+                with record.open("a") as file:
+                    print(json.dumps(results[-1]), file=file)
+    show(results)
+
+
+if __name__ == "__main__":
+    main()

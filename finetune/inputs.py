@@ -1,0 +1,103 @@
+"""What a task's fine-tuning runs read: its data and the model to start from."""
+
+from collections.abc import Callable, Sequence
+from functools import cache, cached_property, partial
+from itertools import chain
+from typing import Any
+
+import xxhash
+
+from multicourse.config.settings import NOT_YET_MADE
+from multicourse.finetune.augment.augmenter import Augmenter, require_editable
+from multicourse.finetune.data.labelled import LabelledReader, given_task
+from multicourse.finetune.data.training_data import TrainingData, read_training_data
+from multicourse.finetune.model.export import SourceModel
+from multicourse.finetune.model.fitting import FrozenEncoder
+from multicourse.finetune.model.heads import read_trained_on
+from multicourse.finetune.model.start import saved_head
+from multicourse.finetune.recipe import without_window_defaults
+from multicourse.finetune.settings import FinetuneSettings
+from multicourse.finetune.task.examples import Example
+from multicourse.finetune.task.kind import require_applicable
+from multicourse.finetune.task.leakage import NOTHING, TrainedOn
+from multicourse.finetune.unlabelled import read_unlabelled
+from multicourse.runs.training import check_devices
+
+MODEL, DATA = "--model", "task or data"  # the inputs of every run that starts from a model and labelled data
+OTHER_TEST = "Give --test with rows that are in neither the training nor the dev data."
+
+
+def trained_on(model: str) -> TrainedOn:
+    return NOTHING if model == NOT_YET_MADE else read_trained_on(model)
+
+
+class TaskInputs:
+    """Each is read when it is first needed, once for all the task's runs."""
+
+    def __init__(self, settings: FinetuneSettings, load_source: Callable[[], SourceModel] | None = None) -> None:
+        self.settings, self._task_name = settings, next(iter(settings.task), None)
+        self.is_in_suite = load_source is not None
+        self.load_source = load_source or cache(partial(SourceModel.load, settings.model))
+        self._augmenter: Augmenter | None = None
+
+    @property
+    def source(self) -> SourceModel:
+        return self.load_source()
+
+    @cached_property
+    def frozen(self) -> FrozenEncoder:
+        return FrozenEncoder(self.source)
+
+    @cached_property
+    def data(self) -> TrainingData:
+        return read_training_data(self.settings, self._task_name, trained_on(self.settings.model))
+
+    @cached_property
+    def test(self) -> list[Example]:
+        """Without the rows that train or choose the model."""
+        if not self.settings.test:
+            return []
+        data, given = self.data, given_task(self._task_name)
+        reader = LabelledReader(self.settings, data.task, declared=bool(given and given.labels))
+        reader.findings = data.findings
+        rows = [row for row in reader.read(reader.open(self.settings.test)) if row.target is not None]
+        if data.task.has_labels:
+            data.findings.unknown_labels(rows, data.task.labels, "train lacks")
+        used = TrainedOn.from_examples(data.task, [*data.train, *data.dev["dev"]]) | trained_on(self.settings.model)
+        return used.unseen(data.task, rows, data.findings, OTHER_TEST)
+
+    @property
+    def scored_rows(self) -> list[Example]:
+        return [*chain(*self.data.dev.values()), *self.test]
+
+    @cached_property
+    def unlabelled(self) -> list[Example]:
+        if not self.settings.unlabelled:
+            return []
+        return read_unlabelled(self.settings, self.data.task, [*self.data.train, *self.scored_rows])
+
+    def augmenter(self, settings: FinetuneSettings) -> Augmenter:
+        """`settings` may differ from ours by the defaults of an earlier release's run."""
+        self._augmenter = self._augmenter or Augmenter.load(settings)
+        return self._augmenter
+
+    def check(self, settings: FinetuneSettings) -> None:
+        check_devices(settings)
+        task = self.data.task
+        if not self.is_in_suite:  # where an option may be for another task
+            require_applicable(without_window_defaults(self.settings), task.spec)
+        if settings.augment:
+            require_editable(task.kind)
+            self.augmenter(settings)
+        self._further_files()
+
+    def fingerprints(self) -> dict[str, Any]:
+        saved_head(self.source, self.data.task, self.settings.head)  # checks --head
+        return {MODEL: self.source.fingerprint, DATA: self.data.fingerprint} | self._further_files()
+
+    def _further_files(self) -> dict[str, str | None]:
+        return {"--test": _fingerprint(self.test), "--unlabelled": _fingerprint(self.unlabelled)}
+
+
+def _fingerprint(rows: Sequence[Example]) -> str | None:
+    return xxhash.xxh3_128_hexdigest(repr([(row.texts, row.target) for row in rows]).encode()) if rows else None
