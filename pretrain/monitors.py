@@ -27,7 +27,7 @@ LATE_PROGRESS, LATE_STEP = 0.5, 1000  # a run that is past both should do better
 
 SCORE, BASELINE = "matching/encoder", "matching/random_vectors"
 MOST_SEQUENCES, FEWEST_SEQUENCES = 512, 32  # to match
-FORGETFUL = 2 / 3  # of the baseline. See the screening in docs/performance.md
+FORGETFUL = 2 / 3  # of the baseline. See the screening in docs/results.md
 
 
 def score_histogram(logits: Tensor, tampered: Tensor, where: Tensor) -> Tensor:

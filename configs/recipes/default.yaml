@@ -1,4 +1,4 @@
-# Ours. It gave the best encoder for its time at the size of `tiny`: see docs/performance.md.
+# Ours. It gave the best encoder for its time at the size of `tiny`: see docs/results.md.
 courses: [rtd, std, itd]
 auxiliary_losses: [clm, rep]
 schedule: mixed

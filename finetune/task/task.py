@@ -20,7 +20,7 @@ GLUE = ("cola", "sst2", "mrpc", "stsb", "qqp", "mnli", "qnli", "rte")
 
 
 class Task(Settings):
-    """docs/tasks.md describes the keys."""
+    """docs/finetuning.md describes the keys."""
 
     name: Annotated[str, Field(pattern=r"^\w[\w. -]*$")]  # it names a folder
     kind: KindName

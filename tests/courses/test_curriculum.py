@@ -63,7 +63,7 @@ def test_a_wrong_list_says_what_is_allowed(settings, message):
 
 @pytest.mark.parametrize("recipe", ["default", "paper"])
 def test_the_manuals_own_course_trains_with_self_correction(corpus, tmp_path, monkeypatch, recipe):
-    manual = (ROOT / "docs/courses.md").read_text()
+    manual = (ROOT / "docs/method.md").read_text()
     (tmp_path / "my_courses.py").write_text(re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1])
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
