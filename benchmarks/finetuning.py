@@ -57,7 +57,7 @@ def our_turn(train: list[Any], dev: list[Any], steps: int, seed: int, options: A
     shared = {"task": "mnli", "batch_size": BATCH_SIZE, "seq_len": SEQ_LEN, "precision": options.precision}
     data = {"train": files["train"], "dev": files["token"], "out": scratch / "run"}
     recipe = {"model": options.model, "lr": RATE, "layer_decay": 1, "steps": steps, "eval_every": steps, "seed": seed}
-    run = multicourse.finetune_model(multicourse.FinetuneSettings.load(**shared, **data, **recipe))
+    run = multicourse.finetune_model(multicourse.FinetuneSettings.load(**shared, **data, **recipe, recipe="plain"))
     predicting = multicourse.PredictSettings.load(**shared, model=run["out"], input=files["dev"], out=files["out"])
     predicted = multicourse.predict_file(predicting)
     scoring = multicourse.ScoreSettings.load(task="mnli", data=files["dev"], predictions=files["out"])

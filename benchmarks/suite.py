@@ -82,7 +82,8 @@ def _fine_tune(model: str, folder: Path, rate: float, seed: int) -> dict[str, fl
     files = {"train": folder / "train.jsonl", "dev": folder / "tune.jsonl", "kind": kind, "metric": metric}
     recipe = {"steps": STEPS, "batch_size": BATCH, "seq_len": LENGTH, "eval_every": NEVER, "lr": [rate], "seed": seed}
     with tempfile.TemporaryDirectory() as run:
-        tuned = multicourse.finetune_model(multicourse.FinetuneSettings.load(model=model, **files, **recipe, out=run))
+        settings = multicourse.FinetuneSettings.load(model=model, recipe="plain", **files, **recipe, out=run)
+        tuned = multicourse.finetune_model(settings)
         reported = multicourse.evaluate_model(multicourse.EvaluateSettings(model=run, data=f"{folder}/report.jsonl"))
     return {"tune": finished(tuned)["metrics"][metric], "report": reported["metrics"][metric]}
 

@@ -51,6 +51,7 @@ def fine_tune(stage: str, head: str, task: str, rows: int | None, seed: int, opt
         task=task,
         data=options.scitail if task == "scitail" else options.glue,
         head=head,
+        recipe="plain",
         epochs=options.epochs,
         eval_every=NEVER,
         precision=options.precision,

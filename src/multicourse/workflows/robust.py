@@ -162,6 +162,7 @@ class Adaptation:
         settings, folder = self.settings, self.out / DOMAINS / domain.name
         shared = self._shared() | settings.model_dump(include={"epochs", "steps", "batch_size"})
         shared |= {"model": start, "dev": self._questions(domain, "choosing"), "eval_every": AT_THE_END}
+        shared |= {"recipe": "plain"}  # the default would let dev choose between the start and the last step
         facts: Summary = {"lr": settings.lr[0], "shared_passages": domain.shared_passages, "left_out": domain.left_out}
         if len(settings.lr) > 1:
             say(f"\n{domain.name}: choosing the rate.")
