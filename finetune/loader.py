@@ -9,7 +9,7 @@ from torch import Tensor
 
 from multicourse.finetune.kinds.base import Kind
 from multicourse.finetune.kinds.features import Feature
-from multicourse.finetune.model.task_model import cut_examples, shared_out
+from multicourse.finetune.model.batching import cut_examples, shared_out
 from multicourse.finetune.task.examples import Example, Prediction
 from multicourse.finetune.task.findings import Findings
 from multicourse.finetune.task.metrics import scores
@@ -73,8 +73,8 @@ class TaskLoader:
     def outputs(self, logits: Tensor, batch: TaskBatch) -> dict[int, Any]:
         if not batch.held_out:
             return {}
-        outputs = self.kind.outputs(logits.nan_to_num(0, 0, 0), batch.features)  # the loss shows a run gone wrong
-        return dict(zip(batch.held_out, outputs, strict=True))
+        finite = logits.nan_to_num(0, 0, 0).cpu().numpy()  # the loss shows a run gone wrong
+        return dict(zip(batch.held_out, self.kind.outputs(finite, batch.features), strict=True))
 
     def predictions(self, outputs: Mapping[int, Any]) -> list[Prediction]:
         features = self.dev_features

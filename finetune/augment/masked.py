@@ -32,7 +32,7 @@ class MaskedModel:
             )
         self._tokenizer, self._device = load_tokenizer(folder), local_device()
         self._backend = text_encoder(self._tokenizer)
-        self._encoder = Featurizer(self._tokenizer, self._model.config, 2 * TOKENS_AROUND + 8)
+        self._encoder = Featurizer.for_model(self._tokenizer, self._model.config, 2 * TOKENS_AROUND + 8)
         self._model.to(self._device).eval()
 
     def __call__(self, text: str, words: Sequence[Span]) -> list[list[str]]:

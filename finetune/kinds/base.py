@@ -75,7 +75,7 @@ class Kind(ABC):
         return len(features)
 
     @abstractmethod
-    def outputs(self, logits: Tensor, features: Sequence[Feature]) -> list[Any]:
+    def outputs(self, logits: np.ndarray, features: Sequence[Feature]) -> list[Any]:
         """For each feature, the little that `predictions` needs."""
 
     @abstractmethod
@@ -162,8 +162,8 @@ class WholeText(Kind):
     def count(self, features: Sequence[Feature]) -> int:
         return len(by_example(features))
 
-    def outputs(self, logits: Tensor, features: Sequence[Feature]) -> list[Any]:
-        return list(logits.cpu().numpy())
+    def outputs(self, logits: np.ndarray, features: Sequence[Feature]) -> list[Any]:
+        return list(logits)
 
     def example_logits(self, features: Sequence[Feature], outputs: Sequence[Any]) -> np.ndarray:
         """[examples, outputs]"""

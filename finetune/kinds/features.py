@@ -14,6 +14,7 @@ import numpy as np
 from multicourse.errors import InputError
 
 if TYPE_CHECKING:
+    from tokenizers import Tokenizer
     from torch import Tensor
 
 TEXTS_AT_ONCE = 512
@@ -44,15 +45,18 @@ class Tokens:
 class Featurizer:
     """Tokenises texts, in which "[SEP]" is only text, and frames them as the model's own tokenizer would."""
 
-    def __init__(self, tokenizer: Any, config: Any, seq_len: int) -> None:
-        from multicourse.models.tokenization import text_encoder
-
-        self.seq_len, self.pad_id = seq_len, tokenizer.pad_token_id
-        self.uses_types = "token_type_ids" in tokenizer.model_input_names and getattr(config, "type_vocab_size", 0) > 1
-        self._backend = text_encoder(tokenizer)
+    def __init__(self, backend: Tokenizer, seq_len: int, pad_id: int, *, uses_types: bool) -> None:
+        self._backend, self.seq_len, self.pad_id, self.uses_types = backend, seq_len, pad_id, uses_types
         self._frames = {count: self._frame(count) for count in (1, 2)}
         if not self._frames[1][0]:
             raise InputError("The model's tokenizer puts no opening token before a text, which its head would read.")
+
+    @staticmethod
+    def for_model(tokenizer: Any, config: Any, seq_len: int) -> Featurizer:
+        from multicourse.models.tokenization import text_encoder
+
+        uses_types = "token_type_ids" in tokenizer.model_input_names and getattr(config, "type_vocab_size", 0) > 1
+        return Featurizer(text_encoder(tokenizer), seq_len, tokenizer.pad_token_id, uses_types=uses_types)
 
     def room(self, texts: int) -> int:
         """How many tokens of text fit into an input."""
@@ -113,9 +117,12 @@ class Featurizer:
         return features
 
     def padded(self, features: Sequence[Feature]) -> dict[str, Tensor]:
-        """With no features, one row that counts for nothing: under ZeRO, every rank must run the model."""
         import torch
 
+        return {name: torch.from_numpy(array) for name, array in self.arrays(features).items()}
+
+    def arrays(self, features: Sequence[Feature]) -> dict[str, np.ndarray]:
+        """With no features, one row that counts for nothing: under ZeRO, every rank must run the model."""
         features = features or [self.framed(0, [])]
         lengths = np.array([len(feature.ids) for feature in features])
         places = np.arange(lengths.max())
@@ -126,7 +133,7 @@ class Featurizer:
         if self.uses_types:
             seconds = np.array([feature.second for feature in features])
             inputs["token_type_ids"] = (real & (places >= seconds[:, None])).astype(np.int64)
-        return {name: torch.from_numpy(array) for name, array in inputs.items()}
+        return inputs
 
     def _frame(self, texts: int) -> list[list[int]]:
         """The special tokens before, between and after the texts, read off a worked example."""

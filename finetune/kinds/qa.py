@@ -194,9 +194,9 @@ class Answering(Kind):
         masked = logits.masked_fill(padding[..., None], -math.inf)
         return torch.nn.functional.cross_entropy(masked, targets.view(-1, 2), reduction="sum") / 2
 
-    def outputs(self, logits: Tensor, features: Sequence[Feature]) -> list[Any]:
+    def outputs(self, logits: np.ndarray, features: Sequence[Feature]) -> list[Any]:
         spans = []
-        for row, feature in zip(logits.cpu().numpy(), features, strict=True):
+        for row, feature in zip(logits, features, strict=True):
             text = row[feature.start : feature.start + len(feature.places)]
             normaliser = float(np.logaddexp.reduce(np.concatenate([row[:1], text])).sum())
             # A span must not start or end on a token that covers no character.

@@ -111,7 +111,7 @@ class Ranking(Kind):
     def count(self, features: Sequence[Feature]) -> int:
         return sum(feature.target for feature in features)
 
-    def outputs(self, logits: Tensor, features: Sequence[Feature]) -> list[Any]:
+    def outputs(self, logits: np.ndarray, features: Sequence[Feature]) -> list[Any]:
         return logits[:, 0].tolist()
 
     def predictions(

@@ -256,9 +256,8 @@ class Tagging(Kind):
     def count(self, features: Sequence[Feature]) -> int:
         return sum(int((feature.target != IGNORED).sum()) for feature in features)
 
-    def outputs(self, logits: Tensor, features: Sequence[Feature]) -> list[Any]:
-        best = logits.argmax(-1).cpu().numpy()
-        return [row[feature.places.tokens] for row, feature in zip(best, features, strict=True)]
+    def outputs(self, logits: np.ndarray, features: Sequence[Feature]) -> list[Any]:
+        return [row[feature.places.tokens].argmax(-1) for row, feature in zip(logits, features, strict=True)]
 
     def predictions(
         self, examples: Sequence[Example], features: Sequence[Feature], outputs: Sequence[Any]

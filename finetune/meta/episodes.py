@@ -19,10 +19,11 @@ from multicourse.finetune.meta.classes import Classes, Episode, draw_episode
 from multicourse.finetune.meta.inner import Weights
 from multicourse.finetune.meta.learner import Piece
 from multicourse.finetune.meta.settings import EpisodeSettings
+from multicourse.finetune.model.batching import BATCH_TOKENS, by_length, cut_examples
 from multicourse.finetune.model.export import SourceModel
 from multicourse.finetune.model.own_heads import FEATURE_LENGTH, mean_features
 from multicourse.finetune.model.settings import WindowSettings
-from multicourse.finetune.model.task_model import BATCH_TOKENS, by_length, cut_examples, inference_config
+from multicourse.finetune.model.task_model import inference_config
 from multicourse.randomness import hashed
 from multicourse.train.stage import moved
 
@@ -33,7 +34,7 @@ def episode_kind(classes: Classes, origin: SourceModel, seq_len: int | None) -> 
     usage = inference_config(
         WindowSettings(seq_len=seq_len, long_texts="cut"), classes.task, None, origin.config, origin.tokenizer
     )
-    return Classification(Featurizer(origin.tokenizer, origin.config, usage.seq_len), usage)
+    return Classification(Featurizer.for_model(origin.tokenizer, origin.config, usage.seq_len), usage)
 
 
 def encoded(classes: Classes, labels: Sequence[str], kind: Classification) -> list[list[Feature]]:

@@ -15,8 +15,8 @@ from multicourse.finetune.kinds.base import Kind
 from multicourse.finetune.kinds.features import Feature
 from multicourse.finetune.loader import Unit
 from multicourse.finetune.meta.inner import InnerLoop, Weights
+from multicourse.finetune.model.batching import BATCH_TOKENS, unit_batches
 from multicourse.finetune.model.networks import depths, widened
-from multicourse.finetune.model.task_model import BATCH_TOKENS, unit_batches
 from multicourse.finetune.multitask.shared_encoder import SharedEncoder, head_of
 from multicourse.models.kernels import layer_stack
 from multicourse.models.packed import ARCHITECTURES

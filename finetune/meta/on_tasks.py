@@ -41,7 +41,8 @@ class OnTasks(SeveralTasks[Trial]):
         for piece in problem.pieces(batch.query):
             logits = piece.logits(weights)
             loss += kind.loss(logits, piece.features)
-            answers = kind.outputs(logits.nan_to_num(0, 0, 0), piece.features)  # the loss shows a run gone wrong
+            finite = logits.nan_to_num(0, 0, 0).cpu().numpy()  # the loss shows a run gone wrong
+            answers = kind.outputs(finite, piece.features)
             outputs |= {places[id(feature)]: output for feature, output in zip(piece.features, answers, strict=True)}
         return self.outcome(batch.task, loss, batch.count, outputs)
 

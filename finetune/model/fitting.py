@@ -11,9 +11,9 @@ from torch.nn import functional
 from transformers import AutoModel
 
 from multicourse.finetune.kinds.base import Kind
+from multicourse.finetune.model.batching import BATCH_TOKENS, by_length
 from multicourse.finetune.model.export import SourceModel
 from multicourse.finetune.model.pooled import PooledClassifier, mean_state
-from multicourse.finetune.model.task_model import BATCH_TOKENS, by_length
 from multicourse.finetune.task.examples import Example
 from multicourse.finetune.task.subsets import subset
 from multicourse.models.loading import load_model

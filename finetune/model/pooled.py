@@ -148,6 +148,22 @@ def require_same_answers(network: PooledClassifier, stock: Any, inputs: dict[str
         )
 
 
+@torch.no_grad()
+def from_stock(stock: Any, inputs: dict[str, Tensor]) -> Any:
+    """The network that an export stands for, which has a layer less. Or `stock`, if someone has since changed that."""
+    if not (layout := LAYOUTS.get(stock.config.model_type)):
+        return stock
+    body = copy.deepcopy(stock.base_model, {id(weight): weight for weight in stock.parameters()})
+    body.config.update(vars(body.config).pop(MEAN_POOLED))
+    del layer_stack(body)[-1]
+    network, (centring, classifier) = PooledClassifier(body), _stock_maps(stock)
+    weight = layout.scale * classifier.weight
+    _assign(network.centring, centring.weight, centring.bias)
+    _assign(network.classifier, weight, classifier.bias + layout.shift * weight.sum(1))
+    ours, theirs = (model.eval()(**inputs).logits for model in (network, stock))
+    return network if (ours - theirs).abs().max() <= MOST_DIFFERENCE else stock
+
+
 def export_checkpoint(weights: Path, model: str, folder: Path) -> None:
     """Write a checkpoint's weights in the form of `model`, which is the export of the same run."""
     network, _ = pooled_network(model, output_names(load_any_config(model)))

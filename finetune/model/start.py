@@ -24,7 +24,9 @@ FARTHEST_MEAN, WIDEST_SCALE = 10, 100
 def training_kind(settings: WindowSettings, task: Task, train: Sequence[Example], origin: SourceModel) -> Kind:
     usage = inference_config(settings, task, None, origin.config, origin.tokenizer)
     usage = replace(usage, threshold=0.0 if task.unanswerable else None)
-    kind = kind_class(task.kind)(Featurizer(origin.tokenizer, origin.config, usage.seq_len), usage, list(task.labels))
+    kind = kind_class(task.kind)(
+        Featurizer.for_model(origin.tokenizer, origin.config, usage.seq_len), usage, list(task.labels)
+    )
     kind.fit(train)
     return kind
 

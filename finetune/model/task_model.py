@@ -1,17 +1,21 @@
-"""A fine-tuned model, ours or anyone's, with all that is needed to use it."""
+"""A fine-tuned model in transformers' form, ours or anyone's, with all that is needed to use it."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from multicourse.errors import InputError, MulticourseError, first_line
+from multicourse.errors import InputError, first_line
 from multicourse.finetune.kinds.base import InferenceConfig, Kind, kind_class
 from multicourse.finetune.kinds.features import Feature, Featurizer
-from multicourse.finetune.model.heads import Head, SavedHeads, new_network
+from multicourse.finetune.model.base import LoadedModel, StoredModel, task_of_kind, usage_within
+from multicourse.finetune.model.batching import BATCH_TOKENS, shared_out, unit_batches
+from multicourse.finetune.model.heads import Head, SavedHeads, new_network, read_trained_on
 from multicourse.finetune.model.networks import (
     auto_class,
     has_head,
@@ -21,32 +25,39 @@ from multicourse.finetune.model.networks import (
     output_names,
     widened,
 )
+from multicourse.finetune.model.pooled import from_stock
 from multicourse.finetune.model.settings import WindowSettings
-from multicourse.finetune.task.examples import Example, Prediction
-from multicourse.finetune.task.kind import KindName, KindSpec, kind_spec, kind_specs
+from multicourse.finetune.task.examples import Example
+from multicourse.finetune.task.kind import KindName, KindSpec, kind_specs
 from multicourse.finetune.task.labels import shown
+from multicourse.finetune.task.leakage import TrainedOn
 from multicourse.finetune.task.task import Task
 from multicourse.io.atomic import DamagedFileError, read_versioned_json, write_json
-from multicourse.models.loading import TASK_RECORD, load_model, load_stored_config, locate, model_file
+from multicourse.models.loading import MEAN_POOLED, TASK_RECORD, load_model, load_stored_config, locate, model_file
 from multicourse.models.tokenization import load_tokenizer
-from multicourse.train.cluster import Cluster
-from multicourse.train.hardware import autocast, emulated_matmul, keep_freed_memory, use_idle_cores
+from multicourse.train.cluster import Cluster, join_cluster
+from multicourse.train.hardware import (
+    autocast,
+    choose_precision,
+    emulated_matmul,
+    explaining_memory_errors,
+    keep_freed_memory,
+    local_device,
+    use_idle_cores,
+)
 from multicourse.train.stage import moved
 
 FORMAT = 1
-BATCH_TOKENS = {"cpu": 2048, "cuda": 32768}
+PROBE_TEXT = "A few words, of which any would do."
 
 
 @dataclass(frozen=True)
-class SavedModel:
-    """What a model's folder says of it. Reading this is quick, so data is checked before the weights are loaded."""
+class SavedModel(StoredModel):
+    """A folder or a hub model in transformers' form."""
 
-    location: str
     config: Any
     tokenizer: Any
-    task: Task  # for a model that is not ours, only its kind
-    usage: InferenceConfig | None
-    head: Head | None = None  # if it lies beside the encoder
+    head: Head | None  # if it lies beside the encoder
 
     @staticmethod
     def open(
@@ -62,24 +73,36 @@ class SavedModel:
             raise InputError(f"{location} has heads for {shown(list(beside.heads))}. Choose one with --head.")
         else:
             task, usage = _saved(folder) or (Task(name="task", kind=_kinds_of(config, location)[-1].name), None)
-        if kind and kind != task.kind:
-            if not _have_same_outputs(kind_spec(kind), task.spec):
-                raise InputError(f"{location} is a model for {task.kind}, and the task is {kind}.")
-            task = Task(name=task.name, kind=kind)
-        return SavedModel(location, config, load_tokenizer(folder), task, usage, chosen)
+        task, tokenizer = task_of_kind(task, kind, location), load_tokenizer(folder)
+        labels = output_names(config) if task.has_labels else []
+        kinds, longest = [task.spec] if usage else _kinds_of(config, location), longest_input(config, tokenizer)
+        return SavedModel(location, task, usage, labels, kinds, longest, config, tokenizer, chosen)
 
-    @property
-    def labels(self) -> list[str]:
-        return output_names(self.config) if self.task.has_labels else []
+    def trained_on(self) -> TrainedOn:
+        return read_trained_on(self.location)
 
-    @property
-    def possible_kinds(self) -> list[KindSpec]:
-        """Someone else's model may serve several: one number may be a quantity, or a score to rank by."""
-        return [self.task.spec] if self.usage else _kinds_of(self.config, self.location)
+    def load(
+        self,
+        usage: InferenceConfig,
+        labels: Sequence[str],
+        precision: str,
+        cluster: Cluster | None = None,
+        *,
+        as_stored: bool = False,
+    ) -> "TaskModel":
+        """Only `as_stored` do the network's parameters always have the names that they have in the files."""
+        cluster = cluster or Cluster(local_device())
+        encoder = Featurizer.for_model(self.tokenizer, self.config, usage.seq_len)
+        kind = kind_class(self.task.kind)(encoder, usage, list(labels))
+        precision, network = choose_precision(precision, cluster.device), self._network(kind.head)
+        if hasattr(self.config, MEAN_POOLED) and not as_stored:
+            network = from_stock(network, encoder.padded([encoder.framed(0, next(encoder.ids([PROBE_TEXT])))]))
+        return TaskModel.ready(network, kind, precision, cluster)
 
-    def load(self, usage: InferenceConfig, labels: Sequence[str], precision: str, cluster: Cluster) -> "TaskModel":
-        kind = kind_class(self.task.kind)(Featurizer(self.tokenizer, self.config, usage.seq_len), usage, list(labels))
-        return TaskModel.ready(self._network(kind.head), kind, precision, cluster)
+    @contextmanager
+    def running(self, usage: InferenceConfig, labels: Sequence[str], precision: str) -> Iterator["TaskModel"]:
+        with explaining_memory_errors("Lower --batch-size or --seq-len."), join_cluster() as cluster:
+            yield self.load(usage, labels, precision, cluster)
 
     def _network(self, head: str) -> Any:
         if self.head:
@@ -93,10 +116,9 @@ class SavedModel:
 
 
 @dataclass(frozen=True)
-class TaskModel:
-    network: Any
-    kind: Kind
-    precision: str
+class TaskModel(LoadedModel):
+    """Run by torch."""
+
     cluster: Cluster
 
     @staticmethod
@@ -107,28 +129,14 @@ class TaskModel:
             use_idle_cores()
         return TaskModel(network.to(cluster.device).eval(), kind, precision, cluster)
 
+    def batches(self, features: Sequence[Feature], batch_size: int | None) -> list[list[int]]:
+        cluster = self.cluster
+        return shared_out(features, batch_size, BATCH_TOKENS[cluster.device.type], cluster.rank, cluster.size)
+
     @torch.no_grad()  # under inference_mode, `emulated_matmul` would not see the multiplications
-    def predict(
-        self, examples: Sequence[Example], batch_size: int | None = None, show: Any = None
-    ) -> tuple[list[Prediction], int]:
-        """A prediction for each example, on every rank, and how many examples were cut. All ranks call this."""
-        cluster, features = self.cluster, self.kind.features(examples)
-        batches = shared_out(features, batch_size, BATCH_TOKENS[cluster.device.type], cluster.rank, cluster.size)
-        outputs: dict[int, Any] = {}
-        work, done = sum(len(features[at].ids) for batch in batches for at in batch), 0
-        for batch in filter(None, batches):
-            rows = [features[at] for at in batch]
-            with emulated_matmul(self.precision, cluster.device):
-                logits = self._logits(rows)
-            if not logits.isfinite().all():
-                raise MulticourseError(f"The model's outputs are not finite in {self.precision}. Try --precision fp32.")
-            outputs |= zip(batch, self.kind.outputs(logits, rows), strict=True)
-            done += sum(len(row.ids) for row in rows)
-            if show and done < work:
-                show(done / work, f"{len(examples):,} examples")
-        outputs = cluster.merged(outputs)
-        predictions = self.kind.predictions(examples, features, [outputs[at] for at in range(len(features))])
-        return predictions, cut_examples(features)
+    def logits(self, features: Sequence[Feature]) -> np.ndarray:
+        with emulated_matmul(self.precision, self.cluster.device):
+            return self._logits(features).cpu().numpy()
 
     def backward(self, examples: Sequence[Example], candidates: int = 32) -> float:
         """Add the gradient of the examples' mean loss to the network's, and return that loss. One process."""
@@ -152,45 +160,10 @@ def logits_of(network: Any, kind: Kind, inputs: dict[str, Tensor], features: Seq
     return widened(kind.logits(network(**inputs))[: len(features)])
 
 
-def cut_examples(features: Sequence[Feature]) -> int:
-    return len({feature.example for feature in features if feature.is_cut})
-
-
-def shared_out(features: Sequence[Feature], rows: int | None, tokens: int, rank: int, ranks: int) -> list[list[int]]:
-    """A rank's batches of features of like length. The batches are the same for any number of ranks.
-
-    Every rank gets equally many, so the last may be empty.
-    """
-    batches = list(by_length([len(feature.ids) for feature in features], rows, tokens))
-    return [*batches, *[[]] * (-len(batches) % ranks)][rank::ranks]
-
-
-def unit_batches(units: Sequence[Sequence[Feature]], rows: int | None, tokens: int) -> Iterator[list[Feature]]:
-    """Batches that keep each unit's features together."""
-    sizes = [len(unit) * max(len(feature.ids) for feature in unit) for unit in units]
-    return ([feature for at in batch for feature in units[at]] for batch in by_length(sizes, rows, tokens))
-
-
-def by_length(lengths: Sequence[int], rows: int | None, tokens: int) -> Iterator[list[int]]:
-    """The longest come first, so that memory runs out at once or never."""
-    order = sorted(range(len(lengths)), key=lambda at: -lengths[at])
-    start = 0
-    while start < len(order):
-        size = rows or max(tokens // lengths[order[start]], 1)
-        yield order[start : start + size]
-        start += size
-
-
 def inference_config(
     settings: WindowSettings, task: Task, saved: InferenceConfig | None, config: Any, tokenizer: Any
 ) -> InferenceConfig:
-    """The user's options, over what was saved with the model, over the task's."""
-    limit = longest_input(config, tokenizer)
-    if settings.seq_len and settings.seq_len > limit:
-        raise InputError(f"--seq-len {settings.seq_len} is more than the {limit} tokens that the model takes.")
-    usual = task.seq_len or task.spec.seq_len
-    asked = settings.model_dump(include=set(WindowSettings.model_fields), exclude_none=True)
-    return replace(saved or InferenceConfig(min(usual, limit), long_texts=task.long_texts), **asked, bounds=task.bounds)
+    return usage_within(longest_input(config, tokenizer), settings, task, saved)
 
 
 def write_record(folder: Path, task: Task, usage: InferenceConfig, parent: dict[str, Any]) -> None:
@@ -222,7 +195,3 @@ def _kinds_of(config: Any, location: str) -> list[KindSpec]:
     raise InputError(
         f"{location} is a model for {config.problem_type} with {config.num_labels} outputs, which no --kind is."
     )
-
-
-def _have_same_outputs(one: KindSpec, other: KindSpec) -> bool:
-    return (one.head, one.problem_type()) == (other.head, other.problem_type())

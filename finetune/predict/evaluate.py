@@ -8,8 +8,7 @@ from multicourse.console import progress_bar
 from multicourse.errors import InputError
 from multicourse.finetune.data.labelled import LabelledReader, given_task
 from multicourse.finetune.kinds.classification import NONE_OF_THESE
-from multicourse.finetune.model.heads import read_trained_on
-from multicourse.finetune.model.task_model import SavedModel, TaskModel
+from multicourse.finetune.model.base import LoadedModel, StoredModel
 from multicourse.finetune.predict.files import PredictionFile, row_of
 from multicourse.finetune.predict.inference import described, running
 from multicourse.finetune.predict.settings import EvaluateSettings
@@ -28,7 +27,7 @@ OTHER_DATA = "Give --data with other rows. To see how well it fits these, use `p
 class EvalSet(NamedTuple):
     """Labelled data, matched with a model that is not loaded yet."""
 
-    model: SavedModel
+    model: StoredModel
     task: Task
     labels: list[str]  # of the model's outputs, in the task's spelling
     examples: list[Example]
@@ -65,7 +64,7 @@ def read_eval_set(settings: EvaluateSettings, also_seen: TrainedOn = NOTHING) ->
     require_applicable(settings, reader.task.spec)
     if is_open:
         model = described(settings, None, reader.task.kind)
-    seen = read_trained_on(settings.model) | also_seen
+    seen = model.trained_on() | also_seen
     examples = seen.unseen(reader.task, examples, reader.findings, OTHER_DATA, is_published=reader.is_published)
     if settings.sample:
         labelled = [example for example in examples if example.target is not None]
@@ -85,7 +84,7 @@ def read_eval_set(settings: EvaluateSettings, also_seen: TrainedOn = NOTHING) ->
 
 
 def predictions_of(
-    model: TaskModel, examples: Sequence[Example], findings: Findings, batch_size: int | None = None
+    model: LoadedModel, examples: Sequence[Example], findings: Findings, batch_size: int | None = None
 ) -> list[Prediction]:
     with progress_bar("evaluating", visible=model.cluster.is_main) as show:
         predictions, cut = model.predict(examples, batch_size, show)

@@ -23,6 +23,20 @@ Row = Mapping[str, Any]
 Write = Callable[[Sequence[Row], Sequence[Example], Sequence[Prediction]], None]
 
 
+class AddedColumns:
+    """What a prediction adds to its row."""
+
+    def __init__(self, kind: str, labels: Sequence[str], with_probabilities: bool) -> None:
+        self._probabilities = [f"probability_{label}" for label in dict.fromkeys(labels) if with_probabilities]
+        self.types = kind_spec(kind).output_columns(labels) | dict.fromkeys(self._probabilities, float)
+
+    def cells(self, prediction: Prediction) -> dict[str, Any]:
+        cells = {"prediction": prediction.value, **prediction.details}
+        if self._probabilities:
+            cells |= zip(self._probabilities, prediction.probabilities.tolist(), strict=True)
+        return {name: cells[name] for name in self.types}
+
+
 @dataclass
 class PredictionFile:
     """Is shown every row before the model runs, so that whatever cannot be written is refused at the start."""
@@ -75,24 +89,19 @@ class PredictionFile:
 
     @contextmanager
     def _table(self) -> Iterator[Write]:
-        added = kind_spec(self.kind).output_columns(self.labels)
-        probabilities = [f"probability_{label}" for label in dict.fromkeys(self.labels) if self.with_probabilities]
-        added |= dict.fromkeys(probabilities, float)
-        names = {}
+        added, names = AddedColumns(self.kind, self.labels, self.with_probabilities), {}
         for column in self._columns:  # one that has a name of ours is kept, under another
             names[column] = column
-            while folded(names[column]) in map(folded, added) or (
+            while folded(names[column]) in map(folded, added.types) or (
                 names[column] != column and names[column] in self._columns
             ):
                 names[column] = f"input_{names[column]}"
         columns = {names[column]: types for column, types in self._columns.items()}
 
         def completed(row: Row, prediction: Prediction) -> dict[str, Any]:
-            cells = {"prediction": prediction.value, **prediction.details}
-            cells |= zip(probabilities, prediction.probabilities.tolist() if probabilities else (), strict=True)
-            return {names[column]: value for column, value in row.items()} | {name: cells[name] for name in added}
+            return {names[column]: value for column, value in row.items()} | added.cells(prediction)
 
-        with table_writer(self.path, columns | {name: {type_} for name, type_ in added.items()}) as write:
+        with table_writer(self.path, columns | {name: {type_} for name, type_ in added.types.items()}) as write:
             yield lambda rows, _, predictions: write(list(map(completed, rows, predictions)))
 
     @contextmanager

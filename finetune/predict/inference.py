@@ -1,34 +1,34 @@
-"""What `evaluate`, `predict` and `submission` share: a model that is ready to run."""
+"""What `evaluate`, `predict`, `load_predictor` and `submission` share: a model that is ready to run."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
+from pathlib import Path
 
 from multicourse.errors import InputError
 from multicourse.finetune.kinds.base import InferenceConfig
-from multicourse.finetune.model.task_model import SavedModel, TaskModel, inference_config
+from multicourse.finetune.model.base import LoadedModel, StoredModel, usage_within
 from multicourse.finetune.predict.settings import InferenceSettings
 from multicourse.finetune.task.kind import KindName
 from multicourse.finetune.task.task import Task
-from multicourse.train.cluster import join_cluster
-from multicourse.train.hardware import choose_precision, explaining_memory_errors, local_device
+from multicourse.runs.folder import is_run
 
 
-def described(settings: InferenceSettings, task: Task | None, kind: KindName | None) -> SavedModel:
+def described(settings: InferenceSettings, task: Task | None, kind: KindName | None) -> StoredModel:
+    from multicourse.finetune.model.task_model import SavedModel  # torch takes seconds to import
+
     return SavedModel.open(settings.model, task.kind if task else kind, settings.head, task.name if task else None)
 
 
-@contextmanager
-def running(settings: InferenceSettings, model: SavedModel, task: Task, labels: Sequence[str]) -> Iterator[TaskModel]:
+def running(
+    settings: InferenceSettings, model: StoredModel, task: Task, labels: Sequence[str]
+) -> AbstractContextManager[LoadedModel]:
     """`labels` name the model's outputs. Under a launcher, the ranks share the work."""
-    precision = choose_precision(settings.precision, local_device())
-    usage = usage_for(settings, model, task)
-    with explaining_memory_errors("Lower --batch-size or --seq-len."), join_cluster() as cluster:
-        yield model.load(usage, labels, precision, cluster)
+    return model.running(usage_for(settings, model, task), labels, settings.precision)
 
 
-def usage_for(settings: InferenceSettings, model: SavedModel, task: Task) -> InferenceConfig:
-    usage = inference_config(settings, task, model.usage, model.config, model.tokenizer)
+def usage_for(settings: InferenceSettings, model: StoredModel, task: Task) -> InferenceConfig:
+    usage = usage_within(model.longest_input, settings, task, model.usage)
     if not (model.usage or settings.long_texts):  # someone else's model has learned from cut texts
         usage = replace(usage, long_texts="cut")
     if settings.threshold is not None:
@@ -36,3 +36,10 @@ def usage_for(settings: InferenceSettings, model: SavedModel, task: Task) -> Inf
             raise InputError(f"--threshold {settings.threshold:g}: for {task.kind} it is a probability, from 0 to 1.")
         return replace(usage, threshold=settings.threshold)
     return replace(usage, threshold=0.0) if model.usage is None and task.unanswerable else usage
+
+
+def run_predictions(model: StoredModel, split: str) -> Path | None:
+    """The labelled rows that the model's run was scored on, if the model still lies in that run."""
+    path = Path(model.location).expanduser()
+    file = (path if is_run(path) else path.resolve().parent) / f"predictions/{split}.jsonl"
+    return file if path.exists() and is_run(file.parents[1]) and file.is_file() else None

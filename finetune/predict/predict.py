@@ -15,9 +15,9 @@ from multicourse.finetune.data.labelled import ExampleReader, given_task
 from multicourse.finetune.data.settings import ReadingSettings
 from multicourse.finetune.data.table import Table, open_file
 from multicourse.finetune.kinds.classification import NONE_OF_THESE, USUAL_THRESHOLDS, coverage, coverage_rows
-from multicourse.finetune.model.task_model import SavedModel
+from multicourse.finetune.model.base import StoredModel
 from multicourse.finetune.predict.files import PredictionFile, Row
-from multicourse.finetune.predict.inference import described, running
+from multicourse.finetune.predict.inference import described, run_predictions, running
 from multicourse.finetune.predict.settings import PredictSettings
 from multicourse.finetune.task.examples import Example
 from multicourse.finetune.task.findings import Findings
@@ -25,8 +25,6 @@ from multicourse.finetune.task.kind import require_applicable
 from multicourse.finetune.task.labels import match_outputs, renamed
 from multicourse.io.tables import read_table
 from multicourse.io.text import refuse
-from multicourse.models.loading import locate
-from multicourse.runs.folder import is_run
 
 CHUNK_ROWS, CHUNK_CHARACTERS = 8192, 4_000_000  # held at once, and sorted by length
 
@@ -78,10 +76,9 @@ def predict_file(settings: PredictSettings) -> dict[str, Any]:
     return result | {"unanswered": unanswered} | _held_out_coverage(settings, model)
 
 
-def _held_out_coverage(settings: PredictSettings, model: SavedModel) -> dict[str, Any]:
+def _held_out_coverage(settings: PredictSettings, model: StoredModel) -> dict[str, Any]:
     """What thresholds do to the dev rows of the run that the model is from."""
-    dev = Path(locate(settings.model)).parent / "predictions/dev.jsonl"
-    if settings.label_map or not (is_run(dev.parents[1]) and dev.is_file()):
+    if settings.label_map or not (dev := run_predictions(model, "dev")):
         say("To choose a threshold, run `multicourse evaluate` on labelled rows. It shows what each would do.")
         return {}
     rows = [record.values for record in read_table(dev)]

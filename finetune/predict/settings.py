@@ -27,8 +27,6 @@ class InferenceSettings(WindowSettings):
     no answer where the no-answer score is above it. Without it, any that was saved with the model."""
     label_map: NamedValues[str] = {}
     """Rename the model's labels, as in LABEL_0=negative,LABEL_1=positive. Several may get one name."""
-    overwrite: bool = False
-    """Replace the file that is already at --out."""
 
 
 class EvaluateSettings(LabelledSettings, InferenceSettings):
@@ -40,6 +38,8 @@ class EvaluateSettings(LabelledSettings, InferenceSettings):
     """Decides --sample."""
     out: Location | None = None
     """Also write the predictions, with their texts and labels, to this file."""
+    overwrite: bool = False
+    """Replace the file that is already at --out."""
 
 
 class PredictSettings(ReadingSettings, InferenceSettings):
@@ -53,6 +53,15 @@ class PredictSettings(ReadingSettings, InferenceSettings):
     """The task whose columns --input has. Without it, the model's own."""
     probabilities: bool = False
     """For classification and multilabel: add a column for each label's probability."""
+    overwrite: bool = False
+    """Replace the file that is already at --out."""
+
+
+class PredictorSettings(InferenceSettings):
+    """The keywords of `load_predictor`."""
+
+    probabilities: bool = False
+    """For classification and multilabel: add a key for each label's probability."""
 
 
 class ScoreSettings(LabelledSettings):

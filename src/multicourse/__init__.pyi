@@ -19,6 +19,8 @@ from .finetune.multitask.job import train_multitask as train_multitask
 from .finetune.multitask.settings import MultitaskSettings as MultitaskSettings
 from .finetune.predict.evaluate import evaluate_model as evaluate_model
 from .finetune.predict.predict import predict_file as predict_file
+from .finetune.predict.predictor import Predictor as Predictor
+from .finetune.predict.predictor import load_predictor as load_predictor
 from .finetune.predict.score import score_predictions as score_predictions
 from .finetune.predict.settings import EvaluateSettings as EvaluateSettings
 from .finetune.predict.settings import PredictSettings as PredictSettings

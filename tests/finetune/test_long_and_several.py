@@ -16,7 +16,9 @@ from multicourse.finetune.kinds.features import Featurizer
 from multicourse.finetune.task.examples import Example
 from tests.finetune.toys import json_lines, quick, reviews, topics, toy_tokenizer, write_rows
 
-KIND = Classification(Featurizer(toy_tokenizer(), None, 16), InferenceConfig(16, 3, long_texts="windows"), ["a", "b"])
+KIND = Classification(
+    Featurizer.for_model(toy_tokenizer(), None, 16), InferenceConfig(16, 3, long_texts="windows"), ["a", "b"]
+)
 
 
 def buried(rows):

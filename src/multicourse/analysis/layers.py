@@ -16,9 +16,10 @@ from multicourse.analysis.settings import LayerSettings
 from multicourse.console import progress_bar, warn
 from multicourse.errors import InputError, MulticourseError
 from multicourse.finetune.kinds.features import Feature, Featurizer
+from multicourse.finetune.model.batching import BATCH_TOKENS, by_length, cut_examples
 from multicourse.finetune.model.export import SourceModel
 from multicourse.finetune.model.settings import WindowSettings
-from multicourse.finetune.model.task_model import BATCH_TOKENS, by_length, cut_examples, inference_config
+from multicourse.finetune.model.task_model import inference_config
 from multicourse.finetune.task.task import Task
 from multicourse.models.loading import load_model
 from multicourse.train.hardware import autocast, choose_precision, emulated_matmul, local_device
@@ -41,7 +42,7 @@ class Encoder:
             raise InputError(f"{location} is a {source.config.model_type} model, and not an encoder.")
         asked, task = WindowSettings(seq_len=settings.seq_len), Task(name="layers", kind="classification")
         length = inference_config(asked, task, None, source.config, source.tokenizer).seq_len
-        return Encoder(source, Featurizer(source.tokenizer, source.config, length))
+        return Encoder(source, Featurizer.for_model(source.tokenizer, source.config, length))
 
     @property
     def width(self) -> int:

@@ -25,7 +25,7 @@ WORDS = st.sampled_from([*FILLERS, "Adabruno", "中", "文", "unheard", "É", "[
 
 
 def kind_of(kind, seq_len, labels=(), tokenizer=TOKENIZER, **usage):
-    encoder = Featurizer(tokenizer, SimpleNamespace(type_vocab_size=2), seq_len)
+    encoder = Featurizer.for_model(tokenizer, SimpleNamespace(type_vocab_size=2), seq_len)
     return kind(encoder, InferenceConfig(seq_len, **usage), list(labels))
 
 
@@ -35,7 +35,7 @@ def perfect_answer(kind, example):
     logits = torch.zeros(len(features), kind.usage.seq_len, 2)
     for row, feature in zip(logits, features, strict=True):
         row[feature.target[0], 0] = row[feature.target[1], 1] = 9
-    return kind.predictions([example], features, kind.outputs(logits, features))[0]
+    return kind.predictions([example], features, kind.outputs(logits.numpy(), features))[0]
 
 
 @given(st.integers(0, 300), st.integers(1, 40), st.integers(0, 60))
@@ -96,7 +96,7 @@ def test_every_word_of_a_long_text_gets_its_own_tag(pairs, seq_len):
         for token, target in zip(feature.places.tokens, feature.target, strict=True):
             if target >= 0:
                 row[token, target] = 9
-    (prediction,) = kind.predictions([example], features, kind.outputs(logits, features))
+    (prediction,) = kind.predictions([example], features, kind.outputs(logits.numpy(), features))
     assert all(found == tag or word == "\u200b" for found, (word, tag) in zip(prediction.value, pairs, strict=True))
 
 

@@ -17,7 +17,7 @@ PAIRS = [([7, 8, 9, 10], [11, 12]), ([13], [14, 15, 16, 17, 18]), ([7], [])]
 def network_of(folder, form="san", head="SequenceClassification", labels="abc", dropout=None):
     torch.manual_seed(0)
     network, _ = new_network(str(folder), form, head, list(labels), toy_tokenizer(), dropout)
-    encoder = Featurizer(toy_tokenizer(), network.config, 32)
+    encoder = Featurizer.for_model(toy_tokenizer(), network.config, 32)
     return network.double().eval(), encoder, [encoder.framed(0, *pair) for pair in PAIRS]
 
 

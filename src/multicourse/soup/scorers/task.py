@@ -97,12 +97,13 @@ class TaskScorer(LabelledScorer):
 
     def load(self, model: Path) -> TaskModel:
         saved = SavedModel.open(str(model), self.task.kind, name=self._data.model.task.name)
-        return saved.load(usage_for(self._settings, saved, self.task), self._data.labels, self.precision, self.cluster)
+        usage = usage_for(self._settings, saved, self.task)
+        return saved.load(usage, self._data.labels, self.precision, self.cluster, as_stored=True)
 
     def gradient(self, model: Path) -> tuple[float, Gradients]:
         loaded = self.load(model)
         loss, network = loaded.backward(self.splits["choosing"]), loaded.network
-        if not (head := self._data.model.head):
+        if not (head := self._data.model.head if isinstance(self._data.model, SavedModel) else None):
             return loss, {"model": gradients_of(network.named_parameters())}
         name = next(name for name, saved in SavedHeads.read(str(model)).heads.items() if saved.task == head.task)
         return loss, {
@@ -131,7 +132,7 @@ class FinetuningScorer(LabelledScorer):
             if not execute(job := FinetuneJob(settings, inputs, is_trial=True))["finished"]:
                 raise KeyboardInterrupt
         saved = SavedModel.open(str(out / TASK_MODEL))
-        return saved.load(job.learner.kind.usage, self.task.labels, self.precision, self.cluster)
+        return saved.load(job.learner.kind.usage, self.task.labels, self.precision, self.cluster, as_stored=True)
 
     def gradient(self, model: Path) -> tuple[float, Gradients]:
         """Fine-tuning cannot be differentiated, so each trial gets the change that it made to the uniform soup."""

@@ -1,0 +1,99 @@
+"""A task model, whatever runs it: what its folder says of it, and the one way from examples to predictions.
+
+This imports no torch, so that an ONNX model answers without it.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from multicourse.errors import InputError, MulticourseError
+from multicourse.finetune.kinds.base import InferenceConfig, Kind
+from multicourse.finetune.kinds.features import Feature
+from multicourse.finetune.model.batching import cut_examples
+from multicourse.finetune.model.settings import WindowSettings
+from multicourse.finetune.task.examples import Example, Prediction
+from multicourse.finetune.task.kind import KindName, KindSpec, kind_spec
+from multicourse.finetune.task.leakage import TrainedOn
+from multicourse.finetune.task.task import Task
+
+
+@dataclass(frozen=True)
+class LoadedModel(ABC):
+    network: Any
+    kind: Kind
+    precision: str
+    cluster: Any  # the processes that share the work
+
+    @abstractmethod
+    def batches(self, features: Sequence[Feature], batch_size: int | None) -> list[list[int]]:
+        """The places of the features that this process takes."""
+
+    @abstractmethod
+    def logits(self, features: Sequence[Feature]) -> np.ndarray: ...
+
+    def predict(
+        self, examples: Sequence[Example], batch_size: int | None = None, show: Any = None
+    ) -> tuple[list[Prediction], int]:
+        """A prediction for each example, on every rank, and how many examples were cut. All ranks call this."""
+        features = self.kind.features(examples)
+        batches, outputs = self.batches(features, batch_size), dict[int, Any]()
+        work, done = sum(len(features[at].ids) for batch in batches for at in batch), 0
+        for batch in filter(None, batches):
+            rows = [features[at] for at in batch]
+            if not np.isfinite(logits := self.logits(rows)).all():
+                raise MulticourseError(f"The model's outputs are not finite in {self.precision}. Try --precision fp32.")
+            outputs |= zip(batch, self.kind.outputs(logits, rows), strict=True)
+            done += sum(len(row.ids) for row in rows)
+            if show and done < work:
+                show(done / work, f"{len(examples):,} examples")
+        outputs = self.cluster.merged(outputs)
+        predictions = self.kind.predictions(examples, features, [outputs[at] for at in range(len(features))])
+        return predictions, cut_examples(features)
+
+
+@dataclass(frozen=True)
+class StoredModel(ABC):
+    """What a model's folder says of it. Reading this is quick, so data is checked before the weights are loaded."""
+
+    location: str
+    task: Task  # for a model that is not ours, only its kind
+    usage: InferenceConfig | None
+    labels: list[str]  # of its outputs
+    possible_kinds: list[KindSpec]  # someone else's may serve several: a number is a quantity, or a score to rank by
+    longest_input: int
+
+    @abstractmethod
+    def trained_on(self) -> TrainedOn: ...
+
+    @abstractmethod
+    def load(self, usage: InferenceConfig, labels: Sequence[str], precision: str) -> LoadedModel:
+        """For this process alone. `labels` name its outputs."""
+
+    @contextmanager
+    def running(self, usage: InferenceConfig, labels: Sequence[str], precision: str) -> Iterator[LoadedModel]:
+        """For a command, whose ranks share the work under a launcher."""
+        yield self.load(usage, labels, precision)
+
+
+def task_of_kind(task: Task, kind: KindName | None, location: str) -> Task:
+    """A model's own task, or else one of the `kind` that the caller wants, which must have the same outputs."""
+    if kind in (None, task.kind):
+        return task
+    wanted = kind_spec(kind)
+    if (wanted.head, wanted.problem_type()) != (task.spec.head, task.spec.problem_type()):
+        raise InputError(f"{location} is a model for {task.kind}, and the task is {kind}.")
+    return Task(name=task.name, kind=kind)
+
+
+def usage_within(limit: int, settings: WindowSettings, task: Task, saved: InferenceConfig | None) -> InferenceConfig:
+    """The user's options, over what was saved with the model, over the task's."""
+    if settings.seq_len and settings.seq_len > limit:
+        raise InputError(f"--seq-len {settings.seq_len} is more than the {limit} tokens that the model takes.")
+    usual = task.seq_len or task.spec.seq_len
+    asked = settings.model_dump(include=set(WindowSettings.model_fields), exclude_none=True)
+    return replace(saved or InferenceConfig(min(usual, limit), long_texts=task.long_texts), **asked, bounds=task.bounds)

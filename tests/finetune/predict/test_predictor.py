@@ -1,0 +1,95 @@
+"""`load_predictor`."""
+
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForSequenceClassification, pipeline
+
+from multicourse import InputError, PredictSettings, load_predictor, predict_file
+from multicourse.finetune.model.pooled import LAYOUTS, PooledClassifier, as_stock, from_stock, pooled_network
+from tests.finetune.toys import DATA, json_lines, reviews, toy_tokenizer, write_encoder, write_rows
+
+COLUMNS = {"ranking": ["query", "candidate"], "tagging": ["tokens"], "qa": ["question", "context"]}
+TEXTS = [row["text"] for row in reviews(12, seed=5)]
+
+
+@pytest.mark.parametrize("kind", DATA)
+def test_it_answers_what_predict_writes(trained, tmp_path, kind):
+    run, names = trained(kind).run, COLUMNS.get(kind, ["text"])
+    rows = [{name: row[name] for name in names} for row in DATA[kind](9, seed=5)]
+    options = {"probabilities": kind in ("classification", "multilabel")}
+    source, out = write_rows(tmp_path / "in.jsonl", rows), tmp_path / "out.jsonl"
+    predict_file(PredictSettings(model=run, input=source, out=out, **options))
+    written = [{name: value for name, value in row.items() if name not in names} for row in json_lines(out)]
+
+    predictor = load_predictor(run, **options)
+    assert predictor(rows) == written
+    assert predictor(tuple(row.values()) if len(row) == 2 else row[names[0]] for row in rows) == written
+    assert predictor([]) == []
+
+
+def test_threads_get_their_own_answers(trained):
+    predictor = load_predictor(trained("classification").run)
+    alone = [predictor([text]) for text in TEXTS]
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(predictor, [[text] for text in TEXTS] * 10)) == alone * 10
+    assert torch.is_grad_enabled()
+
+
+@pytest.mark.parametrize(
+    ("kind", "inputs", "complaint"),
+    [
+        ("classification", "lovely soup", "list of inputs"),
+        ("classification", None, "list of inputs"),
+        ("classification", ["soup", None], "Input 1 is None"),
+        ("classification", [float("nan")], "takes a text"),
+        ("classification", ["\ud800"], "takes a text"),
+        ("classification", [("soup", "bread")], "takes a text"),
+        ("classification", [{"review": "soup"}], "takes a text"),
+        ("tagging", [["ada", 3]], "takes a text"),
+        ("qa", {"question": "where?", "context": "oslo"}, "list of inputs"),
+        ("qa", ["where?"], r"a pair \(question, context\)"),
+        ("qa", [{"context": "oslo"}], r"a pair \(question, context\)"),
+    ],
+)
+def test_a_wrong_input_is_named(trained, kind, inputs, complaint):
+    with pytest.raises(InputError, match=complaint):
+        load_predictor(trained(kind).run)(inputs)
+
+
+def test_a_wrong_model_or_option_is_refused(trained, encoder):
+    with pytest.raises(InputError, match="no head for a task"):
+        load_predictor(encoder)
+    with pytest.raises(InputError, match="and this is qa"):
+        load_predictor(trained("qa").run, probabilities=True)
+    with pytest.raises(InputError, match="Did you mean threshold"):
+        load_predictor(trained("qa").run, treshold=1)
+
+
+@pytest.mark.parametrize("architecture", LAYOUTS)
+def test_a_pooled_export_runs_without_its_added_layer(tmp_path, architecture):
+    original, _ = pooled_network(str(write_encoder(tmp_path, architecture)), ["a", "b"])
+    inputs = toy_tokenizer()(TEXTS, padding=True, return_tensors="pt", return_token_type_ids=False)
+    network = from_stock(as_stock(original), inputs)
+    assert isinstance(network, PooledClassifier)
+    torch.testing.assert_close(network(**inputs).logits, original.eval()(**inputs).logits, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("is_changed", [False, True])
+def test_a_pooled_export_answers_as_in_transformers_even_if_it_was_trained_there(encoder, tmp_path, is_changed):
+    folder = shutil.copytree(encoder, tmp_path / "model")
+    network, _ = pooled_network(str(encoder), ["a", "b"])
+    torch.nn.init.normal_(network.classifier.weight, std=0.2)
+    as_stock(network).save_pretrained(folder)
+    if is_changed:
+        weights = load_file(folder / "model.safetensors")
+        weights["bert.encoder.layer.1.output.dense.bias"].normal_()
+        save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    stock = AutoModelForSequenceClassification.from_pretrained(folder)
+    expected = pipeline("text-classification", stock, tokenizer=toy_tokenizer(), device="cpu")(TEXTS)
+    assert load_predictor(folder, precision="fp32")(TEXTS) == [
+        {"prediction": row["label"], "confidence": pytest.approx(row["score"], abs=1e-3)} for row in expected
+    ]
