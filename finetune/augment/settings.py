@@ -13,7 +13,7 @@ Operation = Literal["replace", "insert", "swap", "delete"]
 
 
 class EditSettings(Settings):
-    """Augmentation's edits."""
+    """Augmentation."""
 
     operations: Annotated[CommaList[Operation], Field(min_length=1)] = ["replace", "insert", "swap", "delete"]
     """Each copy gets one of these edits. replace and insert are used only with --synonyms."""

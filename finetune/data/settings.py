@@ -10,7 +10,7 @@ from multicourse.finetune.task.kind import KindName
 
 
 class ReadingSettings(Settings):
-    """Reading files. All of these are found out, unless a file is ambiguous."""
+    """Reading files. All of these are detected, unless a file is ambiguous."""
 
     text_field: Annotated[Several[str], Field(max_length=2)] = []
     """The column that holds the text, or the two of a pair. In a file without a header, its number."""

@@ -44,7 +44,7 @@ class InnerSettings(Settings):
     inner_steps: Annotated[int, Field(ge=1, le=10_000)] | None = None
     """Steps of plain gradient descent on a task. Without it 5, or for `fewshot` as the model was trained."""
     inner_lr: PositiveFloat | None = None
-    """Their rate. Without it 0.001 for data sets and 0.01 for episodes, or for `fewshot` as the model was trained."""
+    """The inner learning rate. Without it 0.001 for data sets, 0.01 for episodes, or for `fewshot` the model's."""
     freeze: CommaList[Annotated[str, AfterValidator(_layers)]] = []
     """Layers that the inner loop leaves alone, counted from 1 at the bottom, as in embeddings,1-4."""
 
@@ -69,11 +69,11 @@ class MetaSettings(InnerSettings, EpisodeSettings, MixSettings):
     multi_step_loss: bool = False
     """Take the query loss after every inner step. The earlier ones fade over the first half of the run."""
     learned_rates: bool = False
-    """Learn an inner rate for each tensor and each step, starting from --inner-lr."""
+    """Learn an inner learning rate for each tensor and each step, starting from --inner-lr."""
     first_order_share: Annotated[float, Field(ge=0, le=1)] = 0
     """Order annealing: the share of the run, at its start, in which maml or anil is first order."""
     decay: Literal["linear", "cosine"] = "linear"
-    """How the outer rate falls after the warm-up."""
+    """How the outer learning rate falls after the warm-up."""
     dev_classes: PositiveInt | None = None
     """Classes that are kept out of training, to choose the best step on. Without it 16%, and at least --ways."""
     test_classes: NonNegativeInt | None = None
@@ -128,7 +128,7 @@ class FewshotSettings(InnerSettings, EpisodeSettings, ReadingSettings):
     train: Several[Location] = []
     """In place of --data: a handful of labelled examples, to make a classifier from."""
     episodes: Annotated[int, Field(ge=2, le=1_000_000)] = 600
-    """How many to score on."""
+    """The number of episodes to score on."""
     unseen_by: Location | None = None
     """Leave out the classes that this `meta` run has seen. Without it, those that --model has."""
     seed: Seed = 0
@@ -140,7 +140,7 @@ class FewshotSettings(InnerSettings, EpisodeSettings, ReadingSettings):
     out: Location | None = None
     """With --train, the classifier's run folder. Without it, a new folder under runs/."""
     overwrite: bool = False
-    """Delete the classifier that is in --out."""
+    """Replace the classifier that is in --out."""
 
     @model_validator(mode="after")
     def _check_purpose(self) -> Self:

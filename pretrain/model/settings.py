@@ -22,7 +22,7 @@ class ShapeSettings(Settings):
     heads: PositiveInt = 2
     """Attention heads."""
     feed_forward_width: Width | None = None
-    """Without it, 4 times --width, or 1.5 times for ModernBERT's gated layers."""
+    """The feed-forward layers' width. Without it, 4 times --width, or 1.5 times for ModernBERT's gated layers."""
     embedding_width: Width | None = None
     """electra only: the width of the embedding tables. Without it, --width."""
     generator_width: Width | None = None

@@ -26,7 +26,7 @@ class IngredientsSettings(RunSettings, CompileSettings):
     train_minutes: PositiveFloat | None = None
     """Replaces --steps: each ingredient's schedule is fitted to this much time."""
     lr: PositiveFloat | None = None
-    """The peak of each ingredient's own schedule. Without it, a third of the parent's."""
+    """Each ingredient's peak learning rate. Without it, a third of the parent's."""
     warmup: Share | None = None
     """The share of an ingredient's steps over which the learning rate rises."""
     distinct_text: bool = False
@@ -40,7 +40,7 @@ class IngredientsSettings(RunSettings, CompileSettings):
     dropout: Share | None = None
     """The rate of every dropout."""
     corpus: Several[Location] = []
-    """The corpus, if it has moved or is to be another."""
+    """The corpus, if it has moved or you want another."""
     own_courses: CommaList[str] = []
     """The parent's courses of your own, as module:Class. A run folder alone never decides what code is imported."""
 

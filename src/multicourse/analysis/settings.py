@@ -46,11 +46,11 @@ class ProbeSettings(LayerSettings):
     classifier: Literal["linear", "mlp"] = "linear"
     """Logistic regression, or one hidden layer of 100."""
     random_weights: bool = True
-    """Also probe each design of encoder with random weights."""
+    """Also probe each architecture with random weights."""
     out: Location | None = None
     """The run folder. An unfinished one is resumed. Without it, a new folder under runs/."""
     overwrite: bool = False
-    """Delete the run that is in --out, and start again."""
+    """Remove what the run in --out wrote, and start again."""
 
     @model_validator(mode="after")
     def _check_tasks(self) -> Self:

@@ -34,6 +34,11 @@ class Command:
     show: str | None = None  # prints the result to standard output, for people
     takes_configs: bool = False  # without --config, too
 
+    @property
+    def placeholders(self) -> dict[str, str]:
+        """Of the usual options, by name."""
+        return {name: placeholder for name, _, placeholder in (word.partition("=") for word in self.usual.split())}
+
     def run(self, argv: Sequence[str] | None = None) -> int:
         """Run the command and return its exit status."""
         if sys.stdout is None:
@@ -72,8 +77,7 @@ class Command:
                 imported(self.show)(result)
 
     def _parser(self, *, shows_all: bool) -> argparse.ArgumentParser:
-        fields, positional = self.settings.model_fields, self.settings.positional
-        usual = {name: placeholder for name, _, placeholder in (word.partition("=") for word in self.usual.split())}
+        fields, positional, usual = self.settings.model_fields, self.settings.positional, self.placeholders
         parser = _Parser(
             prog=f"multicourse {self.name}",
             usage=f"%(prog)s {'NAME|FILE... ' if self.takes_configs else ''}[options] {(positional or '').upper()}",
@@ -120,11 +124,18 @@ class _Parser(argparse.ArgumentParser):
         raise InputError(f"{message}. See --help.")
 
 
+def shown_default(field: FieldInfo) -> str:
+    """As a flag would give it. Empty if the option is required, unset or switched off."""
+    if field.is_required() or field.default is False or field.default in (None, {}):
+        return ""
+    if isinstance(field.default, list):
+        return ",".join(map(str, field.default))
+    return "on" if field.default is True else str(field.default)
+
+
 def _argument(name: str, field: FieldInfo, positional: bool) -> dict[str, Any]:
     """argparse only collects the words. The settings class converts and checks them."""
-    default = ",".join(map(str, field.default)) if isinstance(field.default, list) else field.default
-    has_default = not field.is_required() and default not in (None, "", {}) and default is not False
-    text = f"{field.description}{f' Default: {default}.' if has_default else ''}"
+    text = f"{field.description} Default: {default}." if (default := shown_default(field)) else str(field.description)
     argument: dict[str, Any] = {"default": argparse.SUPPRESS, "help": text.replace("%", "%%")}
     takes_several = get_origin(field.annotation) in (list, dict)
     if positional:

@@ -55,13 +55,13 @@ class OptimiserSettings(RunSettings):
     supersedes: ClassVar[dict[str, str]] = {"steps": "train_minutes"}
 
     seed: Seed = 0
-    """Decides the first weights, the data order, any corruptions and dropout."""
+    """Decides the initial weights, the data order, any corruptions and dropout."""
     train_minutes: PositiveFloat | None = None
     """Replaces --steps: the whole schedule is fitted to this much time."""
     warmup: Share = 0.1
     """The share of the run over which the learning rate rises."""
     weight_decay: NonNegativeFloat = 0.01
-    """Applies to all but norms and biases."""
+    """AdamW's weight decay, for all weights but norms and biases."""
     beta1: Share = 0.9
     """Adam's decay of the mean gradient."""
     beta2: Share = 0.98
@@ -71,7 +71,7 @@ class OptimiserSettings(RunSettings):
     clip: NonNegativeFloat = 1.0
     """The largest norm of a step's gradient, or 0 for no limit."""
     dropout: Share | None = None
-    """The rate of every dropout. Without it, the model's own."""
+    """The probability of every dropout layer. Without it, the model's own."""
 
 
 class TrainingSettings(OptimiserSettings):

@@ -24,11 +24,11 @@ class MergeSettings(Settings):
     """weighted takes --weights, or else favours the higher scores. greedy adds the members, best first, while the
     score rises. learned fits the weights by gradient."""
     weights: CommaList[NonNegativeFloat] = []
-    """One for each member, as in 1,2,3. They are scaled to add up to 1, and imply --method weighted."""
+    """A weight for each member, as in 1,2,3. They are scaled to add up to 1, and imply --method weighted."""
     temperature: PositiveFloat = 1.0
-    """weighted by score: a member that is better by so many standard deviations gets e times the weight."""
+    """For weighted: a member that scores higher by this many standard deviations gets e times the weight."""
     passes: PositiveInt = 25
-    """learned: the most passes over the choosing split."""
+    """For learned: the most passes over the choosing split."""
     encoder_only: bool = False
     """Merge only the encoders, and leave out all heads. For models that were fine-tuned on different tasks."""
     dtype: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
@@ -80,11 +80,11 @@ class SoupSettings(MergeSettings, ReadingSettings):
     sample: Annotated[int, Field(ge=2)] | None = None
     """The most examples to score on. Without it 1,024 sequences of a corpus, or all of a task's dev set."""
     report_share: Annotated[float, Field(ge=0, le=0.9)] = 0.5
-    """The share of them that has no part in choosing the weights, and so gives a fair score."""
+    """The share of the examples that has no part in choosing the weights, and so gives an unbiased score."""
     seed: Seed = 0
     """Decides a task's --sample, and the fine-tuning."""
     precision: Precision = "fp32"
-    """The precision to score in. Members may differ by less than half precision can tell."""
+    """The precision to score in. Half precision may be too coarse to tell the members apart."""
 
     @property
     def names_a_task(self) -> bool:

@@ -18,9 +18,9 @@ class FirstStageSettings(Settings):
     sources: Several[Location] = []
     """SQuAD or MRQA files, or folders of them."""
     first_stage: CommaList[Literal["plain", "fomaml", "maml"]] = []
-    """How to train on them. Several run in turn, as in plain,maml. Without it plain, if there are --sources."""
+    """How to train on --sources. Several run in turn, as in plain,maml. Without it plain, if there are --sources."""
     mix_in: bool = False
-    """Train on the domains' own questions too, but for those that choose the rate."""
+    """Train on the domains' own questions too, except those that choose the learning rate."""
     source_weights: NamedValues[PositiveFloat] = {}
     """Multiply how often single files are drawn, by their names, as in NewsQA=2,race=5."""
     importance: bool = False
@@ -28,9 +28,9 @@ class FirstStageSettings(Settings):
     plain_options: NamedValues[str] = {}
     """Further options of `multitask`, as in epochs=1,lr=3e-5."""
     fomaml_options: NamedValues[str] = {}
-    """Further options of `meta`, as in steps=500,inner_steps=2."""
+    """Further options of `meta` for the fomaml stage, as in steps=500,inner_steps=2."""
     maml_options: NamedValues[str] = {}
-    """The same, for the second order."""
+    """Further options of `meta`, for the maml stage."""
 
 
 class RobustSettings(FirstStageSettings, EditSettings, WindowSettings, ReadingSettings):
@@ -43,11 +43,11 @@ class RobustSettings(FirstStageSettings, EditSettings, WindowSettings, ReadingSe
     train: Annotated[Several[Location], Field(min_length=1)]
     """A file of labelled questions for each new domain, or a folder of such files."""
     test: Annotated[Several[Location], Field(min_length=1)]
-    """The questions to report on, matched with --train by name or else by order. They choose nothing."""
+    """The questions to report on, matched with --train by name or else by order. No choice depends on them."""
     lr: Annotated[CommaList[PositiveFloat], Field(min_length=1)] = [3e-6, 1e-5, 3e-5, 6e-5]
-    """The rates among which each domain chooses."""
+    """The learning rates among which each domain chooses."""
     choosing_share: Annotated[float, Field(gt=0, le=0.5)] = 0.33
-    """The share of a domain's training questions that chooses its rate. A passage stays on one side."""
+    """The share of a domain's training questions that chooses its learning rate. A passage stays on one side."""
     epochs: Annotated[float, Field(gt=0, le=10_000)] = 3
     """Passes over a domain's questions."""
     steps: PositiveInt | None = None
@@ -55,11 +55,11 @@ class RobustSettings(FirstStageSettings, EditSettings, WindowSettings, ReadingSe
     batch_size: BatchSize = 16
     """Windows in a step."""
     seeds: Annotated[int, Field(ge=1, le=MOST_SEEDS)] = 5
-    """How many, from --seed on. Several make a vote and a soup."""
+    """The number of seeds, counted from --seed. Several make a vote and a soup."""
     seed: Seed = 0
-    """The first."""
+    """The first seed."""
     augment: Annotated[float, Field(ge=0, le=1)] = 0.8
-    """The chance that a passage is edited when it is drawn, or 0 to leave that step out."""
+    """The probability that a passage is edited when it is drawn, or 0 to leave that step out."""
     precision: Precision = "auto"
     """auto takes bf16 where the hardware is fast at it, fp16 on older GPUs, and otherwise fp32."""
     micro_batch_size: PositiveInt | None = None
@@ -69,7 +69,7 @@ class RobustSettings(FirstStageSettings, EditSettings, WindowSettings, ReadingSe
     out: Location | None = None
     """The run folder. An unfinished one is resumed. Without it, a new folder under runs/."""
     overwrite: bool = False
-    """Delete the run that is in --out, and start again."""
+    """Remove what the run in --out wrote, and start again."""
 
     @classmethod
     def implied_by(cls, values: Mapping[str, Any]) -> dict[str, Any]:
