@@ -32,7 +32,9 @@ def main() -> None:
         train.write_text(json.dumps({"data": articles[:-DEV_ARTICLES]}))
         dev.write_text(json.dumps({"data": articles[-DEV_ARTICLES:]}))
         finetune_model(
-            FinetuneSettings.load(model=options.model, task="squad2", train=[train, *others], dev=dev, out=options.out)
+            FinetuneSettings.load(
+                model=options.model, task="squad2", recipe="plain", train=[train, *others], dev=dev, out=options.out
+            )
         )
     show_scores(evaluate_model(EvaluateSettings.load(model=options.out, task="squad2", data=options.test)))
 
