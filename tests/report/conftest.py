@@ -1,1 +1,1 @@
-from tests.finetune.conftest import encoder, trained  # noqa: F401
+from tests.finetune.conftest import encoder, glue, trained  # noqa: F401

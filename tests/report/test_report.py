@@ -7,10 +7,11 @@ from pathlib import Path
 import pytest
 
 from multicourse import InputError, MulticourseError, ReportSettings, finetune_model, pretrain_encoder, write_report
+from multicourse.cli import main
 from multicourse.report.runs import Run, read_runs
 from multicourse.report.samples import samples_of
 from multicourse.report.tables import differences
-from tests.finetune.toys import quick
+from tests.finetune.toys import quick, reviews, write_rows
 from tests.support import ROOT, small, stop_after, stories
 
 MARKUP = '<img src=x onerror="a">{{7*7}}$^'
@@ -146,6 +147,44 @@ def test_a_model_that_loses_to_a_baseline_is_not_healthy_and_its_rows_stay_priva
     assert "loses to the frozen encoder (0.9000)" in found["verdict"]
     assert all(part in page for part in ("0.2500 to 0.9500", "<th>precision</th>", "<th>fair</th>"))
     assert not any(word in page for word in ("lovely", "dreadful", "middling"))
+
+
+def test_the_page_opens_with_the_task_model_its_start_its_baselines_and_its_errors(
+    finished_run, encoder, tmp_path, few_charts
+):
+    train, rows = write_rows(tmp_path / "train.csv", reviews(60)), reviews(30, seed=1)
+    wrong = [row | {"label": "bad"} if row["label"] == "good" else row for row in rows]
+    test = write_rows(tmp_path / "test.csv", wrong)
+    summary = finetune_model(quick(encoder, train=train, test=test, epochs=3, out=tmp_path / "tuned"))
+    texts = reported(finished_run, tmp_path / "tuned", out=tmp_path / "page.html")[1].texts
+    opening = texts[texts.index("multicourse report") : texts.index("The notebook")]
+    assert opening.index("tuned") < opening.index("guessing")
+    scores = {"the model": summary["test"], "TF-IDF": summary["test"]["baselines"]["tfidf"]}
+    for name, result in scores.items():
+        after = filter(None, opening[opening.index(name) + 1 :])
+        assert next(after) == f"{result['metrics']['accuracy']:.4f}"
+    assert any(f"{summary['start']['metrics']['accuracy']:.4f}" in text and "Training" in text for text in opening)
+    assert any(text.startswith("It most often takes bad for good") for text in opening)
+
+
+@pytest.mark.parametrize("kind", ["classification", "regression", "qa"])
+def test_saved_scores_of_evaluate_join_the_page(trained, tmp_path, capfd, kind):
+    run = trained(kind)
+    capfd.readouterr()
+    assert main(["evaluate", "--model", str(run.run), "--data", str(run.dev), "--json"]) == 0
+    (tmp_path / "later.json").write_text(printed := capfd.readouterr().out, encoding="utf-16")  # as PowerShell saves it
+    runs, page = reported(tmp_path / "later.json", out=tmp_path / "page.html")
+    result = json.loads(printed)
+    assert f"{result['metric']} {result['metrics'][result['metric']]:.3g}" in runs["later.json"]["verdict"]
+    assert "Evaluations" in page.texts
+    assert str(run.dev.parent) not in (tmp_path / "page.html").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize("text", ["", "[1]", "text,label", '{"metric": "f1", "metrics": {}}'])
+def test_another_file_is_refused(tmp_path, text):
+    (tmp_path / "scores.json").write_text(text)
+    with pytest.raises(InputError, match="evaluate --json"):
+        reported(tmp_path / "scores.json", out=tmp_path / "page.html")
 
 
 def test_a_grid_that_lost_a_run_has_not_failed(encoder, trained, tmp_path, few_charts):

@@ -9,6 +9,7 @@ from multicourse.finetune.report import scored_sets
 from multicourse.finetune.summaries import upwards
 from multicourse.finetune.task.baselines import defeats
 from multicourse.pretrain.monitors import CHANCE, LEARNED, WINDOW, forgetting
+from multicourse.report.answers import baseline_bars, main_set, tasks_of
 from multicourse.report.runs import Run
 from multicourse.train.loop import MOST_SKIPS_IN_A_ROW
 
@@ -111,24 +112,26 @@ def _tasks(run: Run) -> Iterator[Finding]:
         figures = f"Accuracy {accuracy:.3g} on the dev classes, where chance gives {1 / summary['ways']:.3g}."
         yield Finding("healthy" if is_above else "doubtful", figures)
     else:
-        yield from (_of_task(task) for task in summary.get("tasks", {"": summary}).values() if "metrics" in task)
+        yield from map(task_finding, tasks_of(summary))
 
 
-def _of_task(task: Mapping[str, Any]) -> Finding:
-    metric, baseline = task["metric"], task.get("baseline")
-    score = task["metrics"][metric]
+def task_finding(task: Mapping[str, Any]) -> Finding:
+    metric, (name, result) = task["metric"], main_set(task)
     if lost := [f"On {name}: {text}" for name, part in scored_sets(task).items() if (text := defeats(part, metric))]:
         return Finding("doubtful", " ".join([f"{task['task']} is worse than a baseline.", *lost]))
-    if not baseline:
+    score = result["metrics"][metric]
+    figures = f"{metric} {score:.3g} on {name}"
+    if not (constant := result.get("baseline")):
         is_nothing = metric != "rmse" and score <= 0
-        return Finding(
-            "doubtful" if is_nothing else "healthy", f"{task['task']}: {metric} {score:.3g}, with no baseline."
-        )
-    constant = baseline["metrics"].get(metric, 0)
-    figures = f"{metric} {score:.3g}, against {constant:.3g} for always {baseline['always']}"
-    if upwards(metric, score) > upwards(metric, constant):
-        return Finding("healthy", f"{task['task']}: {figures}.")
-    return Finding("doubtful", f"{task['task']} is no better than a constant answer: {figures}.")
+        return Finding("doubtful" if is_nothing else "healthy", f"{task['task']}: {figures}, with no baseline.")
+    if upwards(metric, score) <= upwards(metric, floor := constant["metrics"].get(metric, 0)):
+        figures += f", against {floor:.3g} for always {constant['always']}"
+        return Finding("doubtful", f"{task['task']} is no better than a constant answer: {figures}.")
+    best = max(baseline_bars(result, metric), key=lambda bar: upwards(metric, bar.score))
+    text = f"{task['task']}: {figures}, against {best.score:.3g} for {best.name}"
+    text += ", the best baseline." if "baselines" in result else "."
+    is_close = "interval" in result and best.score >= result["interval"][0]
+    return Finding("healthy", f"{text} That is within the model's 95% interval." if is_close else text)
 
 
 def _progress(run: Run) -> float:

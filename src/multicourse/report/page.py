@@ -12,9 +12,10 @@ from multicourse.console import counted, duration, printable, say, table, warn
 from multicourse.errors import InputError, first_line
 from multicourse.io.atomic import DamagedFileError, require_free, unused_run_path, write_text
 from multicourse.report import tables
+from multicourse.report.answers import comparisons
 from multicourse.report.curves import AXES, STYLES, charts_of
 from multicourse.report.health import verdict
-from multicourse.report.runs import Run, read_runs
+from multicourse.report.runs import EVALUATION, Run, read_runs
 from multicourse.report.samples import samples_of
 from multicourse.report.settings import ReportSettings
 
@@ -29,8 +30,10 @@ SECTIONS = {
     "fewshot": "Few-shot classifiers",
     "finetune": "Fine-tuning",
     "robust": "New domains",
+    EVALUATION: "Evaluations",
     "probe": "Probes",
 }
+ANSWERS_FIRST = {"finetune": 0, "robust": 0, EVALUATION: 1, "multitask": 2, "meta": 2}
 MOST_SAMPLED = 4  # runs, since each loads a checkpoint
 DEMO_SAMPLES = 2
 
@@ -43,12 +46,13 @@ def write_report(settings: ReportSettings) -> dict[str, Any]:
     require_free(out, settings.overwrite)
     runs = read_runs(settings.runs)
     overview = list(map(_overview, runs))
+    opening = _opening(runs, overview)
     groups = {name: [run for run in runs if name == (BRANCHES if run.is_branch else run.stage)] for name in SECTIONS}
     sections = [_section(name, group, settings.samples) for name, group in groups.items() if group]
 
     source = resources.files("multicourse.report").joinpath("page.html").read_text(encoding="utf-8")
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
-    page = environment.from_string(source).render(overview=overview, sections=sections, axes=AXES)
+    page = environment.from_string(source).render(name=runs[0].name, **opening, sections=sections, axes=AXES)
     out.parent.mkdir(parents=True, exist_ok=True)
     write_text(out, printable(page).encode(errors="replace").decode())  # a file's name need not be Unicode
     return {"out": str(out), "runs": overview}
@@ -66,6 +70,17 @@ def _overview(run: Run) -> dict[str, Any]:
         length = last and f"{counted(last['step'], 'step')}, {last['tokens']:,} tokens, {duration(last['seconds'])}"
     health = {"health": found and found.level, "verdict": found and found.text}
     return {"name": run.name, "stage": run.stage, "state": run.state, "length": length} | health
+
+
+def _opening(runs: Sequence[Run], overview: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """Runs with a result of their own get an answer, task models first. The others are only listed."""
+    answers, others = list[dict[str, Any]](), list[dict[str, Any]]()
+    for run, facts in zip(runs, overview, strict=True):
+        with _reading([run]):
+            found = [] if run.is_member or run.is_branch else comparisons(run)
+        has_answer = found or (facts["verdict"] and not (run.is_member or run.is_branch))
+        (answers if has_answer else others).append(facts | {"comparisons": found})
+    return {"answers": sorted(answers, key=lambda run: ANSWERS_FIRST.get(run["stage"], 3)), "others": others}
 
 
 def _section(name: str, runs: Sequence[Run], samples: int | None) -> dict[str, Any]:

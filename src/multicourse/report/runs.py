@@ -15,6 +15,8 @@ from multicourse.pretrain.corpus import store
 from multicourse.runs.folder import CONFIG, METRICS, SUMMARY, RunFolder, is_busy, is_run
 from multicourse.soup.members import RECIPE, RECIPE_FORMAT
 
+EVALUATION = "evaluate"  # the stage of a file of scores
+MOST_SCORE_BYTES = 1 << 25
 HIDDEN_SETTINGS = {"format", "out", "overwrite"}
 
 Line = dict[str, Any]
@@ -87,13 +89,29 @@ def read_runs(locations: Sequence[str]) -> list[Run]:
         path = Path(location).expanduser()
         if not path.exists():
             neighbours = map(str, path.parent.iterdir()) if path.parent.is_dir() else ()
-            raise InputError(f"{location}: no such folder.{did_you_mean(str(path), neighbours)}")
+            raise InputError(f"{location}: no such folder or file.{did_you_mean(str(path), neighbours)}")
+        if path.is_file():
+            runs.setdefault(path.resolve(), _evaluation(path, name))
+            continue
         found = list(_runs_at(path, name) if _is_ours(path) else _runs_within(path, name))
         if not found:
             raise InputError(f"{location} is not a run, a soup or a prepared corpus, and holds none.")
         for run in found:
             runs.setdefault(run.path.resolve(), run)
     return list(runs.values())
+
+
+def _evaluation(path: Path, name: str) -> Run:
+    """What `evaluate --json` printed, as the summary of a run with one task."""
+    with suppress(ValueError, TypeError, KeyError):
+        if path.stat().st_size <= MOST_SCORE_BYTES:
+            result = json.loads(path.read_bytes())
+            if result["metric"] in result["metrics"] and "out" not in result:
+                facts = {"finished": True, "title": result["task"], "subsets": [], "sets": {"the given data": result}}
+                return Run(name, path, EVALUATION, {}, result | facts, [])
+    raise InputError(
+        f"{path} does not hold what `evaluate --json` or `score --json` prints. For a run, name its folder."
+    )
 
 
 def _is_ours(path: Path) -> bool:

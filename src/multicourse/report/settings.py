@@ -13,7 +13,8 @@ class ReportSettings(Settings):
     positional: ClassVar[str | None] = "runs"
 
     runs: Annotated[Several[Location], Field(min_length=1, max_length=1000)]
-    """Runs of any stage, finished or not, soups or prepared corpora. One that holds several runs stands for all."""
+    """Runs of any stage, finished or not, soups, prepared corpora, or files with the output of `evaluate --json`. A
+    folder that holds several runs stands for all of them."""
     out: Location | None = None
     """The HTML file. Without it, a new one under runs/."""
     samples: Annotated[int, Field(ge=0, le=50)] | None = None

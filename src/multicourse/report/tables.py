@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 
 from multicourse.analysis.display import accuracies, caption
 from multicourse.config.settings import flag
-from multicourse.finetune.report import baseline_title, class_rows, confusion_rows, figures, metric_names, scored_sets
+from multicourse.finetune.report import class_rows, confusion_rows, figures, metric_names, scored_sets
 from multicourse.models.names import base_names
-from multicourse.report.runs import Run
+from multicourse.report.answers import main_set, tasks_of
+from multicourse.report.runs import EVALUATION, Run
 from multicourse.soup.report import member_rows, verdict_lines
 from multicourse.workflows.robust_report import step_rows
 
@@ -20,6 +21,7 @@ class Table(NamedTuple):
     rows: list[list[str]]  # the header first
     note: str = ""
     shades: Sequence[Sequence[float]] = ()  # from 0 to 1, for each row's cells after its first
+    is_folded: bool = False
 
 
 def differences(runs: Sequence[Run]) -> Iterator[Table]:
@@ -89,7 +91,7 @@ def _notebooks(runs: Sequence[Run]) -> Iterator[Table]:
 def _tasks(runs: Sequence[Run]) -> Iterator[Table]:
     rows = []
     for run in runs:
-        for task in run.summary.get("tasks", {"": run.summary}).values():
+        for task in tasks_of(run.summary):
             for split, part in scored_sets(task).items():
                 names = metric_names(part)
                 scores = ", ".join(map(" ".join, zip(names, figures(part, names), strict=True)))
@@ -105,28 +107,21 @@ def _tasks(runs: Sequence[Run]) -> Iterator[Table]:
             )
         if run.stage == "fewshot":
             rows.append([run.name, f"{len(run.summary['labels']):,} classes", "0", "not tested", "-"])
-    note = "Dev also chose the step, and test chose nothing. Of several seeds, the median and the range."
-    yield Table("Tasks", [["run", "task", "examples", "scores", "a constant answer"], *rows], note)
+    note = "Dev also chose the step, and test chose nothing. Several seeds give a median and a range."
+    is_trained = any(run.stage != EVALUATION for run in runs)
+    yield Table(
+        "Tasks", [["run", "task", "examples", "scores", "a constant answer"], *rows], note if is_trained else ""
+    )
     for run in runs:
-        for task in run.summary.get("tasks", {"": run.summary}).values():
-            if sets := scored_sets(task):
-                split = "test" if "test" in sets else "dev"
-                yield from _account(f"{run.name}: {task['title']}, {split}", sets[split], task["metric"])
+        for task in tasks_of(run.summary):
+            split, result = main_set(task)
+            yield from _errors(f"{run.name}: {task['title']}, {split}", result)
 
 
-def _account(title: str, result: Mapping[str, Any], metric: str) -> Iterator[Table]:
-    """A classifier beside its baselines, and where it errs."""
-    baselines = {baseline_title(name, part): part for name, part in result.get("baselines", {}).items()}
-    rows = [
-        [name, *figures(part, [metric]), " to ".join(f"{end:.4f}" for end in part.get("interval", ())) or "-"]
-        for name, part in ({"the model": result} | baselines).items()
-    ]
-    note = "The baselines learned from the same rows, and were tuned on dev."
-    yield Table(f"{title}, beside the baselines", [["", metric, "95% interval"], *(rows if baselines else [])], note)
+def _errors(title: str, result: Mapping[str, Any]) -> Iterator[Table]:
     note = f"The {MOST_LABELS} weakest." if len(result.get("classes", ())) > MOST_LABELS else "The weakest first."
-    yield Table(f"{title}, by label", class_rows(result, MOST_LABELS), note)
-    note = "The rows themselves are in the run's predictions folder, and not on this page."
-    yield Table(f"{title}, the commonest confusions", confusion_rows(result, MOST_CONFUSIONS), note)
+    yield Table(f"{title}, by label", class_rows(result, MOST_LABELS), note, is_folded=True)
+    yield Table(f"{title}, the commonest confusions", confusion_rows(result, MOST_CONFUSIONS), is_folded=True)
 
 
 def _soups(runs: Sequence[Run]) -> Iterator[Table]:

@@ -1,0 +1,126 @@
+"""What the page opens with: each model beside what it has to beat, and where it fails."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from multicourse.finetune.report import baseline_title, scored_sets
+from multicourse.pretrain.monitors import BASELINE, SCORE
+from multicourse.report.runs import Run
+from multicourse.soup.report import verdict_lines
+from multicourse.workflows.robust_report import TITLES as ROBUST_STEPS
+
+Result = Mapping[str, Any]
+
+NAMED_ERRORS = 3  # labels, and confusions
+
+
+class Bar(NamedTuple):
+    name: str
+    score: float
+    interval: Sequence[float] = ()  # 95%
+
+
+class Comparison(NamedTuple):
+    title: str
+    ours: list[Bar]
+    rivals: list[Bar]
+    notes: Sequence[str] = ()
+
+    def share(self, score: float) -> float:
+        """Of the axis, which runs from 0 to the highest figure."""
+        highest = max(end for bar in (*self.ours, *self.rivals) for end in (bar.score, *bar.interval))
+        return max(score, 0) / highest if highest > 0 else 0
+
+
+def comparisons(run: Run) -> list[Comparison]:
+    if run.stage == "pretrain":
+        return list(_of_encoder(run))
+    if not run.is_finished:
+        return []
+    return list({"soup": _of_soup, "robust": _of_domains}.get(run.stage, _of_tasks)(run.summary))
+
+
+def tasks_of(summary: Result) -> list[Result]:
+    """Those of a suite or a multi-task run, or the one that was scored."""
+    return [task for task in summary.get("tasks", {"": summary}).values() if "metrics" in task]
+
+
+def main_set(task: Result) -> tuple[str, Result]:
+    """The name and the result of the test set, or else of the first set."""
+    sets = scored_sets(task) or {"dev": task}
+    name = "test" if "test" in sets else next(iter(sets))
+    return name, sets[name]
+
+
+def baseline_bars(result: Result, metric: str) -> list[Bar]:
+    """A classifier's baselines, or else a constant answer."""
+    named = {baseline_title(name, part): part for name, part in result.get("baselines", {}).items()}
+    if not named and (constant := result.get("baseline")):
+        named = {f"always {constant['always']}": constant}
+    return [Bar(name, part["metrics"].get(metric, 0), part.get("interval", ())) for name, part in named.items()]
+
+
+def _of_encoder(run: Run) -> Iterator[Comparison]:
+    scores = run.evaluation
+    if aucs := [Bar(name.removesuffix("/auc"), auc) for name, auc in scores.items() if name.endswith("/auc")]:
+        yield Comparison("Detecting corruptions in held-out text (AUC)", aucs, [Bar("guessing", 0.5)])
+    if "loss/mlm" in scores and "unigram_entropy" in run.summary:
+        ours = Bar("the generator" if aucs else "the encoder", scores["loss/mlm"])
+        rival = Bar("token frequencies", run.summary["unigram_entropy"])
+        yield Comparison("Filling masks (loss, lower is better)", [ours], [rival])
+    if SCORE in scores:
+        ours, rival = Bar("the encoder", scores[SCORE]), Bar("random word vectors", scores[BASELINE])
+        yield Comparison("Matching the halves of texts (mean reciprocal rank)", [ours], [rival])
+
+
+def _of_tasks(summary: Result) -> Iterator[Comparison]:
+    for task in tasks_of(summary):
+        metric, (name, result) = task["metric"], main_set(task)
+        direction = ", lower is better" if metric == "rmse" else ""
+        title = f"{task['title']}: {metric} on {name} ({result['examples']:,} examples{direction})"
+        model = Bar("the median seed" if "spread" in result else "the model", result["metrics"][metric])
+        model = model if "spread" in result else model._replace(interval=result.get("interval", ()))
+        yield Comparison(title, [model], baseline_bars(result, metric), [*_gains(task), *_failures(result)])
+    if "ways" in summary and (accuracy := summary["accuracy"]) is not None:
+        title = "Accuracy on {ways}-way {shots}-shot episodes of the dev classes".format_map(summary)
+        interval = (accuracy - margin, accuracy + margin) if (margin := summary["ci95"]) else ()
+        yield Comparison(title, [Bar("the model", accuracy, interval)], [Bar("guessing", 1 / summary["ways"])])
+
+
+def _gains(task: Result) -> Iterator[str]:
+    metric = task["metric"]
+    if start := task.get("start"):
+        before, after = start["metrics"][metric], task["metrics"][metric]
+        if task["best_step"]:
+            yield f"Training took {metric} on dev from {before:.4f} to {after:.4f}."
+        else:
+            yield f"Training did not improve on the start's {metric} of {before:.4f} on dev, so the start was kept."
+    if unlabelled := task.get("unlabelled"):
+        fate = "helped on dev, and were learned from" if unlabelled["kept"] else "did not help, and were left out"
+        yield f"The {unlabelled['texts']:,} unlabelled texts {fate}."
+    if all_rows := task.get("all_rows"):
+        yield f"After dev was scored, the saved model learned from all {all_rows:,} rows."
+
+
+def _failures(result: Result) -> Iterator[str]:
+    if weakest := [row for row in result.get("classes", [])[:NAMED_ERRORS] if row["f1"] < 1]:
+        labels = (f"{row['label']} (F1 {row['f1']:.2f})" for row in weakest)
+        yield f"It is weakest on {', '.join(labels)}."
+    if confusions := result.get("confusions", [])[:NAMED_ERRORS]:
+        pairs = (f"{row['label']} for {row['prediction']} ({row['examples']:,})" for row in confusions)
+        yield f"It most often takes {', '.join(pairs)}."
+
+
+def _of_soup(summary: Result) -> Iterator[Comparison]:
+    if scores := summary["scores"]:
+        split, name = scores["compared_on"], scores["best_member"]
+        best = next(member["scores"][split] for member in summary["members"] if member["name"] == name)
+        measure, *verdict = verdict_lines(summary)
+        ours, rival = Bar("the soup", scores["soup"][split]), Bar("its best member", best)
+        yield Comparison(f"A {summary['method']} soup, on the {split} split", [ours], [rival], [*verdict, measure])
+
+
+def _of_domains(summary: Result) -> Iterator[Comparison]:
+    bars = {step: Bar(ROBUST_STEPS[step], row["f1"]) for step, row in summary["steps"].items()}
+    start = [bars.pop("untouched")] if "untouched" in bars else []
+    yield Comparison("F1 on the test questions of all domains", list(bars.values()), start)
