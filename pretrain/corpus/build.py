@@ -1,16 +1,14 @@
 """Making a prepared corpus in a folder: the tokenizer, then the tokens, then the split, and the manifest last."""
 
-from __future__ import annotations
-
 import json
 import re
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import asdict
 from itertools import pairwise
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 import xxhash
@@ -19,7 +17,7 @@ from multicourse.console import say
 from multicourse.errors import InputError
 from multicourse.io.atomic import checksum, new_folder, sync
 from multicourse.io.writers import naming_write_errors
-from multicourse.models.tokenization import load_tokenizer, tokenizer_fingerprint
+from multicourse.models.tokenization import HfTokenizer, load_tokenizer, tokenizer_fingerprint
 from multicourse.pretrain.corpus.settings import TOKENIZER_RECIPE, CorpusSettings
 from multicourse.pretrain.corpus.sources import CORPUS_FILES, MANIFEST, WORK_FOLDER, Demo, File, Input, RawSource
 from multicourse.pretrain.corpus.split import Split, blocks
@@ -33,11 +31,8 @@ from multicourse.pretrain.corpus.store import (
     SourceEntry,
     token_type,
 )
-from multicourse.pretrain.corpus.tokenizing import LOG_TOKENS, PROGRESS, CorpusTokenizer, Progress
+from multicourse.pretrain.corpus.tokenizing import LOG_TOKENS, PROGRESS, CorpusTokenizer
 from multicourse.pretrain.corpus.vocabulary import sample_text, train_tokenizer
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
 
 READING_OPTIONS = {"document", "text_field", "encoding", "skip_bad_lines", "max_tokens", "held_out_share"}
 TRAINING_OPTIONS = TOKENIZER_RECIPE | {"streaming"}
@@ -51,15 +46,13 @@ def text_key(sources: Sequence[RawSource], settings: CorpusSettings) -> str:
     return _digest([FORMAT, inputs, settings.model_dump(include=READING_OPTIONS)])
 
 
-def tokenizer_key(settings: CorpusSettings, tokenizer: PreTrainedTokenizerBase | None) -> str:
+def tokenizer_key(settings: CorpusSettings, tokenizer: HfTokenizer | None) -> str:
     return _digest(
         settings.model_dump(include=TRAINING_OPTIONS) if tokenizer is None else tokenizer_fingerprint(tokenizer)
     )
 
 
-def build(
-    sources: Sequence[RawSource], settings: CorpusSettings, tokenizer: PreTrainedTokenizerBase | None, folder: Path
-) -> None:
+def build(sources: Sequence[RawSource], settings: CorpusSettings, tokenizer: HfTokenizer | None, folder: Path) -> None:
     """Train a tokenizer unless given one. The caller holds a lock on `folder`, where an older corpus may be."""
     work = folder / WORK_FOLDER / f"{text_key(sources, settings)}-{tokenizer_key(settings, tokenizer)}"
     with naming_write_errors(folder, "The work so far is kept, and the same command resumes it."):
@@ -67,10 +60,7 @@ def build(
         _remove_work(folder, keep=work)
         try:
             tokenizer = _saved_tokenizer(sources, settings, tokenizer, work)
-            progress = CorpusTokenizer(sources, settings, tokenizer, work).run()
-            with new_folder(work / FINISHED) as finished:
-                shutil.copytree(work / "tokenizer", finished, dirs_exist_ok=True)
-                _write_corpus(sources, settings, tokenizer, progress, work, finished)
+            _write_corpus(sources, settings, tokenizer, work)
         except InputError:
             _remove_work(folder)
             raise
@@ -95,8 +85,8 @@ def _remove_work(folder: Path, keep: Path | None = None) -> None:
 
 
 def _saved_tokenizer(
-    sources: Sequence[RawSource], settings: CorpusSettings, tokenizer: PreTrainedTokenizerBase | None, work: Path
-) -> PreTrainedTokenizerBase:
+    sources: Sequence[RawSource], settings: CorpusSettings, tokenizer: HfTokenizer | None, work: Path
+) -> HfTokenizer:
     """Save the tokenizer before any token, so that a resumed run goes on with the same one."""
     saved = work / "tokenizer"
     if saved.is_dir():
@@ -111,61 +101,59 @@ def _saved_tokenizer(
     return tokenizer
 
 
-def _write_corpus(
-    sources: Sequence[RawSource],
-    settings: CorpusSettings,
-    tokenizer: PreTrainedTokenizerBase,
-    progress: Sequence[Progress],
-    work: Path,
-    out: Path,
-) -> None:
+def _write_corpus(sources: Sequence[RawSource], settings: CorpusSettings, tokenizer: HfTokenizer, work: Path) -> None:
+    """Tokenize into a log, and deal its documents out to the two sides in `work`/FINISHED."""
+    progress = CorpusTokenizer(sources, settings, tokenizer, work).run()
     dtype = token_type(len(tokenizer))
     split = Split(work, progress, dtype.itemsize, settings.held_out_share)
     counts, entries = np.zeros(len(tokenizer), INT64), []
-    with ExitStack() as stack:
-        log = stack.enter_context((work / LOG_TOKENS).open("rb"))
-        files = [
-            [stack.enter_context((out / f"{side}.{kind}").open("wb")) for kind in ("tokens", "ends")] for side in SIDES
-        ]
+    with new_folder(work / FINISHED) as out, (work / LOG_TOKENS).open("rb") as log:
+        shutil.copytree(work / "tokenizer", out, dirs_exist_ok=True)
         for index, (source, done) in enumerate(zip(sources, progress, strict=True)):
-            train, held_out = writers = [_SideWriter(tokens, ends) for tokens, ends in files]
-            for lengths, held in split.documents(index):
-                train.add_documents(lengths[~held])
-                held_out.add_documents(lengths[held])
-                for start, stop in pairwise([0, *np.flatnonzero(np.diff(held)) + 1, len(held)]):
-                    for block in blocks(log, int(lengths[start:stop].sum()) * dtype.itemsize):
-                        (held_out if held[start] else train).add_tokens(block)
-                        if not held[start]:
+            with ExitStack() as stack:
+                train, held_out = (_SideWriter(out, side, stack) for side in SIDES)
+                for lengths, held in split.documents(index):
+                    train.add_documents(lengths[~held])
+                    held_out.add_documents(lengths[held])
+                    for block, is_held in _blocks_by_side(log, lengths * dtype.itemsize, held):
+                        (held_out if is_held else train).add_tokens(block)
+                        if not is_held:
                             np.add.at(counts, np.frombuffer(block, dtype), 1)
             left_out = ReadingTally(other_files=len(source.left_out), first_other_files=list(map(str, source.left_out)))
-            entries.append(
-                SourceEntry(
-                    name=source.name,
-                    weight=settings.corpus_weights[index] if settings.corpus_weights else None,
-                    fingerprint=_digest([writer.digests() for writer in writers]),
-                    documents={side: writer.documents for side, writer in zip(SIDES, writers, strict=True)},
-                    tokens={side: writer.tokens for side, writer in zip(SIDES, writers, strict=True)},
-                    words=done.words,
-                    unknown=done.unknown,
-                    tally=done.position.tally + left_out,
-                )
+            entry = SourceEntry(
+                name=source.name,
+                weight=settings.corpus_weights[index] if settings.corpus_weights else None,
+                fingerprint=_digest([train.digests(), held_out.digests()]),
+                documents={"train": train.documents, "held_out": held_out.documents},
+                tokens={"train": train.tokens, "held_out": held_out.tokens},
+                words=done.words,
+                unknown=done.unknown,
+                tally=done.position.tally + left_out,
             )
-    (out / TOKEN_COUNTS).write_bytes(counts.data)
-    Manifest(
-        tokenizer_fingerprint=tokenizer_fingerprint(tokenizer),
-        tokenizer_checksum=checksum(out / "tokenizer.json"),
-        vocab_size=len(tokenizer),
-        is_demo=isinstance(sources[0].inputs[0], Demo),
-        cuts_documents=split.cuts_documents,
-        sources=entries,
-    ).write(out)
+            entries.append(entry)
+        (out / TOKEN_COUNTS).write_bytes(counts.data)
+        Manifest(
+            tokenizer_fingerprint=tokenizer_fingerprint(tokenizer),
+            tokenizer_checksum=checksum(out / "tokenizer.json"),
+            vocab_size=len(tokenizer),
+            is_demo=isinstance(sources[0].inputs[0], Demo),
+            cuts_documents=split.cuts_documents,
+            sources=entries,
+        ).write(out)
+
+
+def _blocks_by_side(log: BinaryIO, sizes: np.ndarray, held: np.ndarray) -> Iterator[tuple[bytes, bool]]:
+    """The next documents of the log, with neighbours that go to one side read together."""
+    for start, stop in pairwise([0, *np.flatnonzero(np.diff(held)) + 1, len(held)]):
+        yield from ((block, held[start]) for block in blocks(log, int(sizes[start:stop].sum())))
 
 
 class _SideWriter:
     """Appends one source's documents to the files of one side."""
 
-    def __init__(self, tokens: BinaryIO, ends: BinaryIO) -> None:
-        self._tokens_file, self._ends_file = tokens, ends
+    def __init__(self, folder: Path, side: str, stack: ExitStack) -> None:
+        self._tokens_file = stack.enter_context((folder / f"{side}.tokens").open("ab"))
+        self._ends_file = stack.enter_context((folder / f"{side}.ends").open("ab"))
         self._tokens_digest, self._ends_digest = xxhash.xxh3_128(), xxhash.xxh3_128()
         self.documents = self.tokens = 0
 

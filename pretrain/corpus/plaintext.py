@@ -25,11 +25,11 @@ WRAP_WIDTHS = range(40, 133)
 LONGEST_HEADING = 500
 LINES_PER_STRAY_BLANK = 200
 
-SLACK = 8  # how many times its usual length a piece may grow while it waits for a space
+MOST_GROWTH = 8  # how many times its usual length a piece may grow while it waits for a space
 CONTEXT = 128  # characters on each side of a cut that are tokenized to try it
 TRIES = 16
 # In order of preference: before a lone space, before any blank, after punctuation, anywhere.
-PLACES = [re.compile(pattern, re.DOTALL) for pattern in (r"(?<=\S) (?=\S)", r"(?<=\S)\s", r"(?<=\W)\w", r".")]
+CUT_POINTS = [re.compile(pattern, re.DOTALL) for pattern in (r"(?<=\S) (?=\S)", r"(?<=\S)\s", r"(?<=\W)\w", r".")]
 
 CutTest = Callable[[str, str], bool]
 
@@ -146,7 +146,7 @@ def keeps_tokens(encoder: Tokenizer) -> CutTest:
 
 def pieces(parts: Iterable[str | None], length: int, is_safe: CutTest = lambda left, right: True) -> Iterator[Piece]:
     """Each document, stripped, in pieces of about `length` characters. Blank documents give none."""
-    lookahead = SLACK * length + CONTEXT
+    lookahead = MOST_GROWTH * length + CONTEXT
     held: list[str] = []
     size, started = 0, False
     for part in parts:
@@ -161,7 +161,7 @@ def pieces(parts: Iterable[str | None], length: int, is_safe: CutTest = lambda l
         if part is END:
             text = text.rstrip()
         while len(text) - start > (lookahead if part is not END else 2 * length):
-            cut = _cut(text, start + length, start + SLACK * length, is_safe)
+            cut = _cut(text, start + length, start + MOST_GROWTH * length, is_safe)
             yield Piece(text[start:cut], False)
             start = cut
         if part is not END:
@@ -174,7 +174,7 @@ def pieces(parts: Iterable[str | None], length: int, is_safe: CutTest = lambda l
 
 def _cut(text: str, earliest: int, latest: int, is_safe: CutTest) -> int:
     """The first safe place. Where there is none, as in one endless word, the latest."""
-    for match in chain.from_iterable(islice(place.finditer(text, earliest, latest), TRIES) for place in PLACES):
+    for match in chain.from_iterable(islice(place.finditer(text, earliest, latest), TRIES) for place in CUT_POINTS):
         cut = match.start()
         if is_safe(text[max(cut - CONTEXT, 0) : cut], text[cut : cut + CONTEXT]):
             return cut

@@ -1,24 +1,21 @@
 """Preparing a corpus into a folder or the cache, opening one for training, and reporting on it."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import count
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 import xxhash
 
-from multicourse.console import say, warn
+from multicourse.console import counted, say, warn
 from multicourse.errors import InputError
 from multicourse.io.atomic import DamagedFileError, checksum, locked, removed_if_empty, unused_run_path
 from multicourse.io.ledger import LEDGER, Ledger
-from multicourse.models.tokenization import load_tokenizer, tokenizer_fingerprint
+from multicourse.models.tokenization import HfTokenizer, load_tokenizer, tokenizer_fingerprint
 from multicourse.pretrain.corpus.build import FINISHED, build, text_key, tokenizer_key, work_folders
-from multicourse.pretrain.corpus.readers import counted, omissions_of
+from multicourse.pretrain.corpus.readers import omissions_of
 from multicourse.pretrain.corpus.settings import TRAIN, CorpusSettings, PrepareSettings
 from multicourse.pretrain.corpus.sources import (
     CORPUS_FILES,
@@ -29,7 +26,8 @@ from multicourse.pretrain.corpus.sources import (
     RawSource,
     check_weights,
     find_sources,
-    pinned,
+    prepared_folders,
+    raw_sources,
 )
 from multicourse.pretrain.corpus.store import (
     SIDES,
@@ -42,9 +40,6 @@ from multicourse.pretrain.corpus.store import (
     open_prepared,
 )
 
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
-
 MOST_UNKNOWN = 0.01
 MOST_TOKENS_PER_WORD = 3.0
 SOURCES_NAMED = 3
@@ -53,10 +48,9 @@ SOURCES_NAMED = 3
 def prepare_corpus(settings: PrepareSettings) -> dict[str, Any]:
     """Turn raw sources into a prepared corpus in `settings.out`, going on from where an earlier run stopped."""
     found = find_sources(settings)
-    sources = [source for source in found if isinstance(source, RawSource)]
-    if len(sources) < len(found):
-        prepared = next(source for source in found if isinstance(source, Path))
-        raise InputError(f"--corpus {prepared} is already prepared. Pass it to `multicourse pretrain` as it is.")
+    if folders := prepared_folders(found):
+        raise InputError(f"--corpus {folders[0]} is already prepared. Pass it to `multicourse pretrain` as it is.")
+    sources = raw_sources(found)
     out = Path(settings.out).expanduser() if settings.out else unused_run_path("corpus")
     _check_out(out, settings.overwrite)
     _protect_inputs(out, sources, settings)
@@ -67,59 +61,46 @@ def prepare_corpus(settings: PrepareSettings) -> dict[str, Any]:
 
     with removed_if_empty(out), locked(out / LOCK, refuse_to_share):
         _check_out(out, settings.overwrite)
-        build(pinned(sources), settings, tokenizer, out)
+        build(sources, settings, tokenizer, out)
     manifest = Manifest.read(out)
     report(manifest)
     say(f"Train on it with: multicourse pretrain --corpus {out}")
-    return figures(manifest) | {
-        "vocab_size": manifest.vocab_size,
-        "sources": [
-            {"name": source.name, "weight": source.weight, **figures(manifest, source)} for source in manifest.sources
-        ],
-        "out": str(out),
-    }
+    each = [{"name": entry.name, "weight": entry.weight, **figures(manifest, entry)} for entry in manifest.sources]
+    return figures(manifest) | {"vocab_size": manifest.vocab_size, "sources": each, "out": str(out)}
 
 
-def open_corpus(settings: CorpusSettings, *, tokenizer: PreTrainedTokenizerBase | None = None) -> Corpus:
+def open_corpus(settings: CorpusSettings, *, tokenizer: HfTokenizer | None = None) -> Corpus:
     """Open prepared folders, and prepare raw sources in the cache. `tokenizer` is the model's, if it has one.
 
     Every rank may call this at once, with no process group: one prepares, and the others wait as long as it takes.
     """
     found = find_sources(settings)
-    raw = pinned([source for source in found if isinstance(source, RawSource)])
-    given = {folder: open_prepared(folder) for folder in found if isinstance(folder, Path)}
-    check_weights(settings, sum(len(given[item].sources) if isinstance(item, Path) else 1 for item in found))
-    for prepared in given.values():
+    raw, given = raw_sources(found), list(map(open_prepared, prepared_folders(found)))
+    check_weights(settings, len(raw) + sum(len(prepared.sources) for prepared in given))
+    for prepared in given:
         _check_max_tokens(prepared, settings)
-    tokenizer = _common_tokenizer(settings, tokenizer, list(given.values()))
+    tokenizer = _common_tokenizer(settings, tokenizer, given)
     made = [open_prepared(cached(raw, settings.model_copy(update={"corpus_weights": []}), tokenizer))] if raw else []
-    tokenizer = tokenizer or load_tokenizer(str(made[0].folder))
-
-    # Each item of --corpus stands for all of a prepared folder's sources, or for the next of those just made.
-    places: list[tuple[Prepared, int]] = []
-    raw_index = count()
-    for item in found:
-        if isinstance(item, Path):
-            places += [(given[item], index) for index in range(len(given[item].sources))]
-        else:
-            places.append((made[0], next(raw_index)))
-    folders = [*(given[item] for item in found if isinstance(item, Path)), *made]
+    folders = [*given, *made]
     for prepared in folders:
         report(prepared.manifest)
-    digests = [prepared.manifest.sources[index].fingerprint for prepared, index in places]
+
+    # Each item of --corpus stands for all of a prepared folder's sources, or for the next of those just made.
+    sources, next_given, next_made = list[Source](), iter(given), iter(folders[-1].sources)
+    for item in found:
+        sources += next(next_given).sources if isinstance(item, Path) else [next(next_made)]
+    digests = [folders[0].manifest.tokenizer_fingerprint, *(source.fingerprint for source in sources)]
     return Corpus(
-        sources=_weighted([prepared.sources[index] for prepared, index in places], settings, len(folders)),
-        tokenizer=tokenizer,
-        fingerprint=xxhash.xxh3_128_hexdigest(" ".join([folders[0].manifest.tokenizer_fingerprint, *digests]).encode()),
+        sources=_weighted(sources, settings, len(folders)),
+        tokenizer=tokenizer or load_tokenizer(str(made[0].folder)),
+        fingerprint=xxhash.xxh3_128_hexdigest(" ".join(digests).encode()),
         token_counts=np.sum([prepared.token_counts for prepared in folders], axis=0),
         is_demo=all(prepared.manifest.is_demo for prepared in folders),
         stamp=_stamp(found, raw, settings),
     )
 
 
-def corpus_has_changed(
-    settings: CorpusSettings, tokenizer: PreTrainedTokenizerBase, fingerprint: str, stamp: str | None
-) -> bool:
+def corpus_has_changed(settings: CorpusSettings, tokenizer: HfTokenizer, fingerprint: str, stamp: str | None) -> bool:
     """Whether the corpus now has other tokens than the `Corpus` that had this tokenizer, fingerprint and stamp.
 
     No text is read unless a file was touched. A corpus that is gone has not changed.
@@ -128,35 +109,32 @@ def corpus_has_changed(
         found = find_sources(settings)
     except InputError:
         return False
-    raw = pinned([source for source in found if isinstance(source, RawSource)])
-    if stamp == _stamp(found, raw, settings):
+    if stamp == _stamp(found, raw_sources(found), settings):
         return False
-    prepared = [Manifest.read(folder) for folder in found if isinstance(folder, Path)]
-    if any(manifest.tokenizer_fingerprint != tokenizer_fingerprint(tokenizer) for manifest in prepared):
+    manifests = map(Manifest.read, prepared_folders(found))
+    if any(manifest.tokenizer_fingerprint != tokenizer_fingerprint(tokenizer) for manifest in manifests):
         return True
     return open_corpus(settings, tokenizer=tokenizer).fingerprint != fingerprint
 
 
 def _stamp(found: Sequence[RawSource | Path], raw: Sequence[RawSource], settings: CorpusSettings) -> str:
-    manifests = [checksum(folder / MANIFEST) for folder in found if isinstance(folder, Path)]
+    manifests = [checksum(folder / MANIFEST) for folder in prepared_folders(found)]
     return xxhash.xxh3_64_hexdigest(" ".join([text_key(raw, settings), *manifests]).encode())
 
 
-def known_tokenizer(
-    settings: CorpusSettings, model_tokenizer: PreTrainedTokenizerBase | None
-) -> PreTrainedTokenizerBase | None:
+def known_tokenizer(settings: CorpusSettings, model_tokenizer: HfTokenizer | None) -> HfTokenizer | None:
     """What `open_corpus` would use, without reading any text. None if one is to be trained."""
-    folders = [open_prepared(item) for item in find_sources(settings) if isinstance(item, Path)]
+    folders = list(map(open_prepared, prepared_folders(find_sources(settings))))
     return _common_tokenizer(settings, model_tokenizer, folders)
 
 
-def _named_tokenizer(settings: CorpusSettings) -> PreTrainedTokenizerBase | None:
+def _named_tokenizer(settings: CorpusSettings) -> HfTokenizer | None:
     return load_tokenizer(settings.tokenizer) if settings.tokenizer and settings.tokenizer != TRAIN else None
 
 
 def _common_tokenizer(
-    settings: CorpusSettings, model_tokenizer: PreTrainedTokenizerBase | None, folders: Sequence[Prepared]
-) -> PreTrainedTokenizerBase | None:
+    settings: CorpusSettings, model_tokenizer: HfTokenizer | None, folders: Sequence[Prepared]
+) -> HfTokenizer | None:
     """The tokenizer that the model, --tokenizer and the prepared folders agree on. None if one is to be trained."""
     if folders and settings.tokenizer == TRAIN and model_tokenizer is None:
         raise InputError(f"{folders[0].folder} is prepared with its own tokenizer. Leave out --tokenizer train.")
@@ -229,7 +207,7 @@ def cache_folder() -> Path:
     return Path(os.environ.get("MULTICOURSE_CACHE") or usual).expanduser()
 
 
-def cached(sources: Sequence[RawSource], settings: CorpusSettings, tokenizer: PreTrainedTokenizerBase | None) -> Path:
+def cached(sources: Sequence[RawSource], settings: CorpusSettings, tokenizer: HfTokenizer | None) -> Path:
     """The folder that holds these sources prepared. The first process to ask makes it, and the others wait."""
     root, prefix = cache_folder(), f"corpus-{text_key(sources, settings)}"
     folder = root / f"{prefix}-{tokenizer_key(settings, tokenizer)}"
@@ -294,7 +272,7 @@ def report(manifest: Manifest) -> None:
             "No whole document can be spared, so the end of each source's longest is held out. To split by document, "
             "pass --document paragraph, or give many files as one folder or one quoted glob."
         )
-    poor_fits = [poor_fit for source in manifest.sources if (poor_fit := _poor_fit(manifest, source))]
+    poor_fits = list(filter(None, (_poor_fit(manifest, source) for source in manifest.sources)))
     for poor_fit in poor_fits[:SOURCES_NAMED]:
         warn(f"{poor_fit} Choose one made for this language, or pass --tokenizer train with a larger --vocab-size.")
     if len(poor_fits) > SOURCES_NAMED:

@@ -1,10 +1,12 @@
 """Reading any input as a stream of documents, and keeping count of what was not read."""
 
 from collections.abc import Iterable, Iterator
+from copy import deepcopy
 from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any
 
+from multicourse.console import counted
 from multicourse.errors import InputError
 from multicourse.io.hub import HubDataSet, data_set_records
 from multicourse.io.records import MissingColumnError, Record
@@ -33,7 +35,7 @@ class Reader:
 
     def __init__(self, origin: Input, settings: CorpusSettings, position: StreamPosition | None = None) -> None:
         self.position = position
-        self.tally = ReadingTally() + position.tally if position else ReadingTally()
+        self.tally = deepcopy(position.tally) if position else ReadingTally()
         self.share_read = 0.0
         self._origin, self._settings = origin, settings
         self._fields = settings.text_field or ["text"]
@@ -43,7 +45,8 @@ class Reader:
         try:
             match self._origin:
                 case Demo():
-                    yield from _as_parts(demo_documents())
+                    for document in demo_documents():
+                        yield from (document, END)
                 case DataSet() as data_set:
                     yield from self._data_set_parts(data_set)
                 case File() as file:
@@ -91,14 +94,13 @@ class Reader:
     def _tracked_records(self, rows: Any, name: str) -> Iterator[Record]:
         if self.position:
             rows.load_state_dict(self.position.state)
-        for record in data_set_records(
-            rows, name, self._fields, rows_before=self.position.rows if self.position else 0
-        ):
+        rows_before = self.position.rows if self.position else 0
+        for record in data_set_records(rows, name, self._fields, rows_before=rows_before):
             yield record
             if hasattr(rows, "__len__"):
                 self.share_read = record.line / len(rows)
             elif record.line % ROWS_BETWEEN_POSITIONS == 0 and self._rows_are_documents:
-                self.position = StreamPosition(record.line, rows.state_dict(), ReadingTally() + self.tally)
+                self.position = StreamPosition(record.line, rows.state_dict(), deepcopy(self.tally))
 
     def _record_parts(self, rows: Iterable[Record], place: str) -> Parts:
         texts = self._texts(rows, place)
@@ -136,12 +138,6 @@ def _as_text(name: str, value: Any) -> str:
     raise TypeError(f'"{name}" holds {repr(value)[:40]}, which is not text')
 
 
-def _as_parts(documents: Iterable[str]) -> Parts:
-    for document in documents:
-        yield document
-        yield END
-
-
 def no_text_error(source: str, tally: ReadingTally) -> InputError:
     return InputError(" ".join([f"--corpus {source} holds no text.", *omissions_of(tally)]))
 
@@ -160,7 +156,3 @@ def omissions_of(tally: ReadingTally) -> list[str]:
             f"{', '.join(tally.first_other_files)}{more}"
         )
     return omissions
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import Field, field_validator
+from pydantic import Field, PositiveFloat
 
 from multicourse.config.settings import CommaList, Encoding, Location, Settings, Several
 
@@ -15,14 +15,14 @@ DocumentUnit = Literal["auto", "line", "paragraph", "file"]
 class CorpusSettings(Settings):
     """The corpus and its tokenizer."""
 
-    corpus: Several[Location] = Field(default=[])
+    corpus: Several[Location] = []
     """The sources of text: files, folders, quoted globs, hub data sets (NAME[@REVISION][:CONFIG[:SPLIT]]) or prepared
     corpora. Without any, the demo corpus."""
-    corpus_weights: CommaList[float] = Field(default=[])
+    corpus_weights: CommaList[PositiveFloat] = []
     """Each source's share of the training sequences, such as 3,1. Without them, shares follow the sources' sizes."""
     document: DocumentUnit = "auto"
     """What one document is in plain text. auto decides for each file, and reports what it chose."""
-    text_field: CommaList[str] = Field(default=[])
+    text_field: CommaList[str] = []
     """The column or JSON key that holds the text. Several are joined, such as title,body. Without it, `text`."""
     encoding: Encoding | None = None
     """The encoding of text files that are not Unicode, such as cp1252."""
@@ -44,13 +44,6 @@ class CorpusSettings(Settings):
     """Train a tokenizer that tells capitals from small letters."""
     strip_accents: bool = False
     """Train a tokenizer that drops accents and other combining marks."""
-
-    @field_validator("corpus_weights")
-    @classmethod
-    def _check_weights(cls, weights: list[float]) -> list[float]:
-        if any(weight <= 0 for weight in weights):
-            raise ValueError("each weight should be above 0")
-        return weights
 
 
 class PrepareSettings(CorpusSettings):

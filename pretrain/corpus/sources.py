@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from multicourse.errors import InputError, did_you_mean
+from multicourse.errors import InputError
 from multicourse.io.hub import HubDataSet, could_be_on_hub, has_hub_layout
-from multicourse.io.text import ABOUT_THE_DATA
+from multicourse.io.text import ABOUT_THE_DATA, no_such_path
 from multicourse.pretrain.corpus.settings import CorpusSettings
 
 MANIFEST = "prepared.json"
@@ -53,12 +53,16 @@ class RawSource:
 def find_sources(settings: CorpusSettings) -> list[RawSource | Path]:
     """One entry for each item of --corpus. A path is a prepared corpus."""
     sources = [_find(item) for item in settings.corpus] or [RawSource("demo", [Demo()])]
-    if all(isinstance(source, RawSource) for source in sources):
+    if not prepared_folders(sources):
         check_weights(settings, len(sources))
     return sources
 
 
-def pinned(sources: Sequence[RawSource]) -> list[RawSource]:
+def prepared_folders(found: Sequence[RawSource | Path]) -> list[Path]:
+    return [item for item in found if isinstance(item, Path)]
+
+
+def raw_sources(found: Sequence[RawSource | Path]) -> list[RawSource]:
     """With each hub data set fixed at its present commit, so that a resumed run never splices two versions."""
 
     def pin(origin: Input) -> Input:
@@ -66,7 +70,7 @@ def pinned(sources: Sequence[RawSource]) -> list[RawSource]:
             return replace(origin, name=HubDataSet(origin.name, origin.config, "--corpus").pinned)
         return origin
 
-    return [replace(source, inputs=list(map(pin, source.inputs))) for source in sources]
+    return [replace(item, inputs=list(map(pin, item.inputs))) for item in found if isinstance(item, RawSource)]
 
 
 def check_weights(settings: CorpusSettings, sources: int) -> None:
@@ -99,8 +103,7 @@ def _find(item: str) -> RawSource | Path:
     name, *choices = item.split(":", 2)
     if name and (Path(name).expanduser().is_dir() or could_be_on_hub(name)):
         return _data_set(item, name, *choices)
-    neighbours = map(str, path.parent.iterdir()) if path.parent.is_dir() else ()
-    raise InputError(f"--corpus {item}: no such file or folder.{did_you_mean(str(path), neighbours)}")
+    raise no_such_path(item, "--corpus")
 
 
 def _data_set(item: str, name: str, config: str = "", split: str = "") -> RawSource:

@@ -59,13 +59,10 @@ class Split:
         longest, length, _ = self._longest[source]
         for first, lengths in self._lengths(source):
             held = _is_among(self._hashes(first, len(lengths)), self._chosen)
-            if self.cuts_documents and 0 <= longest - first < len(lengths) and length > 1:
+            if self.cuts_documents and 0 <= (at := longest - first) < len(lengths) and length > 1:
                 tail = min(-(-self._target * self._sources[source].tokens // self._total), length // 2)
-                lengths[longest - first] -= tail
-                lengths, held = (
-                    np.insert(lengths, longest - first + 1, tail),
-                    np.insert(held, longest - first + 1, True),
-                )
+                lengths[at] -= tail
+                lengths, held = np.insert(lengths, at + 1, tail), np.insert(held, at + 1, True)
             yield lengths, held
 
     def _write_hashes(self, token_bytes: int) -> list[tuple[int, int, int]]:

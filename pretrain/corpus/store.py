@@ -1,22 +1,18 @@
 """A prepared corpus on disk: flat arrays of tokens, a tokenizer and a manifest. docs/formats.md gives the format."""
 
-from __future__ import annotations
-
 import os
 import weakref
 from collections import Counter
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 import numpy as np
 from pydantic import TypeAdapter, ValidationError
 
 from multicourse.io.atomic import DamagedFileError, checksum, read_versioned_json, write_json
+from multicourse.models.tokenization import HfTokenizer
 from multicourse.pretrain.corpus.sources import MANIFEST
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
 
 FORMAT = 1
 TOKEN_COUNTS = "train.counts"
@@ -62,12 +58,13 @@ class Source:
     weight: float | None  # None in every source, which means by size, or in none
     train: Documents  # never empty
     held_out: Documents  # may be empty, but not in every source
+    fingerprint: str = ""  # of its tokens
 
 
 @dataclass(frozen=True)
 class Corpus:
     sources: list[Source]
-    tokenizer: PreTrainedTokenizerBase
+    tokenizer: HfTokenizer
     fingerprint: str
     token_counts: np.ndarray  # [vocabulary] how often each token occurs in the training documents
     is_demo: bool
@@ -85,7 +82,7 @@ class ReadingTally:
     other_files: int = 0  # hidden, about the data, or not text
     first_other_files: list[str] = field(default_factory=list)
 
-    def __add__(self, other: ReadingTally) -> ReadingTally:
+    def __add__(self, other: Self) -> "ReadingTally":
         return ReadingTally(
             dict(Counter(self.layouts) + Counter(other.layouts)),
             self.empty_rows + other.empty_rows,
@@ -152,7 +149,7 @@ def open_prepared(folder: Path) -> Prepared:
     if not tokenizer.is_file() or checksum(tokenizer) != manifest.tokenizer_checksum:
         raise DamagedFileError(f"{tokenizer} is not the tokenizer that made this corpus. Prepare the corpus again.")
     sides = zip(manifest.sources, *(_open_side(folder, manifest, side) for side in SIDES), strict=True)
-    sources = [Source(entry.name, entry.weight, train, held_out) for entry, train, held_out in sides]
+    sources = [Source(entry.name, entry.weight, train, held_out, entry.fingerprint) for entry, train, held_out in sides]
     return Prepared(folder, manifest, sources, np.array(_mapped(folder / TOKEN_COUNTS, INT64, manifest.vocab_size)))
 
 

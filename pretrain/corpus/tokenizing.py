@@ -1,7 +1,5 @@
 """Tokenizing sources on all cores into one log of tokens, which a later run can pick up after a kill."""
 
-from __future__ import annotations
-
 import math
 import os
 import time
@@ -11,22 +9,19 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field
 from itertools import chain, islice
 from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 from pydantic import TypeAdapter
 
 from multicourse.console import duration, progress_bar, say
 from multicourse.io.atomic import DamagedFileError, read_versioned_json, write_json
-from multicourse.models.tokenization import text_encoder
+from multicourse.models.tokenization import HfTokenizer, text_encoder
 from multicourse.pretrain.corpus.plaintext import Piece, keeps_tokens, pieces
 from multicourse.pretrain.corpus.readers import Reader, StreamPosition, no_text_error
 from multicourse.pretrain.corpus.settings import CorpusSettings
 from multicourse.pretrain.corpus.sources import RawSource, size_of
 from multicourse.pretrain.corpus.store import FORMAT, INT64, ReadingTally, token_type
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
 
 LOG_TOKENS, LOG_ENDS, PROGRESS = "all.tokens", "all.ends", "progress.json"
 PIECE_LENGTH = 1 << 15
@@ -77,12 +72,16 @@ class Encoded(NamedTuple):
     ids: np.ndarray  # [tokens]
     ends: np.ndarray  # [documents that end in the batch] offsets into `ids`
     words: int
-    unknown: int
+
+    def first(self, tokens: int) -> "Encoded":
+        """The document that these tokens stop in ends there."""
+        ends = np.append(self.ends[self.ends < tokens], tokens)
+        return Encoded(self.ids[:tokens], ends, round(self.words * tokens / len(self.ids)))
 
 
 class CorpusTokenizer:
     def __init__(
-        self, sources: Sequence[RawSource], settings: CorpusSettings, tokenizer: PreTrainedTokenizerBase, work: Path
+        self, sources: Sequence[RawSource], settings: CorpusSettings, tokenizer: HfTokenizer, work: Path
     ) -> None:
         self._sources, self._settings, self._work = sources, settings, work
         self._encoder, self._dtype = text_encoder(tokenizer), token_type(len(tokenizer))
@@ -161,14 +160,14 @@ class CorpusTokenizer:
         lists = [encoding.ids for encoding in self._encoder.encode_batch_fast(texts, add_special_tokens=False)]
         ids = np.fromiter(chain.from_iterable(lists), self._dtype)
         ends = np.cumsum(list(map(len, lists)), dtype=INT64)[[piece.ends_document for piece in batch]]
-        return Encoded(ids, ends, count_words(" ".join(texts)), int(np.count_nonzero(ids == self._unknown_id)))
+        return Encoded(ids, ends, count_words(" ".join(texts)))
 
     def _append(self, batch: Batch, encoded: Encoded, tokens: BinaryIO, ends: BinaryIO) -> None:
         source, progress, position = self._sources[batch.source], self._progress[batch.source], batch.position
         if progress.tokens >= self._max_tokens:  # this batch was read ahead
             return
         if progress.tokens + len(encoded.ids) >= self._max_tokens:
-            encoded = self._truncated(encoded, int(self._max_tokens) - progress.tokens)
+            encoded = encoded.first(int(self._max_tokens) - progress.tokens)
             position = ReadPosition(len(source.inputs), batch.tally)
         offsets = progress.tokens + encoded.ends
         offsets = offsets[np.diff(offsets, prepend=progress.last_end) > 0]  # some text has no tokens
@@ -179,15 +178,9 @@ class CorpusTokenizer:
         progress.tokens += len(encoded.ids)
         progress.last_end = int(offsets.max(initial=progress.last_end))
         progress.words += encoded.words
-        progress.unknown += encoded.unknown
+        progress.unknown += int(np.count_nonzero(encoded.ids == self._unknown_id))
         if position.inputs == len(source.inputs) and not progress.tokens:
             raise no_text_error(source.name, position.tally)
-
-    def _truncated(self, encoded: Encoded, tokens: int) -> Encoded:
-        """The first tokens of a batch. The document that they stop in ends there."""
-        ids, ends = encoded.ids[:tokens], np.append(encoded.ends[encoded.ends < tokens], tokens)
-        words = round(encoded.words * tokens / len(encoded.ids))
-        return Encoded(ids, ends, words, int(np.count_nonzero(ids == self._unknown_id)))
 
     def _save(self, *logs: BinaryIO) -> None:
         for log in logs:

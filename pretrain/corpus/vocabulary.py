@@ -1,14 +1,11 @@
 """Training a WordPiece, BPE or Unigram tokenizer, on a bounded sample of the corpus."""
 
-from __future__ import annotations
-
 import heapq
 import json
 import math
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 import xxhash
@@ -16,15 +13,12 @@ from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_toke
 
 from multicourse.console import progress_bar
 from multicourse.errors import InputError
-from multicourse.models.tokenization import USUAL_SPELLINGS, wrap_tokenizer
+from multicourse.models.tokenization import USUAL_SPELLINGS, HfTokenizer, wrap_tokenizer
 from multicourse.pretrain.corpus.plaintext import pieces
 from multicourse.pretrain.corpus.readers import Reader, no_text_error
 from multicourse.pretrain.corpus.settings import CorpusSettings
 from multicourse.pretrain.corpus.sources import DataSet, RawSource, size_of
 from multicourse.pretrain.corpus.store import ReadingTally
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
 
 # In the order of their ids. [PAD] is 1 because MPNet's embeddings take that for granted.
 SPECIAL_TOKENS = {role: spellings[0] for role, spellings in USUAL_SPELLINGS.items()}
@@ -41,12 +35,12 @@ PIECE_OVERHEAD = 32  # charged for each piece of the sample, which bounds memory
 CHARACTERS_PER_TOKEN = 5  # roughly
 
 
-def train_tokenizer(sample: Sequence[str], settings: CorpusSettings) -> PreTrainedTokenizerBase:
+def train_tokenizer(sample: Sequence[str], settings: CorpusSettings) -> HfTokenizer:
     train = {"wordpiece": _train_wordpiece, "bpe": _train_bpe, "unigram": _train_unigram}[settings.tokenizer_kind]
     return wrap_tokenizer(train(sample, settings), SPECIAL_TOKENS)
 
 
-def numbered_tokenizer(size: int) -> PreTrainedTokenizerBase:
+def numbered_tokenizer(size: int) -> HfTokenizer:
     """For checks and benchmarks, which draw their ids at random and read no text."""
     words = [*SPECIALS, *map(str, range(size - len(SPECIALS)))]
     backend = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}, UNKNOWN))
@@ -166,10 +160,10 @@ def _continues_words(character: str, tokenizer: Tokenizer) -> bool:
 def sample_text(sources: Sequence[RawSource], settings: CorpusSettings) -> list[str]:
     """Spread evenly over the corpus, and the same every time."""
     budget = SAMPLE_CHARACTERS[settings.tokenizer_kind]
-    return lowest_hashes(_all_text(sources, settings, budget), budget)
+    return bottom_k_sample(_all_text(sources, settings, budget), budget)
 
 
-def lowest_hashes(texts: Iterable[str], budget: int) -> list[str]:
+def bottom_k_sample(texts: Iterable[str], budget: int) -> list[str]:
     """The distinct texts that come first in the order of their hashes, which is a fair draw in one pass."""
     kept: dict[int, str] = {}
     highest_first: list[int] = []

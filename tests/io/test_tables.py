@@ -77,7 +77,7 @@ def test_json_in_any_layout_is_read_back(tmp_path_factory, texts, layout, indent
 @pytest.mark.parametrize("indent", [None, 1])
 def test_a_long_json_array_is_streamed_with_its_line_numbers(tmp_path, monkeypatch, indent):
     monkeypatch.setattr(textfiles, "FRAGMENT_CHARACTERS", 1001)
-    monkeypatch.setattr(textfiles, "MAX_RECORD_CHARACTERS", 2000)
+    monkeypatch.setattr("multicourse.io.json_rows.MAX_RECORD_CHARACTERS", 2000)
     rows = [{"text": f"é{index}", "kept": False} for index in range(5000)]
     (tmp_path / "a.json").write_text(json.dumps(rows, indent=indent))
     lines, values = zip(*read_table(tmp_path / "a.json"), strict=True)

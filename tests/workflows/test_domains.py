@@ -56,6 +56,15 @@ def test_a_training_file_with_only_scored_passages_is_refused(settings, tmp_path
         read_domains(settings.replace(train=write_passages(tmp_path / "same.jsonl", range(10, 14))))
 
 
+def test_a_readme_in_a_folder_of_domains_is_no_domain(settings, tmp_path):
+    for folder, numbers in (("train", range(12)), ("test", range(12, 15))):
+        (tmp_path / folder).mkdir()
+        write_passages(tmp_path / folder / "north.jsonl", numbers)
+    (tmp_path / "train/README.md").write_text("Questions about towns.")
+    domains = read_domains(settings.replace(train=tmp_path / "train", test=tmp_path / "test"))
+    assert [domain.name for domain in domains] == ["north"]
+
+
 @pytest.mark.skipif(not ROBUSTQA.is_dir(), reason="needs RobustQA")
 def test_robustqa_stays_as_published():
     train, test = (ROBUSTQA / f"oodomain_{part}/relation_extraction" for part in ("train", "val"))

@@ -10,7 +10,7 @@ from multicourse.pretrain.corpus.plaintext import pieces
 from multicourse.pretrain.corpus.readers import Reader
 from multicourse.pretrain.corpus.settings import CorpusSettings
 from multicourse.pretrain.corpus.sources import Input, RawSource, find_sources
-from multicourse.pretrain.corpus.vocabulary import lowest_hashes
+from multicourse.pretrain.corpus.vocabulary import bottom_k_sample
 
 PIECE_LENGTH = 1 << 16
 
@@ -25,7 +25,7 @@ def drawn_sentences(
         if not isinstance(source, RawSource):
             raise InputError(f"{source} is a prepared corpus, which holds tokens. Name the text that it was made from.")
         inputs += source.inputs
-    return lowest_hashes(filter(is_wanted, _sentences(inputs, options)), characters)
+    return bottom_k_sample(filter(is_wanted, _sentences(inputs, options)), characters)
 
 
 def _sentences(inputs: Sequence[Input], options: CorpusSettings) -> Iterator[str]:

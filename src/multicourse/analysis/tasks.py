@@ -4,7 +4,7 @@ import random
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,14 +12,14 @@ import xxhash
 
 from multicourse.analysis.settings import MOST_ROWS, ProbeSettings
 from multicourse.console import say
-from multicourse.errors import InputError, did_you_mean
+from multicourse.errors import InputError
 from multicourse.finetune.data.labelled import name_of_file
 from multicourse.finetune.data.table import SAMPLE_ROWS
 from multicourse.io.atomic import write_text
 from multicourse.io.cells import CellError, as_label, is_blank
 from multicourse.io.records import TITLE_LINES, Hints
 from multicourse.io.tables import read_table
-from multicourse.io.text import ABOUT_THE_DATA
+from multicourse.io.text import files_in
 
 PARTS = TRAIN, VALIDATION, TEST = "tr", "va", "te"
 SPELLINGS = {
@@ -62,16 +62,9 @@ class ProbingTask:
 
 def task_files(locations: Sequence[str]) -> dict[str, Path]:
     files: dict[str, Path] = {}
-    for path in (Path(location).expanduser() for location in locations):
-        if not path.exists():
-            neighbours = map(str, path.parent.iterdir()) if path.parent.is_dir() else ()
-            raise InputError(f"--data {path}: no such file or folder.{did_you_mean(str(path), neighbours)}")
-        inside = [file for file in sorted(path.glob("[!.]*")) if file.is_file() and not _is_about_the_data(file)]
-        if path.is_dir() and not inside:
-            raise InputError(f"--data {path} holds no task files.")
-        for file in inside or [path]:
-            if (other := files.setdefault(name_of_file(file).lower(), file)) != file:
-                raise InputError(f"{other} and {file} would be tasks of the same name. Rename one.")
+    for file in chain.from_iterable(map(files_in, locations)):
+        if (other := files.setdefault(name_of_file(file).lower(), file)) != file:
+            raise InputError(f"{other} and {file} would be tasks of the same name. Rename one.")
     return files
 
 
@@ -142,7 +135,3 @@ def _rows(path: Path, encoding: str | None) -> list[Row]:
 
 def _part(cell: Any) -> str | None:
     return SPELLINGS.get(str(cell).strip(' "').lower())
-
-
-def _is_about_the_data(path: Path) -> bool:
-    return bool(ABOUT_THE_DATA.fullmatch(path.name))

@@ -50,10 +50,11 @@ class Sample(NamedTuple):
 def csv_records(file: InputFile, columns: Sequence[str], hints: Hints, on_bad_line: BadLineHandler) -> Iterator[Record]:
     if not file.head.strip():
         return
-    sample = _best_sample(file, expecting(columns, hints))
+    expected = expecting(columns, hints)
+    sample = _best_sample(file, expected)
     if not is_unicode("".join(sample.header.cells)):
         raise BadLineError(file.place(sample.header.line), file.encoding_fault())
-    header = find_header(sample.rows, expecting(columns, hints), file.path)
+    header = find_header(sample.rows, expected, file.path)
     may_be_ours = file.encoding == CSV_ENCODING and sample.dialect.quoted
     names = header.names
     if may_be_ours:
@@ -67,7 +68,8 @@ def csv_records(file: InputFile, columns: Sequence[str], hints: Hints, on_bad_li
         if len(names) > 1 and header.last_line and cells[0].strip() == names[0] and _stripped(cells) == names:
             continue  # files that were joined repeat their header
         if names[-1] == hints.last_column and len(cells) != len(names):
-            cells = [*(cells[:-1] + [""] * len(names))[: len(names) - 1], cells[-1]]
+            padded = cells[:-1] + [""] * len(names)
+            cells = [*padded[: len(names) - 1], cells[-1]]
         if not _fits(cells, names):
             first = "the header" if header.last_line else "the first row"
             hint = " (a cell that holds the separator needs quotes)" if len(cells) > len(names) else ""
@@ -102,7 +104,7 @@ def _best_sample(file: InputFile, hints: Hints) -> Sample:
     if "\ufffd" in file.head:  # keep undecodable bytes as such, to report them
         lines = list(islice(file.fragments(), len(lines)))
 
-    def merit(sample: Sample) -> tuple[int, bool, bool, float]:
+    def fit(sample: Sample) -> tuple[int, bool, bool, float]:
         is_split = len(sample.header.cells) > 1
         # In a single column of prose the commas come and go, but tabs are always meant.
         tolerated = sample.good if sample.dialect.separator == "\t" or _is_names(sample.header) else 0
@@ -116,7 +118,7 @@ def _best_sample(file: InputFile, hints: Hints) -> Sample:
         literal = _sample(lines, Dialect(separator, quoted=False), hints)
         return literal if hints.plain_tabs or _quotes_are_text(quoted, literal) else quoted
 
-    best = max(map(read_with, [*(mark for mark in SEPARATORS if mark in file.head), NO_SEPARATOR]), key=merit)
+    best = max(map(read_with, [*(mark for mark in SEPARATORS if mark in file.head), NO_SEPARATOR]), key=fit)
     separator = best.dialect.separator
     if separator != "\t" and f"{separator} " in lines[best.header.line - 1][1] and _is_names(best.header):
         return _sample(lines, Dialect(separator, padded=True), hints)

@@ -12,7 +12,7 @@ import xxhash
 
 from multicourse.errors import InputError, MulticourseError, first_line
 from multicourse.io.atomic import write_text
-from multicourse.io.records import Record, class_features, column_names, with_class_names
+from multicourse.io.records import Record, column_names, typed_records
 
 DATA_SET_CARD = re.compile(rb"---\s+(?:(?!---).*\n)*?(?:configs|dataset_info):")
 HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@\S+)?")
@@ -148,17 +148,15 @@ class HubDataSet:
 def data_set_records(rows: Any, origin: str, columns: Sequence[str] = (), *, rows_before: int = 0) -> Iterator[Record]:
     """The wanted columns of what `HubDataSet.load` gave, or all of them, with class numbers spelled out."""
     is_stream = not hasattr(rows, "__len__")
-    classes = class_features(rows.features.to_dict()) if rows.features else {}
+    features = rows.features.to_dict() if rows.features else {}
     if columns and not is_stream:
         rows = rows.select_columns(list(column_names(columns, rows.column_names, origin).values()))
     # A stream goes row by row, so that its `state_dict` is always that of the last record.
-    dicts = rows if is_stream else _in_batches(rows)
-    number, names = rows_before, dict[str, str]()
+    dicts, number = rows if is_stream else _in_batches(rows), rows_before
     try:
-        for number, row in enumerate(dicts, rows_before + 1):
-            names = names or column_names(columns, list(row), origin)
-            row.update({name: with_class_names(row[name], classes[name]) for name in classes if name in row})
-            yield Record(number, {name: row[spelling] for name, spelling in names.items()})
+        for record in typed_records(dicts, columns, features, origin, rows_before + 1):
+            number = record.line
+            yield record
     except InputError:
         raise
     except Exception as error:

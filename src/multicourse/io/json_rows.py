@@ -8,9 +8,8 @@ from typing import Any
 import ijson
 
 from multicourse.errors import InputError, first_line
-from multicourse.io import text as textfiles
-from multicourse.io.records import MissingKeyError, Record, find_columns, folded
-from multicourse.io.text import BadLineError, BadLineHandler, InputFile
+from multicourse.io.records import MissingKeyError, Record, folded, match_columns
+from multicourse.io.text import MAX_RECORD_CHARACTERS, BadLineError, BadLineHandler, InputFile
 
 STRING = r'"(?:[^"\\\n]|\\.)*+"'
 JSON_START = re.compile(rf"\s*(?:\[\s*)?\{{\s*{STRING}\s*:|\s*\[\s*{STRING}\s*(?:,\s*\"|\]\s*$)")
@@ -44,8 +43,7 @@ def _picked(item: Any, columns: Sequence[str]) -> dict[str, Any]:
         raise TypeError(f"expected a JSON object, found {json.dumps(item)[:40]}")
     if all(name in item for name in columns):
         return {name: item[name] for name in columns} if columns else item
-    keys = list(item)
-    return {name: item[keys[index]] for name, index in zip(columns, find_columns(columns, keys), strict=True)}
+    return {name: item[key] for name, key in match_columns(columns, list(item)).items()}
 
 
 def _unwrapped(value: Any, columns: Sequence[str]) -> list[Any]:
@@ -86,13 +84,15 @@ def _streamed_values(file: InputFile) -> Iterator[tuple[int, Any]]:
     values = ijson.sendable_list()
     prefix = "item" if file.head.lstrip().startswith("[") else ""
     parser = ijson.items_coro(values, prefix, use_float=True, multiple_values=True)
-    line, pending, limit = 1, 0, textfiles.MAX_RECORD_CHARACTERS
+    line, pending = 1, 0
     try:
         for line, fragment in file.fragments():
             parser.send((NAN_VALUE.sub(": null", fragment) if "NaN" in fragment else fragment).encode())
             pending = 0 if values else pending + len(fragment)
-            if pending > limit:
-                raise InputError(f"{file.place(line)}: one JSON value is longer than {limit:,} characters.")
+            if pending > MAX_RECORD_CHARACTERS:
+                raise InputError(
+                    f"{file.place(line)}: one JSON value is longer than {MAX_RECORD_CHARACTERS:,} characters."
+                )
             yield from ((line, value) for value in values)
             values.clear()
         parser.close()

@@ -1,7 +1,7 @@
 """What every kind of table is read into, and how a wanted column is found in it."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -57,25 +57,26 @@ def numbered(width: int) -> list[str]:
     return [str(number) for number in range(1, width + 1)]
 
 
-def find_columns(wanted: Sequence[str], present: Sequence[str]) -> list[int]:
-    """Where each wanted name is. An exact match beats a loose one. Raises LookupError with a phrase for users."""
-    positions = []
-    for name in wanted:
-        matches = [index for index, other in enumerate(present) if other == name]
-        matches = matches or [index for index, other in enumerate(present) if folded(other) == folded(name)]
+def match_columns(wanted: Sequence[str], present: Sequence[str]) -> dict[str, str]:
+    """Map each wanted name, or every name if none is wanted, to the table's spelling of it.
+
+    An exact match beats a loose one. Raises LookupError with a phrase for users.
+    """
+    spellings = {}
+    for name in wanted or present:
+        matches = [other for other in present if other == name]
+        matches = matches or [other for other in present if folded(other) == folded(name)]
         if not matches:
             raise LookupError(f'no "{name}" among {listing(present)}')
         if len(matches) > 1:
             raise LookupError(f'"{name}" appears {len(matches)} times among {listing(present)}')
-        positions.append(matches[0])
-    return positions
+        spellings[name] = matches[0]
+    return spellings
 
 
 def column_names(wanted: Sequence[str], present: Sequence[str], origin: object) -> dict[str, str]:
-    """Map each wanted name, or every name if none is wanted, to the table's spelling of it."""
-    wanted = wanted or present
     try:
-        return {name: present[index] for name, index in zip(wanted, find_columns(wanted, present), strict=True)}
+        return match_columns(wanted, present)
     except LookupError as error:
         raise MissingColumnError(f"{origin}: {error}.") from None
 
@@ -85,23 +86,24 @@ def listing(names: Iterable[str]) -> str:
     return f"the fields {', '.join(quoted[:NAMES_SHOWN]) or '(none)'}{', ...' if len(quoted) > NAMES_SHOWN else ''}"
 
 
-def with_class_names(value: Any, feature: Any) -> Any:
-    """Spell out the class numbers in a value, given its feature as the `datasets` library serialises it.
+def typed_records(
+    rows: Iterable[dict[str, Any]], columns: Sequence[str], features: Mapping[str, Any], origin: object, first: int = 1
+) -> Iterator[Record]:
+    """Rows of a data set, Parquet or Arrow, with class numbers spelled out. `features` are as `datasets` saves them."""
+    classes = {column: feature for column, feature in features.items() if "'ClassLabel'" in repr(feature)}
+    names: dict[str, str] = {}
+    for number, row in enumerate(rows, first):
+        names = names or column_names(columns, list(row), origin)
+        row |= {column: _class_names(row[column], classes[column]) for column in classes if column in row}
+        yield Record(number, {name: row[spelling] for name, spelling in names.items()})
 
-    A negative number, which hides a test label, becomes None.
-    """
+
+def _class_names(value: Any, feature: Any) -> Any:
+    """A negative number, which hides a test label, becomes None."""
     if isinstance(value, list):
-        return [with_class_names(item, _item_feature(feature)) for item in value]
+        item_feature = feature[0] if isinstance(feature, list) else feature.get("feature", {})
+        return [_class_names(item, item_feature) for item in value]
     names = feature.get("names") if isinstance(feature, Mapping) and feature.get("_type") == "ClassLabel" else None
     if names and isinstance(value, int) and value < len(names):
         return names[value] if value >= 0 else None
     return value
-
-
-def class_features(features: Mapping[str, Any]) -> dict[str, Any]:
-    """The features of the columns that hold classes, or lists of them."""
-    return {column: feature for column, feature in features.items() if "'ClassLabel'" in repr(feature)}
-
-
-def _item_feature(feature: Any) -> Any:
-    return feature[0] if isinstance(feature, list) else feature.get("feature", {})

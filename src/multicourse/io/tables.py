@@ -3,7 +3,7 @@
 import json
 import shutil
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from io import FileIO
 from pathlib import Path
@@ -12,7 +12,7 @@ from typing import Any, Literal
 from multicourse.errors import InputError, first_line
 from multicourse.io.delimited import csv_records, looks_like_csv
 from multicourse.io.json_rows import json_records, looks_like_json
-from multicourse.io.records import NO_HINTS, Hints, Record, class_features, column_names, with_class_names
+from multicourse.io.records import NO_HINTS, Hints, Record, column_names, typed_records
 from multicourse.io.text import BadLineError, BadLineHandler, InputFile, is_unicode, open_input, refuse
 from multicourse.io.workbooks import is_workbook, workbook_records
 
@@ -93,16 +93,12 @@ def _columnar_records(file: InputFile, kind: TableKind, columns: Sequence[str]) 
     try:
         with ExitStack() as stack:
             schema, batches = _open_columnar(file, kind, columns, stack)
-            names = column_names(columns, schema.names, file.path)
-            classes = class_features(_stored_features(schema))
-            for batch in batches:
-                for start in range(0, batch.num_rows, ROWS_AT_ONCE):
-                    cells = {name: batch[name].slice(start, ROWS_AT_ONCE).to_pylist() for name in names.values()}
-                    for name in classes.keys() & cells.keys():
-                        cells[name] = [with_class_names(value, classes[name]) for value in cells[name]]
-                    for values in zip(*(cells[name] for name in names.values()), strict=True):
-                        row += 1
-                        yield Record(row, dict(zip(names, values, strict=True)))
+            names = list(dict.fromkeys(column_names(columns, schema.names, file.path).values()))
+            stored = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))  # if `datasets` wrote the file
+            features = stored.get("info", {}).get("features") or {}
+            for record in typed_records(_dicts(batches, names), columns, features, file.path):
+                row = record.line
+                yield record
     except (pyarrow.ArrowException, UnicodeDecodeError, json.JSONDecodeError) as error:
         raise InputError(f"Cannot read {file.path} as {kind}, after row {row}: {first_line(error)}") from error
 
@@ -126,7 +122,7 @@ def _open_columnar(file: InputFile, kind: TableKind, columns: Sequence[str], sta
     return reader.schema_arrow, reader.iter_batches(ROWS_AT_ONCE, columns=list(names.values()), use_threads=False)
 
 
-def _stored_features(schema: Any) -> dict[str, Any]:
-    """What the `datasets` library wrote about the columns, if it made the file."""
-    stored = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
-    return stored.get("info", {}).get("features") or {}
+def _dicts(batches: Iterable[Any], names: list[str]) -> Iterator[dict[str, Any]]:
+    for batch in batches:
+        for start in range(0, batch.num_rows, ROWS_AT_ONCE):
+            yield from batch.select(names).slice(start, ROWS_AT_ONCE).to_pylist()

@@ -11,7 +11,7 @@ from typing import BinaryIO
 
 from xopen import xopen
 
-from multicourse.errors import InputError, first_line
+from multicourse.errors import InputError, did_you_mean, first_line
 
 HEAD_BYTES = 1 << 18  # the start of a file, from which its format is recognised
 FRAGMENT_CHARACTERS = 1 << 20
@@ -164,3 +164,22 @@ def open_input(path: Path, encoding: str | None = None) -> Iterator[InputFile]:
             raise
         reason = getattr(error, "strerror", None) or f"it is cut short or damaged ({first_line(error)})"
         raise InputError(f"Cannot read {path}: {reason}.") from error
+
+
+def files_in(location: str) -> list[Path]:
+    """The file at `location`, or those in that folder but for hidden ones, READMEs and licences."""
+    path = Path(location).expanduser()
+    if not path.exists():
+        raise no_such_path(location)
+    if not path.is_dir():
+        return [path]
+    files = [file for file in sorted(path.glob("[!.]*")) if file.is_file() and not ABOUT_THE_DATA.fullmatch(file.name)]
+    if not files:
+        raise InputError(f"{path} holds no files of data.")
+    return files
+
+
+def no_such_path(location: str, option: str = "") -> InputError:
+    path = Path(location).expanduser()
+    neighbours = map(str, path.parent.iterdir()) if path.parent.is_dir() else ()
+    return InputError(f"{option} {location}: no such file or folder.{did_you_mean(str(path), neighbours)}".lstrip())

@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from safetensors.torch import load_file
 from transformers import AutoConfig, BertConfig, PreTrainedConfig
-from transformers.utils import cached_file
 from transformers.utils import logging as transformers_logging
 
 from multicourse.errors import InputError, first_line
 from multicourse.models.packed import ARCHITECTURES
+from multicourse.models.tokenization import optional_file
 from multicourse.runs.folder import is_run, stage_of
 
 TASK_MODEL = "model"  # where every stage after pretraining leaves its result
@@ -71,9 +71,7 @@ def _why_no_model(run: Path, part: str) -> str:
 def model_file(model: str, name: str) -> Path | None:
     """A file of a located model, fetched if that is on the hub."""
     with _loading(model):
-        found = cached_file(
-            model, name, _raise_exceptions_for_missing_entries=False, _raise_exceptions_for_connection_errors=False
-        )
+        found = optional_file(model, name)
     return Path(found) if found else None
 
 
@@ -121,13 +119,11 @@ def load_stored_config(location: str, part: str = "encoder") -> Any:
         except ValueError:
             # BERT models from before 2020, such as BioBERT, have no model_type. Their weights' names tell it.
             values, _ = PreTrainedConfig.get_config_dict(model)
-            if "model_type" in values or not any(name.startswith("bert.") for name in _weight_names(model)):
+            if "model_type" in values:
+                raise
+            if not any(name.startswith("bert.") for file in weight_files(model) for name in read_weights(file)):
                 raise
             return BertConfig.from_dict(values)
-
-
-def _weight_names(model: str) -> list[str]:
-    return [name for file in weight_files(model) for name in read_weights(file)]
 
 
 def load_config(location: str, part: str = "encoder") -> Any:

@@ -1,7 +1,5 @@
 """Loading tokenizers, telling them apart, and encoding users' text with them."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Collection, Container, Mapping
 from pathlib import Path
@@ -15,7 +13,9 @@ from tokenizers.processors import TemplateProcessing
 from multicourse.errors import InputError, first_line
 
 if TYPE_CHECKING:  # transformers takes seconds to import, so it waits until it is needed
-    from transformers import PreTrainedTokenizerBase
+    from transformers import PreTrainedTokenizerBase as HfTokenizer
+else:
+    HfTokenizer = Any
 
 USUAL_SPELLINGS = {
     "cls_token": ("[CLS]", "<s>", "<cls>", "<bos>"),
@@ -32,7 +32,7 @@ LEAST_CAPITALISED = 0.01  # of a cased vocabulary. An uncased one may have a few
 UNTYPABLE = "\U0010ffff \U0010fffe"  # noncharacters around a space
 
 
-def load_tokenizer(name_or_path: str) -> PreTrainedTokenizerBase:
+def load_tokenizer(name_or_path: str) -> HfTokenizer:
     """Load from a hub name, a model folder, a run folder, a prepared corpus, a tokenizer.json or a vocab.txt."""
     try:
         tokenizer = _load(name_or_path)
@@ -56,7 +56,7 @@ def load_tokenizer(name_or_path: str) -> PreTrainedTokenizerBase:
     return tokenizer
 
 
-def wrap_tokenizer(backend: Tokenizer, special_tokens: Mapping[str, str]) -> PreTrainedTokenizerBase:
+def wrap_tokenizer(backend: Tokenizer, special_tokens: Mapping[str, str]) -> HfTokenizer:
     """Give a bare tokenizer BERT's templates, unless it has its own, and inputs that every encoder accepts."""
     from transformers import PreTrainedTokenizerFast
 
@@ -72,7 +72,7 @@ def wrap_tokenizer(backend: Tokenizer, special_tokens: Mapping[str, str]) -> Pre
     )
 
 
-def text_encoder(tokenizer: PreTrainedTokenizerBase) -> Tokenizer:
+def text_encoder(tokenizer: HfTokenizer) -> Tokenizer:
     """A private copy that never truncates or pads, and for which a literal "[MASK]" in the text is text."""
     description = _description(tokenizer)
     model = description["model"]
@@ -96,15 +96,15 @@ def text_encoder(tokenizer: PreTrainedTokenizerBase) -> Tokenizer:
     return encoder
 
 
-def tokenizer_fingerprint(tokenizer: PreTrainedTokenizerBase) -> str:
+def tokenizer_fingerprint(tokenizer: HfTokenizer) -> str:
     """A digest of all that decides which ids a text gets, and of nothing else."""
     description = _description(tokenizer)
-    normalizer = description["normalizer"]
+    normalizer, pre_tokenizer = description["normalizer"], description["pre_tokenizer"] or {}
     if normalizer and normalizer["type"] == "BertNormalizer" and normalizer["strip_accents"] is None:
         normalizer["strip_accents"] = normalizer["lowercase"]
     decisive = {
         "normalizer": normalizer,
-        "pre_tokenizer": _without(description["pre_tokenizer"] or {}, "trim_offsets"),
+        "pre_tokenizer": {name: value for name, value in pre_tokenizer.items() if name != "trim_offsets"},
         "model": {name: value for name, value in description["model"].items() if value not in (None, "")},
         "added_tokens": [token for token in description["added_tokens"] if not token["special"]],
         "special_ids": [getattr(tokenizer, f"{role}_id") for role in REQUIRED_ROLES],
@@ -115,7 +115,7 @@ def tokenizer_fingerprint(tokenizer: PreTrainedTokenizerBase) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(decisive, sort_keys=True).encode())
 
 
-def _description(tokenizer: PreTrainedTokenizerBase) -> dict[str, Any]:
+def _description(tokenizer: HfTokenizer) -> dict[str, Any]:
     """The content of the tokenizer.json, with every special token marked as one."""
     description = json.loads(tokenizer.backend_tokenizer.to_str())
     special = set(tokenizer.all_special_tokens)
@@ -124,11 +124,7 @@ def _description(tokenizer: PreTrainedTokenizerBase) -> dict[str, Any]:
     return description
 
 
-def _without(mapping: Mapping[str, Any], unwanted: str) -> dict[str, Any]:
-    return {name: value for name, value in mapping.items() if name != unwanted}
-
-
-def _load(name_or_path: str) -> PreTrainedTokenizerBase:
+def _load(name_or_path: str) -> HfTokenizer:
     path = Path(name_or_path).expanduser()
     if path.is_file():
         return _load_file(path)
@@ -139,7 +135,7 @@ def _load(name_or_path: str) -> PreTrainedTokenizerBase:
     return _load_with_transformers(name_or_path)
 
 
-def _load_folder(root: Path) -> PreTrainedTokenizerBase:
+def _load_folder(root: Path) -> HfTokenizer:
     for folder in (root, *(root / name for name in RUN_SUBFOLDERS)):
         files = [file for pattern in VOCABULARY_FILES for file in sorted(folder.glob(pattern))]
         if files:
@@ -148,7 +144,7 @@ def _load_folder(root: Path) -> PreTrainedTokenizerBase:
     raise InputError(f"{root} holds no tokenizer: it has no tokenizer.json or vocab.txt.")
 
 
-def _load_file(path: Path) -> PreTrainedTokenizerBase:
+def _load_file(path: Path) -> HfTokenizer:
     if path.name in VOCABULARY_FILES and (path.parent / "tokenizer_config.json").is_file():
         return _load_with_transformers(str(path.parent))
     if path.suffix.lower() == ".json":
@@ -164,15 +160,15 @@ def _load_file(path: Path) -> PreTrainedTokenizerBase:
     return BertTokenizer(vocab=vocabulary, do_lower_case=not _is_cased(pieces), **special_tokens)
 
 
-def _load_with_transformers(name_or_folder: str) -> PreTrainedTokenizerBase:
+def _load_with_transformers(name_or_folder: str) -> HfTokenizer:
     import transformers
 
+    declared, config = (_json_file(name_or_folder, name) for name in ("tokenizer_config.json", "config.json"))
     # AutoTokenizer imports torch, which costs seconds, and has nothing to decide for the tokenizers we train.
-    if _is_generic(Path(name_or_folder)):
+    if declared.get("tokenizer_class") == "TokenizersBackend" and not config:
         return transformers.PreTrainedTokenizerFast.from_pretrained(name_or_folder)
-    declared = _json_file(name_or_folder, "tokenizer_config.json")
-    names_its_class = "tokenizer_class" in declared or "model_type" in _json_file(name_or_folder, "config.json")
-    is_old_bert = not names_its_class and _file(name_or_folder, "vocab.txt")
+    names_its_class = "tokenizer_class" in declared or "model_type" in config
+    is_old_bert = not names_its_class and optional_file(name_or_folder, "vocab.txt")
     loader = transformers.BertTokenizer if is_old_bert else transformers.AutoTokenizer
     tokenizer = loader.from_pretrained(name_or_folder, trust_remote_code=False)
     # BERT's tokenizer lower-cases unless it is told not to, and models such as SciBERT do not tell it.
@@ -186,7 +182,8 @@ def _is_cased(pieces: Collection[str]) -> bool:
     return sum(piece.isalpha() and piece != piece.lower() for piece in pieces) > LEAST_CAPITALISED * len(pieces)
 
 
-def _file(name_or_folder: str, name: str) -> str | None:
+def optional_file(name_or_folder: str, name: str) -> str | None:
+    """A file of a local folder, or fetched from the hub."""
     from transformers.utils import cached_file
 
     return cached_file(
@@ -195,14 +192,7 @@ def _file(name_or_folder: str, name: str) -> str | None:
 
 
 def _json_file(name_or_folder: str, name: str) -> dict[str, Any]:
-    return json.loads(Path(file).read_bytes()) if (file := _file(name_or_folder, name)) else {}
-
-
-def _is_generic(folder: Path) -> bool:
-    config = folder / "tokenizer_config.json"
-    if not config.is_file() or (folder / "config.json").exists():
-        return False
-    return json.loads(config.read_bytes()).get("tokenizer_class") == "TokenizersBackend"
+    return json.loads(Path(file).read_bytes()) if (file := optional_file(name_or_folder, name)) else {}
 
 
 def _special_tokens_in(vocabulary: Container[str], path: Path) -> dict[str, str]:

@@ -18,6 +18,7 @@ from multicourse.finetune.data.squad import exactly_placed, write_squad
 from multicourse.finetune.task.examples import Example
 from multicourse.finetune.task.subsets import hold_out, passage_key, sample
 from multicourse.io.atomic import checksum
+from multicourse.io.text import files_in
 from multicourse.workflows.settings import RobustSettings
 
 REHEARSED = 100  # questions of each source
@@ -70,7 +71,7 @@ class Source:
 
 
 def read_domains(settings: RobustSettings) -> list[Domain]:
-    train, test = files_in(settings.train), files_in(settings.test)
+    train, test = _files(settings.train), _files(settings.test)
     if len(train) != len(test):
         raise InputError(f"--train has {len(train)} files and --test {len(test)}. Each domain needs one of each.")
     by_name = {name_of_file(path): path for path in test}
@@ -92,12 +93,12 @@ def read_domains(settings: RobustSettings) -> list[Domain]:
 
 
 def read_sources(settings: RobustSettings, domains: Sequence[Domain]) -> list[Source]:
-    files = files_in(settings.sources)
+    files = _files(settings.sources)
     names = [*map(name_of_file, files), *(domain.name for domain in domains if settings.mix_in)]
     if len(set(names)) < len(names):
         raise InputError("Two files of the first stage have the same name. Rename one.")
-    for name in settings.source_weights.keys() - names:
-        raise InputError(f"--source-weights: {name} is not among the first stage's files: {', '.join(names)}.")
+    if unknown := sorted(settings.source_weights.keys() - names):
+        raise InputError(f"--source-weights: {unknown[0]} is not among the first stage's files: {', '.join(names)}.")
     scored, sources = _scored_passages(domains), []
     for path in files:
         questions = _read_source(path, settings)
@@ -110,14 +111,8 @@ def read_sources(settings: RobustSettings, domains: Sequence[Domain]) -> list[So
     return sources
 
 
-def files_in(locations: Sequence[str]) -> list[Path]:
-    files = []
-    for path in (Path(location).expanduser() for location in locations):
-        inside = sorted(filter(Path.is_file, path.glob("[!.]*"))) if path.is_dir() else [path]
-        if not inside:
-            raise InputError(f"{path} holds no files.")
-        files += inside
-    return files
+def _files(locations: Sequence[str]) -> list[Path]:
+    return [file for location in locations for file in files_in(location)]
 
 
 def read_questions(path: Path, settings: RobustSettings) -> list[Example]:

@@ -12,7 +12,7 @@ from multicourse.models.tokenization import load_tokenizer, text_encoder, tokeni
 from multicourse.pretrain.corpus.plaintext import keeps_tokens, pieces
 from multicourse.pretrain.corpus.settings import CorpusSettings
 from multicourse.pretrain.corpus.tokenizing import count_words
-from multicourse.pretrain.corpus.vocabulary import PIECE_OVERHEAD, lowest_hashes, train_tokenizer
+from multicourse.pretrain.corpus.vocabulary import PIECE_OVERHEAD, bottom_k_sample, train_tokenizer
 from tests.pretrain.corpus.prose import WORDS, sentences
 
 MARKED = ["Über", "café", "किताब", "がぎぐ", "한국어", "น้ำ"]
@@ -99,10 +99,10 @@ def test_one_endless_word_is_cut_all_the_same():
 
 def test_the_sample_is_bounded_spread_and_blind_to_order():
     texts = [f"{index:05}" for index in range(10_000)]
-    sample = lowest_hashes(texts, 500 * (5 + PIECE_OVERHEAD))
+    sample = bottom_k_sample(texts, 500 * (5 + PIECE_OVERHEAD))
     assert len(sample) == 500
     assert 200 < sum(text < "05000" for text in sample) < 300
-    assert lowest_hashes(texts[::-1] * 2, 500 * (5 + PIECE_OVERHEAD)) == sample
+    assert bottom_k_sample(texts[::-1] * 2, 500 * (5 + PIECE_OVERHEAD)) == sample
 
 
 def test_words_are_counted_in_scripts_with_and_without_spaces():
