@@ -148,8 +148,9 @@ def test_heads_beside_an_encoder_score_as_they_did_then(opened):
 
 def test_a_pipeline_keeps_all_that_it_had_done(opened):
     opened("pipeline-1")
-    stages = run_pipeline(PipelineSettings.load("run/config.yaml", out="run"))["stages"]
-    assert [own["state"] for own in stages.values()] == ["kept"] * 4
+    settings = PipelineSettings.load("run/config.yaml", out="run")
+    assert settings.finetune["recipe"] == "plain"
+    assert [stage["state"] for stage in run_pipeline(settings)["stages"].values()] == ["kept"] * 4
 
 
 def test_the_robust_recipe_goes_on_where_it_stopped(opened):

@@ -44,7 +44,9 @@ def read_mix(settings: MixSettings) -> dict[str, TrainingData]:
     for name in settings.task_weights:
         if name not in tasks:
             raise InputError(f"--task-weights: {name} is not one of the tasks, which are called {', '.join(tasks)}.")
-    require_applicable(settings, *(data.task.spec for data in tasks.values()))
+    # An upgraded run says `cut` whatever its kinds of task, also those that have no such choice.
+    asked = settings.replace(long_texts=None) if settings.long_texts == "cut" else settings
+    require_applicable(asked, *(data.task.spec for data in tasks.values()))
     tasks = kept_apart(tasks)
     return _resembling(tasks, settings) if settings.resemble else tasks
 

@@ -16,6 +16,8 @@ CHANGED_DEFAULTS = {
         *("global_every", "local_window", "init_std", "lr", "batch_size"),
     },
     "finetune": {"recipe", "batch_size", "head_seed", "synonyms"},
+    "multitask": {"long_texts"},
+    "meta": {"long_texts"},
     "robust": {"synonyms"},
 }
 

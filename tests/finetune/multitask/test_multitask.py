@@ -102,6 +102,22 @@ def test_a_stopped_run_resumes_exactly(encoder, tmp_path):
     assert {sum(key.startswith("loss/") for key in line) for line in logged(tmp_path / "whole")} == {2}  # all, and one
 
 
+@pytest.mark.parametrize(("command", "kind"), [("multitask", "regression"), ("meta", "regression"), ("multitask", "qa")])
+def test_a_run_from_before_there_were_windows_goes_on_cutting_long_texts(encoder, tmp_path, command, kind):
+    (file,) = write_tasks(tmp_path, 20, **{kind: None})
+    inner = ["--inner-steps", "1", "--tasks-per-step", "1"] if command == "meta" else []
+    begun = [command, *flags(model=encoder, tasks=file, steps=2, seq_len=24 if kind == "qa" else 8), *inner]
+    whole, parts = tmp_path / "whole", tmp_path / "parts"
+    main([*begun, "--long-texts", "cut", "--out", str(whole)])
+    with stop_after(1):
+        main([*begun, "--long-texts", "cut", "--out", str(parts)])
+    record = json.loads((parts / "run.json").read_text())
+    del record["settings"]["long_texts"]
+    (parts / "run.json").write_text(json.dumps(record | {"format": 1}))
+    assert main([*begun, "--out", str(parts)]) == 0
+    assert_identical(whole, parts)
+
+
 @pytest.mark.parametrize("name", [*DATA, "nli"])
 def test_every_head_learns_and_is_saved(mixed, tmp_path, name):
     task = mixed.summary["tasks"][name]

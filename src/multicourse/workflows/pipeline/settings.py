@@ -8,10 +8,18 @@ from pydantic import BeforeValidator, PositiveFloat, model_validator
 
 from multicourse.config.settings import Location, Settings, Several, spelled_as_field
 from multicourse.config.training import OptimiserSettings, Precision, Seed
+from multicourse.finetune.multitask.settings import MixSettings
+from multicourse.finetune.settings import FinetuneSettings
 from multicourse.pretrain.settings import PretrainSettings
 
 STAGES = ("prepare", "pretrain", "ingredients", "soup", "multitask", "meta", "finetune", "probe")
 REPORT = "report"
+UPGRADED_STAGES: dict[str, type[Settings]] = {
+    "pretrain": PretrainSettings,
+    "multitask": MixSettings,
+    "meta": MixSettings,
+    "finetune": FinetuneSettings,
+}
 
 
 def _as_options(value: Any) -> Any:
@@ -89,8 +97,8 @@ class PipelineSettings(StageSections):
 
     @classmethod
     def upgraded(cls, values: Mapping[str, Any]) -> dict[str, Any]:
-        pretrain = values.get("pretrain")
-        return {**values, "pretrain": PretrainSettings.upgraded(pretrain)} if isinstance(pretrain, dict) else {**values}
+        kinds = {name: kind for name, kind in UPGRADED_STAGES.items() if isinstance(values.get(name), dict)}
+        return {**values, **{name: kind.upgraded(values[name]) for name, kind in kinds.items()}}
 
     @classmethod
     def _layered(cls, below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
