@@ -108,7 +108,6 @@ def _usual_rates(learned: Adaptation | None, names: Sequence[str], steps: int, w
     usual, columns = torch.tensor([learned.rate if learned else RATE_FOR_EPISODES]), []
     for name in names:
         rates = learned.rates.get(name, usual) if learned else usual
-        columns.append(
-            rates[torch.arange(steps).clamp(max=len(rates) - 1)] * (factor if name in HEAD else min(factor, 1))
-        )
+        by_step = rates[torch.arange(steps).clamp(max=len(rates) - 1)]
+        columns.append(by_step * (factor if name in HEAD else min(factor, 1)))
     return torch.stack(columns, 1)

@@ -1,7 +1,7 @@
 """Labelled files as classes, which are split between training and testing and drawn into episodes."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -71,17 +71,17 @@ class Classes:
         """Only these classes, without the rows that a model has trained on."""
         known = [row for label in labels for row in self.members[label] if row in seen]
         self.findings.about("trained_on", known, "that the model has trained on, left out")
-        return replace(
-            self, members={label: [row for row in self.members[label] if row not in seen] for label in labels}
-        )
+        members = {label: [row for row in self.members[label] if row not in seen] for label in labels}
+        return replace(self, members=members)
+
+    def as_trained_on(self, labels: Iterable[str]) -> TrainedOn:
+        return TrainedOn.from_examples(self.task, [row for label in labels for row in self.members[label]])
 
     def large_enough(self, shots: int) -> list[str]:
         """The classes that have an example left to test on."""
         small = [label for label, examples in self.members.items() if len(examples) <= shots]
-        message = (
-            f"{len(small):,} classes have no more examples than --shots {shots}, and are left out: {shown(small)}."
-        )
-        self.findings.add("small_classes", len(small), message)
+        fault = f"have no more examples than --shots {shots}, and are left out"
+        self.findings.add("small_classes", len(small), f"{len(small):,} classes {fault}: {shown(small)}.")
         return [label for label, examples in self.members.items() if len(examples) > shots]
 
 
@@ -131,12 +131,11 @@ def _place(label: str) -> tuple[int, str]:
 def _pooled(table: Table) -> Table:
     """CLINC150's own layout: an object of splits, each a list of [text, label]. Only classes are kept apart here."""
     splits = table.sample[0]
-    if len(table.sample) > 1 or not all(
-        isinstance(rows, list) and all(map(_is_pair, rows)) for rows in splits.values()
-    ):
+    if len(table.sample) > 1 or not all(map(_holds_pairs, splits.values())):
         return table
     used = [name for name in splits if not name.startswith(OUT_OF_SCOPE)]
-    say(f"{table.name}: pooling {shown(used)}" + ", without the out-of-scope rows" * (len(used) < len(splits)) + ".")
+    note = ", without the out-of-scope rows" if len(used) < len(splits) else ""
+    say(f"{table.name}: pooling {shown(used)}{note}.")
 
     def records(_: BadLineHandler) -> Iterator[Record]:
         for name in used:
@@ -146,5 +145,5 @@ def _pooled(table: Table) -> Table:
     return Table.from_reader(table.name, records)
 
 
-def _is_pair(row: Any) -> bool:
-    return isinstance(row, list) and len(row) == 2
+def _holds_pairs(rows: Any) -> bool:
+    return isinstance(rows, list) and all(isinstance(row, list) and len(row) == 2 for row in rows)

@@ -31,9 +31,8 @@ NIL_SHARPNESS = 10  # turns cosines into logits. It changes confidences, and no 
 
 
 def episode_kind(classes: Classes, origin: SourceModel, seq_len: int | None) -> Classification:
-    usage = inference_config(
-        WindowSettings(seq_len=seq_len, long_texts="cut"), classes.task, None, origin.config, origin.tokenizer
-    )
+    asked = WindowSettings(seq_len=seq_len, long_texts="cut")
+    usage = inference_config(asked, classes.task, None, origin.config, origin.tokenizer)
     return Classification(Featurizer.for_model(origin.tokenizer, origin.config, usage.seq_len), usage)
 
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from multicourse.console import progress_bar, say
 from multicourse.errors import InputError
@@ -20,7 +21,6 @@ from multicourse.finetune.meta.settings import FewshotSettings
 from multicourse.finetune.model.export import OWN_LOADING, SourceModel, export_encoder
 from multicourse.finetune.model.heads import Head, SavedHeads, read_trained_on
 from multicourse.finetune.model.networks import output_names
-from multicourse.finetune.task.leakage import TrainedOn
 from multicourse.io.cells import is_number
 from multicourse.models.loading import TASK_MODEL, load_any_config
 from multicourse.runs.driver import Job, Plan, Run, execute
@@ -61,11 +61,8 @@ def _score(settings: FewshotSettings) -> dict[str, Any]:
             show(len(mine) / len(numbers), f"of {settings.episodes:,}")
         every = cluster.merged(mine)
     shape = settings.model_dump(include={"method", "ways", "shots", "queries", "episodes", "seed"})
-    facts = {
-        "classes": len(labels),
-        "inner_steps": 0 if settings.method == "nil" else adapter.steps,
-        "precision": precision,
-    }
+    steps = 0 if settings.method == "nil" else adapter.steps
+    facts = {"classes": len(labels), "inner_steps": steps, "precision": precision}
     timing = {"seconds": time.perf_counter() - started, "data": classes.findings}
     return episodic.summed_up([every[number] for number in sorted(every)]) | shape | facts | timing
 
@@ -78,10 +75,8 @@ def classes_to_score(settings: FewshotSettings, classes: Classes) -> Classes:
     new = unseen(list(classes.members), seen_classes | _trained_classes(settings.model))
     others = len(classes.members) - len(new)
     classes = classes.unseen_by(read_trained_on(settings.model), new)
-    labels, seen = (
-        classes.large_enough(settings.shots),
-        f", and {trainer} has seen the other {others:,}" if others else "",
-    )
+    labels = classes.large_enough(settings.shots)
+    seen = f", and {trainer} has seen the other {others:,}" if others else ""
     if len(labels) < settings.ways:
         raise InputError(
             f"--ways {settings.ways} needs as many classes with over --shots {settings.shots} examples. "
@@ -103,14 +98,13 @@ def _with_a_fixed_body(adapter: Adapter, episodes: Episodes, numbers: Sequence[i
     needed = {(label, row) for number in numbers for part in episodes.at(number) for label, row, _ in part}
     places = {example: place for place, example in enumerate(sorted(needed))}
     table = adapter.embedded([episodes.members[label][row] for label, row in places])
+
+    def rows_and_targets(part: list[tuple[int, int, int]]) -> tuple[Tensor, Tensor]:
+        rows = table[[places[label, row] for label, row, _ in part]]
+        return rows, torch.tensor([way for *_, way in part], device=table.device)
+
     for number in numbers:
-        (support, targets), (query, answers) = (
-            (
-                table[[places[label, row] for label, row, _ in part]],
-                torch.tensor([way for *_, way in part]).to(table.device),
-            )
-            for part in episodes.at(number)
-        )
+        (support, targets), (query, answers) = map(rows_and_targets, episodes.at(number))
         yield episodic.accuracy_of(finite(head_logits(adapter.fitted_head(support, targets), query)), answers)
 
 
@@ -151,37 +145,27 @@ class ClassifierJob(Job[FewshotSettings]):
         return Plan({MODEL: self.source.fingerprint, DATA: self.classes.fingerprint})
 
     def run(self, run: Run) -> Summary:
-        return run.cluster.on_main(
-            lambda: _fit(self.settings, self.classes, self.source, run.folder, run.cluster.device)
-        )
+        return run.cluster.on_main(lambda: self._fit(run.folder, run.cluster.device))
 
+    def _fit(self, folder: RunFolder, device: torch.device) -> Summary:
+        settings, classes, origin = self.settings, self.classes, self.source
+        labels = [label for label in classes.task.labels if label in classes.members]
+        kind, precision = episodic.episode_kind(classes, origin, settings.seq_len), inner_precision(settings.precision)
+        members = episodic.encoded(classes, labels, kind)
+        features = [replace(feature, target=way) for way, rows in enumerate(members) for feature in rows]
+        adapter = Adapter(settings, origin, kind, list(map(len, members)), precision, device)
+        with emulated_matmul(precision, device):
+            if adapter.learner.adapts_body:
+                _, weights = adapter.fitted([[feature] for feature in features])
+            else:
+                weights = adapter.fitted_head(adapter.embedded(features), episodic.targets_of(features, device))
+        with torch.no_grad():
+            for name, weight in weights.items():
+                adapter.model.get_parameter(name).copy_(finite(weight))
 
-def _fit(
-    settings: FewshotSettings, classes: Classes, origin: SourceModel, folder: RunFolder, device: torch.device
-) -> Summary:
-    labels = [label for label in classes.task.labels if label in classes.members]
-    kind, precision = episodic.episode_kind(classes, origin, settings.seq_len), inner_precision(settings.precision)
-    members = episodic.encoded(classes, labels, kind)
-    features = [replace(feature, target=way) for way, rows in enumerate(members) for feature in rows]
-    adapter = Adapter(settings, origin, kind, list(map(len, members)), precision, device)
-    with emulated_matmul(precision, device):
-        if adapter.learner.adapts_body:
-            _, weights = adapter.fitted([[feature] for feature in features])
-        else:
-            weights = adapter.fitted_head(adapter.embedded(features), episodic.targets_of(features, device))
-    with torch.no_grad():
-        for name, weight in weights.items():
-            adapter.model.get_parameter(name).copy_(finite(weight))
-
-    facts = {"method": settings.method, "examples": len(features), "labels": labels, "data": classes.findings}
-    head = Head.from_network(adapter.model.heads[0], classes.task.replace(labels=labels), kind.usage)
-    card = CARD.format(**facts, classes=len(labels), parent=origin.quoted_name, loading=OWN_LOADING)
-    export_encoder(
-        folder.path / TASK_MODEL,
-        adapter.model.base_model,
-        SavedHeads({head.task.name: head}),
-        origin,
-        card,
-        TrainedOn.from_examples(classes.task, [row for rows in classes.members.values() for row in rows]),
-    )
-    return {"finished": True} | facts
+        facts = {"method": settings.method, "examples": len(features), "labels": labels, "data": classes.findings}
+        head = Head.from_network(adapter.model.heads[0], classes.task.replace(labels=labels), kind.usage)
+        card = CARD.format(**facts, classes=len(labels), parent=origin.quoted_name, loading=OWN_LOADING)
+        heads, trained_on = SavedHeads({head.task.name: head}), classes.as_trained_on(classes.members)
+        export_encoder(folder.path / TASK_MODEL, adapter.model.base_model, heads, origin, card, trained_on)
+        return {"finished": True} | facts

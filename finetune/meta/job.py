@@ -19,11 +19,8 @@ from multicourse.finetune.meta.outer import Outer, inner_rate, inner_steps, rate
 from multicourse.finetune.meta.settings import BASELINES, SECOND_ORDER, MetaSettings
 from multicourse.finetune.model.heads import Adaptation, SavedHeads, new_network
 from multicourse.finetune.model.networks import head_parameters
-from multicourse.finetune.multitask.encoder_job import EncoderJob
-from multicourse.finetune.multitask.mix import read_mix
+from multicourse.finetune.multitask.encoder_job import EncoderJob, TaskSetJob
 from multicourse.finetune.multitask.shared_encoder import SharedEncoder, as_head
-from multicourse.finetune.multitask.task_set import TaskSet, task_fingerprints
-from multicourse.finetune.recipe import USUAL_BATCH
 from multicourse.finetune.task.leakage import TrainedOn
 from multicourse.finetune.task.subsets import unit_count
 from multicourse.finetune.task.task import plainly, task_names
@@ -41,93 +38,61 @@ def train_meta(settings: MetaSettings) -> dict[str, Any]:
     return execute(meta_job(settings))
 
 
-def meta_job(settings: MetaSettings) -> "MetaJob":
-    return TasksJob(settings) if settings.tasks else EpisodesJob(settings)
+def meta_job(settings: MetaSettings) -> EncoderJob[MetaSettings]:
+    job = TasksJob(settings) if settings.tasks else EpisodesJob(settings)
+    job.memory_advice = SECOND_ORDER_ADVICE if settings.algorithm in SECOND_ORDER else FIRST_ORDER_ADVICE
+    return job
 
 
-class MetaJob(EncoderJob[MetaSettings]):
+def _layout(settings: MetaSettings) -> Layout:
+    """To the training loop, a step's tasks are its batch, and each is a micro-batch."""
+    precision = inner_precision(settings.precision)
+    layout = Layout.of_batch(settings.tasks_per_step, precision=precision, deepspeed=settings.deepspeed)
+    if layout.zero_stage == 3:
+        raise InputError(
+            "ZeRO-3 splits the weights, and an inner loop needs them whole. Use --deepspeed zero2 or zero1."
+        )
+    return layout
+
+
+def _outer_loop(job: EncoderJob[MetaSettings], steps_per_epoch: float) -> tuple[Outer, TrainingSettings, Layout]:
+    loop = job.loop_settings(steps_per_epoch, batch_size=job.settings.tasks_per_step, micro_batch_size=1)
+    layout = _layout(job.settings)
+    return Outer(job.first_model(), job.settings.replace(lr=loop.lr), layout.precision), loop, layout
+
+
+class TasksJob(TaskSetJob[MetaSettings]):
+    """Each task is a data set with a head of its own."""
+
     command, batch_unit = "meta", "tasks"
 
-    def __init__(self, settings: MetaSettings) -> None:
-        super().__init__(settings)
-        self.memory_advice = SECOND_ORDER_ADVICE if settings.algorithm in SECOND_ORDER else FIRST_ORDER_ADVICE
-
     def check(self) -> None:
-        self._layout()
-        self.data_fingerprint()  # reads the data
+        _layout(self.settings)
+        self._target()  # reads the data
 
     def first_model(self) -> SharedEncoder:
         return with_rates(super().first_model(), self.settings)
 
-    def outer_loop(self, steps_per_epoch: float) -> tuple[Outer, TrainingSettings, Layout]:
-        loop = self.loop_settings(steps_per_epoch, batch_size=self.settings.tasks_per_step, micro_batch_size=1)
-        layout = self._layout()
-        return Outer(self.first_model(), self.settings.replace(lr=loop.lr), layout.precision), loop, layout
-
-    def _layout(self) -> Layout:
-        """To the training loop, a step's tasks are its batch, and each is a micro-batch."""
-        settings = self.settings
-        layout = Layout.of_batch(
-            settings.tasks_per_step, precision=inner_precision(settings.precision), deepspeed=settings.deepspeed
-        )
-        if layout.zero_stage == 3:
-            raise InputError(
-                "ZeRO-3 splits the weights, and an inner loop needs them whole. Use --deepspeed zero2 or zero1."
-            )
-        return layout
-
-
-class TasksJob(MetaJob):
-    """Each task is a data set with a head of its own."""
-
-    @cached_property
-    def tasks(self) -> dict[str, TrainingData]:
-        return read_mix(self.settings)
-
-    @cached_property
-    def task_set(self) -> TaskSet:
-        return TaskSet(self.tasks, self.settings, self.source, self._batch_size)
-
-    def check(self) -> None:
-        super().check()
-        self._target()
-
-    def data_fingerprint(self) -> Any:
-        return task_fingerprints(self.tasks)
-
-    def first_heads(self) -> list[Any]:
-        return self.task_set.first_heads()
-
     def training(self, *, resumed: bool) -> Training:
-        tasks, batches_in_a_step = self.task_set, self.settings.tasks_per_step * inner_steps(self.settings)
-        outer, loop, layout = self.outer_loop(tasks.steps_per_epoch / batches_in_a_step)
-        return self.announced(OnTasks(outer, tasks.mix, self._target()), loop, layout, {"tasks": tasks.facts()})
-
-    def conclude(self, trained: Trained) -> Summary:
-        self.task_set.tune_thresholds(trained.evaluation)
-        return {}
-
-    def trained_on(self) -> TrainedOn:
-        return self.task_set.trained_on()
-
-    def saved_heads(self, model: SharedEncoder) -> tuple[SavedHeads, str]:
-        return self.task_set.saved_heads(model)
+        batches_in_a_step = self.settings.tasks_per_step * inner_steps(self.settings)
+        outer, loop, layout = _outer_loop(self, self.mix.steps_per_epoch / batches_in_a_step)
+        return self.announced(OnTasks(outer, self.mix, self._target()), loop, layout, {"tasks": self.task_facts()})
 
     def score(self, run: Run, trained: Trained) -> Summary:
         """The scores of the last evaluation, in which each task had its inner steps."""
-        tasks, evaluation = self.task_set.facts(), trained.evaluation
-        for loader in self.task_set.loaders:
+        tasks, evaluation = self.task_facts(), trained.evaluation
+        for loader in self.mix.loaders:
             metrics = {name: evaluation[f"{loader.task.name}/{name}"] for name in loader.task.scored_by}
             dev = {"examples": len(loader.dev), "metrics": metrics}
             tasks[loader.task.name] |= dev | {"sets": {"dev": dev}}
         return {"algorithm": self.settings.algorithm, "tasks": tasks, "mean": evaluation["mean"]}
 
-    def _batch_size(self, data: TrainingData) -> int:
+    def batch_size(self, data: TrainingData) -> int:
         """A small set is halved, into a support batch and a query."""
         size = unit_count(data.train, data.task.kind)
         if size < 2:
             raise InputError(f"{data.task.name} has one example to train on, and needs another to be tested on.")
-        return min(self.settings.batch_size or USUAL_BATCH, size // 2)
+        return min(super().batch_size(data), size // 2)
 
     def _target(self) -> int | None:
         """The number of the task that --target names, as it was typed or as it is called."""
@@ -138,8 +103,10 @@ class TasksJob(MetaJob):
         return numbers[plainly(target)] if target else None
 
 
-class EpisodesJob(MetaJob):
+class EpisodesJob(EncoderJob[MetaSettings]):
     """Each task is an N-way K-shot episode."""
+
+    command, batch_unit = "meta", "tasks"
 
     @cached_property
     def classes(self) -> Classes:
@@ -148,7 +115,7 @@ class EpisodesJob(MetaJob):
         return Classes.read(self.settings.data, self.settings)
 
     def check(self) -> None:
-        super().check()
+        _layout(self.settings)
         settings, labels = self.settings, self.classes.large_enough(self.settings.shots)
         self.split = split_classes(labels, settings.ways, settings.dev_classes, settings.test_classes)
         self.seen = [*self.split["train"], *self.split["dev"]]
@@ -156,6 +123,9 @@ class EpisodesJob(MetaJob):
 
     def data_fingerprint(self) -> Any:
         return self.classes.fingerprint
+
+    def first_model(self) -> SharedEncoder:
+        return with_rates(super().first_model(), self.settings)
 
     def first_heads(self) -> list[Any]:
         settings, source, classes = self.settings, self.source, len(self.split["train"])
@@ -169,15 +139,13 @@ class EpisodesJob(MetaJob):
         train = Episodes(members[:trained], settings, settings.seed, "train")
         dev = Episodes(members[trained:], settings, 0, "dev")  # the same for every seed
         in_a_step = settings.tasks_per_step * settings.ways * (settings.shots + settings.queries)
-        outer, loop, layout = self.outer_loop(sum(map(len, train.members)) / in_a_step)
+        outer, loop, layout = _outer_loop(self, sum(map(len, train.members)) / in_a_step)
         facts = settings.model_dump(include={"algorithm", "ways", "shots", "episodes"})
         facts |= {"classes": self.split, "data": self.classes.findings}
         return self.announced(OnEpisodes(outer, kind, train, dev), loop, layout, facts)
 
     def trained_on(self) -> TrainedOn:
-        return TrainedOn.from_examples(
-            self.classes.task, [row for label in self.seen for row in self.classes.members[label]]
-        )
+        return self.classes.as_trained_on(self.seen)
 
     def saved_heads(self, model: SharedEncoder) -> tuple[SavedHeads, str]:
         settings = self.settings
@@ -191,6 +159,5 @@ class EpisodesJob(MetaJob):
         return SavedHeads({}, adaptation, self.seen), f"{what} of {len(self.split['train']):,} classes"
 
     def score(self, run: Run, trained: Trained) -> Summary:
-        return {"best_step": trained.position.best_step} | {
-            name: trained.evaluation[name] for name in ("accuracy", "ci95")
-        }
+        scores = {name: trained.evaluation[name] for name in ("accuracy", "ci95")}
+        return {"best_step": trained.position.best_step, **scores}

@@ -126,9 +126,8 @@ class Problem:
         uses, distinct = Counter(map(id, support)), {id(batch): batch for batch in support}
         pieces = {key: self.pieces(batch, is_reused=uses[key] > 1) for key, batch in distinct.items()}
         used = [at for at, name in enumerate(self.learner.names) if head_of(name) in (None, self.head)]
-        return InnerLoop(
-            [self.learner.names[at] for at in used], rates[:, used], [pieces[id(batch)] for batch in support], seed
-        )
+        names = [self.learner.names[at] for at in used]
+        return InnerLoop(names, rates[:, used], [pieces[id(batch)] for batch in support], seed)
 
 
 def _under(weights: Weights, prefix: str) -> Weights:

@@ -77,9 +77,8 @@ class OnEpisodes(Stage[Trial]):
         features, shots = [feature for (feature,) in trial.units], len(trial.support[0])
         rows = episodic.embedded(self.model.base_model, self.kind.encoder, features)
         targets = episodic.targets_of(features, rows.device)
-        return (
-            rows[shots:] @ episodic.nil_weights(rows[:shots], targets[:shots], self.settings.ways).T
-        ).float(), targets[shots:]
+        weights = episodic.nil_weights(rows[:shots], targets[:shots], self.settings.ways)
+        return (rows[shots:] @ weights.T).float(), targets[shots:]
 
 
 def baseline_tasks(classes: int, ways: int) -> int:

@@ -2,7 +2,8 @@
 
 import math
 from abc import abstractmethod
-from functools import cached_property
+from functools import cached_property, reduce
+from operator import or_
 from typing import Any, TypeVar
 
 import torch
@@ -11,14 +12,20 @@ from transformers import AutoModel
 from multicourse.config.training import OptimiserSettings, TrainingSettings
 from multicourse.console import counted, say
 from multicourse.errors import InputError
+from multicourse.finetune.data.training_data import TrainingData
 from multicourse.finetune.inputs import DATA, MODEL
 from multicourse.finetune.job import FREE_TO_CHANGE
+from multicourse.finetune.loader import TaskLoader
 from multicourse.finetune.model.export import SourceModel, export_encoder
-from multicourse.finetune.model.heads import SavedHeads
-from multicourse.finetune.model.networks import labelled_config
+from multicourse.finetune.model.heads import Form, Head, SavedHeads
+from multicourse.finetune.model.networks import labelled_config, rescale_output
+from multicourse.finetune.model.start import first_network, saved_head, training_kind
+from multicourse.finetune.multitask.mix import read_mix
 from multicourse.finetune.multitask.settings import MixSettings
-from multicourse.finetune.multitask.shared_encoder import SharedEncoder
-from multicourse.finetune.recipe import enough_epochs, usual_lr
+from multicourse.finetune.multitask.shared_encoder import SharedEncoder, as_head
+from multicourse.finetune.multitask.stage import Mix
+from multicourse.finetune.recipe import USUAL_BATCH, enough_epochs, usual_lr
+from multicourse.finetune.task.findings import Findings
 from multicourse.finetune.task.leakage import TrainedOn
 from multicourse.models.loading import TASK_MODEL, load_model
 from multicourse.runs.driver import Plan
@@ -99,3 +106,76 @@ class EncoderJob(TrainingJob[EncoderSettings]):
         heads, what = self.saved_heads(model)
         card = CARD.format(command=self.command, parent=self.source.quoted_name, what=what, summary=trained.summary)
         export_encoder(folder.path / TASK_MODEL, model.base_model, heads, self.source, card, self.trained_on())
+
+
+class TaskSetJob(EncoderJob[EncoderSettings]):
+    """On several data sets, with a loader and a head for each."""
+
+    def batch_size(self, data: TrainingData) -> int:
+        return self.settings.batch_size or USUAL_BATCH
+
+    def new_head_form(self, data: TrainingData) -> Form:
+        return "stock"
+
+    @cached_property
+    def tasks(self) -> dict[str, TrainingData]:
+        return read_mix(self.settings)
+
+    @cached_property
+    def findings(self) -> dict[str, Findings]:
+        return {name: Findings(data.findings) for name, data in self.tasks.items()}
+
+    @cached_property
+    def mix(self) -> Mix:
+        designs = list(map(self._head_design, self.tasks.values()))
+        heads = list(map(list(dict.fromkeys(designs)).index, designs))
+        weights = [self.settings.task_weights.get(name, 1) for name in self.tasks]
+        return Mix(list(map(self._loader, self.tasks.values())), heads, weights)
+
+    def data_fingerprint(self) -> Any:
+        return [[name, data.fingerprint] for name, data in self.tasks.items()]
+
+    def first_heads(self) -> list[Any]:
+        heads: list[Any] = []
+        for loader, data, number in zip(self.mix.loaders, self.tasks.values(), self.mix.heads, strict=True):
+            if number == len(heads):  # the first of the tasks that share it
+                saved, form = saved_head(self.source, data.task), self.new_head_form(data)
+                saved = saved if saved and form in ("stock", saved.form) else None
+                network, _ = first_network(self.source, loader.kind, data.task, saved, self.settings.dropout, form)
+                heads.append(as_head(network))
+        return heads
+
+    def task_facts(self) -> dict[str, Summary]:
+        tasks = {}
+        for name, data in self.tasks.items():
+            facts = data.task.facts({"train": len(data.train)} | {split: len(rows) for split, rows in data.dev.items()})
+            subsets = list(dict.fromkeys([*facts["subsets"], *data.sampled]))
+            tasks[name] = facts | {"subsets": subsets, "held_out": data.held_out, "data": self.findings[name]}
+        return tasks
+
+    def conclude(self, trained: Trained) -> Summary:
+        for loader in self.mix.loaders:
+            loader.kind.tune(loader.task, trained.evaluation, f"{loader.task.name}/")
+        return {}
+
+    def saved_heads(self, model: SharedEncoder) -> tuple[SavedHeads, str]:
+        heads = {}
+        for loader, number in zip(self.mix.loaders, self.mix.heads, strict=True):
+            rescale_output(model.heads[number], loader.kind.spread, loader.kind.mean)
+            heads[loader.task.name] = Head.from_network(model.heads[number], loader.task, loader.kind.usage)
+        return SavedHeads(heads), "on " + ", ".join(f"`{name}`" for name in heads)
+
+    def trained_on(self) -> TrainedOn:
+        return reduce(or_, (TrainedOn.from_examples(data.task, data.train) for data in self.tasks.values()))
+
+    def _head_design(self, data: TrainingData) -> object:
+        """Equal for tasks that share a head. One that is saved with a task's scale or thresholds is never shared."""
+        task = data.task
+        is_shared = self.settings.share_head and not (task.spec.has_scale or task.spec.has_label_sets)
+        return (task.kind, *task.outputs, len(data.train[0].texts)) if is_shared else task.name
+
+    def _loader(self, data: TrainingData) -> TaskLoader:
+        order: dict[str, Any] = self.settings.model_dump(include={"seed", "candidates"})
+        order["batch_size"] = self.batch_size(data)
+        kind = training_kind(self.settings, data.task, data.train, self.source)
+        return TaskLoader(kind, data.task, data.train, data.dev["dev"], self.findings[data.task.name], **order)

@@ -1,6 +1,5 @@
 """`multicourse multitask`: one encoder, a head for each task, and one task in each step (MT-DNN)."""
 
-from functools import cached_property
 from typing import Any
 
 from torch import nn
@@ -8,18 +7,14 @@ from torch import nn
 from multicourse.console import counted, say
 from multicourse.errors import InputError, did_you_mean
 from multicourse.finetune.data.training_data import TrainingData
-from multicourse.finetune.model.heads import Form, SavedHeads
+from multicourse.finetune.model.heads import Form
 from multicourse.finetune.model.task_model import SavedModel
-from multicourse.finetune.multitask.encoder_job import EncoderJob
-from multicourse.finetune.multitask.mix import read_mix
+from multicourse.finetune.multitask.encoder_job import TaskSetJob
 from multicourse.finetune.multitask.settings import MultitaskSettings
-from multicourse.finetune.multitask.shared_encoder import SharedEncoder
 from multicourse.finetune.multitask.stage import Multitask
-from multicourse.finetune.multitask.task_set import TaskSet, task_fingerprints
 from multicourse.finetune.predict.evaluate import predictions_of
-from multicourse.finetune.recipe import MICRO_BATCH_SCALE, USUAL_BATCH
+from multicourse.finetune.recipe import MICRO_BATCH_SCALE
 from multicourse.finetune.summaries import of_suite
-from multicourse.finetune.task.leakage import TrainedOn
 from multicourse.finetune.task.metrics import result
 from multicourse.finetune.task.task import is_built_in
 from multicourse.models.loading import TASK_MODEL
@@ -34,16 +29,8 @@ def train_multitask(settings: MultitaskSettings) -> dict[str, Any]:
     return execute(MultitaskJob(settings))
 
 
-class MultitaskJob(EncoderJob[MultitaskSettings]):
+class MultitaskJob(TaskSetJob[MultitaskSettings]):
     command = "multitask"
-
-    @cached_property
-    def tasks(self) -> dict[str, TrainingData]:
-        return read_mix(self.settings)
-
-    @cached_property
-    def task_set(self) -> TaskSet:
-        return TaskSet(self.tasks, self.settings, self.source, lambda _: self.settings.batch_size or USUAL_BATCH)
 
     def check(self) -> None:
         check_devices(self.settings)
@@ -52,52 +39,36 @@ class MultitaskJob(EncoderJob[MultitaskSettings]):
             if name not in tasks and not is_built_in(name):  # a preset may name tasks that the user left out
                 raise InputError(f"--task-dropout: {name} is not one of --tasks.{did_you_mean(name, tasks)}")
 
-    def data_fingerprint(self) -> Any:
-        return task_fingerprints(self.tasks)
+    def new_head_form(self, data: TrainingData) -> Form:
+        is_pair = data.task.spec.has_classes and len(data.train[0].texts) == 2
+        return "san" if is_pair and self.settings.pair_head == "san" else "stock"
 
     def first_heads(self) -> list[Any]:
-        heads = self.task_set.first_heads(self._form_of_new_head)
-        for name, number in zip(self.tasks, self.task_set.mix.heads, strict=True):
+        heads = super().first_heads()
+        for name, number in zip(self.tasks, self.mix.heads, strict=True):
             for layer in heads[number].modules():
                 if isinstance(layer, nn.Dropout):
                     layer.p = self.settings.task_dropout.get(name, layer.p)
         return heads
 
     def training(self, *, resumed: bool) -> Training:
-        tasks = self.task_set
-        stage = Multitask(self.first_model(), tasks.mix, self.settings)
-        sizes = {"batch_size": tasks.loaders[0].batch_size, "seq_len": max(stage.widest, 8)}
-        loop = self.loop_settings(tasks.steps_per_epoch, **sizes)
+        mix = self.mix
+        stage = Multitask(self.first_model(), mix, self.settings)
+        sizes = {"batch_size": mix.loaders[0].batch_size, "seq_len": max(stage.widest, 8)}
+        loop = self.loop_settings(mix.steps_per_epoch, **sizes)
         shares = (f"{name} {share:.1%}" for name, share in zip(self.tasks, stage.order.shares, strict=True))
-        say(f"An epoch is {counted(tasks.steps_per_epoch, 'step')}: {', '.join(shares)}.")
-        return self.announced(stage, loop, Layout.plan(loop, MICRO_BATCH_SCALE), {"tasks": tasks.facts()})
-
-    def conclude(self, trained: Trained) -> Summary:
-        self.task_set.tune_thresholds(trained.evaluation)
-        return {}
-
-    def trained_on(self) -> TrainedOn:
-        return self.task_set.trained_on()
-
-    def saved_heads(self, model: SharedEncoder) -> tuple[SavedHeads, str]:
-        return self.task_set.saved_heads(model)
+        say(f"An epoch is {counted(mix.steps_per_epoch, 'step')}: {', '.join(shares)}.")
+        return self.announced(stage, loop, Layout.plan(loop, MICRO_BATCH_SCALE), {"tasks": self.task_facts()})
 
     def score(self, run: Run, trained: Trained) -> Summary:
         """The scores that are reported are those of the files, as `evaluate` would find them."""
-        tasks, precision = self.task_set.facts(), trained.summary["precision"]
-        for loader, (name, data) in zip(self.task_set.loaders, self.tasks.items(), strict=True):
-            saved, findings = (
-                SavedModel.open(str(run.folder.path / TASK_MODEL), head=name),
-                self.task_set.findings[name],
-            )
+        tasks, precision = self.task_facts(), trained.summary["precision"]
+        for loader, (name, data) in zip(self.mix.loaders, self.tasks.items(), strict=True):
+            saved = SavedModel.open(str(run.folder.path / TASK_MODEL), head=name)
             model = saved.load(loader.kind.usage, data.task.labels, precision, run.cluster)
             sets = {
-                split: result(data.task, examples, predictions_of(model, examples, findings))
+                split: result(data.task, examples, predictions_of(model, examples, self.findings[name]))
                 for split, examples in data.dev.items()
             }
             tasks[name] |= sets["dev"] | {"sets": sets} | loader.kind.threshold_facts()
         return of_suite(tasks)
-
-    def _form_of_new_head(self, data: TrainingData) -> Form:
-        is_pair = data.task.spec.has_classes and len(data.train[0].texts) == 2
-        return "san" if is_pair and self.settings.pair_head == "san" else "stock"

@@ -20,8 +20,6 @@ from multicourse.train.optimizer import LrPolicy
 from multicourse.train.stage import Metrics, Stage, StageBatch, StepOutput
 
 USUAL_TEMPERATURE = 2
-
-
 FEWEST_IN_A_ROUND = 1000  # so that small sets still get their shares to 0.1%
 
 
@@ -44,10 +42,8 @@ class TaskOrder:
         number, place = divmod(draw, int(self._quotas.sum()))
         if number != self._round:
             tasks = np.repeat(np.arange(len(self._quotas)), self._quotas)
-            self._round, self._tasks = (
-                number,
-                tasks[np.argsort(hashed(self._seed, "tasks", number, np.arange(len(tasks))))],
-            )
+            shuffle = np.argsort(hashed(self._seed, "tasks", number, np.arange(len(tasks))))
+            self._round, self._tasks = number, tasks[shuffle]
             self._earlier = np.empty_like(tasks)
             self._earlier[np.argsort(self._tasks, kind="stable")] = np.concatenate(list(map(np.arange, self._quotas)))
         task = int(self._tasks[place])
@@ -60,6 +56,10 @@ class Mix(NamedTuple):
     loaders: Sequence[TaskLoader]
     heads: Sequence[int]
     weights: Sequence[float]
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return sum(loader.epochs.steps for loader in self.loaders)
 
     def order(self, power: float, seed: int) -> TaskOrder:
         return TaskOrder([loader.epochs.steps for loader in self.loaders], power, seed, self.weights)

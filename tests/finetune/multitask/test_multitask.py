@@ -102,7 +102,9 @@ def test_a_stopped_run_resumes_exactly(encoder, tmp_path):
     assert {sum(key.startswith("loss/") for key in line) for line in logged(tmp_path / "whole")} == {2}  # all, and one
 
 
-@pytest.mark.parametrize(("command", "kind"), [("multitask", "regression"), ("meta", "regression"), ("multitask", "qa")])
+@pytest.mark.parametrize(
+    ("command", "kind"), [("multitask", "regression"), ("meta", "regression"), ("multitask", "qa")]
+)
 def test_a_run_from_before_there_were_windows_goes_on_cutting_long_texts(encoder, tmp_path, command, kind):
     (file,) = write_tasks(tmp_path, 20, **{kind: None})
     inner = ["--inner-steps", "1", "--tasks-per-step", "1"] if command == "meta" else []
