@@ -16,8 +16,7 @@ from multicourse.finetune.data.names import IDS, named
 from multicourse.finetune.data.squad import exactly_placed, write_squad
 from multicourse.finetune.task.examples import COPY_MARK, Example
 from multicourse.finetune.task.task import Task
-from multicourse.io.atomic import require_free
-from multicourse.io.writers import require_writable, table_writer
+from multicourse.io.writers import require_new_table, require_writable, table_writer
 from multicourse.randomness import hashed
 
 ROWS_AT_ONCE = 4096
@@ -26,23 +25,18 @@ ROWS_AT_ONCE = 4096
 def augment_file(settings: AugmentSettings) -> dict[str, Any]:
     """Write each labelled example, followed by its copies."""
     out = Path(settings.out).expanduser()
-    require_writable(out)
-    if out.resolve() == Path(settings.input).expanduser().resolve():
-        raise InputError(f"--out {out} is also the input. Choose another file.")
-    require_free(out, settings.overwrite)
+    require_new_table(out, settings.overwrite, [settings.input])
     reader = LabelledReader(settings, given_task(settings.task))
-    examples = _with_ids(
-        [example for example in reader.read(reader.open([settings.input])) if example.target is not None]
-    )
+    rows = reader.read(reader.open([settings.input]))
+    examples = _with_ids([example for example in rows if example.target is not None])
     task = reader.task
     require_editable(task.kind)
     if task.spec.has_answers:
         if out.suffix.lower() != ".json":
             raise InputError(f"Questions are written as SQuAD JSON, so --out {out} should end in .json.")
         examples = list(map(exactly_placed, examples))
-    require_writable(
-        out, len(examples) * (1 + settings.copies), max(len(text) for row in examples for text in row.texts)
-    )
+    copies = len(examples) * settings.copies
+    require_writable(out, len(examples) + copies, max(len(text) for row in examples for text in row.texts))
 
     augmenter, counts = Augmenter.load(settings), Counter[str | None]()
     every = _with_copies(examples, task.kind, augmenter, settings, counts)
@@ -50,11 +44,8 @@ def augment_file(settings: AugmentSettings) -> dict[str, Any]:
         write_squad(out, every)
     else:
         _write_table(out, task, every)
-    unchanged = counts.pop(None, 0)
-    reader.findings.add(
-        "unchanged", unchanged, f"{unchanged:,} copies equal their original, which has no word to edit."
-    )
-    copies = len(examples) * settings.copies
+    same = counts.pop(None, 0)
+    reader.findings.add("unchanged", same, f"{same:,} copies equal their original, which has no word to edit.")
     say(f"Wrote {len(examples):,} examples and {copies:,} copies to {out}")
     facts = {"examples": len(examples), "copies": copies, "kind": task.kind, "synonyms": augmenter.source}
     return facts | {"operations": dict(counts), "out": str(out), "data": reader.findings}
@@ -89,19 +80,11 @@ def _write_table(out: Path, task: Task, examples: Iterable[Example]) -> None:
     label = _name(task.label, "label")
     identity = next(name for name in IDS if not named([*texts, label], name))
     columns: dict[str, set[type]] = {name: {str} for name in (identity, *texts)}
-    with table_writer(out, columns | {label: {task.spec.output_columns(task.labels)["prediction"]}}) as write:
-        remaining = iter(examples)
-        while chunk := list(islice(remaining, ROWS_AT_ONCE)):
-            write(
-                [
-                    {
-                        identity: row.id,
-                        **dict(zip(texts, row.texts, strict=True)),
-                        label: task.spec.target_columns(row.target)["label"],
-                    }
-                    for row in chunk
-                ]
-            )
+    columns[label] = {task.spec.output_columns(task.labels)["prediction"]}
+    cells = ([row.id, *row.texts, task.spec.target_columns(row.target)["label"]] for row in examples)
+    with table_writer(out, columns) as write:
+        while chunk := list(islice(cells, ROWS_AT_ONCE)):
+            write([dict(zip((identity, *texts, label), row, strict=True)) for row in chunk])
 
 
 def _name(choices: Sequence[str], usual: str) -> str:

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from multicourse.errors import InputError, did_you_mean
+from multicourse.errors import InputError
 from multicourse.finetune.data.layouts import class_folders
 from multicourse.finetune.data.settings import ReadingSettings
 from multicourse.finetune.data.table import Table, open_file
 from multicourse.finetune.task.task import Task, is_built_in, load_task
 from multicourse.io.hub import HubDataSet, could_be_on_hub, data_set_records, has_hub_layout
+from multicourse.io.text import no_such_path
 
 USUAL_FILES = {
     "train": ["train.*", "training.*", "train/", "training/"],
@@ -61,8 +62,7 @@ def find_splits(task: Task | None, data: str | None, options: ReadingSettings, h
         return _hub_splits(task, name, config)
     if path.is_file():
         raise InputError(f"--data {data} is a file, where a folder is wanted. To train on a file, pass --train.")
-    neighbours = map(str, path.parent.iterdir()) if path.parent.is_dir() else ()
-    raise InputError(f"--data {data}: no such file or folder.{did_you_mean(str(path), neighbours)}")
+    raise no_such_path(data, "--data")
 
 
 def _folder_splits(task: Task | None, root: Path, options: ReadingSettings) -> Splits:
@@ -71,9 +71,7 @@ def _folder_splits(task: Task | None, root: Path, options: ReadingSettings) -> S
     expected = task.files if task and task.files else USUAL_FILES
     openers: dict[str, Opener] = {}
     for layout in (expected, USUAL_FILES):
-        found = {
-            split: next(filter(None, (_matching(folder, pattern) for pattern in layout[split])), []) for split in layout
-        }
+        found = {split: _first_match(folder, patterns) for split, patterns in layout.items()}
         for paths in found.values():
             if layout is USUAL_FILES and len(paths) > 1:
                 raise InputError(f"{folder} has both {paths[0].name} and {paths[1].name}. Name the file to use.")
@@ -102,6 +100,10 @@ def _bare(name: str) -> str:
     return re.sub(r"[\W_]", "", name.casefold())
 
 
+def _first_match(folder: Path, patterns: list[str]) -> list[Path]:
+    return next(filter(None, (_matching(folder, pattern) for pattern in patterns)), [])
+
+
 def _matching(folder: Path, pattern: str) -> list[Path]:
     path = folder / Path(pattern).expanduser()
     if pattern.endswith("/"):
@@ -118,9 +120,8 @@ def _hub_splits(task: Task | None, name: str, config: str) -> Splits:
         if data_set.is_local:
             raise
         raise InputError(f"{error} If you have its files, name their folder with --data.") from error
-    ours = dict.fromkeys(HUB_DEV, "dev") | {
-        theirs: split for split, theirs in (task.hub_splits if task else {}).items()
-    }
+    ours = dict.fromkeys(HUB_DEV, "dev")
+    ours |= {theirs: split for split, theirs in task.hub_splits.items()} if task else {}
     openers: dict[str, Opener] = {ours.get(split, split): partial(_open_split, data_set, split) for split in splits}
     return Splits(name, openers, {}, _is_built_in(task) or not data_set.is_local)
 

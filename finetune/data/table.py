@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from multicourse.console import say, warn
-from multicourse.errors import InputError, did_you_mean
+from multicourse.errors import InputError
 from multicourse.finetune.data import layouts
 from multicourse.finetune.data.conll import WordRows, conll_records, looks_like_conll
 from multicourse.finetune.data.names import USUAL
@@ -21,7 +21,7 @@ from multicourse.finetune.task.task import Task
 from multicourse.io.cells import is_blank
 from multicourse.io.records import Hints, Record, folded, numbered
 from multicourse.io.tables import read_table, table_kind
-from multicourse.io.text import BadLineError, BadLineHandler, InputFile, is_unicode, open_input
+from multicourse.io.text import BadLineError, BadLineHandler, InputFile, is_unicode, open_input, similar_path
 
 SAMPLE_ROWS = 500
 SEPARATOR = re.compile(r'[\t,;|"]')
@@ -85,8 +85,7 @@ def open_file(
     if path.is_dir():
         raise InputError(f"{location} is a folder, and does not hold a folder of text files for each class.")
     if not path.is_file():
-        neighbours = map(str, path.parent.iterdir()) if path.parent.is_dir() else ()
-        fault = "not a plain file." if path.exists() else f"no such file.{did_you_mean(str(path), neighbours)}"
+        fault = "not a plain file." if path.exists() else f"no such file.{similar_path(path)}"
         raise InputError(f"{location}: {fault}")
 
     hints = replace(_hints(options, task), has_header=has_header)

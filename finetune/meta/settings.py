@@ -5,7 +5,7 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from multicourse.config.settings import CommaList, Location, Settings, Several, flag
+from multicourse.config.settings import CommaList, Location, Settings, Several
 from multicourse.config.training import Length, Precision, Seed
 from multicourse.finetune.data.settings import ReadingSettings
 from multicourse.finetune.multitask.settings import MixSettings
@@ -32,10 +32,6 @@ class EpisodeSettings(Settings):
     """Examples of each class to adapt on."""
     queries: Annotated[int, Field(ge=1, le=1000)] = 15
     """Other examples of each class to be tested on, or as many as it has left."""
-
-    def _changed(self, *names: str) -> str | None:
-        fields = type(self).model_fields
-        return next((flag(name) for name in names if getattr(self, name) != fields[name].default), None)
 
 
 class InnerSettings(Settings):
@@ -87,9 +83,9 @@ class MetaSettings(InnerSettings, EpisodeSettings, MixSettings):
             raise ValueError("Give --tasks, or with --data a labelled file to draw episodes from.")
         if self.tasks and self.algorithm in BASELINES:
             raise ValueError(f"--algorithm {self.algorithm} is a baseline for episodes. For --tasks, see `multitask`.")
-        if self.tasks and (option := self._changed(*EPISODE_OPTIONS)):
+        if self.tasks and (option := self.first_changed(*EPISODE_OPTIONS)):
             raise ValueError(f"{option} is for episodes, which are drawn from --data FILE when there are no --tasks.")
-        if not self.tasks and (option := self._changed(*TASK_OPTIONS)):
+        if not self.tasks and (option := self.first_changed(*TASK_OPTIONS)):
             raise ValueError(f"{option} is for --tasks. Episodes are drawn evenly, and sized by --ways and --shots.")
         if (self.sampling == "mixed") != bool(self.target):
             raise ValueError("--sampling mixed ends on one task, which --target names. Give both or neither.")
@@ -98,9 +94,9 @@ class MetaSettings(InnerSettings, EpisodeSettings, MixSettings):
     @model_validator(mode="after")
     def _check_combination(self) -> Self:
         name = self.algorithm
-        if name in BASELINES and (option := self._changed(*STABILISERS, *InnerSettings.model_fields)):
+        if name in BASELINES and (option := self.first_changed(*STABILISERS, *InnerSettings.model_fields)):
             raise ValueError(f"{option} needs an inner loop, and --algorithm {name} has none.")
-        if name == "reptile" and (option := self._changed("multi_step_loss", "learned_rates")):
+        if name == "reptile" and (option := self.first_changed("multi_step_loss", "learned_rates")):
             raise ValueError(f"{option} needs a query loss, and Reptile has none.")
         if name not in SECOND_ORDER and self.first_order_share:
             raise ValueError(f"--first-order-share delays the second order, and {name} is first order throughout.")
@@ -148,7 +144,7 @@ class FewshotSettings(InnerSettings, EpisodeSettings, ReadingSettings):
             raise ValueError("Give either --data, to score the encoder on episodes, or --train, to make a classifier.")
         if self.data and self.out:
             raise ValueError("--out is for a classifier. To make one from this file, give it as --train.")
-        if self.train and (option := self._changed(*EpisodeSettings.model_fields, "episodes", "unseen_by")):
+        if self.train and (option := self.first_changed(*EpisodeSettings.model_fields, "episodes", "unseen_by")):
             raise ValueError(f"{option} is for episodes of --data. A classifier learns from every row of --train.")
         if self.method == "nil" and (self.inner_steps or self.inner_lr or self.freeze):
             raise ValueError("--method nil has no inner loop. Choose anil or maml.")

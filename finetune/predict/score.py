@@ -76,16 +76,11 @@ def _guesses(table: Table, task: Task, asked: str | None) -> list[Example]:
     others = [column for column in table.columns if column != identity]
     column = prediction_column(table, others, task.text, asked)
     text = named([name for name in others if name != column], *(task.text[0] if task.text else ()), "text")
-    return [
-        Example(
-            (str(cell(values, text)),) if text else (),
-            cell(values, column),
-            table.name,
-            line,
-            as_label(cell(values, identity)),
-        )
-        for line, values in with_lone_header(table, records)
-    ]
+    guesses = []
+    for line, values in with_lone_header(table, records):
+        texts = (str(cell(values, text)),) if text else ()
+        guesses.append(Example(texts, cell(values, column), table.name, line, as_label(cell(values, identity))))
+    return guesses
 
 
 def is_one_object(table: Table, records: Sequence[Record]) -> bool:

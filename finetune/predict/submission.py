@@ -120,10 +120,8 @@ def _predictions(entry: Entry, model: Any, examples: list[Example], settings: Su
         cells = [spelled[value] for value in values]
     else:
         cells = [f"{value:.3f}" for value in values]
-    rows = (
-        f"{example.id or position}\t{cell}"
-        for position, (example, cell) in enumerate(zip(examples, cells, strict=True))
-    )
+    ids = (example.id or position for position, example in enumerate(examples))
+    rows = (f"{index}\t{cell}" for index, cell in zip(ids, cells, strict=True))
     return "\n".join([HEADER, *rows]) + "\n"
 
 

@@ -19,18 +19,12 @@ from multicourse.finetune.data.names import cell
 from multicourse.finetune.data.settings import ReadingSettings
 from multicourse.finetune.data.table import Table
 from multicourse.finetune.kinds import classification, qa
-from multicourse.finetune.predict.score import (
-    is_one_object,
-    open_predictions,
-    prediction_column,
-    score_predictions,
-    with_lone_header,
-)
+from multicourse.finetune.predict import score
 from multicourse.finetune.predict.settings import ScoreSettings, VoteSettings
 from multicourse.finetune.task.kind import kind_spec
 from multicourse.finetune.task.labels import shown
 from multicourse.finetune.task.squad_scores import characters, is_unspaced, normalised
-from multicourse.io.atomic import require_free, write_json
+from multicourse.io.atomic import write_json
 from multicourse.io.cells import (
     CellError,
     are_quantities,
@@ -44,7 +38,7 @@ from multicourse.io.cells import (
 )
 from multicourse.io.records import folded
 from multicourse.io.text import refuse
-from multicourse.io.writers import require_writable, table_writer, unguarded
+from multicourse.io.writers import require_new_table, require_writable, table_writer, unguarded
 
 SUMMARY = "summary.json"  # of a run. `runs.folder` has this name too, but imports torch
 FEW_LABELS = 20
@@ -73,6 +67,10 @@ class Outcome(NamedTuple):
     agreeing_pairs: int
     was_tied: bool
 
+    @property
+    def share(self) -> float:
+        return self.votes / self.voters
+
 
 def decide(ballots: Sequence[Ballot], key: Callable[[str], str]) -> Outcome:
     """The most votes, then the highest sum of confidences, then the alphabet. The members' order has no say."""
@@ -98,11 +96,8 @@ def answer_key(answer: str) -> str:
 def vote_predictions(settings: VoteSettings) -> dict[str, Any]:
     """Write the majority's predictions. With labelled data, also score them beside each member's."""
     files, out = _member_files(settings.predictions), Path(settings.out).expanduser()
-    require_writable(out)
     scored = [*files, *(Path(path).expanduser() for path in settings.beside)]
-    if out.resolve() in {path.resolve() for path in (*scored, Path(settings.data or "").expanduser())}:
-        raise InputError(f"--out {out} is also an input. Choose another file.")
-    require_free(out, settings.overwrite)
+    require_new_table(out, settings.overwrite, [*scored, settings.data or ""])
     members = [_read_member(path, settings) for path in files]
     _require_matching(members)
     is_qa = _is_qa(settings, members)
@@ -124,19 +119,14 @@ def vote_predictions(settings: VoteSettings) -> dict[str, Any]:
     outcomes = {key: decide(cast[key], answer_key if is_qa else label_names.__getitem__) for key in ids}
     if is_qa and out.suffix.lower() == ".json":
         out.parent.mkdir(parents=True, exist_ok=True)
-        write_json(
-            out.with_suffix(".confidences.json"),
-            {key: outcome.votes / outcome.voters for key, outcome in outcomes.items()},
-        )
+        confidences = {key: outcome.share for key, outcome in outcomes.items()}
+        write_json(out.with_suffix(".confidences.json"), confidences)
         write_json(out, {key: outcome.value for key, outcome in outcomes.items()})
     else:
         _write_table(out, outcomes, cast, any(member.has_ids for member in members))
 
-    result = {
-        "examples": len(ids),
-        "members": list(map(str, files)),
-        "kind": (qa if is_qa else classification).SPEC.name,
-    }
+    kind = qa.SPEC if is_qa else classification.SPEC
+    result = {"examples": len(ids), "members": list(map(str, files)), "kind": kind.name}
     result |= {"agreement": _agreement(list(outcomes.values())), "missing": missing, "out": str(out)}
     return result | ({"metrics": _scored(out, settings, None), "others": scores} if is_scored else {})
 
@@ -222,10 +212,10 @@ def _missing(members: Sequence[Member], ids: Sequence[str], is_qa: bool) -> dict
 def _agreement(outcomes: Sequence[Outcome]) -> dict[str, float]:
     """Among the examples that had two or more votes."""
     contested = [outcome for outcome in outcomes if outcome.voters > 1]
+    pairs = sum(comb(outcome.voters, 2) for outcome in contested)
     return {
         "unanimous": fmean(outcome.votes == outcome.voters for outcome in contested) if contested else 0,
-        "pairwise": sum(outcome.agreeing_pairs for outcome in contested)
-        / max(sum(comb(outcome.voters, 2) for outcome in contested), 1),
+        "pairwise": sum(outcome.agreeing_pairs for outcome in contested) / max(pairs, 1),
         "ties": sum(outcome.was_tied for outcome in contested),
     }
 
@@ -236,9 +226,7 @@ def _write_table(out: Path, outcomes: dict[str, Outcome], cast: dict[str, list[B
         cells = cast[key][0].row
         row = {name: value for name, value in cells.items() if name not in OF_ONE_MEMBER and "probability_" not in name}
         row = ({"id": key} if has_ids and not names.named(list(row), *names.IDS) else {}) | row
-        rows.append(
-            row | {"prediction": outcome.value, "confidence": outcome.votes / outcome.voters, "votes": outcome.votes}
-        )
+        rows.append(row | {"prediction": outcome.value, "confidence": outcome.share, "votes": outcome.votes})
         for name, value in rows[-1].items():
             columns[name].update([] if value is None else [type(value)])
     require_writable(out, len(rows))
@@ -253,7 +241,7 @@ def _scoring(settings: VoteSettings) -> dict[str, Any]:
 def _scored(predictions: Path | str, settings: VoteSettings, column: str | None) -> dict[str, float]:
     scoring = ScoreSettings.load(**_scoring(settings), predictions=predictions, prediction_field=column)
     with hushed():
-        return score_predictions(scoring)["metrics"]
+        return score.score_predictions(scoring)["metrics"]
 
 
 def _member_files(locations: Sequence[str]) -> list[Path]:
@@ -278,19 +266,19 @@ def _member_files(locations: Sequence[str]) -> list[Path]:
 
 
 def _read_member(path: Path, settings: VoteSettings) -> Member:
-    table = open_predictions(path, settings.encoding, settings.prediction_field)
+    table = score.open_predictions(path, settings.encoding, settings.prediction_field)
     records = list(table.read(refuse))
     try:
-        if is_one_object(table, records):
+        if score.is_one_object(table, records):
             return _member_from_object(path, records[0].values)
-        return _member_from_table(str(path), table, with_lone_header(table, records), settings.prediction_field)
+        return _member_from_table(str(path), table, score.with_lone_header(table, records), settings.prediction_field)
     except CellError as error:
         raise InputError(f"{path}: a prediction or a confidence {error}.") from None
 
 
 def _member_from_object(path: Path, values: dict[str, Any]) -> Member:
     beside = path.with_suffix(".confidences.json")
-    confidences = open_predictions(beside, None, None).sample[0] if beside.is_file() else {}
+    confidences = score.open_predictions(beside, None, None).sample[0] if beside.is_file() else {}
     ballots = {key: Ballot(_value(value), as_number(confidences.get(key), "."), {}) for key, value in values.items()}
     has_texts = all(isinstance(value, str) for value in values.values())
     return Member(str(path), ballots, True, beside.is_file() or (has_texts and _are_answers(list(values.values()))))
@@ -306,17 +294,15 @@ def _are_answers(texts: Sequence[str]) -> bool:
 
 def _member_from_table(name: str, table: Table, records: Sequence[Any], asked: str | None) -> Member:
     identity, confidence = names.named(table.columns, *names.IDS), names.named(table.columns, "confidence")
-    column = prediction_column(
-        table, [title for title in table.columns if title not in (identity, confidence)], (), asked
-    )
+    others = [title for title in table.columns if title not in (identity, confidence)]
+    column = score.prediction_column(table, others, (), asked)
     mark = decimal_mark((cell(values, confidence) for _, values in records), "auto") or "."
     ballots: dict[str, Ballot] = {}
     for number, (line, values) in enumerate(records):
         key = as_label(cell(values, identity)) if identity else str(number)
         if key is None or key in ballots:
-            raise InputError(
-                f"{table.name}, line {line}: " + (f"the id {key} is there twice." if key else "has no id.")
-            )
+            fault = f"the id {key} is there twice" if key else "has no id"
+            raise InputError(f"{table.name}, line {line}: {fault}.")
         row = {title: value for title, value in values.items() if title not in (column, confidence)}
         ballots[key] = Ballot(_value(cell(values, column)), as_number(cell(values, confidence), mark), row)
     holds_answers = names.named(table.columns, "no_answer_score", "prediction_text", "answers") is not None

@@ -186,9 +186,9 @@ def kind_specs() -> list[KindSpec]:
 
 def require_applicable(settings: Settings, *specs: KindSpec) -> None:
     """Refuse an option that none of these kinds would act on."""
-    for name, option in type(settings).model_fields.items():
+    for name in type(settings).model_fields:
         users = [spec.name for spec in kind_specs() if name in spec.options]
-        if users and getattr(settings, name) != option.default and not any(name in spec.options for spec in specs):
+        if users and settings.first_changed(name) and not any(name in spec.options for spec in specs):
             listed = ", ".join([*users[:-2], " and ".join(users[-2:])])
             raise InputError(f"{flag(name)} is for {listed}, and this is {specs[0].name}. Leave it out.")
 

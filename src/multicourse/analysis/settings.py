@@ -4,7 +4,7 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
-from multicourse.config.settings import CommaList, Encoding, Location, Settings, Several, flag
+from multicourse.config.settings import CommaList, Encoding, Location, Settings, Several
 from multicourse.config.training import Length, Precision, Seed
 from multicourse.finetune.meta.settings import InnerSettings
 
@@ -58,8 +58,7 @@ class ProbeSettings(LayerSettings):
             raise ValueError("Give --data with SentEval's task files, or a --corpus to build tasks from.")
         if not (self.model or self.corpus):
             raise ValueError("--model is required.")
-        if len(set(self.model)) < len(self.model):
-            raise ValueError("--model has the same value twice.")
+        self.require_distinct("model")
         return self
 
 
@@ -93,7 +92,7 @@ class SimilaritySettings(InnerSettings, LayerSettings):
             raise ValueError("Give two models and --text, or one model and --data to adapt it on.")
         if not (self.text or self.data):
             raise ValueError("--text is required.")
-        for name in (*InnerSettings.model_fields, "label_field", "ways", "shots", "episodes", "unseen_by"):
-            if not self.data and getattr(self, name) != type(self).model_fields[name].default:
-                raise ValueError(f"{flag(name)} is for an inner loop, which takes one model and --data.")
+        for_inner_loop = (*InnerSettings.model_fields, "label_field", "ways", "shots", "episodes", "unseen_by")
+        if not self.data and (option := self.first_changed(*for_inner_loop)):
+            raise ValueError(f"{option} is for an inner loop, which takes one model and --data.")
         return self

@@ -4,7 +4,7 @@ import random
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -62,7 +62,7 @@ class ProbingTask:
 
 def task_files(locations: Sequence[str]) -> dict[str, Path]:
     files: dict[str, Path] = {}
-    for file in chain.from_iterable(map(files_in, locations)):
+    for file in (file for location in locations for file in files_in(location, "--data")):
         if (other := files.setdefault(name_of_file(file).lower(), file)) != file:
             raise InputError(f"{other} and {file} would be tasks of the same name. Rename one.")
     return files

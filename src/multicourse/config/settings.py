@@ -133,6 +133,24 @@ class Settings(BaseModel):
         """The fields that the user gave in a file, a flag or a keyword, and not those of a preset or a default."""
         return self._given.by_user
 
+    def first_changed(self, *names: str) -> str | None:
+        """The flag of the first of these fields that does not have its default."""
+        fields = type(self).model_fields
+        return next((flag(name) for name in names if getattr(self, name) != fields[name].default), None)
+
+    def require_distinct(self, *names: str) -> None:
+        """For a validator: none of these lists may repeat a value."""
+        for name in names:
+            if len(set(values := getattr(self, name))) < len(values):
+                raise ValueError(f"{flag(name)} has the same value twice.")
+
+    def further_options(self, name: str, fixed: set[str]) -> dict[str, Any]:
+        """A field that holds another command's options, of which the `fixed` ones are not the user's to set."""
+        options = {key.replace("-", "_"): value for key, value in getattr(self, name).items()}
+        if refused := options.keys() & fixed:
+            raise InputError(f"{flag(name)} cannot set {min(refused)}.")
+        return options
+
     @classmethod
     def defaults_for(cls, values: Mapping[str, Any], presets: Sequence[str]) -> dict[str, Any]:
         """Defaults that follow from the given values, which are still unchecked. A preset beats them."""

@@ -166,11 +166,11 @@ def open_input(path: Path, encoding: str | None = None) -> Iterator[InputFile]:
         raise InputError(f"Cannot read {path}: {reason}.") from error
 
 
-def files_in(location: str) -> list[Path]:
+def files_in(location: str, option: str = "") -> list[Path]:
     """The file at `location`, or those in that folder but for hidden ones, READMEs and licences."""
     path = Path(location).expanduser()
     if not path.exists():
-        raise no_such_path(location)
+        raise no_such_path(location, option)
     if not path.is_dir():
         return [path]
     files = [file for file in sorted(path.glob("[!.]*")) if file.is_file() and not ABOUT_THE_DATA.fullmatch(file.name)]
@@ -180,6 +180,10 @@ def files_in(location: str) -> list[Path]:
 
 
 def no_such_path(location: str, option: str = "") -> InputError:
+    return InputError(f"{option} {location}: no such file or folder.{similar_path(location)}".lstrip())
+
+
+def similar_path(location: str | Path) -> str:
+    """As `did_you_mean`, among the files beside it."""
     path = Path(location).expanduser()
-    neighbours = map(str, path.parent.iterdir()) if path.parent.is_dir() else ()
-    return InputError(f"{option} {location}: no such file or folder.{did_you_mean(str(path), neighbours)}".lstrip())
+    return did_you_mean(str(path), map(str, path.parent.iterdir()) if path.parent.is_dir() else ())

@@ -4,7 +4,7 @@ import csv
 import datetime
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from itertools import chain, repeat
@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from multicourse.errors import InputError, MulticourseError, first_line
-from multicourse.io.atomic import new_file
+from multicourse.io.atomic import new_file, require_free
 
 Rows = Sequence[Mapping[str, Any]]
 Write = Callable[[Rows], None]
@@ -48,6 +48,14 @@ def require_writable(path: Path, rows: int = 0, longest_cell: int = 0) -> None:
             f"A sheet holds {SHEET_ROWS:,} rows and {CELL_CHARACTERS:,} characters a cell, which is too little for "
             f"--out {path}. Choose .csv or .jsonl."
         )
+
+
+def require_new_table(path: Path, overwrite: bool, inputs: Iterable[str | Path]) -> None:
+    """Check an --out table before any long work."""
+    require_writable(path)
+    if path.resolve() in {Path(location).expanduser().resolve() for location in inputs}:
+        raise InputError(f"--out {path} is also the input. Choose another file.")
+    require_free(path, overwrite)
 
 
 @contextmanager

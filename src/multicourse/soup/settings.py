@@ -52,8 +52,7 @@ class MergeSettings(Settings):
         if self.weights and self.method != "weighted":
             raise ValueError(f"--method {self.method} sets its own weights. Leave out --weights, or the method.")
         for name, method in (("temperature", "weighted"), ("passes", "learned")):
-            is_given = getattr(self, name) != MergeSettings.model_fields[name].default
-            if is_given and not (self.method == method and self.chooses_by_score):
+            if self.first_changed(name) and not (self.method == method and self.chooses_by_score):
                 raise ValueError(f"--{name} is only for --method {method}, choosing by score.")
         if self.weights and not any(self.weights):
             raise ValueError("--weights are all 0.")

@@ -73,10 +73,7 @@ class RobustJob(Job[RobustSettings]):
     def plan(self, saved: RunFolder | None) -> Plan:
         settings, source = self.settings, SourceModel.load(self.settings.model)
         inference_config(settings, Task(name="qa", kind="qa"), None, source.config, source.tokenizer)
-        data = [
-            [source.checksum for source in self.sources],
-            {domain.name: domain.fingerprint for domain in self.domains},
-        ]
+        data = [[file.checksum for file in self.sources], {domain.name: domain.fingerprint for domain in self.domains}]
         return Plan({MODEL: source.fingerprint, DATA: data}, parts=PARTS)
 
     def prepare(self, run: Run) -> None:
@@ -127,22 +124,19 @@ class Adaptation:
     def first_stage_job(self, stage: str, model: str | Path) -> EncoderJob[Any]:
         settings = self.settings
         fitting = [self._questions(domain, "fitting") for domain in self.domains]
-        options = {name.replace("-", "_"): value for name, value in getattr(settings, f"{stage}_options").items()}
-        if fixed := sorted(options.keys() & SET_BY_THE_RECIPE):
-            raise InputError(f"--{stage}-options cannot set {fixed[0]}.")
-        shared = self._shared() | {
+        options = settings.further_options(f"{stage}_options", SET_BY_THE_RECIPE)
+        reading = set(ReadingSettings.model_fields) - {"text_field", "label_field", "encoding"}
+        shared = self._shared() | settings.model_dump(include={"batch_size", *reading})
+        shared |= {
             "model": model,
             "tasks": [*self.sources, *(fitting if settings.mix_in else [])],
-        }
-        shared |= {
+            "kind": "qa",
             "share_head": True,
             "resemble": fitting if settings.importance else [],
             "task_weights": settings.source_weights,
+            "dev_rows": 500,
+            "out": self.out / FIRST / stage,
         }
-        shared |= settings.model_dump(
-            include=set(ReadingSettings.model_fields) - {"text_field", "label_field", "encoding"}
-        )
-        shared |= {"kind": "qa", "dev_rows": 500, "batch_size": settings.batch_size, "out": self.out / FIRST / stage}
         if stage == "plain":
             return MultitaskJob(MultitaskSettings.load(**shared | options))
         return meta_job(MetaSettings.load(**shared | options, algorithm=stage))
@@ -166,10 +160,8 @@ class Adaptation:
         facts: Summary = {"lr": settings.lr[0], "shared_passages": domain.shared_passages, "left_out": domain.left_out}
         if len(settings.lr) > 1:
             say(f"\n{domain.name}: choosing the rate.")
-            trying = FinetuneSettings.load(
-                **shared, train=self._questions(domain, "fitting"), lr=settings.lr, out=folder / "rates"
-            )
-            grid = self._train(finetuning_job(trying))
+            trial = {"train": self._questions(domain, "fitting"), "lr": settings.lr, "out": folder / "rates"}
+            grid = self._train(finetuning_job(FinetuneSettings.load(**shared, **trial)))
             _remove_weights(folder / "rates")
             facts |= {"lr": grid["lr"], "rates": [[point["lr"], point["metrics"]["f1"]] for point in grid["grid"]]}
 
@@ -183,10 +175,8 @@ class Adaptation:
             with expecting("overlap"):  # dev is among these questions, and chooses nothing
                 runs = self._train(finetuning_job(FinetuneSettings.load(**shared, **options, out=folder / step)))
             members = [folder / step / name for name in runs.get("runs", [""])]
-            files = [
-                self._answer(domain, step, model, f"-{seed}")
-                for model, seed in zip(members, runs.get("seeds", [settings.seed]), strict=True)
-            ]
+            seeds = zip(members, runs.get("seeds", [settings.seed]), strict=True)
+            files = [self._answer(domain, step, model, f"-{seed}") for model, seed in seeds]
             if step != list(steps)[-1]:
                 _remove_weights(folder / step)
         if len(members) == 1:

@@ -83,9 +83,7 @@ class RobustSettings(FirstStageSettings, EditSettings, WindowSettings, ReadingSe
             raise ValueError("--sources, --mix-in and --source-weights need a --first-stage.")
         if self.importance and not self.sources:
             raise ValueError("--importance needs --sources to draw from.")
-        for name, values in (("first-stage", self.first_stage), ("lr", self.lr)):
-            if len(set(values)) < len(values):
-                raise ValueError(f"--{name} has the same value twice.")
+        self.require_distinct("first_stage", "lr")
         for stage in ("plain", "fomaml", "maml"):
             if getattr(self, f"{stage}_options") and stage not in self.first_stage:
                 raise ValueError(f"--{stage}-options needs {stage} in --first-stage.")

@@ -20,11 +20,7 @@ from multicourse.finetune.inputs import TaskInputs
 from multicourse.finetune.job import FinetuneJob
 from multicourse.finetune.model.heads import SavedHeads
 from multicourse.finetune.model.networks import head_parameters
-from multicourse.finetune.model.task_model import (
-    SavedModel,
-    TaskModel,
-    has_task_head,
-)
+from multicourse.finetune.model.task_model import SavedModel, TaskModel, has_task_head
 from multicourse.finetune.predict.evaluate import read_eval_set
 from multicourse.finetune.predict.inference import usage_for
 from multicourse.finetune.predict.settings import EvaluateSettings
@@ -164,9 +160,7 @@ def _evaluation_settings(settings: SoupSettings, model: str) -> EvaluateSettings
 
 def _finetuning_settings(settings: SoupSettings, model: str) -> FinetuneSettings:
     """How a member without a head is trained before it is scored."""
-    options = {name.replace("-", "_"): value for name, value in settings.finetune.items()}
-    if fixed := sorted(options.keys() & NOT_FOR_FINETUNE):
-        raise InputError(f"--finetune cannot set {fixed[0]}.")
+    options = settings.further_options("finetune", NOT_FOR_FINETUNE)
     shared = settings.model_dump(include=TASK_OPTIONS) | {"model": model}
     shared |= {"task": [settings.task] if settings.task else [], "train": settings.train, "metric": settings.metric}
     if settings.data and Path(settings.data).expanduser().is_file():
