@@ -90,9 +90,8 @@ class OnTheFlyAugmenter:
         copy, _ = self.augmenter.copy(self.examples[feature.example], self.task.kind, rng.getrandbits(64))
         inputs = self.kind.features([copy])
         if not self.task.spec.has_answers:
-            return replace(
-                inputs[min(feature.places or 0, len(inputs) - 1)], example=feature.example, places=feature.places
-            )
+            window = inputs[min(feature.places or 0, len(inputs) - 1)]
+            return replace(window, example=feature.example, places=feature.places)
         # The copy's windows are cut elsewhere. Take the nearest that, like this one, holds the answer or does not.
         alike = [window for window in inputs if bool(window.target[0]) == bool(feature.target[0])]
         return min(alike, key=lambda window: abs(_offset(window) - _offset(feature)), default=feature)

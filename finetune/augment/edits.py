@@ -38,9 +38,8 @@ def edited(
     elif operation == "delete":
         edits = _deletions(text, free[: min(count, len(words) - 1)], kept)
     elif operation == "replace":
-        edits = [
-            Edit(*word, _cased(new, text[slice(*word)])) for word, new in _chosen(text, free, count, synonyms, rng)
-        ]
+        chosen = _chosen(text, free, count, synonyms, rng)
+        edits = [Edit(*word, _cased(new, text[slice(*word)])) for word, new in chosen]
     else:
         places = rng.sample(free, len(free))
         pairs = zip(_chosen(text, free, count, synonyms, rng), places, strict=False)

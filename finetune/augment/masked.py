@@ -21,9 +21,8 @@ CHOICES, LOOKED_AT, WORDS_AT_ONCE = 5, 20, 32
 class MaskedModel:
     def __init__(self, location: str) -> None:
         """Of one of our pretraining runs, this takes the generator."""
-        folder = (
-            locate(location, "generator") if (Path(location).expanduser() / "generator").is_dir() else locate(location)
-        )
+        has_generator = (Path(location).expanduser() / "generator").is_dir()
+        folder = locate(location, "generator" if has_generator else "encoder")
         with torch.random.fork_rng([]):
             self._model, new = load_model(AutoModelForMaskedLM, folder)
         if any("pooler" not in name for name in new):

@@ -33,9 +33,8 @@ class ReadingSettings(Settings):
         """Whether --sheet came with this file, which is no workbook, and with no other that is one."""
         listed = (value if isinstance(value, list) else [value] for name, value in self if name != "out")
         named = [Path(item) for items in listed for item in items if isinstance(item, str)]
-        return (
-            bool(self.sheet) and Path(location) in named and not any(item.suffix.lower() == ".xlsx" for item in named)
-        )
+        has_workbook = any(item.suffix.lower() == ".xlsx" for item in named)
+        return bool(self.sheet) and Path(location) in named and not has_workbook
 
 
 class TrainingDataSettings(ReadingSettings):

@@ -60,9 +60,8 @@ def read_training_data(
         raise InputError("Give --dev or --dev-share, not both.")
     reader = LabelledReader(settings, given_task(task_name))
     splits = reader.splits(settings.data, task_name) if settings.data or not settings.train else None
-    train = _labelled(
-        reader.read(splits.open("train") if splits and not settings.train else reader.open(settings.train))
-    )
+    tables = splits.open("train") if splits and not settings.train else reader.open(settings.train)
+    train = _labelled(reader.read(tables))
     train, spec = _learnable(train, reader.task, reader.findings), reader.task.spec
     spec.require_signal(train)
 

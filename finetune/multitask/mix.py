@@ -20,6 +20,8 @@ from multicourse.finetune.task.subsets import sample
 from multicourse.finetune.task.task import is_built_in, load_task, task_file, task_names
 
 MOST_TASKS = 500
+MOST_WEIGHT = 10  # times the mean. Without a limit, a few examples would be all that is trained on
+MOST_FITTED = 20_000
 # These describe the user's plain files. A task knows its own columns.
 COLUMN_OPTIONS = {"text_field", "label_field", "kind"}
 
@@ -59,9 +61,8 @@ def _resembling(tasks: dict[str, TrainingData], settings: MixSettings) -> dict[s
     others = {name: data for name, data in tasks.items() if (data.train_as_read or data.train) not in targets}
     if not others or any(data.task.spec.has_candidates for data in others.values()):
         raise InputError("--resemble needs other tasks to draw from, and cannot draw a ranking's candidates apart.")
-    weights = importance_weights(
-        [example for data in others.values() for example in data.train], [row for data in wanted for row in data.train]
-    )
+    examples = [example for data in others.values() for example in data.train]
+    weights = importance_weights(examples, [row for data in wanted for row in data.train])
     say(f"Importance sampling: the weights leave an effective {1 / (weights**2).mean():.0%} of the examples.")
     counts = iter(resampled(weights, random.Random(settings.seed).random()))
     for name, data in others.items():
@@ -80,9 +81,8 @@ def _task_name(item: str) -> str | None:
 def _source(item: str, settings: MixSettings) -> TrainingDataSettings:
     options = {"dev_share", *ReadingSettings.model_fields}
     if _task_name(item):
-        return TrainingDataSettings(
-            **settings.model_dump(include=options - COLUMN_OPTIONS), data=_folder(item, settings)
-        )
+        shared = settings.model_dump(include=options - COLUMN_OPTIONS)
+        return TrainingDataSettings(**shared, data=_folder(item, settings))
     if not settings.has_idle_sheet(item) and Path(item).is_file() and Path(item).suffix.lower() != ".xlsx":
         options.remove("sheet")  # it is for another task's file
     where = {"data": item} if Path(item).expanduser().is_dir() else {"train": [item]}
@@ -97,10 +97,6 @@ def _folder(item: str, settings: MixSettings) -> str | None:
     # Any train.tsv would pass for the task's, so a folder with the task's name comes first.
     named = [place for place, splits in found.items() if splits.is_named_for(task)]
     return next(iter([*named, *found, *settings.data]), None)
-
-
-MOST_WEIGHT = 10  # times the mean. Without a limit, a few examples would be all that is trained on
-MOST_FITTED = 20_000
 
 
 def importance_weights(examples: Sequence[Example], targets: Sequence[Example]) -> np.ndarray:

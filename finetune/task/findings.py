@@ -49,11 +49,8 @@ class Findings(dict[str, int]):
             self.about("unseen_labels", rows, f"with a label that {lacking}, {fate}: {shown(sorted(unknown))}")
 
     def truncated(self, cut: int, total: int, rows: str, seq_len: int) -> None:
-        self.add(
-            "truncated",
-            cut,
-            f"{cut:,} of {total:,} {rows} ({cut / total:.1%}) were truncated to fit --seq-len {seq_len}.",
-        )
+        message = f"{cut:,} of {total:,} {rows} ({cut / total:.1%}) were truncated to fit --seq-len {seq_len}."
+        self.add("truncated", cut, message)
 
 
 def text_key(example: Example) -> int:

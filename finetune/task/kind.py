@@ -136,7 +136,6 @@ class KindSpec(ABC):
 
     def describe(self, task: Task, train: Sequence[Example], findings: Findings) -> None:
         """Tell the user what the training examples hold."""
-        return
 
     def output_names(self, labels: Sequence[str]) -> list[str]:
         return list(labels) if self.has_labels else ["score"]

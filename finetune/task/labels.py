@@ -66,9 +66,8 @@ def relabelled(examples: Iterable[Example], names: Mapping[str, str | None]) -> 
 
     def changed(example: Example) -> Example:
         labels = tuple(names.get(label, label) for label in labels_of([example]))
-        return replace(
-            example, target=None if None in labels else labels if isinstance(example.target, tuple) else labels[0]
-        )
+        target = labels if isinstance(example.target, tuple) else labels[0]
+        return replace(example, target=None if None in labels else target)
 
     return [example if names.keys().isdisjoint(labels_of([example])) else changed(example) for example in examples]
 
@@ -91,9 +90,8 @@ def respelled(
             numbers |= {str(position): label for position, label in enumerate(labels)}
         names = {name: numbers[label_key(name)] for name in others if label_key(name) in numbers} | names
         if unknown := set(others) - names.keys():
-            place, label = next(
-                (row.place, label) for row in examples for label in labels_of([row]) if label in unknown
-            )
+            uses = ((row.place, label) for row in examples for label in labels_of([row]))
+            place, label = next(use for use in uses if use[1] in unknown)
             raise InputError(f'{place}: the label "{label[:40]}" is not one of the task\'s: {shown(labels)}.')
     return relabelled(examples, names)
 

@@ -6,12 +6,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
-from multicourse.config.settings import (
-    Settings,
-    Several,
-    packaged_files,
-    read_mapping,
-)
+from multicourse.config.settings import Settings, Several, packaged_files, read_mapping
 from multicourse.config.training import BatchSize, Length
 from multicourse.errors import InputError, did_you_mean
 from multicourse.finetune.task.kind import KindName, KindSpec, LongTexts, kind_spec

@@ -3,7 +3,7 @@
 import random
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
@@ -15,6 +15,7 @@ from multicourse.console import warn
 from multicourse.errors import InputError
 from multicourse.finetune.augment.edits import WORD
 
+BUILT_TASKS = ("sentence_length", "word_content", "bigram_shift", "coordination_inversion")
 USUAL_ROWS, FEWEST_ROWS = 12_000, 120
 CYCLE = (*[TRAIN] * 10, VALIDATION, TEST)
 LENGTHS = (5, 9, 13, 17, 21, 26, 29)  # where each class starts, in words
@@ -34,9 +35,9 @@ def built_tasks(settings: ProbeSettings, names: Iterable[str]) -> list[ProbingTa
     budget = min(max(rows, USUAL_ROWS) * CHARACTERS_FOR_A_ROW, MOST_CHARACTERS)
     sentences = drawn_sentences(settings.corpus, settings, budget, _is_sentence)
     random.Random(settings.seed).shuffle(sentences)
-    tasks = []
+    builder, tasks = TaskBuilder(sentences, rows, settings.conjunctions, settings.seed), []
     for name in names:
-        task = _balanced(name, BUILDERS[name](TaskBuilder(sentences, rows, settings.conjunctions, settings.seed)), rows)
+        task = _balanced(name, getattr(builder, name)(), rows)
         if len(task.rows) >= FEWEST_ROWS:
             tasks.append(task)
             continue
@@ -50,7 +51,7 @@ def built_tasks(settings: ProbeSettings, names: Iterable[str]) -> list[ProbingTa
 
 @dataclass
 class TaskBuilder:
-    """A method for each task, which gives its sentences by label."""
+    """A method for each of `BUILT_TASKS`, which gives its sentences by label."""
 
     sentences: list[str]
     rows: int
@@ -69,9 +70,8 @@ class TaskBuilder:
         counts = Counter(word for sentence in self.sentences for word in set(WORD.findall(sentence.lower())))
         per_word = min(ROWS_OF_A_WORD, max(len(self.sentences) // 400, 2 * len(CYCLE)))
         usable = [word for word, count in counts.items() if count >= 2 * per_word and _is_content(word)]
-        targets = set(
-            sorted(usable, key=lambda word: (counts[word], word))[: min(max(self.rows // per_word, 2), MOST_WORDS)]
-        )
+        most = min(max(self.rows // per_word, 2), MOST_WORDS)
+        targets = set(sorted(usable, key=lambda word: (counts[word], word))[:most])
         classes = defaultdict(list)
         for sentence in self.sentences:
             if len(found := [word for word in WORD.findall(sentence.lower()) if word in targets]) == 1:
@@ -119,17 +119,6 @@ class TaskBuilder:
     @cached_property
     def _inner_words(self) -> Counter[str]:
         return Counter(word for sentence in self.sentences for word in WORD.findall(sentence)[1:])
-
-
-BUILDERS: dict[str, Callable[[TaskBuilder], Classes]] = {
-    build.__name__: build
-    for build in (
-        TaskBuilder.sentence_length,
-        TaskBuilder.word_content,
-        TaskBuilder.bigram_shift,
-        TaskBuilder.coordination_inversion,
-    )
-}
 
 
 def _is_sentence(text: str) -> bool:

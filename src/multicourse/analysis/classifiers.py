@@ -73,7 +73,6 @@ def _fit_by_adam(train: Any, validation: Any, hidden: tuple[int, ...], seed: int
 
 
 def _accuracy(model: Any, vectors: np.ndarray, labels: np.ndarray) -> float:
-    predictions = [
-        model.predict(vectors[start : start + ROWS_AT_ONCE]) for start in range(0, len(labels), ROWS_AT_ONCE)
-    ]
-    return float((np.concatenate(predictions) == labels).mean())
+    starts = range(0, len(labels), ROWS_AT_ONCE)
+    predictions = np.concatenate([model.predict(vectors[start : start + ROWS_AT_ONCE]) for start in starts])
+    return float((predictions == labels).mean())

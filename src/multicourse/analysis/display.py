@@ -55,11 +55,9 @@ def show_similarity(result: Result) -> None:
         [title, *("-" if line[key] is None else f"{line[key]:z.3f}" for key in SCORES)] for title, line in lines.items()
     ]
     print(table([["layer", "CCA", "CKA", "shuffled CCA", "shuffled CKA"], *rows]))
-    loops = (
-        f", before and after {result['inner_steps']} inner steps, as the mean of {result['episodes']} episodes"
-        if "head" in result
-        else ""
-    )
+    loops = ""
+    if "head" in result:
+        loops = f", before and after {result['inner_steps']} inner steps, as the mean of {result['episodes']} episodes"
     print(f"On {result['samples']:,} sentences{loops}. Layer 0 is the embeddings, and shuffled is what chance gives.")
 
 

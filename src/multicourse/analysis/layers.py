@@ -29,11 +29,34 @@ ROWS_AT_ONCE = 4096
 
 
 @dataclass(frozen=True)
+class Layers:
+    """Layer 0 is the embeddings."""
+
+    files: list[IO[bytes]]
+    order: np.ndarray  # the sentence that each stored row belongs to
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+    def read(self, layer: int) -> np.ndarray:
+        """[sentences, width]."""
+        file, rows = self.files[layer], len(self.order)
+        row_bytes = file.seek(0, 2) // rows
+        vectors = np.empty((rows, row_bytes // 4), np.float32)
+        file.seek(0)
+        for start in range(0, rows, ROWS_AT_ONCE):
+            places = self.order[start : start + ROWS_AT_ONCE]
+            vectors[places] = np.frombuffer(file.read(len(places) * row_bytes), np.float32).reshape(len(places), -1)
+        return vectors
+
+
+@dataclass(frozen=True)
 class Encoder:
     """A model that has been checked, but whose weights are not loaded yet."""
 
     source: SourceModel
     featurizer: Featurizer
+    settings: LayerSettings
 
     @staticmethod
     def open(location: str, settings: LayerSettings) -> "Encoder":
@@ -42,7 +65,7 @@ class Encoder:
             raise InputError(f"{location} is a {source.config.model_type} model, and not an encoder.")
         asked, task = WindowSettings(seq_len=settings.seq_len), Task(name="layers", kind="classification")
         length = inference_config(asked, task, None, source.config, source.tokenizer).seq_len
-        return Encoder(source, Featurizer.for_model(source.tokenizer, source.config, length))
+        return Encoder(source, Featurizer.for_model(source.tokenizer, source.config, length), settings)
 
     @property
     def width(self) -> int:
@@ -65,53 +88,28 @@ class Encoder:
         if needed > shutil.disk_usage(folder).free:
             raise InputError(f"The vectors of {rows:,} sentences need {needed / 1e9:.1f} GB of free space in {folder}.")
 
-
-@dataclass(frozen=True)
-class Layers:
-    """Layer 0 is the embeddings."""
-
-    files: list[IO[bytes]]
-    order: np.ndarray  # the sentence that each stored row belongs to
-
-    def __len__(self) -> int:
-        return len(self.files)
-
-    def read(self, layer: int) -> np.ndarray:
-        """[sentences, width]."""
-        file, rows = self.files[layer], len(self.order)
-        row_bytes = file.seek(0, 2) // rows
-        vectors = np.empty((rows, row_bytes // 4), np.float32)
-        file.seek(0)
-        for start in range(0, rows, ROWS_AT_ONCE):
-            places = self.order[start : start + ROWS_AT_ONCE]
-            vectors[places] = np.frombuffer(file.read(len(places) * row_bytes), np.float32).reshape(len(places), -1)
-        return vectors
-
-
-@contextmanager
-def encoded_layers(
-    body: Any, featurizer: Featurizer, features: Sequence[Feature], settings: LayerSettings, folder: Path
-) -> Iterator[Layers]:
-    """The files have no names, so a killed job leaves none in `folder`."""
-    device = local_device()
-    precision = choose_precision(settings.precision, device)
-    batches = list(by_length([len(feature.ids) for feature in features], None, BATCH_TOKENS[device.type]))
-    body.to(device).eval()
-    with ExitStack() as stack:
-        files: list[IO[bytes]] = []
-        with torch.no_grad(), progress_bar("encoding") as show:
-            for done, batch in enumerate(batches):
-                inputs = moved(featurizer.padded([features[at] for at in batch]), device)
-                with autocast(precision, device), emulated_matmul(precision, device):
-                    states = body(**inputs, output_hidden_states=True).hidden_states
-                files = files or [stack.enter_context(TemporaryFile(dir=folder)) for _ in states]
-                for file, state in zip(files, states, strict=True):
-                    vectors = _pooled(state.float(), inputs["attention_mask"], settings.pooling)
-                    if not vectors.isfinite().all():
-                        raise MulticourseError(f"The states are not finite in {precision}. Try --precision fp32.")
-                    file.write(vectors.cpu().numpy().tobytes())
-                show(done / len(batches), f"{len(features):,} sentences")
-        yield Layers(files, np.concatenate(batches))
+    @contextmanager
+    def layers(self, body: Any, features: Sequence[Feature], folder: Path | None = None) -> Iterator[Layers]:
+        """The files have no names, so a killed job leaves none in `folder`, or without it in the temporary one."""
+        device = local_device()
+        precision = choose_precision(self.settings.precision, device)
+        batches = list(by_length([len(feature.ids) for feature in features], None, BATCH_TOKENS[device.type]))
+        body.to(device).eval()
+        with ExitStack() as stack:
+            files: list[IO[bytes]] = []
+            with torch.no_grad(), progress_bar("encoding") as show:
+                for done, batch in enumerate(batches):
+                    inputs = moved(self.featurizer.padded([features[at] for at in batch]), device)
+                    with autocast(precision, device), emulated_matmul(precision, device):
+                        states = body(**inputs, output_hidden_states=True).hidden_states
+                    files = files or [stack.enter_context(TemporaryFile(dir=folder)) for _ in states]
+                    for file, state in zip(files, states, strict=True):
+                        vectors = _pooled(state.float(), inputs["attention_mask"], self.settings.pooling)
+                        if not vectors.isfinite().all():
+                            raise MulticourseError(f"The states are not finite in {precision}. Try --precision fp32.")
+                        file.write(vectors.cpu().numpy().tobytes())
+                    show(done / len(batches), f"{len(features):,} sentences")
+            yield Layers(files, np.concatenate(batches))
 
 
 def _pooled(states: torch.Tensor, mask: torch.Tensor, pooling: str) -> torch.Tensor:

@@ -8,10 +8,10 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 import xxhash
 
-from multicourse.analysis.building import BUILDERS, built_tasks
+from multicourse.analysis.building import BUILT_TASKS, built_tasks
 from multicourse.analysis.classifiers import fit_probe, majority_accuracy
 from multicourse.analysis.display import HEAT_MAP, draw_heat_map
-from multicourse.analysis.layers import Encoder, encoded_layers
+from multicourse.analysis.layers import Encoder
 from multicourse.analysis.settings import ProbeSettings
 from multicourse.analysis.tasks import TEST, TRAIN, ProbingTask, read_task, task_files
 from multicourse.console import progress_bar, say
@@ -80,7 +80,7 @@ class ProbeJob(Job[ProbeSettings]):
 def _chosen_tasks(settings: ProbeSettings) -> tuple[dict[str, Path], list[str]]:
     """Those to read, and those to build. A file takes the place of the built task of its name."""
     files, asked = task_files(settings.data), [name.lower().replace("-", "_") for name in settings.tasks]
-    known = list(dict.fromkeys([*files, *(BUILDERS if settings.corpus else ())]))
+    known = list(dict.fromkeys([*files, *(BUILT_TASKS if settings.corpus else ())]))
     for name in asked:
         if name not in known:
             raise InputError(f"--tasks {name}: the tasks are {', '.join(known)}.{did_you_mean(name, known)}")
@@ -97,9 +97,8 @@ def _probed_models(encoders: Sequence[Encoder], with_random: bool) -> dict[str, 
         shape = [getattr(encoder.source.config, key, None) for key in DESIGN]
         designs.setdefault((*shape, tokenizer_fingerprint(encoder.source.tokenizer)), (name, encoder))
     for name, encoder in designs.values() if with_random else ():
-        probed[f"random weights of {name}" if len(designs) > 1 else "random weights"] = ProbedModel(
-            encoder, is_random=True
-        )
+        title = f"random weights of {name}" if len(designs) > 1 else "random weights"
+        probed[title] = ProbedModel(encoder, is_random=True)
     return probed
 
 
@@ -133,11 +132,10 @@ def _by_layer(task: ProbingTask, model: ProbedModel, settings: ProbeSettings, ou
     features = encoder.features([row.sentence for row in task.rows])
     labels = np.unique([row.label for row in task.rows], return_inverse=True)[1]
     body, scores = encoder.load_body(random_seed=settings.seed if model.is_random else None), []
-    with encoded_layers(body, encoder.featurizer, features, settings, out) as layers, progress_bar("probing") as show:
+    with encoder.layers(body, features, out) as layers, progress_bar("probing") as show:
         del body, features
         for layer in range(len(layers)):
             show(layer / len(layers), f"layer {layer}")
-            scores.append(
-                {"layer": layer} | fit_probe(layers.read(layer), labels, sizes, settings.classifier, settings.seed)
-            )
+            probe = fit_probe(layers.read(layer), labels, sizes, settings.classifier, settings.seed)
+            scores.append({"layer": layer} | probe)
     return scores

@@ -3,7 +3,6 @@
 import copy
 import random
 from collections.abc import Sequence
-from contextlib import ExitStack
 from pathlib import Path
 from statistics import fmean
 from tempfile import gettempdir
@@ -12,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from multicourse.analysis.layers import Encoder, Layers, encoded_layers
+from multicourse.analysis.layers import Encoder, Layers
 from multicourse.analysis.measures import SCORES, Activations, similarities
 from multicourse.analysis.sentences import drawn_sentences
 from multicourse.analysis.settings import SimilaritySettings
@@ -45,13 +44,11 @@ def compare_layers(settings: SimilaritySettings) -> dict[str, Any]:
 
 def _between(encoders: Sequence[Encoder], settings: SimilaritySettings) -> dict[str, Any]:
     texts = _sentences(encoders, settings)
-    with ExitStack() as stack:
-        first, second = (
-            stack.enter_context(
-                encoded_layers(encoder.load_body(), encoder.featurizer, encoder.features(texts), settings, _scratch())
-            )
-            for encoder in encoders
-        )
+    one, other = encoders
+    with (
+        one.layers(one.load_body(), one.features(texts)) as first,
+        other.layers(other.load_body(), other.features(texts)) as second,
+    ):
         return {"samples": len(texts), "layers": _compare_layers(first, second, settings.seed)}
 
 
@@ -68,18 +65,17 @@ def _across_inner_loops(encoder: Encoder, settings: SimilaritySettings) -> dict[
 
     @torch.no_grad()
     def logits(model: Any) -> Activations:
-        return Activations.from_vectors(
-            model.heads[0].classifier(episodic.embedded(model.base_model, kind.encoder, features)).cpu().numpy()
-        )
+        vectors = episodic.embedded(model.base_model, kind.encoder, features)
+        return Activations.from_vectors(model.heads[0].classifier(vectors).cpu().numpy())
 
     model, trials = copy.deepcopy(adapter.model), []
-    with encoded_layers(model.base_model, encoder.featurizer, features, settings, _scratch()) as before:
+    with encoder.layers(model.base_model, features) as before:
         first_logits = logits(model)
         for number in range(settings.episodes):
             with emulated_matmul(precision, device):
                 _, weights = adapter.fitted(episodes.units(episodes.at(number).support))
             model.load_state_dict({name: finite(weight) for name, weight in weights.items()}, strict=False)
-            with encoded_layers(model.base_model, encoder.featurizer, features, settings, _scratch()) as after:
+            with encoder.layers(model.base_model, features) as after:
                 lines = _compare_layers(before, after, settings.seed)
             trials.append([*lines, similarities(first_logits, logits(model), settings.seed)])
     *layers, head = (_mean(lines) for lines in zip(*trials, strict=True))
@@ -98,7 +94,7 @@ def _sentences(encoders: Sequence[Encoder], settings: SimilaritySettings, labell
             f"{'Raise --sample to' if len(texts) == most else 'Give a --text of'} {fewest:,} or more."
         )
     for encoder in encoders:
-        encoder.require_disk_space(2 * len(texts), _scratch())
+        encoder.require_disk_space(2 * len(texts), Path(gettempdir()))
     return texts
 
 
@@ -116,7 +112,3 @@ def _compare_layers(first: Layers, second: Layers, seed: int) -> list[Line]:
 def _mean(lines: Sequence[Line]) -> Line:
     known = {name: [line[name] for line in lines if line[name] is not None] for name in SCORES}
     return lines[0] | {name: fmean(scores) if scores else None for name, scores in known.items()}
-
-
-def _scratch() -> Path:
-    return Path(gettempdir())

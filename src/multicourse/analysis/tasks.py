@@ -62,7 +62,7 @@ class ProbingTask:
 
 def task_files(locations: Sequence[str]) -> dict[str, Path]:
     files: dict[str, Path] = {}
-    for file in (file for location in locations for file in files_in(location, "--data")):
+    for file in files_in(locations, "--data"):
         if (other := files.setdefault(name_of_file(file).lower(), file)) != file:
             raise InputError(f"{other} and {file} would be tasks of the same name. Rename one.")
     return files

@@ -62,9 +62,8 @@ def recording(root: Path) -> Iterator[Ledger]:
 
 def ledger_for(path: Path) -> Ledger | None:
     """The innermost ledger that is recording above `path`."""
-    return next(
-        (ledger for ledger in reversed(_recording.get()) if ledger.root.absolute() in path.absolute().parents), None
-    )
+    above = [ledger for ledger in _recording.get() if ledger.root.absolute() in path.absolute().parents]
+    return above[-1] if above else None
 
 
 def record(*paths: Path) -> None:
@@ -76,10 +75,9 @@ def record(*paths: Path) -> None:
 def belongs_to(folder: Path, path: Path) -> bool:
     """A folder may have come from anyone, so no link leads out of it, except to checkpoints on another disk."""
     parent, elsewhere = path.parent.resolve(), (folder / "checkpoints").resolve()
-    is_checkpoint = (parent.parent == elsewhere and "step-" in parent.name) or (
-        parent == elsewhere and is_scratch(path)
-    )
-    return is_checkpoint or parent.is_relative_to(folder.resolve())
+    if (parent.parent == elsewhere and "step-" in parent.name) or (parent == elsewhere and is_scratch(path)):
+        return True
+    return parent.is_relative_to(folder.resolve())
 
 
 def is_scratch(path: Path) -> bool:

@@ -3,7 +3,7 @@
 import io
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -166,16 +166,16 @@ def open_input(path: Path, encoding: str | None = None) -> Iterator[InputFile]:
         raise InputError(f"Cannot read {path}: {reason}.") from error
 
 
-def files_in(location: str, option: str = "") -> list[Path]:
-    """The file at `location`, or those in that folder but for hidden ones, READMEs and licences."""
-    path = Path(location).expanduser()
-    if not path.exists():
-        raise no_such_path(location, option)
-    if not path.is_dir():
-        return [path]
-    files = [file for file in sorted(path.glob("[!.]*")) if file.is_file() and not ABOUT_THE_DATA.fullmatch(file.name)]
-    if not files:
-        raise InputError(f"{path} holds no files of data.")
+def files_in(locations: Iterable[str], option: str = "") -> list[Path]:
+    """A folder means its files, but for hidden ones, READMEs and licences."""
+    files = []
+    for location in locations:
+        if not (path := Path(location).expanduser()).exists():
+            raise no_such_path(location, option)
+        inside = [file for file in path.glob("[!.]*") if file.is_file() and not ABOUT_THE_DATA.fullmatch(file.name)]
+        if path.is_dir() and not inside:
+            raise InputError(f"{path} holds no files of data.")
+        files += sorted(inside) or [path]
     return files
 
 

@@ -57,7 +57,6 @@ class Job(ABC, Generic[JobSettings]):
 
     def check(self) -> None:
         """Refuse bad options and data. The model to start from may not exist yet, so this does not read it."""
-        return
 
     def decisive_settings(self) -> dict[str, Any]:
         return self.settings.model_dump(exclude=self.free_to_change)
@@ -82,7 +81,6 @@ class Job(ABC, Generic[JobSettings]):
 
     def prepare(self, run: "Run") -> None:
         """Whatever else may fail before the work starts. Nothing has been removed yet."""
-        return
 
     def begin(self, folder: RunFolder) -> dict[str, Any]:
         """Write what a new run keeps from its start, on rank 0. Returns further keys for its record."""

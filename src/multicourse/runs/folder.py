@@ -149,9 +149,8 @@ def claim_run_folder(out: str | None, command: str, *, wait: bool = False) -> It
     """Lock `out`, or a new folder under runs/. If the run never starts, the folders made for it are removed."""
     path = Path(out).expanduser() if out else unused_run_path(command)
     is_free = (path / LEDGER).is_file() and not Ledger(path).entries()  # a run was removed, and other files stayed
-    if path.is_file() or (
-        any(path.glob("[!.]*")) and not (is_run(path) or is_free or unrecorded_command(path) == command)
-    ):
+    is_ours = is_run(path) or is_free or unrecorded_command(path) == command
+    if path.is_file() or (any(path.glob("[!.]*")) and not is_ours):
         raise InputError(f"--out {path} holds something other than a run. Choose a new or empty folder.")
     if (other := stage_of(path)) not in (None, command):
         raise InputError(f"--out {path} holds a run of `multicourse {other}`. Choose a new or empty folder.")

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
@@ -28,17 +28,6 @@ VOCABULARY = 101  # odd, so that whatever follows its bias in a flat buffer need
 LENGTH = 320  # two and a half of a fused kernel's tiles of 128 keys, which is where cuDNN has given NaN
 
 
-class Case(Protocol):
-    @property
-    def stage(self) -> Stage[Any]:
-        """As training would set it up."""
-
-    def batch(self, rows: range) -> Any: ...
-
-    def reference(self) -> tuple[nn.Module, Tensor]:
-        """A model with the same weights, and its loss on the whole batch: in fp32, on the CPU, with no engine."""
-
-
 class PretrainingCase:
     """All five courses. Every rank replays the reference's samples and predictions, which rounding could change."""
 
@@ -51,6 +40,7 @@ class PretrainingCase:
         return self._batch(self.stage, rows)
 
     def reference(self) -> tuple[nn.Module, Tensor]:
+        """A model with the same weights, and its loss on the whole batch: in fp32, on the CPU, with no engine."""
         stage = self._new_stage()
         batch = self._batch(stage, range(len(self._clean)))
         losses = stage.forward(batch, measure=False).losses
@@ -124,6 +114,9 @@ class FinetuningCase(Stage[TaggedRows]):
         config = blueprint_of(self._run, StartModels(), numbered_tokenizer(VOCABULARY)).encoder
         torch.manual_seed(0)
         return AutoModelForTokenClassification.from_config(config, **options)
+
+
+Case = PretrainingCase | FinetuningCase
 
 
 def _uneven_rows(rows: int) -> Sequences:

@@ -22,16 +22,8 @@ from multicourse.io.ledger import PARTIAL_SUFFIX, files_below, recording
 from multicourse.models.loading import load_any_config, load_model
 from multicourse.models.names import short_names
 from multicourse.runs.driver import Job, Plan, Run, execute
-from multicourse.runs.folder import RunFolder, Summary, is_run, stage_of
-from multicourse.soup.members import (
-    GENERATOR,
-    RECIPE,
-    RECIPE_FORMAT,
-    Member,
-    member_checksums,
-    member_locations,
-    open_member,
-)
+from multicourse.runs.folder import RunFolder, Summary, is_run
+from multicourse.soup.members import GENERATOR, RECIPE, RECIPE_FORMAT, member_checksums, member_locations, open_member
 from multicourse.soup.merger import ModelMerger
 from multicourse.soup.report import PLOT, model_card, plot_scores
 from multicourse.soup.scorers.base import Scorer
@@ -76,10 +68,8 @@ class SoupJob(Job[SoupSettings]):
         settings = self.settings
         self._locations = member_locations(settings.models)
         self._names = names = short_names(self._locations)
-        if settings.weights and len(settings.weights) != len(names):
-            raise InputError(
-                f"--weights has {len(settings.weights)} numbers for {len(names)} members: {', '.join(names)}."
-            )
+        if (count := len(settings.weights)) not in (0, len(names)):
+            raise InputError(f"--weights has {count} numbers for {len(names)} members: {', '.join(names)}.")
         data = [settings.corpus, settings.train, [settings.task or ""], [settings.data or ""]]
         inputs = {
             "set of members": list(map(member_checksums, self._locations)),
@@ -121,16 +111,20 @@ class SoupJob(Job[SoupSettings]):
 
     def run(self, run: Run) -> Summary:
         out, scratch, search = run.folder.path, run.folder.path / SCRATCH, None
+        soup = scratch / "soup"
         with recording(scratch):
             if self._scorer:
                 say(f"Scoring by {self._scorer.measure}.")
                 search = WeightSearch(self._merger, self._scorer, scratch / "trial", out / TRIALS)
                 if self.settings.chooses_by_score:
                     self._weights = search.weights(self.settings)
-                    self._write_model(scratch / "soup")
-            recipe = _recipe(self.settings, self._merger, self._weights, search, scratch / "soup")
-            _write_documents(scratch / "soup", recipe)
-        _move_files(scratch / "soup", out)
+                    self._write_model(soup)
+            recipe = _recipe(self.settings, self._merger, self._weights, search, soup)
+            if recipe["scores"]:
+                plot_scores(recipe, soup / PLOT)
+            write_text(soup / "README.md", model_card(recipe, load_any_config(str(soup))))
+            write_json(soup / RECIPE, {"format": RECIPE_FORMAT, **recipe})
+        _move_files(soup, out)
         (out / TRIALS).unlink(missing_ok=True)
         return {"finished": True, **recipe}
 
@@ -158,21 +152,11 @@ def _make_scorer(settings: SoupSettings, merger: ModelMerger, uniform: Path) -> 
             from multicourse.soup.scorers.task import task_scorer
 
             return task_scorer(settings, uniform)
-        return _corpus_scorer(settings, uniform, merger.members[0])
+        from multicourse.soup.scorers.corpus import corpus_scorer
+
+        return corpus_scorer(settings, uniform, merger.members[0].run)
     except InputError as error:  # the user has never heard of that folder
         raise InputError(str(error).replace(str(uniform), "Each member")) from error
-
-
-def _corpus_scorer(settings: SoupSettings, uniform: Path, first: Member) -> Scorer:
-    from multicourse.soup.scorers.corpus import corpus_scorer
-
-    run = first.run if first.run and stage_of(first.run.path) == "pretrain" else None
-    if not (run or settings.corpus):
-        or_weights = ", or else --weights" if settings.method == "weighted" else ""
-        raise InputError(
-            f"This soup needs scores. Give --data with a labelled file, a --task, or a --corpus{or_weights}."
-        )
-    return corpus_scorer(settings, uniform, run)
 
 
 def recipe_options(settings: SoupSettings) -> dict[str, Any]:
@@ -182,12 +166,10 @@ def recipe_options(settings: SoupSettings) -> dict[str, Any]:
 def _recipe(
     settings: SoupSettings, merger: ModelMerger, weights: Weights, search: WeightSearch | None, soup: Path
 ) -> dict[str, Any]:
-    members = [
-        {"name": member.name, "weight": weight, **member.lineage}
-        for member, weight in zip(merger.members, weights, strict=True)
-    ]
-    if search:
-        members = [member | {"scores": scores} for member, scores in zip(members, search.member_scores, strict=True)]
+    members: list[dict[str, Any]] = []
+    for number, (member, weight) in enumerate(zip(merger.members, weights, strict=True)):
+        scores = {"scores": search.member_scores[number]} if search else {}
+        members.append({"name": member.name, "weight": weight, **member.lineage, **scores})
     return {
         "method": settings.method,
         "options": recipe_options(settings),
@@ -197,13 +179,6 @@ def _recipe(
         "warnings": merger.warnings,
         "scores": search.comparison(soup) if search else None,
     }
-
-
-def _write_documents(soup: Path, recipe: dict[str, Any]) -> None:
-    if recipe["scores"]:
-        plot_scores(recipe, soup / PLOT)
-    write_text(soup / "README.md", model_card(recipe, load_any_config(str(soup))))
-    write_json(soup / RECIPE, {"format": RECIPE_FORMAT, **recipe})
 
 
 def _move_files(soup: Path, out: Path) -> None:

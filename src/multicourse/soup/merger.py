@@ -95,9 +95,8 @@ class ModelMerger:
     def weight_gradient(self, gradients: Gradients) -> np.ndarray:
         """From a loss's gradient by the soup's parameters, its gradient by the members' weights."""
         parts = {"model": self.model, "detection_heads": self.detection_heads, "task_heads": self.task_heads}
-        return np.sum(
-            [part.weight_gradient(gradients[name]) for name, part in parts.items() if part and name in gradients], 0
-        )
+        terms = [part.weight_gradient(gradients[name]) for name, part in parts.items() if part and name in gradients]
+        return np.sum(terms, 0)
 
     def _generator(self) -> TensorMerger | None:
         """The encoders make a soup even if their generators do not."""

@@ -53,20 +53,13 @@ def show_soup(recipe: Recipe) -> None:
 
 
 def model_card(recipe: Recipe, config: Any) -> str:
-    head = HEAD.search((config.architectures or [""])[0])
-    card = CARD.format(
-        method=recipe["method"],
-        count=len(recipe["members"]),
-        config=config,
-        how=METHODS[recipe["method"]],
-        model_class=f"AutoModel{head[0] if head else ''}",
-    )
+    members, head = recipe["members"], HEAD.search((config.architectures or [""])[0])
+    method, model_class = recipe["method"], f"AutoModel{head[0] if head else ''}"
+    card = CARD.format(method=method, how=METHODS[method], count=len(members), config=config, model_class=model_class)
     header, *rows = member_rows(recipe)
     lines = [header, ["---"] * len(header), *([_escaped(name), *cells] for name, *cells in rows)]
     notes = [*verdict_lines(recipe), *(f"Warning: {warning}" for warning in recipe["warnings"])]
-    parents = {
-        (member["parent"]["name"], member["parent"]["step"]) for member in recipe["members"] if "parent" in member
-    }
+    parents = {(member["parent"]["name"], member["parent"]["step"]) for member in members if "parent" in member}
     notes += [f"Ingredients branched from step {step:,} of {name}." for name, step in sorted(parents)]
     if options := recipe["options"]:
         notes.append(f"Options: {', '.join(f'{flag(name)} {value}' for name, value in options.items())}.")

@@ -59,9 +59,8 @@ class ParameterLayout:
         keys = {name: _normalised(name) for name in names}
         if any(key.startswith(self.prefix) for key in keys.values()):
             return keys
-        return {
-            name: self.prefix + key if key.split(".")[0] in self.body_modules else key for name, key in keys.items()
-        }
+        in_body = {name: key for name, key in keys.items() if key.split(".")[0] in self.body_modules}
+        return keys | {name: self.prefix + key for name, key in in_body.items()}
 
     def is_body(self, key: str) -> bool:
         return bool(self.prefix) and key.startswith(self.prefix)

@@ -165,7 +165,6 @@ class Engine(ABC):
 
     def close(self) -> None:
         """All ranks call this when the run is over, so that its memory can be freed. Collect the weights first."""
-        return
 
     def _set_mode(self, *, training: bool) -> None:
         if training != self._is_training:  # switching walks through every module, which a small step would notice

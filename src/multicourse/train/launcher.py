@@ -138,10 +138,8 @@ def _user_chose_no_mixed_precision() -> bool:
     from accelerate.commands.config.config_args import default_config_file
 
     file = Path(flags.config_file or default_config_file)
-    return file.is_file() and read_mapping(file).get("mixed_precision") in (
-        "no",
-        False,
-    )  # unquoted, YAML makes it False
+    chosen = read_mapping(file).get("mixed_precision") if file.is_file() else None
+    return chosen in ("no", False)  # unquoted, YAML makes it False
 
 
 def _launch_flags() -> argparse.Namespace:

@@ -39,14 +39,12 @@ class Layout:
     deepspeed: dict[str, Any] | None
 
     @staticmethod
-    def of_batch(
-        batch_size: int, *, micro_batch_size: int = 1, precision: str = "auto", deepspeed: str | None = None
-    ) -> "Layout":
-        """For this launch, from plain arguments."""
+    def of_batch(batch_size: int, *, precision: str = "auto", deepspeed: str | None = None) -> "Layout":
+        """For this launch, in micro-batches of one."""
         launcher.require_supported()
         ranks = launcher.world_size()
         config, file_precision = _deepspeed_config(deepspeed)
-        count = math.ceil(batch_size / (ranks * micro_batch_size))
+        count = math.ceil(batch_size / ranks)
         return Layout(ranks, batch_size, count, choose_precision(precision, local_device(), file_precision), config)
 
     @staticmethod

@@ -56,7 +56,6 @@ class Stage(ABC, Generic[StageBatch]):
 
     def expect(self, parts: Sequence[range]) -> None:
         """The next step will probably ask for these, so a stage may make them in the meantime."""
-        return
 
     @abstractmethod
     def held_out_batches(self, size: int, rank: int, ranks: int) -> Iterator[StageBatch]:

@@ -62,10 +62,8 @@ class Stepper:
             torch.cuda.default_generators[cluster.device.index].manual_seed(seed)
         parts = layout.positions(step, cluster.rank)
         batches = self.stage.batches(parts, progress) if parts else []
-        first = (step - 1) * layout.batch_size
-        padding = [
-            self.stage.batch(range(first, first + 1), progress) for _ in range(layout.micro_batches - len(parts))
-        ]
+        first, missing = (step - 1) * layout.batch_size, layout.micro_batches - len(parts)
+        padding = [self.stage.batch(range(first, first + 1), progress) for _ in range(missing)]
         self.stage.expect(layout.positions(step + 1, cluster.rank))
 
         with tensor_float_32(cluster.device), explaining_compiler_errors():

@@ -78,9 +78,8 @@ class ZeroEngine(Engine):
 
     def _clip_and_step(self) -> Tensor:
         self._deepspeed.step()  # waits for the device, to look for an overflow
-        return torch.as_tensor(
-            self._deepspeed.get_global_grad_norm() if self._deepspeed.was_step_applied() else math.nan
-        )
+        norm = self._deepspeed.get_global_grad_norm() if self._deepspeed.was_step_applied() else math.nan
+        return torch.as_tensor(norm)
 
     def _gradient(self, parameter: nn.Parameter) -> Tensor:
         return fragments.safe_get_full_grad(parameter).float() / self._zero.loss_scale

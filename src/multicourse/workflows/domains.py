@@ -71,7 +71,7 @@ class Source:
 
 
 def read_domains(settings: RobustSettings) -> list[Domain]:
-    train, test = _files(settings.train), _files(settings.test)
+    train, test = files_in(settings.train), files_in(settings.test)
     if len(train) != len(test):
         raise InputError(f"--train has {len(train)} files and --test {len(test)}. Each domain needs one of each.")
     by_name = {name_of_file(path): path for path in test}
@@ -93,7 +93,7 @@ def read_domains(settings: RobustSettings) -> list[Domain]:
 
 
 def read_sources(settings: RobustSettings, domains: Sequence[Domain]) -> list[Source]:
-    files = _files(settings.sources)
+    files = files_in(settings.sources)
     names = [*map(name_of_file, files), *(domain.name for domain in domains if settings.mix_in)]
     if len(set(names)) < len(names):
         raise InputError("Two files of the first stage have the same name. Rename one.")
@@ -109,10 +109,6 @@ def read_sources(settings: RobustSettings, domains: Sequence[Domain]) -> list[So
         shared = scored & _passages(questions)
         sources.append(Source(path, checksum(path), sample(kept, "qa", 0, REHEARSED), shared, left_out))
     return sources
-
-
-def _files(locations: Sequence[str]) -> list[Path]:
-    return [file for location in locations for file in files_in(location)]
 
 
 def read_questions(path: Path, settings: RobustSettings) -> list[Example]:

@@ -51,9 +51,8 @@ def show_robust(summary: Mapping[str, Any]) -> None:
         return
     domains = summary["domains"]
     print(table(step_rows(summary)))
-    if shares := [
-        f"{name} {domain['agreement']['pairwise']:.0%}" for name, domain in domains.items() if "agreement" in domain
-    ]:
+    agreements = {name: domain["agreement"] for name, domain in domains.items() if "agreement" in domain}
+    if shares := [f"{name} {agreement['pairwise']:.0%}" for name, agreement in agreements.items()]:
         print(printable(f"Two seeds give the same answer: {', '.join(shares)}."))
     models = (str(Path(summary["out"]) / domain["model"]) for domain in domains.values())
     print(printable(f"--test chose nothing. The models to serve: {', '.join(models)}"))
@@ -67,6 +66,5 @@ def _scores(path: Path, domain: Domain) -> dict[str, float]:
 
 def _over_seeds(scores: Sequence[Mapping[str, float]]) -> dict[str, Any]:
     means = {name: fmean(seed[name] for seed in scores) for name in METRICS}
-    return (
-        means | {"seeds": len(scores)} | ({"f1_std": stdev(seed["f1"] for seed in scores)} if len(scores) > 1 else {})
-    )
+    spread = {"f1_std": stdev(seed["f1"] for seed in scores)} if len(scores) > 1 else {}
+    return means | {"seeds": len(scores)} | spread

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -27,7 +27,7 @@ from multicourse.pretrain.stage import Pretraining
 from multicourse.pretrain.start import StartModels, networks_for
 from multicourse.pretrain.step import course_losses
 from multicourse.pretrain.tools.branch import corpus_of_run
-from multicourse.runs.folder import CONFIG, RunFolder
+from multicourse.runs.folder import CONFIG, RunFolder, stage_of
 from multicourse.soup.scorers.base import Gradients, Scorer, Split, gradients_of
 from multicourse.soup.settings import SoupSettings
 from multicourse.train.hardware import autocast, emulated_matmul, keep_freed_memory
@@ -36,13 +36,9 @@ from multicourse.train.stage import moved
 
 USUAL_SAMPLE, USUAL_LENGTH = 1024, 128
 # In place of a run's settings that say how it started and trained.
-ONLY_SCORING: dict[str, Any] = {
-    "generator": None,
-    "generator_layers": None,
-    "freeze_generator": False,
-    "tokenizer": None,
-    "sharing": "none",
-} | {"auxiliary_losses": [], "skip_losses": [], "loss_weights": {}, "discriminator_weight": 1, "corpus_weights": []}
+ONLY_SCORING: dict[str, Any] = {"generator": None, "generator_layers": None, "freeze_generator": False}
+ONLY_SCORING |= {"tokenizer": None, "sharing": "none", "corpus_weights": []}
+ONLY_SCORING |= {"auxiliary_losses": [], "skip_losses": [], "loss_weights": {}, "discriminator_weight": 1}
 
 Parts = dict[str, nn.Module]  # under the names that `Gradients` has
 
@@ -60,42 +56,24 @@ class EvalBatch:
         return EvalBatch(self.course, self.text[rows], self.labels[rows], self.scored[rows])
 
 
-class Objective(Protocol):
-    """What the members are tested on."""
-
-    metric: str
-    measures: tuple[str, str]  # in words: by that metric, and by the loss
-
-    def corrupt(self, stage: Pretraining, batch: Any) -> list[EvalBatch]: ...
-
-    def load(self, model: Path) -> Parts: ...
-
-    def run(self, parts: Any, batch: EvalBatch) -> tuple[Tensor, Tensor]:
-        """The sum of the scored tokens' losses, and a prediction for each."""
-
-    def score(self, predictions: Tensor, labels: Tensor) -> float: ...
-
-
 class Detection:
+    """What members with detection heads are tested on. `measures` are in words: by the metric, and by the loss."""
+
     metric = "auc"
     measures = "the courses' mean AUC on held-out text", "the courses' mean detection loss on held-out text"
 
     def corrupt(self, stage: Pretraining, batch: Any) -> list[EvalBatch]:
-        step = course_losses(stage.model, batch)
-        return [
-            EvalBatch(
-                name,
-                view.corruption.text.with_ids(step.generated.filled[name]),
-                step.detected.notebooks[name].tampered,
-                view.scored,
-            )
-            for name, view in batch.views.items()
-        ]
+        step, batches = course_losses(stage.model, batch), []
+        for name, view in batch.views.items():
+            text = view.corruption.text.with_ids(step.generated.filled[name])
+            batches.append(EvalBatch(name, text, step.detected.notebooks[name].tampered, view.scored))
+        return batches
 
     def load(self, model: Path) -> Parts:
         return {"model": load_model(AutoModel, str(model))[0], "detection_heads": DetectionHeads.load(model)}
 
     def run(self, parts: Any, batch: EvalBatch) -> tuple[Tensor, Tensor]:
+        """The sum of the scored tokens' losses, and a prediction for each."""
         states = encode_packed(parts["model"], batch.text.ids, batch.text.documents)
         logits = parts["detection_heads"].head_for(batch.course)(states)[batch.scored].float()
         labels = batch.labels[batch.scored].float()
@@ -109,6 +87,8 @@ class Detection:
 
 
 class MaskFilling:
+    """The same for masked language models."""
+
     metric = "accuracy"
     measures = "the accuracy at masks in held-out text", "the loss at masks in held-out text"
 
@@ -129,7 +109,9 @@ class MaskFilling:
 
 
 class CorpusScorer(Scorer):
-    def __init__(self, objective: Objective, stage: Pretraining, *, by_loss: bool, report_share: float) -> None:
+    def __init__(
+        self, objective: Detection | MaskFilling, stage: Pretraining, *, by_loss: bool, report_share: float
+    ) -> None:
         super().__init__(stage.settings.precision)
         self._objective = objective
         self.lower_is_better, self.measure = by_loss, objective.measures[by_loss]
@@ -137,10 +119,9 @@ class CorpusScorer(Scorer):
             keep_freed_memory()
         stage.model.eval().to(self.device)
         size = max(MICRO_BATCH_TOKENS[self.device.type] // stage.settings.seq_len, 1)
+        batches = stage.held_out_batches(size, 0, 1)
         with torch.no_grad():
-            groups = [
-                objective.corrupt(stage, moved(batch, self.device)) for batch in stage.held_out_batches(size, 0, 1)
-            ]
+            groups = [objective.corrupt(stage, moved(batch, self.device)) for batch in batches]
         total = sum(len(group[0].text) for group in groups)
         if total < 2:
             raise InputError("The corpus holds out too little text to score on. Give a larger --corpus, or --unseen.")
@@ -193,10 +174,16 @@ class CorpusScorer(Scorer):
 
 def corpus_scorer(options: SoupSettings, uniform: Path, run: RunFolder | None) -> Scorer:
     """A member's `run` gives the length, the corruption rates and the corpus, unless --corpus names another."""
+    run = run if run and stage_of(run.path) == "pretrain" else None
+    if not (run or options.corpus):
+        or_weights = ", or else --weights" if options.method == "weighted" else ""
+        raise InputError(
+            f"This soup needs scores. Give --data with a labelled file, a --task, or a --corpus{or_weights}."
+        )
     has_heads = (uniform / HEADS_RECORD).is_file() and (uniform / "generator").is_dir()
     taught = DetectionHeads.load(uniform).findings if has_heads else {}
     courses = [course.name for course in BUILT_IN if course.name in taught]
-    objective: Objective = Detection() if courses else MaskFilling()
+    objective = Detection() if courses else MaskFilling()
     if not courses and load_model(AutoModelForMaskedLM, str(uniform))[1]:
         raise InputError(
             "A corpus can score only members that all have detection heads and a generator, or a masked-language-model "

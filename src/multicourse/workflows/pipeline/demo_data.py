@@ -43,7 +43,6 @@ def _write(path: Path, *, by_package: bool) -> None:
     largest = sorted(classes, key=lambda label: -len(classes[label]))[:CLASSES]
     size, chance = min(MOST_OF_A_CLASS, len(classes[largest[-1]])), random.Random(0)
     rows = [{"text": text, "label": label} for label in largest for text in chance.sample(list(classes[label]), size)]
-    path.parent.mkdir(parents=True, exist_ok=True)
     with table_writer(path, {"text": {str}, "label": {str}}) as write:
         write(rows)
 

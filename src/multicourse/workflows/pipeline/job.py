@@ -76,7 +76,7 @@ class PipelineJob(Job[PipelineSettings]):
     def run(self, run: Run) -> Summary:
         out = self.started_in = run.folder.path
         remove_written(out / DEMO_DATA)
-        stages = self._stages(Chain(self.settings, out, out / DEMO_DATA), run.record)
+        stages = self._stages(out / DEMO_DATA, out, run.record)
         states, saved = dict.fromkeys(stages, "to do"), {**run.record, "members": []}
         for name, stage in stages.items():
             with in_stage(name):
@@ -96,9 +96,7 @@ class PipelineJob(Job[PipelineSettings]):
         out, states = self._out, dict[str, str]()
         self.plan(RunFolder(out))
         with TemporaryDirectory() as scratch, hushed():
-            stages = self._stages(
-                Chain(self.settings, out, Path(scratch)), RunFolder(out).record() if is_run(out) else {}
-            )
+            stages = self._stages(Path(scratch), out, RunFolder(out).record() if is_run(out) else {})
             for name, stage in stages.items():
                 can_keep = all(states[read.name] == "kept" for read in stage.reads) and not self.settings.overwrite
                 states[name] = _forecast(stage) if can_keep else "to redo" if stage.path.exists() else "to do"
@@ -117,12 +115,12 @@ class PipelineJob(Job[PipelineSettings]):
         if REPORT not in self.settings.sections:
             return None
         with in_stage(REPORT):
-            return ReportSettings.load(
-                **stage_options(self.settings, REPORT), runs=[out], out=out / PAGE, overwrite=True
-            )
+            options = stage_options(self.settings, REPORT)
+            return ReportSettings.load(**options, runs=[out], out=out / PAGE, overwrite=True)
 
-    def _stages(self, chain: Chain, saved: Mapping[str, Any]) -> dict[str, Stage]:
+    def _stages(self, demo_data: Path, out: Path, saved: Mapping[str, Any]) -> dict[str, Stage]:
         """With what the pipeline's folder knows of the stages that are no runs."""
+        chain = Chain(self.settings, out, demo_data)
         if isinstance(prepare := chain.stages.get("prepare"), PrepareStage):
             prepare.recorded_key, prepare.checksums = saved.get("keys", {}).get("prepare"), saved.get("checksums", {})
         if isinstance(soup := chain.stages.get("soup"), SoupStage):
