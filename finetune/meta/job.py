@@ -10,13 +10,11 @@ from multicourse.errors import InputError
 from multicourse.finetune.data.training_data import TrainingData
 from multicourse.finetune.kinds.classification import Classification
 from multicourse.finetune.meta import episodes as episodic
-from multicourse.finetune.meta.classes import Classes, split_classes
-from multicourse.finetune.meta.episodes import Episodes
+from multicourse.finetune.meta.episodes import Classes, Episodes, split_classes
 from multicourse.finetune.meta.learner import adapting, inner_precision
-from multicourse.finetune.meta.on_episodes import OnEpisodes, baseline_tasks
-from multicourse.finetune.meta.on_tasks import OnTasks
 from multicourse.finetune.meta.outer import Outer, inner_rate, inner_steps, rates_of, with_rates
 from multicourse.finetune.meta.settings import BASELINES, SECOND_ORDER, MetaSettings
+from multicourse.finetune.meta.stages import OnEpisodes, OnTasks, baseline_tasks
 from multicourse.finetune.model.heads import Adaptation, SavedHeads, new_network
 from multicourse.finetune.model.networks import head_parameters
 from multicourse.finetune.multitask.encoder_job import EncoderJob, TaskSetJob

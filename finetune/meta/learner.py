@@ -14,7 +14,7 @@ from multicourse.errors import InputError
 from multicourse.finetune.kinds.base import Kind
 from multicourse.finetune.kinds.features import Feature
 from multicourse.finetune.loader import Unit
-from multicourse.finetune.meta.inner import InnerLoop, Weights
+from multicourse.finetune.meta.gradients import InnerLoop, Weights
 from multicourse.finetune.model.batching import BATCH_TOKENS, unit_batches
 from multicourse.finetune.model.networks import depths, widened
 from multicourse.finetune.multitask.shared_encoder import SharedEncoder, head_of

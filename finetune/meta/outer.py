@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from multicourse.finetune.kinds.base import Kind
 from multicourse.finetune.loader import LOSS, Unit
 from multicourse.finetune.meta import gradients
-from multicourse.finetune.meta.inner import InnerLoop, Weights
+from multicourse.finetune.meta.gradients import InnerLoop, Weights
 from multicourse.finetune.meta.learner import RATES, Learner, Problem, adapting
 from multicourse.finetune.meta.settings import BASELINES, SECOND_ORDER, MetaSettings
 from multicourse.finetune.model.networks import speed_up, widened

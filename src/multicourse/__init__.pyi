@@ -9,7 +9,7 @@ from .courses.course import Draws as Draws
 from .courses.sequences import Sequences as Sequences
 from .errors import InputError as InputError
 from .errors import MulticourseError as MulticourseError
-from .finetune.augment.augmenting import augment_file as augment_file
+from .finetune.augment.command import augment_file as augment_file
 from .finetune.augment.settings import AugmentSettings as AugmentSettings
 from .finetune.meta.fewshot import learn_fewshot as learn_fewshot
 from .finetune.meta.job import train_meta as train_meta

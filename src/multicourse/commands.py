@@ -131,7 +131,7 @@ GROUPS = {
             "augment",
             "Add edited copies to a labelled file, with its labels and answers intact.",
             AugmentSettings,
-            work="multicourse.finetune.augment.augmenting:augment_file",
+            work="multicourse.finetune.augment.command:augment_file",
             example="--input reviews.csv --out more-reviews.csv",
             usual="input=FILE out=FILE copies=N operations=EDIT synonyms=SOURCE",
         ),

@@ -10,7 +10,7 @@ from sklearn.cross_decomposition import CCA
 from transformers import AutoModel
 
 from multicourse import InputError, SimilaritySettings, compare_layers
-from multicourse.analysis.measures import Activations, similarities
+from multicourse.analysis.similarity import Activations, similarities
 from multicourse.cli import main
 from tests.finetune.toys import intents, reviews, toy_tokenizer, write_encoder, write_rows
 

@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from multicourse.analysis.measures import SCORES
 from multicourse.console import printable, table
 from multicourse.io.atomic import new_file
 
 HEAT_MAP = "probes.png"
+SCORES = ("cca", "cka", "shuffled_cca", "shuffled_cka")
 LONGEST_NAME, TALLEST = 40, 200  # characters, and inches
 
 Result = Mapping[str, Any]

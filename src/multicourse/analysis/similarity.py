@@ -3,6 +3,7 @@
 import copy
 import random
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 from tempfile import gettempdir
@@ -11,24 +12,64 @@ from typing import Any
 import numpy as np
 import torch
 
+from multicourse.analysis.display import SCORES
 from multicourse.analysis.layers import Encoder, Layers
-from multicourse.analysis.measures import SCORES, Activations, similarities
 from multicourse.analysis.sentences import drawn_sentences
 from multicourse.analysis.settings import SimilaritySettings
 from multicourse.errors import InputError
 from multicourse.finetune.meta import episodes as episodic
-from multicourse.finetune.meta.adapter import Adapter, finite
-from multicourse.finetune.meta.classes import Classes
-from multicourse.finetune.meta.fewshot import SERIES, classes_to_score
+from multicourse.finetune.meta.episodes import Classes
+from multicourse.finetune.meta.fewshot import SERIES, Adapter, classes_to_score, finite
 from multicourse.finetune.meta.learner import inner_precision
 from multicourse.finetune.meta.settings import FewshotSettings
 from multicourse.train.hardware import choose_precision, emulated_matmul, explaining_memory_errors, local_device
 from multicourse.train.launcher import world_size
 
+NOISE = 1e-5  # a direction this much weaker than the vectors themselves is rounding, as after a layer norm
 FEWEST_PER_DIMENSION, USUAL_PER_DIMENSION = 5, 20  # sentences
 CHARACTERS_PER_SENTENCE = 1000
 
 Line = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Activations:
+    """One layer's vectors [samples, width], with the statistics that both measures use."""
+
+    centred: np.ndarray
+    whitening: np.ndarray  # [width, rank]: turns `centred` into orthonormal columns
+    squares: np.ndarray  # each row's squared length
+    scatter: np.ndarray  # [width, width]
+
+    @staticmethod
+    def from_vectors(vectors: np.ndarray) -> "Activations":
+        centred = vectors.astype(np.float64)
+        floor = NOISE**2 * np.vdot(centred, centred) / centred.shape[1]
+        centred -= centred.mean(0)
+        variances, directions = np.linalg.eigh(scatter := centred.T @ centred)
+        real = variances > floor
+        squares = np.einsum("ij,ij->i", centred, centred)
+        return Activations(centred, directions[:, real] / np.sqrt(variances[real]), squares, scatter)
+
+
+def similarities(one: Activations, other: Activations, seed: int) -> dict[str, float | None]:
+    """CCA and CKA of the same inputs, and each with one side's rows shuffled. None for a side that is constant."""
+    if not (one.whitening.size and other.whitening.size):
+        return dict.fromkeys(SCORES)
+    rows, scores = len(one.centred), list[float]()
+    scale = np.sqrt(np.prod([_hsic(side.scatter, side.squares, side.squares) for side in (one, other)]))
+    for order in (np.arange(rows), np.random.default_rng(seed).permutation(rows)):
+        cross = one.centred.T @ other.centred[order]
+        correlations = np.linalg.svd(one.whitening.T @ cross @ other.whitening, compute_uv=False)
+        scores += [correlations.clip(max=1).mean(), _hsic(cross, one.squares, other.squares[order]) / scale]
+    return {name: float(score) if np.isfinite(score) else None for name, score in zip(SCORES, scores, strict=True)}
+
+
+def _hsic(cross: np.ndarray, squares: np.ndarray, other_squares: np.ndarray) -> float:
+    """The unbiased estimate of Song et al. for linear kernels, but for a factor. It needs no [samples, samples]."""
+    rows = len(squares)
+    diagonal = rows / (rows - 2) * (squares @ other_squares)
+    return np.vdot(cross, cross) - diagonal + squares.sum() * other_squares.sum() / ((rows - 1) * (rows - 2))
 
 
 def compare_layers(settings: SimilaritySettings) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 from multicourse import InputError, MetaSettings
 from multicourse.config.training import TrainingSettings
 from multicourse.finetune.meta import gradients
-from multicourse.finetune.meta.inner import InnerLoop
+from multicourse.finetune.meta.gradients import InnerLoop
 from multicourse.finetune.meta.job import TasksJob
 from multicourse.models.kernels import use_fast_kernels
 from multicourse.train.optimizer import scheduled_rate

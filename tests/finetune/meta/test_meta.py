@@ -30,8 +30,7 @@ from multicourse import (
 )
 from multicourse.cli import main
 from multicourse.finetune.data.settings import ReadingSettings
-from multicourse.finetune.meta.classes import Classes, draw_episode
-from multicourse.finetune.meta.episodes import summed_up
+from multicourse.finetune.meta.episodes import Classes, draw_episode, summed_up
 from multicourse.finetune.meta.job import TasksJob
 from multicourse.finetune.task.leakage import TrainedOn
 from tests.finetune.toys import DATA, flags, intents, json_lines, quick, reviews, toy_tokenizer, write_rows, write_tasks
