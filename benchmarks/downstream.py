@@ -23,7 +23,7 @@ from experiments import Job, finished, parser_for, print_table, results_of, spre
 import multicourse
 
 THREE, FIVE = "rtd,std,itd", "rtd,std,itd,re-rtd,re-std"
-RANDOM, FAR_MARK, YARDSTICK = "random", "far-mark", "rtd"  # the far mark is --model
+RANDOM, PRETRAINED, REFERENCE = "random", "far-mark", "rtd"  # the second is --model
 PRESET = "tiny"  # as an arm, it has the default recipe, and all other arms have the paper's
 ARMS: dict[str, dict[str, Any]] = {
     PRESET: {},
@@ -60,7 +60,7 @@ def cost(arm: str, options: argparse.Namespace) -> dict[str, float]:
     """A step's time as a multiple of RTD's, and RTD's in seconds."""
     from contenders import stepper_with_full_notebook
 
-    steppers = [stepper_with_full_notebook(settings_of(name, options)) for name in (YARDSTICK, arm)]
+    steppers = [stepper_with_full_notebook(settings_of(name, options)) for name in (REFERENCE, arm)]
     turns: list[list[float]] = []
     for turn in range(TURNS):
         turns.append([])
@@ -69,8 +69,8 @@ def cost(arm: str, options: argparse.Namespace) -> dict[str, float]:
             for step in range(turn * STEPS_IN_A_TURN, (turn + 1) * STEPS_IN_A_TURN):
                 stepper.step(step + 1, progress=(turn + 0.5) / TURNS)
             turns[-1].append((time.perf_counter() - started) / STEPS_IN_A_TURN)
-    ratio = statistics.median(seconds / yardstick for yardstick, seconds in turns)
-    return {"ratio": 1 if arm == YARDSTICK else ratio, "seconds": statistics.median(turn[0] for turn in turns)}
+    ratio = statistics.median(seconds / reference for reference, seconds in turns)
+    return {"ratio": 1 if arm == REFERENCE else ratio, "seconds": statistics.median(turn[0] for turn in turns)}
 
 
 def pretrain(arm: str, steps: int, seed: int, out: Path, options: argparse.Namespace) -> dict[str, Any]:
@@ -93,7 +93,7 @@ class Run(NamedTuple):
 
 def runs_of(entry: str, options: argparse.Namespace) -> list[Run]:
     arm, _, minutes = entry.partition("@")
-    if arm.split("+")[0] in (RANDOM, FAR_MARK):
+    if arm.split("+")[0] in (RANDOM, PRETRAINED):
         return [Run(arm, 0, 0)]
     if minutes:
         return [Run(arm, float(minutes), options.pretraining_seeds[0])]
@@ -122,28 +122,28 @@ def plot(means: dict[Run, list[float]], path: Path) -> None:
 
 
 def main() -> None:
-    parser = parser_for(__doc__ + f"\nArms: {', '.join([*ARMS, FAR_MARK])}.")
-    parser.add_argument("--arms", nargs="+", default=[*ARMS, FAR_MARK])
+    parser = parser_for(__doc__ + f"\nArms: {', '.join([*ARMS, PRETRAINED])}.")
+    parser.add_argument("--arms", nargs="+", default=[*ARMS, PRETRAINED])
     parser.add_argument("--minutes", type=float, nargs="+", default=[30], help="of pretraining, on one job's threads")
     parser.add_argument("--pretraining-seeds", type=int, nargs="+", default=[0])
     suite.add_options(parser, list(suite.TASKS))
     options = parser.parse_args()
     runs = [run for entry in options.arms for run in runs_of(entry, options)]
-    for arm in {run.arm for run in runs} - {FAR_MARK}:
+    for arm in {run.arm for run in runs} - {PRETRAINED}:
         if arm.split("+")[0] not in ARMS:
             parser.error(f"there is no arm {arm}")
         settings_of(arm, options)
 
-    timed = [YARDSTICK, *(run.arm for run in runs if run.minutes)]
+    timed = [REFERENCE, *(run.arm for run in runs if run.minutes)]
     jobs = {f"cost-{arm}": Job(partial(cost, arm, options), "data") for arm in timed}
     costs = results_of({"data": Job(partial(prepare, options))} | jobs, options)
 
     tuning, jobs = suite.tuning_name(options), {}
     for run in runs:
         model, after = options.model, None
-        if run.arm != FAR_MARK:
+        if run.arm != PRETRAINED:
             ratio = costs[f"cost-{run.arm}"]["ratio"] if run.minutes else 1
-            steps = max(round(60 * run.minutes / (ratio * costs[f"cost-{YARDSTICK}"]["seconds"])), 1)
+            steps = max(round(60 * run.minutes / (ratio * costs[f"cost-{REFERENCE}"]["seconds"])), 1)
             model, after = options.out / run.name, run.name
             jobs[run.name] = Job(partial(pretrain, run.arm, steps, run.seed, model, options))
         for task in options.tasks:

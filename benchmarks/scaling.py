@@ -49,7 +49,7 @@ def prepared(corpus: Path, scratch: Path, vocabulary: int) -> Path:
     return folder
 
 
-def rehearsal(preset: str, corpus: Path, each: int, ranks: int, engine: str, *more: object) -> dict[str, Any]:
+def dry_run(preset: str, corpus: Path, each: int, ranks: int, engine: str, *more: object) -> dict[str, Any]:
     sizes = "--batch-size", each * ranks, "--micro-batch-size", each
     zero = [] if engine == "ddp" else ["--deepspeed", engine]
     return run("pretrain", "--config", preset, "--corpus", corpus, *sizes, *zero, *more, "--dry-run", ranks=ranks)
@@ -69,7 +69,7 @@ def start_up(_: Path, scratch: Path, rounds: int) -> None:
 def two_ranks(corpus: Path, scratch: Path, rounds: int) -> None:
     folder = prepared(corpus, scratch, 30522)
     turns = [
-        [rehearsal("electra-small", folder, 32, ranks, "zero2")["tokens_per_second"] for ranks in (1, 2)]
+        [dry_run("electra-small", folder, 32, ranks, "zero2")["tokens_per_second"] for ranks in (1, 2)]
         for _ in range(rounds)
     ]
     speeds = [spread(side, ",.0f") for side in zip(*turns, strict=True)]
@@ -104,7 +104,7 @@ def print_peaks(runs: list[tuple[Path, int]], scratch: Path, *more: str) -> None
 def estimates(corpus: Path, scratch: Path, _: int) -> None:
     rows, folder = [], prepared(corpus, scratch, 30522)
     for preset, courses, each in SHAPES:
-        found = {engine: rehearsal(preset, folder, each, 2, engine, "--courses", courses) for engine in ENGINES}
+        found = {engine: dry_run(preset, folder, each, 2, engine, "--courses", courses) for engine in ENGINES}
         pairs = [(got["estimated_memory_bytes"][engine], got["peak_memory_bytes"]) for engine, got in found.items()]
         rows.append([f"{preset}, {courses}, {each} each", *(f"{a / 1e9:.2f} / {b / 1e9:.2f}" for a, b in pairs)])
     print_table(["GB, estimated / measured", *ENGINES], rows)

@@ -25,7 +25,7 @@ from multicourse.finetune.kinds.classification import Classification
 from multicourse.finetune.kinds.features import Feature, Featurizer
 from multicourse.finetune.loader import Unit
 from multicourse.finetune.meta.gradients import Weights
-from multicourse.finetune.meta.learner import Piece
+from multicourse.finetune.meta.learner import MicroBatch
 from multicourse.finetune.meta.settings import EpisodeSettings
 from multicourse.finetune.model.batching import BATCH_TOKENS, by_length, cut_examples
 from multicourse.finetune.model.export import SourceModel
@@ -78,7 +78,7 @@ class Classes:
             if is_usable and members[example.target].setdefault(text_key(example), example) is not example:
                 repeats.append(example)
         reader.findings.about("repeats", repeats, "with a text that its class already has, left out")
-        ordered = {label: list(members[label].values()) for label in sorted(members, key=_place)}
+        ordered = {label: list(members[label].values()) for label in sorted(members, key=_shuffle_key)}
         return Classes(reader.task, ordered, reader.findings)
 
     @property
@@ -137,15 +137,15 @@ def draw_episode(
 ) -> Episode:
     """From classes of these sizes. With the same `classes_key`, episodes have the same classes in the same order."""
     classes = np.random.default_rng(key if classes_key is None else classes_key).choice(len(sizes), ways, replace=False)
-    chance, episode = np.random.default_rng([key, 1]), Episode([], [])
+    rng, episode = np.random.default_rng([key, 1]), Episode([], [])
     for way, number in enumerate(classes.tolist()):
-        rows = chance.choice(sizes[number], min(shots + queries, sizes[number]), replace=False).tolist()
+        rows = rng.choice(sizes[number], min(shots + queries, sizes[number]), replace=False).tolist()
         episode.support.extend((number, row, way) for row in rows[:shots])
         episode.query.extend((number, row, way) for row in rows[shots:])
     return episode
 
 
-def _place(label: str) -> tuple[int, str]:
+def _shuffle_key(label: str) -> tuple[int, str]:
     return xxhash.xxh3_64_intdigest(label_key(label).encode()), label
 
 
@@ -170,13 +170,13 @@ def _holds_pairs(rows: Any) -> bool:
     return isinstance(rows, list) and all(isinstance(row, list) and len(row) == 2 for row in rows)
 
 
-def episode_kind(classes: Classes, origin: SourceModel, seq_len: int | None) -> Classification:
+def episode_kind(classes: Classes, source: SourceModel, seq_len: int | None) -> Classification:
     asked = WindowSettings(seq_len=seq_len, long_texts="cut")
-    usage = inference_config(asked, classes.task, None, origin.config, origin.tokenizer)
-    return Classification(Featurizer.for_model(origin.tokenizer, origin.config, usage.seq_len), usage)
+    usage = inference_config(asked, classes.task, None, source.config, source.tokenizer)
+    return Classification(Featurizer.for_model(source.tokenizer, source.config, usage.seq_len), usage)
 
 
-def encoded(classes: Classes, labels: Sequence[str], kind: Classification) -> list[list[Feature]]:
+def class_features(classes: Classes, labels: Sequence[str], kind: Classification) -> list[list[Feature]]:
     """Each class's inputs."""
     features = kind.features([example for label in labels for example in classes.members[label]])
     classes.findings.truncated(cut_examples(features), len(features), "rows", kind.usage.seq_len)
@@ -204,7 +204,7 @@ class Episodes:
 
 
 @torch.no_grad()
-def embedded(body: Any, encoder: Featurizer, features: Sequence[Feature]) -> Tensor:
+def embed(body: Any, encoder: Featurizer, features: Sequence[Feature]) -> Tensor:
     """[features, width]: what a `MeanClassifier` reads."""
     rows = torch.empty(len(features), body.config.hidden_size, device=body.device)
     for batch in by_length([len(feature.ids) for feature in features], None, BATCH_TOKENS[body.device.type]):
@@ -225,17 +225,19 @@ def targets_of(features: Iterable[Feature], device: torch.device) -> Tensor:
 
 
 @torch.no_grad()
-def answered(pieces: Sequence[Piece], weights: Weights) -> tuple[Tensor, Tensor]:
+def query_logits(micro_batches: Sequence[MicroBatch], weights: Weights) -> tuple[Tensor, Tensor]:
     """A query's logits, and its targets in the same order."""
-    logits = torch.cat([piece.logits(weights) for piece in pieces])
-    return logits, targets_of((feature for piece in pieces for feature in piece.features), logits.device)
+    logits = torch.cat([micro_batch.logits(weights) for micro_batch in micro_batches])
+    return logits, targets_of(
+        (feature for micro_batch in micro_batches for feature in micro_batch.features), logits.device
+    )
 
 
 def accuracy_of(logits: Tensor, targets: Tensor) -> float:
     return int((logits.argmax(-1) == targets).sum()) / len(targets)
 
 
-def summed_up(accuracies: Sequence[float]) -> dict[str, float | None]:
+def mean_and_interval(accuracies: Sequence[float]) -> dict[str, float | None]:
     """The mean over episodes, and half the width of its 95% interval by Student's t."""
     count = len(accuracies)
     half = float(stats.t.ppf(0.975, count - 1)) * stdev(accuracies) / math.sqrt(count) if count > 1 else None

@@ -23,7 +23,7 @@ from multicourse.finetune.loader import Unit
 from multicourse.finetune.meta import episodes as episodic
 from multicourse.finetune.meta.episodes import Classes, Episodes, unseen
 from multicourse.finetune.meta.gradients import InnerLoop, Weights
-from multicourse.finetune.meta.learner import Learner, Problem, adapting, inner_precision
+from multicourse.finetune.meta.learner import Learner, Problem, adapted_parameters, inner_precision
 from multicourse.finetune.meta.outer import RATE_FOR_EPISODES, USUAL_WAYS
 from multicourse.finetune.meta.settings import BASELINES, FewshotSettings
 from multicourse.finetune.model.export import OWN_LOADING, SourceModel, export_encoder
@@ -66,7 +66,7 @@ class Adapter:
     def __init__(
         self,
         settings: FewshotSettings,
-        origin: SourceModel,
+        source: SourceModel,
         kind: Classification,
         sizes: Sequence[int],
         precision: str,
@@ -76,11 +76,11 @@ class Adapter:
         self.method, self.ways, self.device = settings.method, len(sizes), device
         self.kind = _Balanced(kind.encoder, kind.usage, weights=(fmean(sizes) / torch.tensor(sizes)).to(device))
         torch.manual_seed(settings.seed)  # for a pooler that the files lack
-        network, _ = new_network(origin.location, "mean", kind.head, list(map(str, range(self.ways))), origin.tokenizer)
+        network, _ = new_network(source.location, "mean", kind.head, list(map(str, range(self.ways))), source.tokenizer)
         self.model = SharedEncoder(network.base_model, [as_head(network)])
         speed_up(self.model)
 
-        learned = SavedHeads.read(origin.location).adaptation
+        learned = SavedHeads.read(source.location).adaptation
         learned = learned if learned and learned.algorithm not in BASELINES else None
         head = head_parameters(network)
         if learned and all(learned.head[name].shape == weight.shape for name, weight in head.items()):
@@ -88,16 +88,18 @@ class Adapter:
         self.model.to(device).eval()
 
         freeze = settings.freeze or (learned.freeze if learned else [])
-        self.learner = Learner(self.model, adapting(self.model, freeze, head_only=self.method != "maml"), precision)
+        self.learner = Learner(
+            self.model, adapted_parameters(self.model, freeze, head_only=self.method != "maml"), precision
+        )
         self.steps = settings.inner_steps or (learned.steps if learned else UNTRAINED_STEPS.get(self.method, 0))
         names = self.learner.names
         rates = torch.full((self.steps, len(names)), settings.inner_lr) if settings.inner_lr else None
         self.rates = (_usual_rates(learned, names, self.steps, self.ways) if rates is None else rates).to(device)
 
-    def embedded(self, features: Sequence[Feature]) -> Tensor:
+    def embed(self, features: Sequence[Feature]) -> Tensor:
         with autocast(self.learner.precision, self.device):
-            return finite(
-                episodic.embedded(self.model.base_model, self.kind.encoder, features), "Try --precision fp32."
+            return require_finite(
+                episodic.embed(self.model.base_model, self.kind.encoder, features), "Try --precision fp32."
             )
 
     def fitted_head(self, rows: Tensor, targets: Tensor) -> Weights:
@@ -121,7 +123,7 @@ def head_logits(weights: Weights, rows: Tensor) -> Tensor:
     return functional.linear(rows, weights[WEIGHT], weights[BIAS])
 
 
-def finite(values: Tensor, remedy: str = "Lower --inner-lr.") -> Tensor:
+def require_finite(values: Tensor, remedy: str = "Lower --inner-lr.") -> Tensor:
     if not values.isfinite().all():
         raise MulticourseError(f"The model's outputs are not finite. {remedy}")
     return values
@@ -149,9 +151,9 @@ def learn_fewshot(settings: FewshotSettings) -> dict[str, Any]:
 def _score(settings: FewshotSettings) -> dict[str, Any]:
     classes = classes_to_score(settings, Classes.read(settings.data, settings))
     labels, precision = list(classes.members), inner_precision(settings.precision)
-    origin = SourceModel.load(settings.model)
-    kind = episodic.episode_kind(classes, origin, settings.seq_len)
-    episodes = Episodes(episodic.encoded(classes, labels, kind), settings, settings.seed, SERIES)
+    source = SourceModel.load(settings.model)
+    kind = episodic.episode_kind(classes, source, settings.seq_len)
+    episodes = Episodes(episodic.class_features(classes, labels, kind), settings, settings.seed, SERIES)
     with (
         join_cluster() as cluster,
         emulated_matmul(precision, cluster.device),
@@ -160,9 +162,12 @@ def _score(settings: FewshotSettings) -> dict[str, Any]:
         if cluster.device.type == "cpu":
             keep_freed_memory()
             use_idle_cores()
-        adapter = Adapter(settings, origin, kind, [settings.shots] * settings.ways, precision, cluster.device)
+        adapter = Adapter(settings, source, kind, [settings.shots] * settings.ways, precision, cluster.device)
         numbers, mine = range(cluster.rank, settings.episodes, cluster.size), {}
-        started, accuracies = time.perf_counter(), _adapting if adapter.learner.adapts_body else _with_a_fixed_body
+        started, accuracies = (
+            time.perf_counter(),
+            _with_an_adapted_body if adapter.learner.adapts_body else _with_a_fixed_body,
+        )
         for number, accuracy in zip(numbers, accuracies(adapter, episodes, numbers), strict=True):
             mine[number] = accuracy
             show(len(mine) / len(numbers), f"of {settings.episodes:,}")
@@ -171,7 +176,7 @@ def _score(settings: FewshotSettings) -> dict[str, Any]:
     steps = 0 if settings.method == "nil" else adapter.steps
     facts = {"classes": len(labels), "inner_steps": steps, "precision": precision}
     timing = {"seconds": time.perf_counter() - started, "data": classes.findings}
-    return episodic.summed_up([every[number] for number in sorted(every)]) | shape | facts | timing
+    return episodic.mean_and_interval([every[number] for number in sorted(every)]) | shape | facts | timing
 
 
 def classes_to_score(settings: FewshotSettings, classes: Classes) -> Classes:
@@ -204,7 +209,7 @@ def _with_a_fixed_body(adapter: Adapter, episodes: Episodes, numbers: Sequence[i
     """Each text that is needed is read once, for all episodes."""
     needed = {(label, row) for number in numbers for part in episodes.at(number) for label, row, _ in part}
     places = {example: place for place, example in enumerate(sorted(needed))}
-    table = adapter.embedded([episodes.members[label][row] for label, row in places])
+    table = adapter.embed([episodes.members[label][row] for label, row in places])
 
     def rows_and_targets(part: list[tuple[int, int, int]]) -> tuple[Tensor, Tensor]:
         rows = table[[places[label, row] for label, row, _ in part]]
@@ -212,15 +217,15 @@ def _with_a_fixed_body(adapter: Adapter, episodes: Episodes, numbers: Sequence[i
 
     for number in numbers:
         (support, targets), (query, answers) = map(rows_and_targets, episodes.at(number))
-        yield episodic.accuracy_of(finite(head_logits(adapter.fitted_head(support, targets), query)), answers)
+        yield episodic.accuracy_of(require_finite(head_logits(adapter.fitted_head(support, targets), query)), answers)
 
 
-def _adapting(adapter: Adapter, episodes: Episodes, numbers: Sequence[int]) -> Iterator[float]:
+def _with_an_adapted_body(adapter: Adapter, episodes: Episodes, numbers: Sequence[int]) -> Iterator[float]:
     for number in numbers:
         support, query = map(episodes.units, episodes.at(number))
         problem, weights = adapter.fitted(support, query)
-        logits, answers = episodic.answered(problem.pieces(query), weights)
-        yield episodic.accuracy_of(finite(logits), answers)
+        logits, answers = episodic.query_logits(problem.micro_batches(query), weights)
+        yield episodic.accuracy_of(require_finite(logits), answers)
 
 
 CARD = """\
@@ -255,24 +260,24 @@ class ClassifierJob(Job[FewshotSettings]):
         return run.cluster.on_main(lambda: self._fit(run.folder, run.cluster.device))
 
     def _fit(self, folder: RunFolder, device: torch.device) -> Summary:
-        settings, classes, origin = self.settings, self.classes, self.source
+        settings, classes, source = self.settings, self.classes, self.source
         labels = [label for label in classes.task.labels if label in classes.members]
-        kind, precision = episodic.episode_kind(classes, origin, settings.seq_len), inner_precision(settings.precision)
-        members = episodic.encoded(classes, labels, kind)
+        kind, precision = episodic.episode_kind(classes, source, settings.seq_len), inner_precision(settings.precision)
+        members = episodic.class_features(classes, labels, kind)
         features = [replace(feature, target=way) for way, rows in enumerate(members) for feature in rows]
-        adapter = Adapter(settings, origin, kind, list(map(len, members)), precision, device)
+        adapter = Adapter(settings, source, kind, list(map(len, members)), precision, device)
         with emulated_matmul(precision, device):
             if adapter.learner.adapts_body:
                 _, weights = adapter.fitted([[feature] for feature in features])
             else:
-                weights = adapter.fitted_head(adapter.embedded(features), episodic.targets_of(features, device))
+                weights = adapter.fitted_head(adapter.embed(features), episodic.targets_of(features, device))
         with torch.no_grad():
             for name, weight in weights.items():
-                adapter.model.get_parameter(name).copy_(finite(weight))
+                adapter.model.get_parameter(name).copy_(require_finite(weight))
 
         facts = {"method": settings.method, "examples": len(features), "labels": labels, "data": classes.findings}
         head = Head.from_network(adapter.model.heads[0], classes.task.replace(labels=labels), kind.usage)
-        card = CARD.format(**facts, classes=len(labels), parent=origin.quoted_name, loading=OWN_LOADING)
+        card = CARD.format(**facts, classes=len(labels), parent=source.quoted_name, loading=OWN_LOADING)
         heads, trained_on = SavedHeads({head.task.name: head}), classes.as_trained_on(classes.members)
-        export_encoder(folder.path / TASK_MODEL, adapter.model.base_model, heads, origin, card, trained_on)
+        export_encoder(folder.path / TASK_MODEL, adapter.model.base_model, heads, source, card, trained_on)
         return {"finished": True} | facts

@@ -15,7 +15,7 @@ from multicourse.errors import InputError
 
 Weights = dict[str, Tensor]
 Loss = Callable[[Weights], Tensor]
-Losses = Sequence[Loss]  # of the pieces of one batch. They add up to its loss, and are differentiated one by one
+Losses = Sequence[Loss]  # of one batch's micro-batches. They add up to its loss, and are differentiated one by one
 FADING_STAGES, LEAST_SHARE = 10, 0.03
 
 
@@ -60,7 +60,7 @@ def gradient_of(losses: Losses, weights: Weights, names: Sequence[str], **option
         value = loss(weights)
         part = torch.autograd.grad(value, [weights[name] for name in names], materialize_grads=True, **options)
         total, gradient = value.detach() + (0 if total is None else total), added(gradient, part)
-        del value, part  # or a retained graph would live through the next piece's forward pass
+        del value, part  # or a retained graph would live through the next micro-batch's forward pass
     assert total is not None
     return total, gradient
 
@@ -107,7 +107,7 @@ def first_order(loop: InnerLoop, start: Weights, query: Losses, shares: Sequence
     names, total, losses, earlier = [*loop.names, *fixed], list[Tensor](), [], []
     for share, step in zip(shares, loop.steps(start), strict=True):
         if loop.rates.requires_grad:
-            earlier.append(_products(step.gradient, total))
+            earlier.append(_inner_products(step.gradient, total))
         if share:
             weights = fixed | {name: step.weights[name].detach().requires_grad_() for name in loop.names}
             loss, gradient = gradient_of(query, weights, names, retain_graph=True)
@@ -116,12 +116,14 @@ def first_order(loop: InnerLoop, start: Weights, query: Losses, shares: Sequence
     by_rate = None
     if loop.rates.requires_grad:
         # A step's rate moves every query loss from there on. Running the steps again spares keeping their gradients.
-        by_rate = torch.stack(earlier) - torch.stack([_products(step.gradient, total) for step in loop.steps(start)])
+        by_rate = torch.stack(earlier) - torch.stack(
+            [_inner_products(step.gradient, total) for step in loop.steps(start)]
+        )
     return OuterGradient(torch.stack(losses).sum(), dict(zip(names, total, strict=True)), by_rate)
 
 
 def reptile(loop: InnerLoop, start: Weights) -> OuterGradient:
-    """The way from the adapted weights back to the start, over the inner rate, which is the steps' gradients' sum."""
+    """(start - adapted weights) / inner rate, which equals the sum of the steps' gradients."""
     total, losses = list[Tensor](), []
     for step in loop.steps(start):
         total = added(total, step.gradient)
@@ -137,10 +139,10 @@ def without_adapting(start: Weights, losses: Losses) -> OuterGradient:
 
 def with_gradient(loss: Tensor, tensors: Sequence[Tensor], gradient: Sequence[Tensor | None]) -> Tensor:
     """`loss`, as a function of `tensors` that has this gradient. The engine then scales, sums and shares it as any."""
-    return _Known.apply(loss, gradient, *tensors)
+    return _GivenGradient.apply(loss, gradient, *tensors)
 
 
-class _Known(torch.autograd.Function):
+class _GivenGradient(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, loss: Tensor, gradient: Sequence[Tensor | None], *tensors: Tensor) -> Tensor:
         pairs = zip(tensors, gradient, strict=True)
@@ -152,7 +154,7 @@ class _Known(torch.autograd.Function):
         return None, None, *(part * factor for part in ctx.saved_tensors)
 
 
-def _products(gradient: Sequence[Tensor], sums: Sequence[Tensor]) -> Tensor:
+def _inner_products(gradient: Sequence[Tensor], sums: Sequence[Tensor]) -> Tensor:
     """For each tensor that adapts, the inner product. `sums` may be empty, for zeros."""
     if not sums:
         return gradient[0].new_zeros(len(gradient))

@@ -11,7 +11,7 @@ from multicourse.finetune.data.training_data import TrainingData
 from multicourse.finetune.kinds.classification import Classification
 from multicourse.finetune.meta import episodes as episodic
 from multicourse.finetune.meta.episodes import Classes, Episodes, split_classes
-from multicourse.finetune.meta.learner import adapting, inner_precision
+from multicourse.finetune.meta.learner import adapted_parameters, inner_precision
 from multicourse.finetune.meta.outer import Outer, inner_rate, inner_steps, rates_of, with_rates
 from multicourse.finetune.meta.settings import BASELINES, SECOND_ORDER, MetaSettings
 from multicourse.finetune.meta.stages import OnEpisodes, OnTasks, baseline_tasks
@@ -21,7 +21,7 @@ from multicourse.finetune.multitask.encoder_job import EncoderJob, TaskSetJob
 from multicourse.finetune.multitask.shared_encoder import SharedEncoder, as_head
 from multicourse.finetune.task.leakage import TrainedOn
 from multicourse.finetune.task.subsets import unit_count
-from multicourse.finetune.task.task import plainly, task_names
+from multicourse.finetune.task.task import built_in_spelling, task_names
 from multicourse.runs.driver import Run, execute
 from multicourse.runs.folder import Summary
 from multicourse.runs.training import Trained, Training
@@ -74,7 +74,7 @@ class TasksJob(TaskSetJob[MetaSettings]):
     def training(self, *, resumed: bool) -> Training:
         batches_in_a_step = self.settings.tasks_per_step * inner_steps(self.settings)
         outer, loop, layout = _outer_loop(self, self.mix.steps_per_epoch / batches_in_a_step)
-        return self.announced(OnTasks(outer, self.mix, self._target()), loop, layout, {"tasks": self.task_facts()})
+        return self.announce(OnTasks(outer, self.mix, self._target()), loop, layout, {"tasks": self.task_facts()})
 
     def score(self, run: Run, trained: Trained) -> Summary:
         """The scores of the last evaluation, in which each task had its inner steps."""
@@ -95,10 +95,10 @@ class TasksJob(TaskSetJob[MetaSettings]):
     def _target(self) -> int | None:
         """The number of the task that --target names, as it was typed or as it is called."""
         target, spellings = self.settings.target, (task_names(self.settings.tasks), self.tasks)
-        numbers = {plainly(name): number for names in spellings for number, name in enumerate(names)}
-        if target and plainly(target) not in numbers:
+        numbers = {built_in_spelling(name): number for names in spellings for number, name in enumerate(names)}
+        if target and built_in_spelling(target) not in numbers:
             raise InputError(f"--target {target} should be one of --tasks: {', '.join(self.tasks)}.")
-        return numbers[plainly(target)] if target else None
+        return numbers[built_in_spelling(target)] if target else None
 
 
 class EpisodesJob(EncoderJob[MetaSettings]):
@@ -133,21 +133,21 @@ class EpisodesJob(EncoderJob[MetaSettings]):
 
     def training(self, *, resumed: bool) -> Training:
         settings, kind = self.settings, episodic.episode_kind(self.classes, self.source, self.settings.seq_len)
-        members, trained = episodic.encoded(self.classes, self.seen, kind), len(self.split["train"])
+        members, trained = episodic.class_features(self.classes, self.seen, kind), len(self.split["train"])
         train = Episodes(members[:trained], settings, settings.seed, "train")
         dev = Episodes(members[trained:], settings, 0, "dev")  # the same for every seed
         in_a_step = settings.tasks_per_step * settings.ways * (settings.shots + settings.queries)
         outer, loop, layout = _outer_loop(self, sum(map(len, train.members)) / in_a_step)
         facts = settings.model_dump(include={"algorithm", "ways", "shots", "episodes"})
         facts |= {"classes": self.split, "data": self.classes.findings}
-        return self.announced(OnEpisodes(outer, kind, train, dev), loop, layout, facts)
+        return self.announce(OnEpisodes(outer, kind, train, dev), loop, layout, facts)
 
     def trained_on(self) -> TrainedOn:
         return self.classes.as_trained_on(self.seen)
 
     def saved_heads(self, model: SharedEncoder) -> tuple[SavedHeads, str]:
         settings = self.settings
-        names = adapting(model, settings.freeze, head_only=settings.algorithm == "anil")
+        names = adapted_parameters(model, settings.freeze, head_only=settings.algorithm == "anil")
         rates = dict(zip(names, rates_of(model, settings, names).T, strict=True)) if settings.learned_rates else {}
         head = {} if settings.algorithm in BASELINES else head_parameters(model.heads[0])
         adaptation = Adaptation(

@@ -42,7 +42,7 @@ def frozen_layers(freeze: Sequence[str], top: int) -> set[int]:
     return frozen
 
 
-def adapting(model: SharedEncoder, freeze: Sequence[str], *, head_only: bool = False) -> list[str]:
+def adapted_parameters(model: SharedEncoder, freeze: Sequence[str], *, head_only: bool = False) -> list[str]:
     """The parameters that an inner loop changes. What the body has above its top layer goes with that layer."""
     top = len(layer_stack(model))
     frozen = frozen_layers(freeze, top)
@@ -65,14 +65,14 @@ class Learner:
 
 
 @dataclass(eq=False)
-class Piece:
+class MicroBatch:
     """As much of a batch as is run at once. Called with weights, it gives its part of the batch's mean loss."""
 
     problem: "Problem"
     features: list[Feature]
     count: int  # of the whole batch
     is_reused: bool
-    read: Any = None  # the body's output, where no step can change it
+    body_output: Any = None  # kept if no step can change it
 
     def __post_init__(self) -> None:
         self.inputs = moved(self.problem.kind.encoder.padded(self.features), self.problem.device)
@@ -87,10 +87,14 @@ class Piece:
         problem, learner = self.problem, self.problem.learner
         # Autocast's cache would keep a copy of every step's weights.
         with torch.autocast(problem.device.type, DTYPES[learner.precision], learner.precision != "fp32", False):
-            read = self.read or functional_call(learner.model.base_model, _under(weights, BODY), (), self.body_inputs)
+            body_output = self.body_output or functional_call(
+                learner.model.base_model, _under(weights, BODY), (), self.body_inputs
+            )
             if self.is_reused and not learner.adapts_body:
-                self.read = read
-            output = learner.model.answer(problem.head, read, self.inputs, _under(weights, f"heads.{problem.head}."))
+                self.body_output = body_output
+            output = learner.model.head_output(
+                problem.head, body_output, self.inputs, _under(weights, f"heads.{problem.head}.")
+            )
         return widened(problem.kind.logits(output)[: len(self.features), ..., problem.columns])
 
 
@@ -117,17 +121,19 @@ class Problem:
         """Without the other tasks' heads."""
         return {name: weight for name, weight in self.weights.items() if head_of(name) in (None, self.head)}
 
-    def pieces(self, units: Sequence[Unit], *, is_reused: bool = False) -> list[Piece]:
+    def micro_batches(self, units: Sequence[Unit], *, is_reused: bool = False) -> list[MicroBatch]:
         count, tokens = sum(map(self.kind.count, units)), 2 * BATCH_TOKENS[self.device.type]
-        return [Piece(self, features, count, is_reused) for features in unit_batches(units, self.learner.rows, tokens)]
+        return [
+            MicroBatch(self, features, count, is_reused) for features in unit_batches(units, self.learner.rows, tokens)
+        ]
 
     def inner_loop(self, support: Sequence[Sequence[Unit]], rates: Tensor, seed: int | None = None) -> InnerLoop:
         """`support` has a batch for each step, and `rates` a column for each of the learner's names."""
         uses, distinct = Counter(map(id, support)), {id(batch): batch for batch in support}
-        pieces = {key: self.pieces(batch, is_reused=uses[key] > 1) for key, batch in distinct.items()}
+        micro_batches = {key: self.micro_batches(batch, is_reused=uses[key] > 1) for key, batch in distinct.items()}
         used = [at for at, name in enumerate(self.learner.names) if head_of(name) in (None, self.head)]
         names = [self.learner.names[at] for at in used]
-        return InnerLoop(names, rates[:, used], [pieces[id(batch)] for batch in support], seed)
+        return InnerLoop(names, rates[:, used], [micro_batches[id(batch)] for batch in support], seed)
 
 
 def _under(weights: Weights, prefix: str) -> Weights:

@@ -10,7 +10,7 @@ from multicourse.finetune.kinds.base import Kind
 from multicourse.finetune.loader import LOSS, Unit
 from multicourse.finetune.meta import gradients
 from multicourse.finetune.meta.gradients import InnerLoop, Weights
-from multicourse.finetune.meta.learner import RATES, Learner, Problem, adapting
+from multicourse.finetune.meta.learner import RATES, Learner, Problem, adapted_parameters
 from multicourse.finetune.meta.settings import BASELINES, SECOND_ORDER, MetaSettings
 from multicourse.finetune.model.networks import speed_up, widened
 from multicourse.finetune.multitask.shared_encoder import SharedEncoder
@@ -20,11 +20,11 @@ USUAL_STEPS, RATE_FOR_DATA_SETS = 5, 1e-3
 # A head's loss is more curved with fewer classes, so the rate that is stable for five is not for two.
 RATE_FOR_EPISODES, USUAL_WAYS = 0.01, 5
 FADING_SHARE = 0.5  # of the run, over which the multi-step loss comes to rest on the last step
-RATES_RATE = 0.01  # the outer rate of the inner rates' logarithms, which at the encoder's would hardly move
+LR_OF_INNER_RATES = 0.01  # the outer rate of the inner rates' logarithms, which at the encoder's would hardly move
 
 
 @dataclass(frozen=True)
-class Trial:
+class MetaBatch:
     """One task of an outer step or an evaluation."""
 
     head: int
@@ -62,7 +62,9 @@ def inner_rate(settings: MetaSettings) -> float:
 def with_rates(model: SharedEncoder, settings: MetaSettings) -> SharedEncoder:
     """Adds the learned rates, as logarithms of multiples of --inner-lr. They are flat, to escape weight decay."""
     if settings.learned_rates:
-        size = inner_steps(settings) * len(adapting(model, settings.freeze, head_only=settings.algorithm == "anil"))
+        size = inner_steps(settings) * len(
+            adapted_parameters(model, settings.freeze, head_only=settings.algorithm == "anil")
+        )
         model.register_parameter(RATES, nn.Parameter(torch.zeros(size)))
     return model
 
@@ -77,52 +79,52 @@ def rates_of(model: SharedEncoder, settings: MetaSettings, names: Sequence[str])
 class Outer:
     def __init__(self, model: SharedEncoder, settings: MetaSettings, precision: str) -> None:
         self.model, self.settings = model, settings
-        names = adapting(model, settings.freeze, head_only=settings.algorithm == "anil")
+        names = adapted_parameters(model, settings.freeze, head_only=settings.algorithm == "anil")
         self.learner = Learner(model, names, precision, settings.micro_batch_size)
         speed_up(model, twice_differentiable=settings.algorithm in SECOND_ORDER and self.learner.adapts_body)
 
-    def loss(self, trial: Trial, kind: Kind) -> Tensor:
+    def loss(self, batch: MetaBatch, kind: Kind) -> Tensor:
         """The task's outer loss, with the algorithm's gradient.
 
         Every parameter gets one, in the same order whatever the task, which lets ranks take different tasks under ZeRO.
         """
-        settings, problem = self.settings, Problem(self.learner, trial.head, kind, trial.units, trial.columns)
+        settings, problem = self.settings, Problem(self.learner, batch.head, kind, batch.units, batch.columns)
         tensors = dict(problem.weights)
         with _outside_autocast(problem):
             if settings.algorithm in BASELINES:
-                outer = gradients.without_adapting(problem.start, problem.pieces(trial.units))
+                outer = gradients.without_adapting(problem.start, problem.micro_batches(batch.units))
             else:
                 seed = int(torch.randint(2**62, ())) if settings.learned_rates else None
-                loop = problem.inner_loop(trial.support, self._rates(), seed)
-                outer = self._gradient(loop, problem, trial)
+                loop = problem.inner_loop(batch.support, self._rates(), seed)
+                outer = self._gradient(loop, problem, batch)
                 tensors |= {RATES: loop.rates} if settings.learned_rates else {}
         known = {**outer.by_weight, RATES: outer.by_rate}
         return gradients.with_gradient(outer.loss, list(tensors.values()), list(map(known.get, tensors)))
 
-    def adapted(self, trial: Trial, kind: Kind) -> tuple[Problem, Weights]:
-        problem = Problem(self.learner, trial.head, kind, trial.units)
+    def adapted(self, batch: MetaBatch, kind: Kind) -> tuple[Problem, Weights]:
+        problem = Problem(self.learner, batch.head, kind, batch.units)
         with _outside_autocast(problem):
-            return problem, problem.inner_loop(trial.support, self._rates()).adapted(problem.start)
+            return problem, problem.inner_loop(batch.support, self._rates()).adapted(problem.start)
 
     def lr_policy(self, parameter: str) -> LrPolicy | None:
-        return self.at_rate(RATES_RATE) if parameter == RATES else None
+        return self.at_lr(LR_OF_INNER_RATES) if parameter == RATES else None
 
-    def at_rate(self, peak: float) -> LrPolicy:
+    def at_lr(self, peak: float) -> LrPolicy:
         assert self.settings.lr
         return LrPolicy(scale=peak / self.settings.lr)
 
     def _rates(self) -> Tensor:
         return rates_of(self.model, self.settings, self.learner.names)
 
-    def _gradient(self, loop: InnerLoop, problem: Problem, trial: Trial) -> gradients.OuterGradient:
+    def _gradient(self, loop: InnerLoop, problem: Problem, batch: MetaBatch) -> gradients.OuterGradient:
         settings = self.settings
         if settings.algorithm == "reptile":
             return gradients.reptile(loop, problem.start)
-        faded = trial.progress / FADING_SHARE if settings.multi_step_loss else None
-        is_correction = settings.algorithm in SECOND_ORDER and trial.progress >= settings.first_order_share
-        order = gradients.second_order if is_correction else gradients.first_order
-        query = problem.pieces(trial.query, is_reused=settings.multi_step_loss)
-        return order(loop, problem.start, query, gradients.step_shares(len(trial.support), faded))
+        faded = batch.progress / FADING_SHARE if settings.multi_step_loss else None
+        is_second_order = settings.algorithm in SECOND_ORDER and batch.progress >= settings.first_order_share
+        order = gradients.second_order if is_second_order else gradients.first_order
+        query = problem.micro_batches(batch.query, is_reused=settings.multi_step_loss)
+        return order(loop, problem.start, query, gradients.step_shares(len(batch.support), faded))
 
 
 def _outside_autocast(problem: Problem) -> torch.autocast:

@@ -11,7 +11,7 @@ from multicourse.finetune.kinds.classification import Classification
 from multicourse.finetune.loader import LOSS, TaskLoader, Unit
 from multicourse.finetune.meta import episodes as episodic
 from multicourse.finetune.meta.episodes import Episodes
-from multicourse.finetune.meta.outer import Outer, Trial, inner_steps
+from multicourse.finetune.meta.outer import MetaBatch, Outer, inner_steps
 from multicourse.finetune.meta.settings import BASELINES
 from multicourse.finetune.multitask.shared_encoder import head_of
 from multicourse.finetune.multitask.stage import Mix, SeveralTasks
@@ -19,10 +19,10 @@ from multicourse.train.optimizer import LrPolicy
 from multicourse.train.stage import Metrics, Stage, StepOutput
 
 TASKS_OF_A_CLASS = 2  # on average, among the multitask baseline's fixed sets of classes
-BASELINE_HEAD_RATE = 0.003  # a baseline's head has no inner loop to catch up in, and starts at zero
+BASELINE_HEAD_LR = 0.003  # a baseline's head has no inner loop to catch up in, and starts at zero
 
 
-class OnTasks(SeveralTasks[Trial]):
+class OnTasks(SeveralTasks[MetaBatch]):
     """Each task is a data set with a head of its own (Dou et al. 2019)."""
 
     def __init__(self, outer: Outer, mix: Mix, target: int | None) -> None:
@@ -31,39 +31,41 @@ class OnTasks(SeveralTasks[Trial]):
         power = 1 if self.settings.sampling == "proportional" else 0
         self.order = mix.order(power, self.settings.seed)
 
-    def batch(self, positions: range, progress: float) -> Trial:
+    def batch(self, positions: range, progress: float) -> MetaBatch:
         task, earlier = self._drawn(positions.start, progress)
-        return Trial(self.heads[task], *self._batches(self.loaders[task], earlier), progress, task=task)
+        return MetaBatch(self.heads[task], *self._batches(self.loaders[task], earlier), progress, task=task)
 
-    def held_out_batches(self, size: int, rank: int, ranks: int) -> Iterator[Trial]:
+    def held_out_batches(self, size: int, rank: int, ranks: int) -> Iterator[MetaBatch]:
         """Every rank adapts to each task alike, and then scores its share of the dev set."""
         for task, loader in enumerate(self.loaders):
             places = list(range(rank, len(loader.dev_features), ranks))
             query = [[loader.dev_features[at]] for at in places]
             support, count = self._batches(loader, 0)[0], sum(map(loader.kind.count, query))
-            yield Trial(self.heads[task], support, query, held_out=places, count=count, task=task)
+            yield MetaBatch(self.heads[task], support, query, held_out=places, count=count, task=task)
 
-    def forward(self, batch: Trial, measure: bool) -> StepOutput:
+    def forward(self, batch: MetaBatch, measure: bool) -> StepOutput:
         kind = self.loaders[batch.task].kind
         if batch.held_out is None:
-            return self.outcome(batch.task, self.outer.loss(batch, kind), 1, {})
+            return self.step_output(batch.task, self.outer.loss(batch, kind), 1, {})
         problem, weights = self.outer.adapted(batch, kind)
         places = {id(feature): at for (feature,), at in zip(batch.query, batch.held_out, strict=True)}
         loss, outputs = torch.zeros((), device=problem.device), dict[int, Any]()
-        for piece in problem.pieces(batch.query):
-            logits = piece.logits(weights)
-            loss += kind.loss(logits, piece.features)
+        for micro_batch in problem.micro_batches(batch.query):
+            logits = micro_batch.logits(weights)
+            loss += kind.loss(logits, micro_batch.features)
             finite = logits.nan_to_num(0, 0, 0).cpu().numpy()  # the loss shows a run gone wrong
-            answers = kind.outputs(finite, piece.features)
-            outputs |= {places[id(feature)]: output for feature, output in zip(piece.features, answers, strict=True)}
-        return self.outcome(batch.task, loss, batch.count, outputs)
+            answers = kind.outputs(finite, micro_batch.features)
+            outputs |= {
+                places[id(feature)]: output for feature, output in zip(micro_batch.features, answers, strict=True)
+            }
+        return self.step_output(batch.task, loss, batch.count, outputs)
 
     def lr_policy(self, parameter: str) -> LrPolicy:
         return self.outer.lr_policy(parameter) or super().lr_policy(parameter)
 
     def idle_parts(self, step: int, progress: float) -> list[str]:
         size = self.settings.tasks_per_step
-        return self.all_but({self._drawn(draw, progress)[0] for draw in range((step - 1) * size, step * size)})
+        return self.other_heads({self._drawn(draw, progress)[0] for draw in range((step - 1) * size, step * size)})
 
     def _drawn(self, draw: int, progress: float) -> tuple[int, int]:
         if self._target is not None and progress >= 1 - self.settings.target_share:
@@ -81,7 +83,7 @@ class OnTasks(SeveralTasks[Trial]):
         return [batches[step % len(batches)] for step in range(steps)], query
 
 
-class OnEpisodes(Stage[Trial]):
+class OnEpisodes(Stage[MetaBatch]):
     """Each task is an N-way K-shot episode. The two baselines train on the same episodes (Raghu et al. 2020)."""
 
     def __init__(self, outer: Outer, kind: Classification, train: Episodes, dev: Episodes) -> None:
@@ -89,30 +91,32 @@ class OnEpisodes(Stage[Trial]):
         self.loss_weights, self.headline, self.decay = {LOSS: 1.0}, "accuracy", outer.settings.decay
         self.train, self.dev = train, dev
 
-    def batch(self, positions: range, progress: float) -> Trial:
+    def batch(self, positions: range, progress: float) -> MetaBatch:
         settings, number = self.settings, positions.start
         if settings.algorithm == "multiclass":
             support, query = self.train.at(number)
-            return Trial(0, [], self.train.units([*support, *query], by_class=True))
+            return MetaBatch(0, [], self.train.units([*support, *query], by_class=True))
         if settings.algorithm == "multitask":
             task = number % baseline_tasks(len(self.train.members), settings.ways)
             support, query = self.train.at(number, classes_key=self.train.key(task))
             head = slice(task * settings.ways, (task + 1) * settings.ways)
-            return Trial(0, [], self.train.units([*support, *query]), columns=head)
-        shown, asked = map(self.train.units, self.train.at(number))
-        return Trial(0, [shown] * inner_steps(settings), asked, progress)
+            return MetaBatch(0, [], self.train.units([*support, *query]), columns=head)
+        support_units, query_units = map(self.train.units, self.train.at(number))
+        return MetaBatch(0, [support_units] * inner_steps(settings), query_units, progress)
 
-    def held_out_batches(self, size: int, rank: int, ranks: int) -> Iterator[Trial]:
+    def held_out_batches(self, size: int, rank: int, ranks: int) -> Iterator[MetaBatch]:
         total = self.settings.episodes
         for number in range(rank, max(total, ranks), ranks):  # a rank with none to score still reports its sums
             support, query = map(self.dev.units, self.dev.at(number))
             counts = int(number < total)
-            yield Trial(0, [support] * inner_steps(self.settings), query, held_out=[number] * counts, count=counts)
+            yield MetaBatch(0, [support] * inner_steps(self.settings), query, held_out=[number] * counts, count=counts)
 
-    def forward(self, batch: Trial, measure: bool) -> StepOutput:
+    def forward(self, batch: MetaBatch, measure: bool) -> StepOutput:
         if batch.held_out is None:
             return StepOutput({LOSS: self.outer.loss(batch, self.kind)})
-        logits, targets = self._compared(batch) if self.settings.algorithm in BASELINES else self._adapted(batch)
+        logits, targets = (
+            self._nil_logits(batch) if self.settings.algorithm in BASELINES else self._adapted_logits(batch)
+        )
         outputs = dict.fromkeys(batch.held_out, episodic.accuracy_of(logits, targets))
         return StepOutput({LOSS: functional.cross_entropy(logits, targets) * batch.count}, outputs=outputs)
 
@@ -120,7 +124,7 @@ class OnEpisodes(Stage[Trial]):
         return {}
 
     def score_outputs(self, outputs: Mapping[int, Any]) -> Metrics:
-        return episodic.summed_up([outputs[number] for number in sorted(outputs)])
+        return episodic.mean_and_interval([outputs[number] for number in sorted(outputs)])
 
     def merit(self, evaluation: Metrics) -> list[float]:
         accuracy, loss = evaluation["accuracy"], evaluation["loss"]
@@ -128,17 +132,16 @@ class OnEpisodes(Stage[Trial]):
 
     def lr_policy(self, parameter: str) -> LrPolicy:
         if self.settings.algorithm in BASELINES and head_of(parameter) is not None:
-            return self.outer.at_rate(BASELINE_HEAD_RATE)
+            return self.outer.at_lr(BASELINE_HEAD_LR)
         return self.outer.lr_policy(parameter) or LrPolicy()
 
-    def _adapted(self, trial: Trial) -> tuple[Tensor, Tensor]:
-        problem, weights = self.outer.adapted(trial, self.kind)
-        return episodic.answered(problem.pieces(trial.query), weights)
+    def _adapted_logits(self, batch: MetaBatch) -> tuple[Tensor, Tensor]:
+        problem, weights = self.outer.adapted(batch, self.kind)
+        return episodic.query_logits(problem.micro_batches(batch.query), weights)
 
-    def _compared(self, trial: Trial) -> tuple[Tensor, Tensor]:
-        """By NIL."""
-        features, shots = [feature for (feature,) in trial.units], len(trial.support[0])
-        rows = episodic.embedded(self.model.base_model, self.kind.encoder, features)
+    def _nil_logits(self, batch: MetaBatch) -> tuple[Tensor, Tensor]:
+        features, shots = [feature for (feature,) in batch.units], len(batch.support[0])
+        rows = episodic.embed(self.model.base_model, self.kind.encoder, features)
         targets = episodic.targets_of(features, rows.device)
         weights = episodic.nil_weights(rows[:shots], targets[:shots], self.settings.ways)
         return (rows[shots:] @ weights.T).float(), targets[shots:]

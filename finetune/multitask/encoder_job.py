@@ -94,7 +94,7 @@ class EncoderJob(TrainingJob[EncoderSettings]):
             lr=settings.lr or usual_lr(self.source.config),
         )
 
-    def announced(self, stage: Stage[Any], loop: TrainingSettings, layout: Layout, facts: Summary) -> Training:
+    def announce(self, stage: Stage[Any], loop: TrainingSettings, layout: Layout, facts: Summary) -> Training:
         length = f"{loop.train_minutes:g} min" if loop.train_minutes else counted(loop.steps, "step")
         devices = layout.describe(self.batch_unit)
         say(f"{length} at a learning rate of {loop.lr:g}, seed {loop.seed}. Running on {devices}.")

@@ -58,7 +58,7 @@ class MultitaskJob(TaskSetJob[MultitaskSettings]):
         loop = self.loop_settings(mix.steps_per_epoch, **sizes)
         shares = (f"{name} {share:.1%}" for name, share in zip(self.tasks, stage.order.shares, strict=True))
         say(f"An epoch is {counted(mix.steps_per_epoch, 'step')}: {', '.join(shares)}.")
-        return self.announced(stage, loop, Layout.plan(loop, MICRO_BATCH_SCALE), {"tasks": self.task_facts()})
+        return self.announce(stage, loop, Layout.plan(loop, MICRO_BATCH_SCALE), {"tasks": self.task_facts()})
 
     def score(self, run: Run, trained: Trained) -> Summary:
         """The scores that are reported are those of the files, as `evaluate` would find them."""

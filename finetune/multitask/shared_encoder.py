@@ -16,14 +16,14 @@ class SharedEncoder(nn.Module):
         self.base_model, self.config, self.heads = body, body.config, nn.ModuleList(heads)
 
     def forward(self, head: int, **inputs: Tensor) -> Any:
-        return self.answer(head, self.base_model(**inputs), inputs)
+        return self.head_output(head, self.base_model(**inputs), inputs)
 
-    def answer(
-        self, head: int, read: Any, inputs: Mapping[str, Tensor], weights: dict[str, Tensor] | None = None
+    def head_output(
+        self, head: int, body_output: Any, inputs: Mapping[str, Tensor], weights: dict[str, Tensor] | None = None
     ) -> Any:
-        """A head's output, from what the body has `read` and perhaps with other `weights` than its own."""
+        """With the head's own weights, or with these."""
         network: Any = self.heads[head]
-        network.base_model.output = read
+        network.base_model.output = body_output
         try:
             return functional_call(network, weights, (), dict(inputs)) if weights else network(**inputs)
         finally:
@@ -38,11 +38,11 @@ def head_of(parameter: str) -> int | None:
 def as_head(network: Any) -> Any:
     """The network, with a stand-in for its body. That keeps each architecture's own head, whatever it is."""
     keep_output_exact(network)
-    setattr(network, network.base_model_prefix, _AlreadyRead())
+    setattr(network, network.base_model_prefix, _BodyStandIn())
     return network
 
 
-class _AlreadyRead(nn.Module):
+class _BodyStandIn(nn.Module):
     output: Any = None
 
     def forward(self, *_: Any, **__: Any) -> Any:

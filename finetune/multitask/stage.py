@@ -66,7 +66,7 @@ class Mix(NamedTuple):
 
 
 class SeveralTasks(Stage[StageBatch]):
-    """What stages with a head for each task share: figures by task, and heads that rest while others learn."""
+    """What stages with a head for each task share: figures by task, and heads that are idle while others learn."""
 
     model: SharedEncoder
 
@@ -74,7 +74,7 @@ class SeveralTasks(Stage[StageBatch]):
         self.model, self.loaders, self.heads = model, mix.loaders, mix.heads
         self.loss_weights, self.headline = {LOSS: 1.0}, "mean"
 
-    def outcome(self, task: int, loss: Tensor, count: int, outputs: Mapping[int, Any]) -> StepOutput:
+    def step_output(self, task: int, loss: Tensor, count: int, outputs: Mapping[int, Any]) -> StepOutput:
         by_task = loss.new_zeros(len(self.loaders), 2)
         by_task[task, 0], by_task[task, 1] = loss.detach(), count
         return StepOutput({LOSS: loss}, {"by_task": by_task}, {(task, at): output for at, output in outputs.items()})
@@ -103,7 +103,7 @@ class SeveralTasks(Stage[StageBatch]):
     def lr_policy(self, parameter: str) -> LrPolicy:
         return LrPolicy() if (head := head_of(parameter)) is None else LrPolicy(part=f"head {head}")
 
-    def all_but(self, tasks: Collection[int]) -> list[str]:
+    def other_heads(self, tasks: Collection[int]) -> list[str]:
         return [f"head {head}" for head in set(self.heads) - {self.heads[task] for task in tasks}]
 
 
@@ -137,7 +137,7 @@ class Multitask(SeveralTasks[TaskBatch]):
         loader = self.loaders[batch.task]
         logits = logits_of(partial(self.model, self.heads[batch.task]), loader.kind, batch.inputs, batch.features)
         loss = loader.kind.loss(logits, batch.features)
-        return self.outcome(batch.task, loss, batch.counts[LOSS], loader.outputs(logits, batch))
+        return self.step_output(batch.task, loss, batch.counts[LOSS], loader.outputs(logits, batch))
 
     def idle_parts(self, step: int, progress: float) -> list[str]:
-        return self.all_but([self.order.at(step - 1)[0]])
+        return self.other_heads([self.order.at(step - 1)[0]])

@@ -46,7 +46,7 @@ TAGS = re.compile(r"(?:(?:O|[BIESLU]-\S+) )+(?:O|[BIESLU]-\S+)")
 OF_ONE_MEMBER = ("start", "end", "no_answer_score", "votes")  # columns that say nothing of the winner
 
 
-class Ballot(NamedTuple):
+class Vote(NamedTuple):
     value: str
     confidence: float | None
     row: dict[str, Any]  # the other cells of a table's row
@@ -55,7 +55,7 @@ class Ballot(NamedTuple):
 @dataclass(frozen=True)
 class Member:
     name: str
-    ballots: dict[str, Ballot]  # by id, or else by the row's number
+    votes: dict[str, Vote]  # by id, or else by the row's number
     has_ids: bool
     holds_answers: bool
 
@@ -72,21 +72,21 @@ class Outcome(NamedTuple):
         return self.votes / self.voters
 
 
-def decide(ballots: Sequence[Ballot], key: Callable[[str], str]) -> Outcome:
+def decide(votes: Sequence[Vote], key: Callable[[str], str]) -> Outcome:
     """The most votes, then the highest sum of confidences, then the alphabet. The members' order has no say."""
 
-    def winner(groups: dict[str, list[Ballot]]) -> str:
-        is_confident = all(ballot.confidence is not None for ballot in ballots)
-        merits = {
-            name: (len(group), fsum(ballot.confidence or 0 for ballot in group) if is_confident else 0)
+    def winner(groups: dict[str, list[Vote]]) -> str:
+        is_confident = all(vote.confidence is not None for vote in votes)
+        totals = {
+            name: (len(group), fsum(vote.confidence or 0 for vote in group) if is_confident else 0)
             for name, group in groups.items()
         }
-        return max(sorted(merits), key=merits.__getitem__)
+        return max(sorted(totals), key=totals.__getitem__)
 
-    groups = _grouped(ballots, key)
+    groups = _grouped(votes, key)
     best, sizes = groups[winner(groups)], Counter(map(len, groups.values()))
     pairs = sum(comb(len(group), 2) for group in groups.values())
-    return Outcome(winner(_grouped(best, str)), len(best), len(ballots), pairs, sizes[len(best)] > 1)
+    return Outcome(winner(_grouped(best, str)), len(best), len(votes), pairs, sizes[len(best)] > 1)
 
 
 def answer_key(answer: str) -> str:
@@ -103,12 +103,12 @@ def vote_predictions(settings: VoteSettings) -> dict[str, Any]:
     is_qa = _is_qa(settings, members)
     say(f"Voting on {'answers, compared as SQuAD does' if is_qa else 'labels'}. --kind changes that.")
 
-    ids = list(dict.fromkeys(key for member in members for key in member.ballots))
-    cast = {
-        key: [vote for member in members if (vote := member.ballots.get(key)) and (is_qa or vote.value.strip())]
+    ids = list(dict.fromkeys(key for member in members for key in member.votes))
+    votes_by_id = {
+        key: [vote for member in members if (vote := member.votes.get(key)) and (is_qa or vote.value.strip())]
         for key in ids
     }
-    if blank := [key for key in ids if not cast[key]]:
+    if blank := [key for key in ids if not votes_by_id[key]]:
         raise InputError(f"No member has a label for {shown(blank)}.")
     missing = _missing(members, ids, is_qa)
     is_scored = bool(settings.data or settings.task)
@@ -116,14 +116,14 @@ def vote_predictions(settings: VoteSettings) -> dict[str, Any]:
     whole = [path for path in scored if is_qa or str(path) not in missing]
     scores = {str(path): _scored(path, settings, settings.prediction_field) for path in whole if is_scored}
     label_names = {} if is_qa else _label_names(members, settings.similar_labels)
-    outcomes = {key: decide(cast[key], answer_key if is_qa else label_names.__getitem__) for key in ids}
+    outcomes = {key: decide(votes_by_id[key], answer_key if is_qa else label_names.__getitem__) for key in ids}
     if is_qa and out.suffix.lower() == ".json":
         out.parent.mkdir(parents=True, exist_ok=True)
         confidences = {key: outcome.share for key, outcome in outcomes.items()}
         write_json(out.with_suffix(".confidences.json"), confidences)
         write_json(out, {key: outcome.value for key, outcome in outcomes.items()})
     else:
-        _write_table(out, outcomes, cast, any(member.has_ids for member in members))
+        _write_table(out, outcomes, votes_by_id, any(member.has_ids for member in members))
 
     kind = qa.SPEC if is_qa else classification.SPEC
     result = {"examples": len(ids), "members": list(map(str, files)), "kind": kind.name}
@@ -150,16 +150,16 @@ def _is_qa(settings: VoteSettings, members: Sequence[Member]) -> bool:
     return False
 
 
-def _grouped(ballots: Sequence[Ballot], key: Callable[[str], str]) -> dict[str, list[Ballot]]:
+def _grouped(votes: Sequence[Vote], key: Callable[[str], str]) -> dict[str, list[Vote]]:
     groups = defaultdict(list)
-    for ballot in ballots:
-        groups[key(ballot.value)].append(ballot)
+    for vote in votes:
+        groups[key(vote.value)].append(vote)
     return groups
 
 
 def _label_names(members: Sequence[Member], choice: str) -> dict[str, str]:
     """Members may spell a label differently. Two spellings that one member uses are two labels."""
-    used = [{ballot.value for ballot in member.ballots.values()} for member in members]
+    used = [{vote.value for vote in member.votes.values()} for member in members]
     distinct = {key for labels in used for key, count in Counter(map(label_key, labels)).items() if count > 1}
     keys = {label: label_key(as_label(label) or label) for labels in used for label in labels}
     return {
@@ -171,16 +171,16 @@ def _label_names(members: Sequence[Member], choice: str) -> dict[str, str]:
 def _require_matching(members: Sequence[Member]) -> None:
     first = members[0]
     for member in members[1:]:
-        if member.ballots.keys().isdisjoint(first.ballots):
+        if member.votes.keys().isdisjoint(first.votes):
             raise InputError(f"{member.name} shares no id with {first.name}. Are they for the same examples?")
-        if not (first.has_ids and member.has_ids) and member.ballots.keys() != first.ballots.keys():
-            counts = f"{member.name} has {len(member.ballots):,} rows, and {first.name} {len(first.ballots):,}"
+        if not (first.has_ids and member.has_ids) and member.votes.keys() != first.votes.keys():
+            counts = f"{member.name} has {len(member.votes):,} rows, and {first.name} {len(first.votes):,}"
             raise InputError(f"{counts}. Without ids in both, they cannot be matched.")
         for name, other_name in product(_identifying_columns(first), _identifying_columns(member)):
             if folded(name) != folded(other_name):
                 continue
-            for key in filter(member.ballots.__contains__, first.ballots):
-                one, other = str(first.ballots[key].row.get(name)), str(member.ballots[key].row.get(other_name))
+            for key in filter(member.votes.__contains__, first.votes):
+                one, other = str(first.votes[key].row.get(name)), str(member.votes[key].row.get(other_name))
                 if one.split() != other.split():
                     where = f"the id {key}" if first.has_ids else f"row {int(key) + 1}"
                     raise InputError(
@@ -192,8 +192,8 @@ def _require_matching(members: Sequence[Member]) -> None:
 def _identifying_columns(member: Member) -> list[str]:
     """Columns of text, which say which example a row is for. One that only names the member is always the same."""
     texts = defaultdict(set)
-    for ballot in member.ballots.values():
-        for name, value in ballot.row.items():
+    for vote in member.votes.values():
+        for name, value in vote.row.items():
             if isinstance(value, str) and value.strip() and not (is_number(value) or as_list(value)):
                 texts[name].add(value)
     return [name for name, values in texts.items() if len(values) > 1 or folded(name) in names.TEXTS[0]]
@@ -202,7 +202,7 @@ def _identifying_columns(member: Member) -> list[str]:
 def _missing(members: Sequence[Member], ids: Sequence[str], is_qa: bool) -> dict[str, list[str]]:
     missing = {}
     for member in members:
-        given = {key for key, ballot in member.ballots.items() if is_qa or ballot.value.strip()}
+        given = {key for key, vote in member.votes.items() if is_qa or vote.value.strip()}
         if absent := [key for key in ids if key not in given]:
             missing[member.name] = absent
             warn(f"{member.name} lacks {len(absent):,} ids, on which the others decide: {shown(absent)}.")
@@ -220,10 +220,10 @@ def _agreement(outcomes: Sequence[Outcome]) -> dict[str, float]:
     }
 
 
-def _write_table(out: Path, outcomes: dict[str, Outcome], cast: dict[str, list[Ballot]], has_ids: bool) -> None:
+def _write_table(out: Path, outcomes: dict[str, Outcome], votes_by_id: dict[str, list[Vote]], has_ids: bool) -> None:
     rows, columns = [], defaultdict[str, set[type]](set)
     for key, outcome in outcomes.items():
-        cells = cast[key][0].row
+        cells = votes_by_id[key][0].row
         row = {name: value for name, value in cells.items() if name not in OF_ONE_MEMBER and "probability_" not in name}
         row = ({"id": key} if has_ids and not names.named(list(row), *names.IDS) else {}) | row
         rows.append(row | {"prediction": outcome.value, "confidence": outcome.share, "votes": outcome.votes})
@@ -245,7 +245,7 @@ def _scored(predictions: Path | str, settings: VoteSettings, column: str | None)
 
 
 def _member_files(locations: Sequence[str]) -> list[Path]:
-    """A fine-tuning run stands for its dev predictions, and one with several seeds for those of each."""
+    """A fine-tuning run means its dev predictions, and one with several seeds those of each."""
     files = []
     for path in (Path(location).expanduser() for location in locations):
         if not path.is_dir():
@@ -279,9 +279,9 @@ def _read_member(path: Path, settings: VoteSettings) -> Member:
 def _member_from_object(path: Path, values: dict[str, Any]) -> Member:
     beside = path.with_suffix(".confidences.json")
     confidences = score.open_predictions(beside, None, None).sample[0] if beside.is_file() else {}
-    ballots = {key: Ballot(_value(value), as_number(confidences.get(key), "."), {}) for key, value in values.items()}
+    votes = {key: Vote(_value(value), as_number(confidences.get(key), "."), {}) for key, value in values.items()}
     has_texts = all(isinstance(value, str) for value in values.values())
-    return Member(str(path), ballots, True, beside.is_file() or (has_texts and _are_answers(list(values.values()))))
+    return Member(str(path), votes, True, beside.is_file() or (has_texts and _are_answers(list(values.values()))))
 
 
 def _are_answers(texts: Sequence[str]) -> bool:
@@ -297,23 +297,23 @@ def _member_from_table(name: str, table: Table, records: Sequence[Any], asked: s
     others = [title for title in table.columns if title not in (identity, confidence)]
     column = score.prediction_column(table, others, (), asked)
     mark = decimal_mark((cell(values, confidence) for _, values in records), "auto") or "."
-    ballots: dict[str, Ballot] = {}
+    votes: dict[str, Vote] = {}
     for number, (line, values) in enumerate(records):
         key = as_label(cell(values, identity)) if identity else str(number)
-        if key is None or key in ballots:
+        if key is None or key in votes:
             fault = f"the id {key} is there twice" if key else "has no id"
             raise InputError(f"{table.name}, line {line}: {fault}.")
         row = {title: value for title, value in values.items() if title not in (column, confidence)}
-        ballots[key] = Ballot(_value(cell(values, column)), as_number(cell(values, confidence), mark), row)
+        votes[key] = Vote(_value(cell(values, column)), as_number(cell(values, confidence), mark), row)
     holds_answers = names.named(table.columns, "no_answer_score", "prediction_text", "answers") is not None
     if names.named(table.columns, *qa.QUESTIONS) and names.named(table.columns, *qa.CONTEXTS):
-        holds_answers |= _are_answers([ballot.value for ballot in ballots.values()])
-    return Member(name, ballots, identity is not None, holds_answers)
+        holds_answers |= _are_answers([vote.value for vote in votes.values()])
+    return Member(name, votes, identity is not None, holds_answers)
 
 
 def _require_labels(member: Member) -> None:
     """A CSV holds quantities and tags as text, which would pass for labels."""
-    values = {ballot.value for ballot in member.ballots.values() if ballot.value}
+    values = {vote.value for vote in member.votes.values() if vote.value}
     if are_quantities(values) or any(as_list(value) or TAGS.fullmatch(value) for value in values):
         raise InputError(
             f"{member.name} holds lists or a quantity, and a vote is for labels and answers. "

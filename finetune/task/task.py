@@ -105,17 +105,16 @@ def built_in_tasks() -> dict[str, Path]:
     return packaged_files("multicourse.configs.tasks", ".yaml")
 
 
-def plainly(name: str) -> str:
-    """As a built-in task is spelled."""
+def built_in_spelling(name: str) -> str:
     return name.lower().replace("-", "").replace("_", "")
 
 
 def is_built_in(name: str) -> bool:
-    return plainly(name) in built_in_tasks()
+    return built_in_spelling(name) in built_in_tasks()
 
 
 def task_file(name: str) -> Path:
-    known, spelling = built_in_tasks(), plainly(name)
+    known, spelling = built_in_tasks(), built_in_spelling(name)
     if spelling in known:
         return known[spelling]
     if Path(name).expanduser().is_file():

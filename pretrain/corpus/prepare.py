@@ -85,7 +85,7 @@ def open_corpus(settings: CorpusSettings, *, tokenizer: HfTokenizer | None = Non
     for prepared in folders:
         report(prepared.manifest)
 
-    # Each item of --corpus stands for all of a prepared folder's sources, or for the next of those just made.
+    # Each item of --corpus means all of a prepared folder's sources, or the next of those just made.
     sources, next_given, next_made = list[Source](), iter(given), iter(folders[-1].sources)
     for item in found:
         sources += next(next_given).sources if isinstance(item, Path) else [next(next_made)]

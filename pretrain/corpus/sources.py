@@ -1,4 +1,4 @@
-"""From the items of --corpus to the files and data sets that they stand for. Imports nothing heavy."""
+"""From the items of --corpus to the files and data sets that they name. Imports nothing heavy."""
 
 import glob
 import sys

@@ -5,7 +5,7 @@ from transformers import AutoConfig, AutoModel
 from multicourse.models import kernels, native
 from multicourse.models.dropout import QuickDropout, add_dropped
 from multicourse.models.kernels import attend, attention, use_fast_kernels
-from multicourse.train.hardware import _WidenedProducts
+from multicourse.train.hardware import _Fp32Matmul
 
 
 def test_dropout_keeps_the_rate_the_mean_and_its_mask_for_the_gradient():
@@ -71,7 +71,7 @@ def test_long_rows_attend_in_groups_to_the_same_result(monkeypatch, mask_shape, 
 def test_widened_products_round_like_bf16_ones():
     torch.manual_seed(0)
     layer, rows = torch.nn.Linear(64, 8).bfloat16(), torch.randn(5, 64).bfloat16()
-    with _WidenedProducts():
+    with _Fp32Matmul():
         widened = layer(rows)
     torch.testing.assert_close(widened, layer(rows))
 

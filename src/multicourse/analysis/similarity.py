@@ -19,7 +19,7 @@ from multicourse.analysis.settings import SimilaritySettings
 from multicourse.errors import InputError
 from multicourse.finetune.meta import episodes as episodic
 from multicourse.finetune.meta.episodes import Classes
-from multicourse.finetune.meta.fewshot import SERIES, Adapter, classes_to_score, finite
+from multicourse.finetune.meta.fewshot import SERIES, Adapter, classes_to_score, require_finite
 from multicourse.finetune.meta.learner import inner_precision
 from multicourse.finetune.meta.settings import FewshotSettings
 from multicourse.train.hardware import choose_precision, emulated_matmul, explaining_memory_errors, local_device
@@ -101,12 +101,14 @@ def _across_inner_loops(encoder: Encoder, settings: SimilaritySettings) -> dict[
     unseen, precision = classes_to_score(fewshot, classes), inner_precision(settings.precision)
     texts = _sentences([encoder], settings, [" ".join(row.texts) for rows in classes.members.values() for row in rows])
     kind, features = episodic.episode_kind(classes, encoder.source, settings.seq_len), encoder.features(texts)
-    episodes = episodic.Episodes(episodic.encoded(unseen, list(unseen.members), kind), fewshot, settings.seed, SERIES)
+    episodes = episodic.Episodes(
+        episodic.class_features(unseen, list(unseen.members), kind), fewshot, settings.seed, SERIES
+    )
     adapter = Adapter(fewshot, encoder.source, kind, [settings.shots] * settings.ways, precision, device)
 
     @torch.no_grad()
     def logits(model: Any) -> Activations:
-        vectors = episodic.embedded(model.base_model, kind.encoder, features)
+        vectors = episodic.embed(model.base_model, kind.encoder, features)
         return Activations.from_vectors(model.heads[0].classifier(vectors).cpu().numpy())
 
     model, trials = copy.deepcopy(adapter.model), []
@@ -115,7 +117,7 @@ def _across_inner_loops(encoder: Encoder, settings: SimilaritySettings) -> dict[
         for number in range(settings.episodes):
             with emulated_matmul(precision, device):
                 _, weights = adapter.fitted(episodes.units(episodes.at(number).support))
-            model.load_state_dict({name: finite(weight) for name, weight in weights.items()}, strict=False)
+            model.load_state_dict({name: require_finite(weight) for name, weight in weights.items()}, strict=False)
             with encoder.layers(model.base_model, features) as after:
                 lines = _compare_layers(before, after, settings.seed)
             trials.append([*lines, similarities(first_logits, logits(model), settings.seed)])

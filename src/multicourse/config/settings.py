@@ -176,7 +176,7 @@ class Settings(BaseModel):
 
     @field_validator("*", mode="before")
     @classmethod
-    def _refuse_slips(cls, value: Any, info: ValidationInfo) -> Any:
+    def _refuse_mistakes(cls, value: Any, info: ValidationInfo) -> Any:
         # An unset shell variable must not come to mean the current folder, or the default.
         if value == "" or value == [""]:
             raise ValueError("it is empty")

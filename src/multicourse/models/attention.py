@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from multicourse.models import native
 from multicourse.models.agreement import passes, random_input, require_agreement, require_close
-from multicourse.models.kernels import additive_mask, attend, attend_plainly, fused_attention_works
+from multicourse.models.kernels import additive_mask, attend, fused_attention_works, reference_attention
 from multicourse.train.compiling import compiled
 
 FEW_KEYS = 64  # up to here, attention on a CPU is bound by its element-wise work and not by its arithmetic
@@ -74,7 +74,7 @@ class PackedAttention(ABC):
 class PlainAttention(PackedAttention):
     """The formula as it is written: the last resort, and what the other kernels are checked against."""
 
-    _attend = staticmethod(attend_plainly)
+    _attend = staticmethod(reference_attention)
 
     def __init__(self, scope: Scope) -> None:
         super().__init__(scope)
@@ -133,8 +133,8 @@ def with_best_kernel(scope: Scope, *, compile: bool) -> PackedAttention:
     kernel = _kernel_for_spans(scope, compile)
     if kernel and _works(kernel, device, scope.dtype, scope.head_width, scope.window, compile):
         return kernel(scope)
-    is_sound = device.type != "cuda" or fused_attention_works(device, scope.head_width)
-    return MaskedAttention(scope) if is_sound else PlainAttention(scope)
+    works = device.type != "cuda" or fused_attention_works(device, scope.head_width)
+    return MaskedAttention(scope) if works else PlainAttention(scope)
 
 
 def same_document(documents: Tensor) -> Tensor:
@@ -209,7 +209,7 @@ def _works(
         angles = qkv.detach()[:1, :, : head_width // 2].repeat(1, 1, 2)
         rotation = Rotation.for_heads(angles.cos(), angles.sin(), heads=2)
         require_agreement(lambda qkv: run(attention, qkv, rotation, 0.0), lambda qkv: plain(qkv, rotation, 0.0), qkv)
-        _require_sound_dropout(attention, qkv)
+        _require_correct_dropout(attention, qkv)
 
     return passes(kernel.title, check, device)
 
@@ -218,7 +218,7 @@ def _run(attention: PackedAttention, qkv: Tensor, rotation: Rotation | None, rat
     return attention(qkv, rotation, rate)
 
 
-def _require_sound_dropout(attention: PackedAttention, qkv: Tensor) -> None:
+def _require_correct_dropout(attention: PackedAttention, qkv: Tensor) -> None:
     """No other code draws the same mask. But if all values are 1, an output is the sum of the weights that stayed."""
     values_start = qkv.shape[2] * 2 // 3
     qkv = qkv.detach().clone()

@@ -29,8 +29,8 @@ def use_fast_kernels(model: Any, *, twice_differentiable: bool = False) -> None:
         model.base_model.set_attn_implementation("eager")
     elif model.base_model._supports_attention_backend:
         device, head_width = local_device(), model.config.hidden_size // model.config.num_attention_heads
-        is_sound = device.type == "cpu" or fused_attention_works(device, head_width)
-        model.base_model.set_attn_implementation(ATTENTION if is_sound else "eager")
+        works = device.type == "cpu" or fused_attention_works(device, head_width)
+        model.base_model.set_attn_implementation(ATTENTION if works else "eager")
     for parent in list(model.modules()):
         for name, child in parent.named_children():
             if type(child) is nn.Dropout:
@@ -113,7 +113,7 @@ def additive_mask(allowed: Tensor, dtype: torch.dtype) -> Tensor:
     return (~allowed).to(dtype).mul_(MASKED)
 
 
-def attend_plainly(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scaling: float, rate: float) -> Tensor:
+def reference_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scaling: float, rate: float) -> Tensor:
     """What `attend` must equal."""
     weights = (query @ key.mT * scaling + mask).softmax(dim=-1)
     return nn.functional.dropout(weights, rate).to(value.dtype) @ value
@@ -131,7 +131,7 @@ def fused_attention_works(device: torch.device, head_width: int) -> bool:
     def check() -> None:
         for dtype in (torch.float32, torch.bfloat16 if has_fast_bf16(device) else torch.float16):
             qkv = random_input(3, 2, 2, 320, head_width, dtype=dtype, device=device)
-            require_agreement(partial(through, attend), partial(through, attend_plainly), qkv)
+            require_agreement(partial(through, attend), partial(through, reference_attention), qkv)
 
     return passes("PyTorch's fused attention", check, device)
 

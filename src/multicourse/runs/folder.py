@@ -218,10 +218,10 @@ def _is_part(entry: Path) -> bool:
 
 
 def _require_unused(folder: Path, inputs: Iterable[str]) -> None:
-    doomed = {file.resolve() for file in written_files(folder)}
+    to_remove = {file.resolve() for file in written_files(folder)}
     for location in inputs:
         path = Path(location).expanduser().resolve()
-        if path.is_relative_to(folder.resolve()) and any(file.is_relative_to(path) for file in doomed):
+        if path.is_relative_to(folder.resolve()) and any(file.is_relative_to(path) for file in to_remove):
             raise InputError(
                 f"Starting again in {folder} would delete {location}, which is an input. Choose another --out."
             )

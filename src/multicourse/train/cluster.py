@@ -78,9 +78,9 @@ class Cluster:
             raise message[0]
         return message[0]
 
-    def require_same(self, value: str, complaint: str) -> None:
+    def require_same(self, value: str, message: str) -> None:
         if self.largest([self.on_main(lambda: value) != value])[0]:
-            raise InputError(complaint)
+            raise InputError(message)
 
     def _placed(self, values: Tensor) -> Tensor:
         return values.double().to(self.device, non_blocking=True)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 
 class Gpu(NamedTuple):
-    teraflops: int  # NVIDIA's peak for dense products in `precision`
+    teraflops: int  # NVIDIA's peak for dense matrix multiplication in `precision`
     gigabytes: int
     precision: str = "bf16"
 

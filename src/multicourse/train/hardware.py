@@ -124,28 +124,28 @@ def tensor_float_32(device: torch.device) -> Iterator[None]:
 
 def emulated_matmul(precision: str, device: torch.device) -> AbstractContextManager[Any]:
     """Wrap forward and backward passes in this, in case the CPU has no instructions for their precision."""
-    return _WidenedProducts() if is_emulated(precision, device) else nullcontext()
+    return _Fp32Matmul() if is_emulated(precision, device) else nullcontext()
 
 
 def is_emulated(precision: str, device: torch.device) -> bool:
     return device.type == "cpu" and precision != "fp32" and not has_fast_bf16(device)
 
 
-class _WidenedProducts(TorchDispatchMode):
+class _Fp32Matmul(TorchDispatchMode):
     """Multiplies half-precision matrices in fp32 and rounds the result, as the hardware would.
 
     PyTorch's own fallback gives the same numbers, but is up to a hundred times slower.
     """
 
-    PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.aten.bmm.default)
+    MATMULS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.aten.bmm.default)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in self.PRODUCTS and args[0].element_size() == 2:
+        if func in self.MATMULS and args[0].element_size() == 2:
             return func(*(matrix.float() for matrix in args), **(kwargs or {})).to(args[0].dtype)
         return func(*args, **(kwargs or {}))
 
 
-class WidenedSums(TorchDispatchMode):
+class Fp32Sums(TorchDispatchMode):
     """For a backward pass on a CPU with half-precision weights, whose gradients these operators sum in that precision.
 
     In bf16, a sum of ones stalls at 256, however many tokens there are. A GPU's kernels sum in fp32.

@@ -30,7 +30,7 @@ class LrPolicy:
         return self.scale * min(max(waited - 1, 0), 1)
 
 
-def scheduled_rate(settings: TrainingSettings, progress: float, decay: str = "linear") -> float:
+def scheduled_lr(settings: TrainingSettings, progress: float, decay: str = "linear") -> float:
     if progress < settings.warmup:
         return settings.lr * progress / settings.warmup
     if decay == "cosine":
@@ -55,12 +55,12 @@ def create_optimizer(
     return optimizer, [policy for policy, _ in members]
 
 
-def step_if(is_sound: Tensor, optimizer: Any) -> None:
+def step_if(is_finite: Tensor, optimizer: Any) -> None:
     """A fused optimiser decides on the device, as it does for PyTorch's loss scaler."""
     if optimizer.defaults.get("fused"):
-        optimizer.found_inf = (~is_sound).float()
+        optimizer.found_inf = (~is_finite).float()
         optimizer.step()
-    elif is_sound:
+    elif is_finite:
         optimizer.step()
 
 

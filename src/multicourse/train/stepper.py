@@ -16,7 +16,7 @@ from multicourse.train.compiling import explaining_compiler_errors
 from multicourse.train.engine import Engine, ReplicatedEngine
 from multicourse.train.hardware import keep_freed_memory, peak_memory, tensor_float_32, use_idle_cores
 from multicourse.train.layout import Layout
-from multicourse.train.optimizer import scheduled_rate
+from multicourse.train.optimizer import scheduled_lr
 from multicourse.train.stage import Metrics, Stage
 
 WARM_UP_STEPS = 2  # they allocate memory and pick kernels, so the speed leaves them out
@@ -68,7 +68,7 @@ class Stepper:
 
         with tensor_float_32(cluster.device), explaining_compiler_errors():
             tally = self.engine.accumulate(batches, measure=measure, padding=padding)
-        lr = scheduled_rate(self.settings, progress, self.stage.decay)
+        lr = scheduled_lr(self.settings, progress, self.stage.decay)
         norm = self.engine.update(lr, step, progress)
 
         polled = poll()

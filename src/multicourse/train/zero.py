@@ -20,7 +20,7 @@ from multicourse.config.training import TrainingSettings
 from multicourse.errors import InputError
 from multicourse.train.cluster import TIMEOUT, Cluster
 from multicourse.train.engine import FIRST_LOSS_SCALE_POWER, Engine
-from multicourse.train.hardware import WidenedSums
+from multicourse.train.hardware import Fp32Sums
 from multicourse.train.layout import Layout
 from multicourse.train.stage import Stage
 
@@ -73,7 +73,7 @@ class ZeroEngine(Engine):
         yield
 
     def _backward(self, loss: Tensor) -> None:
-        with WidenedSums() if self.cluster.device.type == "cpu" and self.precision != "fp32" else nullcontext():
+        with Fp32Sums() if self.cluster.device.type == "cpu" and self.precision != "fp32" else nullcontext():
             self._deepspeed.backward(loss, scale_wrt_gas=False)  # the loss already has the whole batch's denominator
 
     def _clip_and_step(self) -> Tensor:

@@ -21,7 +21,7 @@ from multicourse.io.atomic import checksum
 from multicourse.io.text import files_in
 from multicourse.workflows.settings import RobustSettings
 
-REHEARSED = 100  # questions of each source
+SAMPLED = 100  # questions of each source, to try the set-up on
 # Published splits whose two sides share passages, by `_split_fingerprint`. They stay whole, so that scores compare.
 PUBLISHED_SPLITS = {"98ceefcd06e2e607": "RobustQA's RelationExtraction"}
 
@@ -107,7 +107,7 @@ def read_sources(settings: RobustSettings, domains: Sequence[Domain]) -> list[So
         if left_out := len(questions) - len(kept):
             say(f"{path}: left out {counted(left_out, 'question')} on passages that the domains are scored on.")
         shared = scored & _passages(questions)
-        sources.append(Source(path, checksum(path), sample(kept, "qa", 0, REHEARSED), shared, left_out))
+        sources.append(Source(path, checksum(path), sample(kept, "qa", 0, SAMPLED), shared, left_out))
     return sources
 
 

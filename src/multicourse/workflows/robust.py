@@ -1,4 +1,4 @@
-"""`multicourse robust`: the FAME-BERT recipe, as calls of the other commands. Each call resumes or is passed over."""
+"""`multicourse robust`: the FAME-BERT recipe, as calls of the other commands. Each call resumes or is skipped."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -80,22 +80,22 @@ class RobustJob(Job[RobustSettings]):
         """Set up every kind of run on a few questions, so that none fails after hours."""
         with TemporaryDirectory() as scratch, hushed():
             samples = [source.write_sample(Path(scratch) / "sources") for source in self.sources]
-            rehearsal = Adaptation(self.settings, self.domains, samples, Path(scratch), execute)
-            rehearsal.write_questions()
+            trial = RobustSteps(self.settings, self.domains, samples, Path(scratch), execute)
+            trial.write_questions()
             for stage in self.settings.first_stage:
-                job = rehearsal.first_stage_job(stage, self.settings.model)
+                job = trial.first_stage_job(stage, self.settings.model)
                 job.check()
                 job.training(resumed=False)
 
     def run(self, run: Run) -> Summary:
         settings, out = self.settings, run.folder.path
         files = [source.training_file(out / QUESTIONS / "sources", settings) for source in self.sources]
-        summary = Adaptation(settings, self.domains, files, out, run.member).run()
+        summary = RobustSteps(settings, self.domains, files, out, run.member).run()
         return summary | {"left_out_of_sources": {source.name: source.left_out for source in self.sources}}
 
 
 @dataclass
-class Adaptation:
+class RobustSteps:
     """The recipe's steps. Each is a run of another command, which resumes or is skipped."""
 
     settings: RobustSettings
@@ -159,7 +159,7 @@ class Adaptation:
         shared |= {"recipe": "plain"}  # the default would let dev choose between the start and the last step
         facts: Summary = {"lr": settings.lr[0], "shared_passages": domain.shared_passages, "left_out": domain.left_out}
         if len(settings.lr) > 1:
-            say(f"\n{domain.name}: choosing the rate.")
+            say(f"\n{domain.name}: choosing the learning rate.")
             trial = {"train": self._questions(domain, "fitting"), "lr": settings.lr, "out": folder / "rates"}
             grid = self._train(finetuning_job(FinetuneSettings.load(**shared, **trial)))
             _remove_weights(folder / "rates")
@@ -171,7 +171,7 @@ class Adaptation:
         editing = settings.model_dump(include={"augment", *EditSettings.model_fields})
         steps: dict[str, Any] = {"fine-tuned": {}} | ({"augmented": editing} if settings.augment else {})
         for step, options in steps.items():
-            say(f"\n{domain.name}: {step}, at rate {facts['lr']:g}. Only the scores on --test will count.")
+            say(f"\n{domain.name}: {step}, at lr {facts['lr']:g}. Only the scores on --test will count.")
             with expecting("overlap"):  # dev is among these questions, and chooses nothing
                 runs = self._train(finetuning_job(FinetuneSettings.load(**shared, **options, out=folder / step)))
             members = [folder / step / name for name in runs.get("runs", [""])]

@@ -14,7 +14,7 @@ from multicourse.finetune.meta import gradients
 from multicourse.finetune.meta.gradients import InnerLoop
 from multicourse.finetune.meta.job import TasksJob
 from multicourse.models.kernels import use_fast_kernels
-from multicourse.train.optimizer import scheduled_rate
+from multicourse.train.optimizer import scheduled_lr
 from tests.finetune.toys import write_encoder, write_tasks
 
 BART = {
@@ -64,7 +64,7 @@ def test_the_schedules_are_antonious():
         early = max(1 / 5 - epoch / (5 * 10), 0.03 / 5)
         assert gradients.step_shares(5, (epoch + 0.5) / 10) == pytest.approx([early] * 4 + [1 - 4 * early])
     settings = TrainingSettings(lr=2, warmup=0.1)
-    assert [scheduled_rate(settings, at, "cosine") for at in (0.05, 0.1, 0.4, 1)] == pytest.approx([1, 2, 1.5, 0])
+    assert [scheduled_lr(settings, at, "cosine") for at in (0.05, 0.1, 0.4, 1)] == pytest.approx([1, 2, 1.5, 0])
 
 
 def stage_for(folder, architecture="bert", kind="classification", **changes):
@@ -127,14 +127,14 @@ def test_first_order_gradients_equal_those_of_plain_sgd_on_the_model(tmp_path, c
         features = [feature for (feature,) in units]
         (kind.loss(model(0, **kind.encoder.padded(features)).logits, features) / len(features)).backward()
 
-    adapting = [
+    adapted_parameters = [
         own
         for name, own in model.named_parameters()
         if (name.startswith("heads") if is_anil else ".layer.0." not in name)
     ]
     for units in trial.support:
         backward(units)
-        torch.optim.SGD(adapting, lr=0.2).step()
+        torch.optim.SGD(adapted_parameters, lr=0.2).step()
     if changes["algorithm"] == "reptile":
         expected = {name: (before[name] - own) / 0.2 for name, own in model.named_parameters()}
     else:

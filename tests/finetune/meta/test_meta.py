@@ -30,7 +30,7 @@ from multicourse import (
 )
 from multicourse.cli import main
 from multicourse.finetune.data.settings import ReadingSettings
-from multicourse.finetune.meta.episodes import Classes, draw_episode, summed_up
+from multicourse.finetune.meta.episodes import Classes, draw_episode, mean_and_interval
 from multicourse.finetune.meta.job import TasksJob
 from multicourse.finetune.task.leakage import TrainedOn
 from tests.finetune.toys import DATA, flags, intents, json_lines, quick, reviews, toy_tokenizer, write_rows, write_tasks
@@ -88,7 +88,7 @@ def test_classes_do_not_depend_on_the_files_order_layout_or_repeats(labelled, tm
 def test_the_interval_is_students():
     accuracies = [0.2, 0.9, 0.6, 0.75]
     low, high = stats.ttest_1samp(accuracies, 0).confidence_interval(0.95)
-    assert summed_up(accuracies) == pytest.approx({"accuracy": (low + high) / 2, "ci95": (high - low) / 2})
+    assert mean_and_interval(accuracies) == pytest.approx({"accuracy": (low + high) / 2, "ci95": (high - low) / 2})
 
 
 @pytest.mark.parametrize("algorithm", ["maml", "anil", "multiclass", "multitask"])

@@ -7,11 +7,11 @@ from hypothesis import strategies as st
 
 from multicourse import InputError, VoteSettings, finetune_model, vote_predictions
 from multicourse.cli import main
-from multicourse.finetune.predict.vote import Ballot, answer_key, decide
+from multicourse.finetune.predict.vote import Vote, answer_key, decide
 from tests.finetune.toys import json_lines, quick, reviews, write_rows
 
 BALLOTS = st.builds(
-    Ballot,
+    Vote,
     st.sampled_from(["Oslo", "the oslo.", "Lima", "", "東京"]),
     st.sampled_from([None, 0.1, 0.2, 0.3]),
     st.just({}),
@@ -20,8 +20,8 @@ BALLOTS = st.builds(
 
 @given(st.lists(BALLOTS, min_size=1, max_size=7).flatmap(lambda own: st.tuples(st.just(own), st.permutations(own))))
 def test_the_winner_has_the_most_votes_whatever_the_members_order(orders):
-    first, second = (decide(ballots, answer_key) for ballots in orders)
-    counts = Counter(ballot.value.replace("the oslo.", "Oslo") for ballot in orders[0])
+    first, second = (decide(votes, answer_key) for votes in orders)
+    counts = Counter(vote.value.replace("the oslo.", "Oslo") for vote in orders[0])
     assert first == second
     assert first.votes == counts[first.value.replace("the oslo.", "Oslo")] == max(counts.values())
 

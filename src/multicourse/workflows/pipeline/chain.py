@@ -13,7 +13,7 @@ from multicourse.pretrain.corpus.settings import CorpusSettings, PrepareSettings
 from multicourse.pretrain.start import StartModels, check_new_run
 from multicourse.pretrain.tools.ingredient_settings import chosen
 from multicourse.runs.folder import RunFolder
-from multicourse.workflows.pipeline.demo_data import placed
+from multicourse.workflows.pipeline.demo_data import with_demo_paths
 from multicourse.workflows.pipeline.settings import STAGES, PipelineSettings
 from multicourse.workflows.pipeline.stages import RUNS, PrepareStage, SoupStage, Stage, in_stage
 
@@ -99,7 +99,7 @@ class Chain:
 
     def _load(self, name: str, **given: Any) -> Any:
         """A stage's own option wins over a shared one, and that over its presets."""
-        options = placed(stage_options(self.pipeline, name), self.demo_data)
+        options = with_demo_paths(stage_options(self.pipeline, name), self.demo_data)
         kind, trains = (RUNS[name].settings, RUNS[name].trains) if name in RUNS else (PrepareSettings, False)
         configs = options.pop("config", [])
         names = ({"seed", "deepspeed", "precision"} if trains else {"seed"}) & kind.model_fields.keys()

@@ -17,7 +17,7 @@ DEFINITION = re.compile(r'^[ \t]*(class|def) [^\n]*:\n[ \t]*r?"""(.*?)"""', re.D
 CLASSES, MOST_OF_A_CLASS, MOST_WORDS = 4, 300, 40
 
 
-def placed(options: dict[str, Any], folder: Path) -> dict[str, Any]:
+def with_demo_paths(options: dict[str, Any], folder: Path) -> dict[str, Any]:
     """The options, with the paths of the files that they name. Those are written to `folder`."""
 
     def path_of(match: re.Match[str]) -> str:
@@ -41,8 +41,8 @@ def _write(path: Path, *, by_package: bool) -> None:
     for package, kind, text in _docstrings():
         classes[package if by_package else kind][text] = None
     largest = sorted(classes, key=lambda label: -len(classes[label]))[:CLASSES]
-    size, chance = min(MOST_OF_A_CLASS, len(classes[largest[-1]])), random.Random(0)
-    rows = [{"text": text, "label": label} for label in largest for text in chance.sample(list(classes[label]), size)]
+    size, rng = min(MOST_OF_A_CLASS, len(classes[largest[-1]])), random.Random(0)
+    rows = [{"text": text, "label": label} for label in largest for text in rng.sample(list(classes[label]), size)]
     with table_writer(path, {"text": {str}, "label": {str}}) as write:
         write(rows)
 

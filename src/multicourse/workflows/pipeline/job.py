@@ -80,12 +80,12 @@ class PipelineJob(Job[PipelineSettings]):
         states, saved = dict.fromkeys(stages, "to do"), {**run.record, "members": []}
         for name, stage in stages.items():
             with in_stage(name):
-                _put_in_place(stage)
+                _set_aside_or_restore(stage)
                 saved["members"].append(name)  # the folders of stages that were not reached may be out of date
                 if isinstance(stage, PrepareStage):
                     saved |= {"keys": {name: stage.key()}, "checksums": stage.checksums}
                 run.folder.write_record(saved)
-                states[name] = self._take(stage, run)
+                states[name] = self._run_stage(stage, run)
             is_time_up = states[name] == "done" and time.monotonic() > run.deadline.at
             if states[name] == "stopped" or run.deadline.is_reached or is_time_up:
                 break
@@ -99,7 +99,7 @@ class PipelineJob(Job[PipelineSettings]):
             stages = self._stages(Path(scratch), out, RunFolder(out).record() if is_run(out) else {})
             for name, stage in stages.items():
                 can_keep = all(states[read.name] == "kept" for read in stage.reads) and not self.settings.overwrite
-                states[name] = _forecast(stage) if can_keep else "to redo" if stage.path.exists() else "to do"
+                states[name] = _planned_state(stage) if can_keep else "to redo" if stage.path.exists() else "to do"
         return {"dry_run": True, "finished": False, "stages": _listed(stages, states)}
 
     def write_report(self) -> None:
@@ -127,18 +127,18 @@ class PipelineJob(Job[PipelineSettings]):
             soup.has_other_options = self._last_command.get("soup") != self.settings.soup
         return chain.stages
 
-    def _take(self, stage: Stage, run: Run) -> str:
+    def _run_stage(self, stage: Stage, run: Run) -> str:
         if stage.is_finished():
             return "kept"
         say(f"\n== {stage.name} ==")
-        stage.take(run, self.settings.launcher)
+        stage.run(run, self.settings.launcher)
         return "done" if stage.is_finished() else "stopped"
 
 
-def _put_in_place(stage: Stage) -> None:
+def _set_aside_or_restore(stage: Stage) -> None:
     """Work that was made from something else is set aside, and comes back if the inputs do."""
     if version := stage.version_in(stage.path):
-        if stage.made(stage.path):
+        if stage.matches(stage.path):
             return
         aside = stage.path.parent / OUTDATED / f"{stage.name}-{version[:12]}"
         aside.parent.mkdir(exist_ok=True)
@@ -146,20 +146,20 @@ def _put_in_place(stage: Stage) -> None:
             aside = aside.with_name(f"{aside.name}+")
         record(aside)
         say(f"The inputs of {stage.name} have changed. Its run is kept as {stage.path.rename(aside)}")
-    if not stage.path.exists() and (earlier := _set_aside(stage)):
+    if not stage.path.exists() and (earlier := _earlier_work(stage)):
         earlier.rename(stage.path)
         remove_if_empty([earlier.parent])
 
 
-def _set_aside(stage: Stage) -> Path | None:
-    return next(filter(stage.made, sorted((stage.path.parent / OUTDATED).glob(f"{stage.name}-*"))), None)
+def _earlier_work(stage: Stage) -> Path | None:
+    return next(filter(stage.matches, sorted((stage.path.parent / OUTDATED).glob(f"{stage.name}-*"))), None)
 
 
-def _forecast(stage: Stage) -> str:
+def _planned_state(stage: Stage) -> str:
     has_work = stage.version_in(stage.path)
-    if has_work and stage.made(stage.path):
+    if has_work and stage.matches(stage.path):
         return "kept" if stage.is_finished() else "to resume"
-    return "to bring back" if _set_aside(stage) else "to redo" if has_work else "to do"
+    return "to bring back" if _earlier_work(stage) else "to redo" if has_work else "to do"
 
 
 def _listed(stages: Mapping[str, Stage], states: Mapping[str, str]) -> dict[str, dict[str, str]]:

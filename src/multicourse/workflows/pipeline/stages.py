@@ -94,14 +94,14 @@ class Stage:
         """A name for the work that `path` holds, if it holds any."""
         return RunFolder(path).identity() if RunFolder(path).has_work else None
 
-    def made(self, path: Path) -> bool:
+    def matches(self, path: Path) -> bool:
         """Whether that work is of today's settings and inputs."""
         return is_run(path) and not differences(self._checked_job(), RunFolder(path))
 
     def is_finished(self) -> bool:
         return is_run(self.path) and has_result(self._checked_job(), RunFolder(self.path))
 
-    def take(self, run: Run, launcher: str | None) -> None:
+    def run(self, run: Run, launcher: str | None) -> None:
         job = RUNS[self.name].job(self.settings)
         if not (launcher and RUNS[self.name].trains):
             run.member(job)
@@ -126,9 +126,9 @@ class SoupStage(Stage):
     def version_in(self, path: Path) -> str | None:
         return super().version_in(path) if is_run(path) else unrecorded_command(path) and checksum(path / RECIPE)
 
-    def made(self, path: Path) -> bool:
+    def matches(self, path: Path) -> bool:
         if is_run(path) or not unrecorded_command(path):
-            return super().made(path)
+            return super().matches(path)
         options = {"method": self.settings.method, "options": recipe_options(self.settings)}
         return not self.has_other_options and is_soup_of(path, list(map(Path, self.settings.models)), options)
 
@@ -161,13 +161,13 @@ class PrepareStage(Stage):
     def version_in(self, path: Path) -> str | None:
         return self.recorded_key or "unknown" if (path / MANIFEST).is_file() else None
 
-    def made(self, path: Path) -> bool:
+    def matches(self, path: Path) -> bool:
         return self.recorded_key == self.key() if path == self.path else path.name.endswith(self.key()[:12])
 
     def is_finished(self) -> bool:
         return (self.path / MANIFEST).is_file()
 
-    def take(self, run: Run, launcher: str | None) -> None:
+    def run(self, run: Run, launcher: str | None) -> None:
         record(self.path)
         prepare_corpus(self.settings)
         (self.path / LEDGER).unlink(missing_ok=True)  # the empty one that clearing left. A corpus has none
