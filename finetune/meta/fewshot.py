@@ -35,17 +35,23 @@ from multicourse.models.loading import TASK_MODEL, load_any_config
 from multicourse.runs.driver import Job, Plan, Run, execute
 from multicourse.runs.folder import RunFolder, Summary
 from multicourse.train.cluster import join_cluster
-from multicourse.train.hardware import (
-    autocast,
-    emulated_matmul,
-    explaining_memory_errors,
-    keep_freed_memory,
-    use_idle_cores,
-)
+from multicourse.train.hardware import autocast, emulated_matmul, explaining_memory_errors, tune_for_cpu
 
 HEAD = WEIGHT, BIAS = "heads.0.classifier.weight", "heads.0.classifier.bias"
 UNTRAINED_STEPS = {"anil": 100, "maml": 20}  # an encoder that was not trained to adapt needs more than five
 SERIES = "test"  # so that its episodes are not those of training with the same seed
+CARD = """\
+---
+library_name: transformers
+tags: [multicourse]
+---
+
+# A few-shot classifier
+
+{parent}, fitted by `{method}` to {examples:,} examples of {classes:,} classes. It has not been tested on any.
+
+{loading} `multicourse predict --model FOLDER --input FILE --out FILE` runs it on a file.
+"""
 
 
 @dataclass
@@ -55,9 +61,8 @@ class _Balanced(Classification):
     weights: Tensor | None = None
 
     def loss(self, logits: Tensor, features: Sequence[Feature]) -> Tensor:
-        return functional.cross_entropy(
-            logits, episodic.targets_of(features, logits.device), self.weights, reduction="sum"
-        )
+        targets = episodic.targets_of(features, logits.device)
+        return functional.cross_entropy(logits, targets, self.weights, reduction="sum")
 
 
 class Adapter:
@@ -159,9 +164,7 @@ def _score(settings: FewshotSettings) -> dict[str, Any]:
         emulated_matmul(precision, cluster.device),
         progress_bar("episodes", visible=cluster.is_main) as show,
     ):
-        if cluster.device.type == "cpu":
-            keep_freed_memory()
-            use_idle_cores()
+        tune_for_cpu(cluster.device)
         adapter = Adapter(settings, source, kind, [settings.shots] * settings.ways, precision, cluster.device)
         numbers, mine = range(cluster.rank, settings.episodes, cluster.size), {}
         started, accuracies = (
@@ -226,20 +229,6 @@ def _with_an_adapted_body(adapter: Adapter, episodes: Episodes, numbers: Sequenc
         problem, weights = adapter.fitted(support, query)
         logits, answers = episodic.query_logits(problem.micro_batches(query), weights)
         yield episodic.accuracy_of(require_finite(logits), answers)
-
-
-CARD = """\
----
-library_name: transformers
-tags: [multicourse]
----
-
-# A few-shot classifier
-
-{parent}, fitted by `{method}` to {examples:,} examples of {classes:,} classes. It has not been tested on any.
-
-{loading} `multicourse predict --model FOLDER --input FILE --out FILE` runs it on a file.
-"""
 
 
 class ClassifierJob(Job[FewshotSettings]):

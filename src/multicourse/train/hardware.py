@@ -162,6 +162,12 @@ class Fp32Sums(TorchDispatchMode):
         return tree_map_only(torch.Tensor, lambda result: result.to(args[0].dtype), func(*widened, **(kwargs or {})))
 
 
+def tune_for_cpu(device: torch.device) -> None:
+    if device.type == "cpu":
+        keep_freed_memory()
+        use_idle_cores()
+
+
 def keep_freed_memory() -> None:
     """Stop glibc from handing large blocks back to the kernel, which must then clear their pages every step."""
     if platform.libc_ver()[0] == "glibc":

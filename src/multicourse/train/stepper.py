@@ -14,7 +14,7 @@ from multicourse.randomness import hashed
 from multicourse.train.cluster import Cluster
 from multicourse.train.compiling import explaining_compiler_errors
 from multicourse.train.engine import Engine, ReplicatedEngine
-from multicourse.train.hardware import keep_freed_memory, peak_memory, tensor_float_32, use_idle_cores
+from multicourse.train.hardware import peak_memory, tensor_float_32, tune_for_cpu
 from multicourse.train.layout import Layout
 from multicourse.train.optimizer import scheduled_lr
 from multicourse.train.stage import Metrics, Stage
@@ -41,9 +41,7 @@ class Stepper:
         self.engine = _create_engine(stage, settings, cluster, layout)
         self._steps = self._timed_tokens = 0
         self._timed_seconds = 0.0
-        if cluster.device.type == "cpu":
-            keep_freed_memory()
-            use_idle_cores()
+        tune_for_cpu(cluster.device)
 
     @property
     def tokens_per_second(self) -> float | None:

@@ -30,7 +30,7 @@ from multicourse.pretrain.tools.branch import corpus_of_run
 from multicourse.runs.folder import CONFIG, RunFolder, stage_of
 from multicourse.soup.scorers.base import Gradients, Scorer, Split, gradients_of
 from multicourse.soup.settings import SoupSettings
-from multicourse.train.hardware import autocast, emulated_matmul, keep_freed_memory
+from multicourse.train.hardware import autocast, emulated_matmul, tune_for_cpu
 from multicourse.train.layout import MICRO_BATCH_TOKENS
 from multicourse.train.stage import moved
 
@@ -115,8 +115,7 @@ class CorpusScorer(Scorer):
         super().__init__(stage.settings.precision)
         self._objective = objective
         self.lower_is_better, self.measure = by_loss, objective.measures[by_loss]
-        if self.device.type == "cpu":
-            keep_freed_memory()
+        tune_for_cpu(self.device)
         stage.model.eval().to(self.device)
         size = max(MICRO_BATCH_TOKENS[self.device.type] // stage.settings.seq_len, 1)
         batches = stage.held_out_batches(size, 0, 1)
