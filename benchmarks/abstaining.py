@@ -6,10 +6,11 @@ The last articles of the first training file choose the checkpoint and the no-an
 about the test set's share of unanswerable questions, as half of SQuAD 2.0's dev set has of the other half.
 """
 
-import argparse
 import json
 import tempfile
 from pathlib import Path
+
+from experiments import BERT_TINY, bare_parser
 
 from multicourse import EvaluateSettings, FinetuneSettings, evaluate_model, finetune_model
 from multicourse.finetune.report import show_scores
@@ -18,8 +19,8 @@ DEV_ARTICLES = 3
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--model", default="google/bert_uncased_L-2_H-128_A-2")
+    parser = bare_parser(__doc__)
+    parser.add_argument("--model", default=BERT_TINY)
     parser.add_argument("--train", type=Path, nargs="+", required=True)
     parser.add_argument("--test", type=Path, required=True)
     parser.add_argument("--out", type=Path, required=True)

@@ -15,7 +15,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from experiments import Job, finished, parser_for, print_table, results_of, spread
+from experiments import Job, finished, median_and_range, parser_for, print_table, results_of, spread
 
 import multicourse
 
@@ -115,11 +115,10 @@ def print_speed(options: argparse.Namespace) -> None:
         with hushed():
             contenders = [timed_work(algorithm, shots, options) for algorithm in ("maml", "anil")]
         for title, repeats in zip(contenders[0], (TIMED_STEPS, TIMED_EPISODES), strict=True):
-            _, *rounds = ([_seconds(own[title]) / repeats for own in contenders] for _ in range(1 + ROUNDS))
+            _, *rounds = ([_seconds(work[title]) / repeats for work in contenders] for _ in range(1 + ROUNDS))
             ratios = [maml / anil for maml, anil in rounds]
-            times = [f"{1000 * statistics.median(own):,.0f}" for own in zip(*rounds, strict=True)]
-            ratio = f"{statistics.median(ratios):.1f} ({min(ratios):.1f} to {max(ratios):.1f})"
-            rows.append([f"{title}, {shots}-shot", *times, ratio])
+            times = [f"{1000 * statistics.median(side):,.0f}" for side in zip(*rounds, strict=True)]
+            rows.append([f"{title}, {shots}-shot", *times, median_and_range(ratios, ".1f")])
     print_table(["", "MAML, ms", "ANIL, ms", "ANIL's speed-up: median (range)"], rows)
 
 

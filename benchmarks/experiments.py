@@ -1,10 +1,11 @@
-"""What the benchmarks of quality share: jobs that are run once and kept, and tables of their spread over seeds."""
+"""What the benchmarks share: jobs that are run once and kept, measured commands, and tables of spreads."""
 
 import argparse
 import json
 import math
 import os
 import statistics
+import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -22,8 +23,18 @@ class Job(NamedTuple):
     after: str | None = None  # the job whose files it needs
 
 
+class Measured(NamedTuple):
+    output: bytes
+    seconds: float
+    peak_bytes: int  # the most memory that one of its processes held
+
+
+def bare_parser(description: str | None) -> argparse.ArgumentParser:
+    return argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+
+
 def parser_for(description: str | None) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = bare_parser(description)
     parser.add_argument("--model", default=BERT_TINY, help="any encoder, such as one of our pretraining runs")
     parser.add_argument("--out", type=Path, required=True, help="keeps finished work, so the command resumes")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
@@ -68,6 +79,23 @@ def spread(scores: Iterable[float], scale: float = 100) -> str:
     """The mean, and the standard deviation."""
     values = [scale * score for score in scores]
     return f"{statistics.fmean(values):.1f}" + (f" ± {statistics.stdev(values):.1f}" if len(values) > 1 else "")
+
+
+def median_and_range(values: Iterable[float], style: str) -> str:
+    ordered = sorted(values)
+    return f"{statistics.median(ordered):{style}} ({ordered[0]:{style}} to {ordered[-1]:{style}})"
+
+
+def measured(*command: object, **variables: str) -> Measured:
+    """A child's peak memory starts from its parent's, so the caller should still be small."""
+    words, started = list(map(str, command)), time.perf_counter()
+    with subprocess.Popen(words, stdout=subprocess.PIPE, env=os.environ | variables) as process:
+        assert process.stdout
+        output = process.stdout.read()
+        _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit(f"`{' '.join(words)}` failed.")
+    return Measured(output, time.perf_counter() - started, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024))
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

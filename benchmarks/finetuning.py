@@ -17,6 +17,7 @@ import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from experiments import bare_parser, median_and_range, print_table
 from workers import worker_pool
 
 OURS = "multicourse"
@@ -125,21 +126,20 @@ def trainers_turn(
     return Turn(trained, predicted, float((output.predictions.argmax(-1) == output.label_ids).mean()))
 
 
-def print_table(turns: dict[str, list[Turn]]) -> None:
-    def summed_up(values: list[float], digits: int) -> str:
-        return f"{statistics.median(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
-
-    print("| | Trained a second | Our speed-up | Predicted a second | Our speed-up | Accuracy |\n" + "|---" * 6 + "|")
-    for name, own in turns.items():
+def print_turns(turns: dict[str, list[Turn]]) -> None:
+    rows = []
+    for name, rounds in turns.items():
         cells = [name]
         for column in (0, 1):
-            ratios = [ours[column] / theirs[column] for ours, theirs in zip(turns[OURS], own, strict=True)]
-            cells += [f"{statistics.median(turn[column] for turn in own):.1f}", summed_up(ratios, 2) * (name != OURS)]
-        print(f"| {' | '.join(cells)} | {summed_up([turn.accuracy for turn in own], 3)} |")
+            ratios = [ours[column] / theirs[column] for ours, theirs in zip(turns[OURS], rounds, strict=True)]
+            speed_up = "" if name == OURS else median_and_range(ratios, ".2f")
+            cells += [f"{statistics.median(turn[column] for turn in rounds):.1f}", speed_up]
+        rows.append([*cells, median_and_range((turn.accuracy for turn in rounds), ".3f")])
+    print_table(["", "Trained a second", "Our speed-up", "Predicted a second", "Our speed-up", "Accuracy"], rows)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = bare_parser(__doc__)
     parser.add_argument("glue", type=Path, help="the folder that holds MNLI/")
     parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
     parser.add_argument("--precision", choices=["bf16", "fp32"], default="bf16")
@@ -152,10 +152,10 @@ def main() -> None:
     turns: dict[str, list[Turn]] = {name: [] for name in (OURS, *list(TRAINERS)[: 1 if options.plain_only else None])}
     with worker_pool(tasks_each=1) as pool:
         for seed in options.seeds:
-            for name, own in turns.items():
-                own.append(pool.submit(take_turn, name, seed, options).result())
-                print(name, seed, own[-1], file=sys.stderr)
-    print_table(turns)
+            for name, rounds in turns.items():
+                rounds.append(pool.submit(take_turn, name, seed, options).result())
+                print(name, seed, rounds[-1], file=sys.stderr)
+    print_turns(turns)
 
 
 if __name__ == "__main__":

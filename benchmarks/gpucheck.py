@@ -6,7 +6,6 @@ It runs selfcheck, every training command through to a model that is loaded agai
 benchmark beside stock transformers for each preset. It carries on past a failure, and its status is then 1.
 """
 
-import argparse
 import contextlib
 import importlib.util
 import io
@@ -29,6 +28,8 @@ from importlib import metadata
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
+
+from experiments import bare_parser
 
 from multicourse.train.gpus import gpu_called
 
@@ -316,7 +317,7 @@ def check_all(results: Results, folder: Path, seconds: float, *, small: bool) ->
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = bare_parser(__doc__)
     parser.add_argument("--out", type=Path, default=Path("gpucheck.json"), help="the results file, which must be new")
     parser.add_argument("--minutes", type=float, default=7.75, help="a check that would end later fails")
     parser.add_argument("--small", action="store_true", help="a few steps of tiny models, for a CPU")

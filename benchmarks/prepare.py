@@ -5,11 +5,8 @@
 Times and peak memory are those of the whole command, from the start of Python to its exit.
 """
 
-import argparse
 import json
-import os
 import shutil
-import subprocess
 import sys
 import tempfile
 import time
@@ -18,6 +15,7 @@ from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
 
+from experiments import bare_parser, measured, print_table
 from tokenizers import Encoding, Tokenizer
 
 from multicourse.pretrain.corpus.plaintext import pieces
@@ -39,16 +37,9 @@ class Run:
 
 
 def time_prepare(name: str, corpus: Path, tokenizer: str, out: Path) -> Run:
-    command = [sys.executable, "-m", "multicourse", "prepare", "--json", "--corpus", str(corpus), "--out", str(out)]
-    started = time.perf_counter()
-    with subprocess.Popen([*command, "--tokenizer", tokenizer], stdout=subprocess.PIPE) as process:
-        assert process.stdout
-        result = process.stdout.read()
-        _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        sys.exit(f"`multicourse prepare` failed on {name}.")
-    peak_bytes = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return Run(name, json.loads(result)["tokens"], time.perf_counter() - started, peak_bytes / 1e6)
+    options = "--corpus", corpus, "--tokenizer", tokenizer, "--out", out
+    output, seconds, peak_bytes = measured(sys.executable, "-m", "multicourse", "prepare", "--json", *options)
+    return Run(name, json.loads(output)["tokens"], seconds, peak_bytes / 1e6)
 
 
 def time_bare_tokenizer(corpus: Path, tokenizer_file: Path) -> Run:
@@ -77,17 +68,17 @@ def rate(run: Run) -> float:
     return run.tokens / run.seconds
 
 
-def print_table(runs: Sequence[Run], bare: Run) -> None:
-    print("| Run | Tokens | Seconds | Peak memory, MB | Tokens a second | Share of the bare rate |")
-    print("|---|---|---|---|---|---|")
+def print_runs(runs: Sequence[Run], bare: Run) -> None:
+    rows = []
     for run in (bare, *runs):
         peak = f"{run.peak_megabytes:,.0f}" if run.peak_megabytes else ""
-        cells = [run.name, f"{run.tokens:,}", f"{run.seconds:.1f}", peak, f"{rate(run):,.0f}"]
-        print(f"| {' | '.join(cells)} | {rate(run) / rate(bare):.0%} |")
+        speeds = f"{rate(run):,.0f}", f"{rate(run) / rate(bare):.0%}"
+        rows.append([run.name, f"{run.tokens:,}", f"{run.seconds:.1f}", peak, *speeds])
+    print_table(["Run", "Tokens", "Seconds", "Peak memory, MB", "Tokens a second", "Share of the bare rate"], rows)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = bare_parser(__doc__)
     parser.add_argument("corpus", type=Path, help="a folder of raw text")
     parser.add_argument("--copies", type=int, default=10, help="how many copies make the large corpus")
     arguments = parser.parse_args()
@@ -103,7 +94,7 @@ def main() -> None:
             time_prepare(f"{copies} copies", scratch / "copies", str(trained), scratch / "many"),
         ]
         # Last, because a child's peak memory starts from its parent's.
-        print_table(runs, time_bare_tokenizer(corpus, trained / "tokenizer.json"))
+        print_runs(runs, time_bare_tokenizer(corpus, trained / "tokenizer.json"))
 
 
 if __name__ == "__main__":

@@ -25,7 +25,9 @@ def measure(steps: int, seed: int, options: argparse.Namespace) -> dict[str, lis
     model = finished(multicourse.train_meta(settings))["out"]
     shared: dict[str, Any] = {"data": options.data, "shots": options.shots, "seed": seed, "precision": "fp32"}
     scoring = multicourse.FewshotSettings.load(**shared, model=model, method="maml", episodes=options.episodes)
-    accuracies = [multicourse.learn_fewshot(scoring.replace(freeze=own))["accuracy"] for own in freezings(options)]
+    accuracies = [
+        multicourse.learn_fewshot(scoring.replace(freeze=layers))["accuracy"] for layers in freezings(options)
+    ]
     result = multicourse.compare_layers(multicourse.SimilaritySettings.load(**shared, models=model))
     lines = [*result["layers"], result["head"]]
     return {"accuracy": accuracies} | {name: [line[name] for line in lines] for name in ("cca", "cka", "shuffled_cca")}
@@ -55,7 +57,7 @@ def main() -> None:
         return [list(zip(*seeds, strict=True)) for seeds in by_length]
 
     titles = [f"{steps} steps" for steps in lengths]
-    frozen = [",".join(own) or "nothing" for own in freezings(options)]
+    frozen = [",".join(layers) or "nothing" for layers in freezings(options)]
     rows = zip(frozen, *columns("accuracy"), strict=True)
     print_table(["Frozen", *titles], ([name, *map(spread, cells)] for name, *cells in rows))
     scores = ("cca", "cka", "shuffled_cca")

@@ -5,7 +5,6 @@
 The last part sets the memory that --dry-run estimates for each engine beside the most that one of two ranks held.
 """
 
-import argparse
 import json
 import os
 import shutil
@@ -16,8 +15,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from experiments import print_table
-from step import spread
+from experiments import bare_parser, measured, median_and_range, print_table
 
 ENGINES = ("ddp", "zero1", "zero2", "zero3")
 # A preset, its courses, and each rank's sequences.
@@ -33,14 +31,8 @@ def command(*arguments: object, ranks: int = 0) -> list[str]:
 
 def run(*arguments: object, ranks: int = 0) -> dict[str, Any]:
     """The command's summary, and the most memory that one of its processes held. Each rank has one thread."""
-    environment = os.environ | ({"OMP_NUM_THREADS": "1"} if ranks else {})
-    with subprocess.Popen(command(*arguments, ranks=ranks), stdout=subprocess.PIPE, env=environment) as process:
-        assert process.stdout
-        summary = process.stdout.read()
-        _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        sys.exit(f"`multicourse {arguments[0]}` failed.")
-    return json.loads(summary) | {"resident_bytes": usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)}
+    result = measured(*command(*arguments, ranks=ranks), **{"OMP_NUM_THREADS": "1"} if ranks else {})
+    return json.loads(result.output) | {"resident_bytes": result.peak_bytes}
 
 
 def prepared(corpus: Path, scratch: Path, vocabulary: int) -> Path:
@@ -63,7 +55,7 @@ def start_up(_: Path, scratch: Path, rounds: int) -> None:
         with subprocess.Popen(demo, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, env=environment) as process:
             assert process.stderr
             seconds += [time.perf_counter() - started for line in process.stderr if line.startswith(b"Writing to")]
-    print(f"With an empty cache, the demo's first step starts after {spread(seconds, '.1f')} seconds.\n")
+    print(f"With an empty cache, the demo's first step starts after {median_and_range(seconds, '.1f')} seconds.\n")
 
 
 def two_ranks(corpus: Path, scratch: Path, rounds: int) -> None:
@@ -72,8 +64,8 @@ def two_ranks(corpus: Path, scratch: Path, rounds: int) -> None:
         [dry_run("electra-small", folder, 32, ranks, "zero2")["tokens_per_second"] for ranks in (1, 2)]
         for _ in range(rounds)
     ]
-    speeds = [spread(side, ",.0f") for side in zip(*turns, strict=True)]
-    share = spread((two / (2 * one) for one, two in turns), ".0%")
+    speeds = [median_and_range(side, ",.0f") for side in zip(*turns, strict=True)]
+    share = median_and_range((two / (2 * one) for one, two in turns), ".0%")
     print_table(["Tokens a second, one rank", "Two ranks", "Of twice one"], [[*speeds, share]])
 
 
@@ -114,7 +106,7 @@ PARTS = {"start": start_up, "ranks": two_ranks, "steps": more_steps, "text": mor
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = bare_parser(__doc__)
     parser.add_argument("corpus", type=Path, help="a folder of raw text")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--rounds", type=int, default=3, help="of the parts that are timed")

@@ -6,17 +6,15 @@ The members are bert-base-uncased with noise added, and take 0.44 GB of disk eac
 whole command in a process of its own, with the members in the page cache. Every result is compared with the plain mean.
 """
 
-import argparse
 import os
 import shutil
 import statistics
-import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import yaml
+from experiments import bare_parser, measured, median_and_range, print_table
 from workers import worker_pool
 
 OURS, PLAIN = "multicourse", "Loading all with transformers, and averaging"
@@ -59,20 +57,8 @@ def largest_difference(first: Path, second: Path) -> float:
     return max(float((ours[name] - plain[name]).abs().max()) for name in ours)
 
 
-def measured(command: list[str | Path]) -> tuple[float, float]:
-    """Seconds, and the peak of resident memory in MB."""
-    os.sync()  # or one contender's writing would be charged to the next
-    started = time.perf_counter()
-    with tempfile.TemporaryFile() as log, subprocess.Popen(command, stdout=log, stderr=log) as process:
-        _, status, usage = os.wait4(process.pid, 0)
-        if status:
-            log.seek(0)
-            raise SystemExit(log.read().decode())
-    return time.perf_counter() - started, usage.ru_maxrss / 1024
-
-
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = bare_parser(__doc__)
     parser.add_argument("scratch", type=Path)
     parser.add_argument("--model", default="google-bert/bert-base-uncased")
     parser.add_argument("--members", type=int, default=14)
@@ -102,18 +88,20 @@ def main() -> None:
         for _ in range(options.rounds):
             shutil.rmtree(scratch / "out", ignore_errors=True)
             for name, command in commands.items():
-                turns[name].append(measured(command))
+                os.sync()  # or one contender's writing would be charged to the next
+                _, seconds, peak_bytes = measured(*command)
+                turns[name].append((seconds, peak_bytes / 2**20))
                 print(name, turns[name][-1], file=sys.stderr)
         for name in ["ours", "mergekit"] if options.mergekit else ["ours"]:
             difference = pool.submit(largest_difference, scratch / "out" / name, scratch / "out/plain").result()
             print(f"The largest difference between {name} and the plain mean is {difference:.1e}.")
 
-    print("| | Seconds | Times ours: median (range) | Peak memory, MB |\n|---|---|---|---|")
+    rows = []
     for name, rounds in turns.items():
         ratios = [other[0] / first[0] for other, first in zip(rounds, turns[OURS], strict=True)]
-        spread = f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})" if name != OURS else ""
         seconds, memory = map(statistics.median, zip(*rounds, strict=True))
-        print(f"| {name} | {seconds:.1f} | {spread} | {memory:,.0f} |")
+        rows.append([name, f"{seconds:.1f}", "" if name == OURS else median_and_range(ratios, ".2f"), f"{memory:,.0f}"])
+    print_table(["", "Seconds", "Times ours: median (range)", "Peak memory, MB"], rows)
 
 
 if __name__ == "__main__":

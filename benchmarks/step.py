@@ -16,11 +16,11 @@ import subprocess
 import sys
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from experiments import print_table
+from experiments import bare_parser, median_and_range, print_table
 from workers import worker_pool
 
 PRESETS = ("tiny", "electra-small", "electra-base", "mcl-base", "modern-base")
@@ -35,7 +35,7 @@ Turns = list[dict[str, Any]]  # one for each round
 
 
 def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = bare_parser(__doc__)
     parser.add_argument("--preset", choices=PRESETS, default="electra-small")
     parser.add_argument("--corpus", nargs="+", default=[], help="raw text; without it, the demo corpus")
     parser.add_argument("--courses", help="with rtd among them; without it, the preset's")
@@ -111,18 +111,10 @@ def print_speeds(ours: Turns, theirs: dict[str, dict[str, Turns]]) -> dict[str, 
     for kind, by_kernel in theirs.items():
         kernel, best = max(by_kernel.items(), key=lambda item: median(item[1], speed))
         ratios = [our[speed] / their[speed] for our, their in zip(ours, best, strict=True)]
-        peak, medians[kind] = (
-            min(median(turns, "peak_bytes") for turns in by_kernel.values()),
-            statistics.median(ratios),
-        )
-        rows.append(
-            [
-                f"{BASELINES[kind]} ({kernel})",
-                f"{median(best, speed):,.0f}",
-                spread(ratios, ".2f"),
-                f"{peak / 1e6:,.0f}",
-            ]
-        )
+        peak = min(median(turns, "peak_bytes") for turns in by_kernel.values())
+        cells = [f"{median(best, speed):,.0f}", median_and_range(ratios, ".2f"), f"{peak / 1e6:,.0f}"]
+        rows.append([f"{BASELINES[kind]} ({kernel})", *cells])
+        medians[kind] = statistics.median(ratios)
     print_table(["Contender", "Tokens a second", "Our speed-up: median (range)", "Peak memory, MB"], rows)
     return medians
 
@@ -131,7 +123,7 @@ def print_our_details(ours: Turns) -> None:
     shares = [turn["operations_per_second"] / turn["matmul_rate"] for turn in ours]
     print(
         f"Useful arithmetic: {median(ours, 'operations_per_second') / 1e9:,.0f} GFLOPS, which is "
-        f"{spread(shares, '.0%')} of the {median(ours, 'matmul_rate') / 1e9:,.0f} of one large matrix multiplication.\n"
+        f"{median_and_range(shares, '.0%')} of the {median(ours, 'matmul_rate') / 1e9:,.0f} of one large matrix multiplication.\n"
         f"From start to end, the command took {median(ours, 'command_seconds'):.1f} s, at "
         f"{median(ours, 'command_tokens_per_second'):,.0f} tokens a second. Starting, warming up, evaluating, saving "
         f"and exporting, which the baselines leave out, were {median(ours, 'fixed_seconds'):.1f} s of that.\n"
@@ -142,11 +134,6 @@ def print_our_details(ours: Turns) -> None:
 
 def median(turns: Turns, figure: str) -> float:
     return statistics.median(turn[figure] for turn in turns)
-
-
-def spread(values: Iterable[float], style: str) -> str:
-    ordered = sorted(values)
-    return f"{statistics.median(ordered):{style}} ({ordered[0]:{style}} to {ordered[-1]:{style}})"
 
 
 if __name__ == "__main__":

@@ -39,7 +39,7 @@ def add_options(parser: argparse.ArgumentParser, tasks: Sequence[str]) -> None:
 
 def tuning_name(options: argparse.Namespace) -> str:
     """Part of a scoring job's name, so that a kept result serves only the same rates and seeds."""
-    return "_".join(",".join(map(str, own)) for own in (options.rates, options.seeds))
+    return "_".join(",".join(map(str, values)) for values in (options.rates, options.seeds))
 
 
 def scoring_job(model: str | Path, task: str, after: str | None, options: argparse.Namespace) -> Job:
