@@ -121,9 +121,10 @@ def print_speeds(ours: Turns, theirs: dict[str, dict[str, Turns]]) -> dict[str, 
 
 def print_our_details(ours: Turns) -> None:
     shares = [turn["operations_per_second"] / turn["matmul_rate"] for turn in ours]
+    peak = median(ours, "matmul_rate") / 1e9
     print(
         f"Useful arithmetic: {median(ours, 'operations_per_second') / 1e9:,.0f} GFLOPS, which is "
-        f"{median_and_range(shares, '.0%')} of the {median(ours, 'matmul_rate') / 1e9:,.0f} of one large matrix multiplication.\n"
+        f"{median_and_range(shares, '.0%')} of the {peak:,.0f} of one large matrix multiplication.\n"
         f"From start to end, the command took {median(ours, 'command_seconds'):.1f} s, at "
         f"{median(ours, 'command_tokens_per_second'):,.0f} tokens a second. Starting, warming up, evaluating, saving "
         f"and exporting, which the baselines leave out, were {median(ours, 'fixed_seconds'):.1f} s of that.\n"

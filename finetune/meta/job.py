@@ -11,8 +11,8 @@ from multicourse.finetune.data.training_data import TrainingData
 from multicourse.finetune.kinds.classification import Classification
 from multicourse.finetune.meta import episodes as episodic
 from multicourse.finetune.meta.episodes import Classes, Episodes, split_classes
-from multicourse.finetune.meta.learner import adapted_parameters, inner_precision
-from multicourse.finetune.meta.outer import Outer, inner_rate, inner_steps, rates_of, with_rates
+from multicourse.finetune.meta.learner import inner_precision
+from multicourse.finetune.meta.outer import Outer, adapted_names, inner_rate, inner_steps, rates_of, with_rates
 from multicourse.finetune.meta.settings import BASELINES, SECOND_ORDER, MetaSettings
 from multicourse.finetune.meta.stages import OnEpisodes, OnTasks, baseline_tasks
 from multicourse.finetune.model.heads import Adaptation, SavedHeads, new_network
@@ -146,8 +146,7 @@ class EpisodesJob(EncoderJob[MetaSettings]):
         return self.classes.as_trained_on(self.seen)
 
     def saved_heads(self, model: SharedEncoder) -> tuple[SavedHeads, str]:
-        settings = self.settings
-        names = adapted_parameters(model, settings.freeze, head_only=settings.algorithm == "anil")
+        settings, names = self.settings, adapted_names(model, self.settings)
         rates = dict(zip(names, rates_of(model, settings, names).T, strict=True)) if settings.learned_rates else {}
         head = {} if settings.algorithm in BASELINES else head_parameters(model.heads[0])
         adaptation = Adaptation(

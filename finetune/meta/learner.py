@@ -84,17 +84,14 @@ class MicroBatch:
         return self.problem.kind.loss(self.logits(weights), self.features) / max(self.count, 1)
 
     def logits(self, weights: Weights) -> Tensor:
-        problem, learner = self.problem, self.problem.learner
+        problem, learner, model = self.problem, self.problem.learner, self.problem.learner.model
+        body, head = _under(weights, BODY), _under(weights, f"heads.{problem.head}.")
         # Autocast's cache would keep a copy of every step's weights.
         with torch.autocast(problem.device.type, DTYPES[learner.precision], learner.precision != "fp32", False):
-            body_output = self.body_output or functional_call(
-                learner.model.base_model, _under(weights, BODY), (), self.body_inputs
-            )
+            body_output = self.body_output or functional_call(model.base_model, body, (), self.body_inputs)
             if self.is_reused and not learner.adapts_body:
                 self.body_output = body_output
-            output = learner.model.head_output(
-                problem.head, body_output, self.inputs, _under(weights, f"heads.{problem.head}.")
-            )
+            output = model.head_output(problem.head, body_output, self.inputs, head)
         return widened(problem.kind.logits(output)[: len(self.features), ..., problem.columns])
 
 
@@ -122,10 +119,9 @@ class Problem:
         return {name: weight for name, weight in self.weights.items() if head_of(name) in (None, self.head)}
 
     def micro_batches(self, units: Sequence[Unit], *, is_reused: bool = False) -> list[MicroBatch]:
-        count, tokens = sum(map(self.kind.count, units)), 2 * BATCH_TOKENS[self.device.type]
-        return [
-            MicroBatch(self, features, count, is_reused) for features in unit_batches(units, self.learner.rows, tokens)
-        ]
+        groups = unit_batches(units, self.learner.rows, 2 * BATCH_TOKENS[self.device.type])
+        count = sum(map(self.kind.count, units))
+        return [MicroBatch(self, features, count, is_reused) for features in groups]
 
     def inner_loop(self, support: Sequence[Sequence[Unit]], rates: Tensor, seed: int | None = None) -> InnerLoop:
         """`support` has a batch for each step, and `rates` a column for each of the learner's names."""

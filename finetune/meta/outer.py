@@ -59,12 +59,14 @@ def inner_rate(settings: MetaSettings) -> float:
     return settings.inner_lr or (RATE_FOR_DATA_SETS if settings.tasks else for_episodes)
 
 
+def adapted_names(model: SharedEncoder, settings: MetaSettings) -> list[str]:
+    return adapted_parameters(model, settings.freeze, head_only=settings.algorithm == "anil")
+
+
 def with_rates(model: SharedEncoder, settings: MetaSettings) -> SharedEncoder:
     """Adds the learned rates, as logarithms of multiples of --inner-lr. They are flat, to escape weight decay."""
     if settings.learned_rates:
-        size = inner_steps(settings) * len(
-            adapted_parameters(model, settings.freeze, head_only=settings.algorithm == "anil")
-        )
+        size = inner_steps(settings) * len(adapted_names(model, settings))
         model.register_parameter(RATES, nn.Parameter(torch.zeros(size)))
     return model
 
@@ -79,8 +81,7 @@ def rates_of(model: SharedEncoder, settings: MetaSettings, names: Sequence[str])
 class Outer:
     def __init__(self, model: SharedEncoder, settings: MetaSettings, precision: str) -> None:
         self.model, self.settings = model, settings
-        names = adapted_parameters(model, settings.freeze, head_only=settings.algorithm == "anil")
-        self.learner = Learner(model, names, precision, settings.micro_batch_size)
+        self.learner = Learner(model, adapted_names(model, settings), precision, settings.micro_batch_size)
         speed_up(model, twice_differentiable=settings.algorithm in SECOND_ORDER and self.learner.adapts_body)
 
     def loss(self, batch: MetaBatch, kind: Kind) -> Tensor:

@@ -51,13 +51,11 @@ class OnTasks(SeveralTasks[MetaBatch]):
         places = {id(feature): at for (feature,), at in zip(batch.query, batch.held_out, strict=True)}
         loss, outputs = torch.zeros((), device=problem.device), dict[int, Any]()
         for micro_batch in problem.micro_batches(batch.query):
-            logits = micro_batch.logits(weights)
-            loss += kind.loss(logits, micro_batch.features)
+            logits, features = micro_batch.logits(weights), micro_batch.features
+            loss += kind.loss(logits, features)
             finite = logits.nan_to_num(0, 0, 0).cpu().numpy()  # the loss shows a run gone wrong
-            answers = kind.outputs(finite, micro_batch.features)
-            outputs |= {
-                places[id(feature)]: output for feature, output in zip(micro_batch.features, answers, strict=True)
-            }
+            answers = kind.outputs(finite, features)
+            outputs |= {places[id(feature)]: output for feature, output in zip(features, answers, strict=True)}
         return self.step_output(batch.task, loss, batch.count, outputs)
 
     def lr_policy(self, parameter: str) -> LrPolicy:
@@ -114,9 +112,8 @@ class OnEpisodes(Stage[MetaBatch]):
     def forward(self, batch: MetaBatch, measure: bool) -> StepOutput:
         if batch.held_out is None:
             return StepOutput({LOSS: self.outer.loss(batch, self.kind)})
-        logits, targets = (
-            self._nil_logits(batch) if self.settings.algorithm in BASELINES else self._adapted_logits(batch)
-        )
+        is_baseline = self.settings.algorithm in BASELINES
+        logits, targets = self._nil_logits(batch) if is_baseline else self._adapted_logits(batch)
         outputs = dict.fromkeys(batch.held_out, episodic.accuracy_of(logits, targets))
         return StepOutput({LOSS: functional.cross_entropy(logits, targets) * batch.count}, outputs=outputs)
 
