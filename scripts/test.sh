@@ -14,4 +14,4 @@ cp -Rp src/multicourse benchmarks "$tree"
 cp -Rp configs courses ds_configs finetune pretrain "$tree/multicourse"
 (cd "$tree" && ../../.venv/bin/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache multicourse benchmarks)
 
-exec .venv/bin/pytest --numprocesses auto --maxprocesses 4 --dist worksteal "$@"
+exec .venv/bin/pytest --numprocesses auto --maxprocesses 4 --dist worksteal --durations 10 "$@"

@@ -4,6 +4,7 @@ import re
 import shlex
 
 from multicourse.cli import main
+from multicourse.runs.folder import RunFolder
 from tests.finetune.toys import reviews, write_glue, write_rows
 from tests.support import ROOT, stories
 
@@ -38,6 +39,9 @@ def test_the_quick_start_runs(tmp_path, monkeypatch):
     ]
     for command in commands:
         assert main([*command, *SHRUNK.get(command[0], "").split()]) == 0, command
+        if "--out" in command:
+            out = tmp_path / command[command.index("--out") + 1]
+            assert out.stat().st_size if out.suffix else RunFolder(out).summary, command
     assert {command[0] for command in commands} >= {*SHRUNK, "detect", "predict", "fewshot", "report"}
     assert "prediction" in (tmp_path / "labelled.csv").read_text(encoding="utf-8-sig").splitlines()[0]
     assert "Soups" in (tmp_path / "runs/demo/report.html").read_text(encoding="utf-8")

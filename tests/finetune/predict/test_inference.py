@@ -304,8 +304,15 @@ def test_a_submission_is_whole_or_is_not_written(encoder, glue, tmp_path, monkey
             name: [line.split("\t") for line in archive.read(name).decode().splitlines()] for name in archive.namelist()
         }
     assert files["WNLI.tsv"] == [["index", "prediction"], *([str(index), "0"] for index in range(12))]
-    assert {label for _, label in files["AX.tsv"][1:]} <= {"entailment", "neutral", "contradiction"}
-    assert all(0 <= float(value) <= 5 for _, value in files["STS-B.tsv"][1:])
+
+    def predicted(task, file):
+        rows = json_lines(predict(run / task, glue / file, tmp_path / f"{task}.jsonl", task=task))
+        return [row["prediction"] for row in rows]
+
+    assert [label for _, label in files["AX.tsv"][1:]] == predicted("mnli", "diagnostic/diagnostic.tsv")
+    similarities = [float(value) for _, value in files["STS-B.tsv"][1:]]
+    assert similarities == pytest.approx(predicted("stsb", "STS-B/test.tsv"), abs=1e-3)
+    assert len(set(similarities)) > 1
 
 
 @pytest.mark.parametrize(
