@@ -6,6 +6,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from multicourse import SoupSettings, make_soup
+from multicourse.models.loading import MEAN_POOLED
 
 WEIGHTS = "model.safetensors"
 
@@ -26,10 +27,16 @@ def rewritten(folder, change):
 
 def sibling(model, folder, seed, noise=0.02):
     """A copy with its weights nudged, as training would leave it."""
-    chance = torch.Generator().manual_seed(seed)
+    generator = torch.Generator().manual_seed(seed)
+    is_pooled = MEAN_POOLED in (model / "config.json").read_text()
+    untrained = ("layer.1.", "pooler.") if is_pooled else ()  # what the export adds to a toy of one layer
 
     def nudged(state):
-        return {name: own + noise * torch.randn(own.shape, generator=chance) for name, own in sorted(state.items())}
+        return state | {
+            name: tensor + noise * torch.randn(tensor.shape, generator=generator)
+            for name, tensor in sorted(state.items())
+            if not any(part in name for part in untrained)
+        }
 
     return rewritten(shutil.copytree(model, folder), nudged)
 

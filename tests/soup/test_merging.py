@@ -146,6 +146,7 @@ def test_members_with_different_heads_and_prefixes_give_their_encoder(encoder, t
     result = soup(*members, out=tmp_path / "soup")
     assert "different heads" in result["warnings"][-1]
     bodies = [AutoModel.from_pretrained(member, add_pooling_layer=False).state_dict() for member in members]
+    bodies[0] = {name: bodies[0][name] for name in bodies[2]}  # without the layer that pools
     assert_mean(tensors(tmp_path / "soup"), bodies, [1, 1, 1])
     assert json.loads((tmp_path / "soup/config.json").read_text())["architectures"] == ["BertModel"]
     assert not (tmp_path / "soup/task.json").exists()
@@ -280,6 +281,13 @@ def test_members_that_name_different_parents_must_be_close(trained, tmp_path):
     assert soup(model, near, out=tmp_path / "cousins")["warnings"] == []
     with pytest.raises(InputError, match=r"share no starting point.*correlate at 0\.[5-8]"):
         soup(model, far, out=tmp_path / "strangers")
+
+
+def test_the_layer_that_pools_does_not_make_unrelated_classifiers_look_related(trained, tmp_path):
+    model = trained("classification").model
+    stranger = sibling(model, tmp_path / "stranger", 0, noise=100)
+    with pytest.raises(InputError, match=r"share no starting point.*correlate at -?0\.0"):
+        soup(model, stranger, out=tmp_path / "soup")
 
 
 def test_a_head_from_another_seed_is_refused_even_beside_a_common_layer(tmp_path):

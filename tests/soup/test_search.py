@@ -236,7 +236,9 @@ def test_the_reporting_split_has_no_part_in_choosing(trained, tmp_path, monkeypa
 def test_a_sweep_stands_for_its_seeds_and_a_folder_of_checkpoints_for_those(encoder, trained, tmp_path):
     data = {"train": trained("classification").train, "dev": trained("classification").dev, "steps": 4}
     for seed in (0, 1):
-        finetune_model(quick(encoder, **data, seed=seed, head_seed=seed, out=tmp_path / f"apart/{seed}"))
+        finetune_model(
+            quick(encoder, **data, recipe="plain", seed=seed, head_seed=seed, out=tmp_path / f"apart/{seed}")
+        )
     with pytest.raises(InputError, match="same --head-seed"):
         soup(tmp_path / "apart", out=tmp_path / "flat")
     finetune_model(quick(encoder, **data, seeds=2, lr=1e-3, out=tmp_path / "seeds"))
@@ -246,5 +248,11 @@ def test_a_sweep_stands_for_its_seeds_and_a_folder_of_checkpoints_for_those(enco
 
     finetune_model(quick(encoder, **data, save_every=2, out=tmp_path / "run"))
     soup(tmp_path / "run/checkpoints", out=tmp_path / "b")
-    assert_mean(tensors(tmp_path / "b"), list(map(tensors, (tmp_path / "run/checkpoints").iterdir())), [1, 1])
+    bodies = [
+        {name.replace("body.", "bert."): tensor for name, tensor in tensors(step).items() if name.startswith("body.")}
+        for step in (tmp_path / "run/checkpoints").iterdir()
+    ]
+    merged = tensors(tmp_path / "b")
+    assert_mean({name: merged[name] for name in bodies[0]}, bodies, [1, 1])
+    assert len(bodies[0]) > 10
     assert evaluate_model(EvaluateSettings(model=tmp_path / "b", data=data["dev"]))["examples"] == 30

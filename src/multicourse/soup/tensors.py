@@ -17,7 +17,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from multicourse.errors import InputError, first_line
-from multicourse.models.loading import quiet_transformers, read_weights
+from multicourse.models.loading import MEAN_POOLED, quiet_transformers, read_weights
 
 WEIGHTS = "model.safetensors"
 WRAPPERS = re.compile(r"^(?:module\.|_orig_mod\.)+")  # of DDP and torch.compile
@@ -35,6 +35,7 @@ class ParameterLayout:
     body_modules: frozenset[str] = frozenset()
     required: frozenset[str] = frozenset()  # the keys of the parameters that a model cannot do without
     ties: dict[str, tuple[str, ...]] = field(default_factory=dict)  # for a tied key, all that share its tensor
+    pooling_layer: str | None = None  # in the keys of the layer that a mean-pooled classifier's export adds
 
     @staticmethod
     def from_config(config: Any) -> "ParameterLayout":
@@ -46,12 +47,14 @@ class ParameterLayout:
         by_tensor = defaultdict(list)
         for name, parameter in model.named_parameters(remove_duplicate=False):
             by_tensor[id(parameter)].append(prefix + name if body is model else name)
+        layers_below_pooling = getattr(config, MEAN_POOLED, {}).get("num_hidden_layers")
         return ParameterLayout(
             prefix,
             type(body).__name__,
             frozenset(name.partition(".")[0] for name in body.state_dict()),
             frozenset(keys[0] for keys in by_tensor.values() if not keys[0].startswith(f"{prefix}pooler.")),
             {key: tuple(keys) for keys in by_tensor.values() if len(keys) > 1 for key in keys},
+            f".{layers_below_pooling}." if layers_below_pooling else None,
         )
 
     def keys_of(self, names: Collection[str]) -> dict[str, str]:
@@ -173,8 +176,10 @@ class TensorMerger:
     def _matrices(self) -> list[str]:
         entries = {key: self.members[0].entry(key) for key in sorted(self.keys)}
         matrices = (key for key, entry in entries.items() if len(entry.shape) == 2 and entry.dtype in FLOATS)
-        # Embeddings may start from a corpus's statistics, and a pooler from the seed of a fine-tuning run.
-        return [key for key in matrices if not (self.layout.is_body(key) and ("embed" in key or "pooler" in key))]
+        # Embeddings may start from a corpus's statistics, and a pooler from the seed of a fine-tuning run. The pooling
+        # layer is much the same in any two models.
+        parts = list(filter(None, ("embed", "pooler", self.layout.pooling_layer)))
+        return [key for key in matrices if not (self.layout.is_body(key) and any(part in key for part in parts))]
 
     def _correlations(self, key: str) -> list[float]:
         first, correlations = None, []

@@ -152,16 +152,8 @@ def test_fine_tuning_starts_from_the_tasks_own_head(mixed, tmp_path, name):
 
 def test_another_tasks_head_gives_the_outputs_of_the_same_meaning(mixed, tmp_path):
     rows = [row | {"label": {"good": "Good", "bad": "BAD"}.get(row["label"], "other")} for row in reviews(30)]
-    finetune_model(
-        quick(
-            mixed.run,
-            train=write_rows(tmp_path / "a.csv", rows),
-            head="classification",
-            steps=1,
-            lr=1e-9,
-            out=tmp_path / "run",
-        )
-    )
+    options = {"head": "classification", "recipe": "plain", "steps": 1, "lr": 1e-9}  # the default rescales the logits
+    finetune_model(quick(mixed.run, train=write_rows(tmp_path / "a.csv", rows), **options, out=tmp_path / "run"))
     model = AutoModelForSequenceClassification.from_pretrained(tmp_path / "run/model")
     bad, fair, good = load_file(mixed.run / "model/heads.safetensors")["heads/classification/classifier.weight"]
     assert list(model.config.label2id) == ["BAD", "Good", "other"]
