@@ -21,7 +21,6 @@ from multicourse.models.tokenization import load_tokenizer, tokenizer_fingerprin
 from multicourse.pretrain.model.blueprint import Blueprint
 from multicourse.pretrain.model.heads import DetectionHeads
 from multicourse.pretrain.model.networks import Networks
-from multicourse.pretrain.settings import ExportSettings
 from multicourse.runs.folder import RunFolder, checkpoint_at, is_run, open_ledger, stage_of, written_files
 from multicourse.train.engine import load_weights
 from multicourse.train.hardware import local_device
@@ -30,13 +29,13 @@ PARTS = ENCODER, GENERATOR = "encoder", "generator"
 TOLERANCE = 1e-3  # of the largest output
 
 
-def export_checkpoint(settings: ExportSettings) -> dict[str, Any]:
+def export_step(location: str, asked: int | None, target: str | None, overwrite: bool) -> dict[str, Any]:
     """Write the encoder and the generator of any checkpoint of a run, finished or not."""
-    folder, asked = pretraining_run(settings.run, settings.step)
+    folder, asked = pretraining_run(location, asked)
     run, step = folder.path, folder.sound_step(asked)
 
-    out = Path(settings.out).expanduser() if settings.out else run / "exports" / f"step-{step}"
-    _require_writable(out, settings.overwrite)
+    out = Path(target).expanduser() if target else run / "exports" / f"step-{step}"
+    _require_writable(out, overwrite)
     out.mkdir(parents=True, exist_ok=True)
     open_ledger(out)
     with recording(out):

@@ -141,18 +141,3 @@ class PretrainSettings(
         if self.gpu_count > 1 and not self.gpu:
             raise ValueError("--gpu-count needs --gpu and --dry-run. For a run, give the launcher that number.")
         return self
-
-
-class ExportSettings(Settings):
-    """What to export."""
-
-    positional: ClassVar[str | None] = "run"
-
-    run: Location
-    """A run folder, or one of its checkpoints."""
-    step: PositiveInt | None = None
-    """The checkpoint's step. Without it, the newest that is sound."""
-    out: Location | None = None
-    """The folder to write encoder/ and generator/ to. Without it, exports/step-N in the run folder."""
-    overwrite: bool = False
-    """Replace an export that is already in --out."""

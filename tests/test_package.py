@@ -30,6 +30,7 @@ LAYERS = [
         "soup.scorers",
         "soup",
         "analysis",
+        "export",
         "workflows",
         "report",
         "workflows.pipeline",

@@ -182,6 +182,12 @@ class Classification(WholeText):
     def _numbers(self) -> dict[str, int]:
         return {label: number for number, label in enumerate(self.labels)}
 
+    @cached_property
+    def _names(self) -> tuple[list[str], np.ndarray]:
+        """The different labels, and where each output's is among them."""
+        columns = {name: column for column, name in enumerate(dict.fromkeys(self.labels))}
+        return list(columns), np.array([columns[label] for label in self.labels])
+
     def target(self, example: Example) -> int:
         return self._numbers.get(example.target, IGNORED)
 
@@ -199,12 +205,10 @@ class Classification(WholeText):
         self, examples: Sequence[Example], features: Sequence[Feature], outputs: Sequence[Any]
     ) -> list[Prediction]:
         """Outputs that share a name are added up."""
-        from scipy.special import softmax
-
-        names = list(dict.fromkeys(self.labels))
-        columns = {name: column for column, name in enumerate(names)}
-        owners, predictions = np.array([columns[label] for label in self.labels]), []
-        for row in softmax(self.example_logits(features, outputs), axis=1):
+        names, owners = self._names
+        logits, predictions = self.example_logits(features, outputs), []
+        powers = np.exp(logits - logits.max(1, keepdims=True))  # scipy's softmax is slow to import
+        for row in powers / powers.sum(1, keepdims=True):
             merged = row if len(names) == len(owners) else np.bincount(owners, row)
             label, confidence = names[merged.argmax()], float(merged.max())
             answer = NONE_OF_THESE if confidence < (self.usage.threshold or 0) else label

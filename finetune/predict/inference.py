@@ -8,16 +8,19 @@ from pathlib import Path
 from multicourse.errors import InputError
 from multicourse.finetune.kinds.base import InferenceConfig
 from multicourse.finetune.model.base import LoadedModel, StoredModel, usage_within
+from multicourse.finetune.model.onnx_model import OnnxFolder, is_onnx_folder
 from multicourse.finetune.predict.settings import InferenceSettings
 from multicourse.finetune.task.kind import KindName
 from multicourse.finetune.task.task import Task
-from multicourse.runs.folder import is_run
 
 
 def described(settings: InferenceSettings, task: Task | None, kind: KindName | None) -> StoredModel:
+    kind = task.kind if task else kind
+    if is_onnx_folder(settings.model):
+        return OnnxFolder.open(settings.model, kind, settings.head)
     from multicourse.finetune.model.task_model import SavedModel  # torch takes seconds to import
 
-    return SavedModel.open(settings.model, task.kind if task else kind, settings.head, task.name if task else None)
+    return SavedModel.open(settings.model, kind, settings.head, task.name if task else None)
 
 
 def running(
@@ -41,5 +44,9 @@ def usage_for(settings: InferenceSettings, model: StoredModel, task: Task) -> In
 def run_predictions(model: StoredModel, split: str) -> Path | None:
     """The labelled rows that the model's run was scored on, if the model still lies in that run."""
     path = Path(model.location).expanduser()
-    file = (path if is_run(path) else path.resolve().parent) / f"predictions/{split}.jsonl"
-    return file if path.exists() and is_run(file.parents[1]) and file.is_file() else None
+    runs = (path, path.resolve().parent) if path.exists() else ()
+    if not (file := next(filter(Path.is_file, (run / f"predictions/{split}.jsonl" for run in runs)), None)):
+        return None
+    from multicourse.runs.folder import is_run  # which imports torch
+
+    return file if is_run(file.parents[1]) else None

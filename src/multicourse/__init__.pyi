@@ -9,6 +9,8 @@ from .courses.course import Draws as Draws
 from .courses.sequences import Sequences as Sequences
 from .errors import InputError as InputError
 from .errors import MulticourseError as MulticourseError
+from .export.command import export_checkpoint as export_checkpoint
+from .export.settings import ExportSettings as ExportSettings
 from .finetune.augment.command import augment_file as augment_file
 from .finetune.augment.settings import AugmentSettings as AugmentSettings
 from .finetune.meta.fewshot import learn_fewshot as learn_fewshot
@@ -33,9 +35,7 @@ from .finetune.settings import FinetuneSettings as FinetuneSettings
 from .finetune.sweep import finetune_model as finetune_model
 from .pretrain.corpus.prepare import prepare_corpus as prepare_corpus
 from .pretrain.corpus.settings import PrepareSettings as PrepareSettings
-from .pretrain.export import export_checkpoint as export_checkpoint
 from .pretrain.job import pretrain_encoder as pretrain_encoder
-from .pretrain.settings import ExportSettings as ExportSettings
 from .pretrain.settings import PretrainSettings as PretrainSettings
 from .pretrain.tools.detect import detect_tokens as detect_tokens
 from .pretrain.tools.ingredients import train_ingredients as train_ingredients

@@ -2,6 +2,7 @@
 
 from multicourse.analysis.settings import ProbeSettings, SimilaritySettings
 from multicourse.config.command import Command
+from multicourse.export.settings import ExportSettings
 from multicourse.finetune.augment.settings import AugmentSettings
 from multicourse.finetune.meta.settings import FewshotSettings, MetaSettings
 from multicourse.finetune.multitask.settings import MultitaskSettings
@@ -14,7 +15,7 @@ from multicourse.finetune.predict.settings import (
 )
 from multicourse.finetune.settings import FinetuneSettings
 from multicourse.pretrain.corpus.settings import PrepareSettings
-from multicourse.pretrain.settings import ExportSettings, PretrainSettings
+from multicourse.pretrain.settings import PretrainSettings
 from multicourse.pretrain.tools.settings import DetectSettings, IngredientsSettings
 from multicourse.report.settings import ReportSettings
 from multicourse.selfcheck.settings import SelfcheckSettings
@@ -67,14 +68,6 @@ GROUPS = {
             show="multicourse.pretrain.tools.detect:show_detections",
             example='--model runs/mine "The chef thanked the the meal."',
             usual="text model=MODEL threshold=PROBABILITY",
-        ),
-        Command(
-            "export",
-            "Write the encoder and the generator of any checkpoint.",
-            ExportSettings,
-            work="multicourse.pretrain.export:export_checkpoint",
-            example="runs/mine --step 1000",
-            usual="run step=N out=FOLDER overwrite",
         ),
     ],
     "Train a model for a task": [
@@ -153,6 +146,14 @@ GROUPS = {
             show="multicourse.finetune.report:show_scores",
             example="--model runs/reviews --data test.csv",
             usual="model=MODEL data=PATH task=TASK split=NAME label_map=OLD=NEW out=FILE",
+        ),
+        Command(
+            "export",
+            "Write a model as ONNX or for sentence-transformers, or the encoder of a pretraining checkpoint.",
+            ExportSettings,
+            work="multicourse.export.command:export_checkpoint",
+            example="runs/reviews --format onnx-int8 --out served/reviews",
+            usual="run=MODEL format out=FOLDER head=TASK step=N overwrite",
         ),
         Command(
             "score",

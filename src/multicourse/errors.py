@@ -2,6 +2,8 @@
 
 import difflib
 from collections.abc import Iterable
+from importlib import import_module
+from typing import Any
 
 
 class MulticourseError(Exception):
@@ -26,3 +28,13 @@ def first_line(error: BaseException) -> str:
     """A library's error, cut to what fits in one of our messages."""
     lines = str(error).strip().splitlines()
     return lines[0][:300] if lines else type(error).__name__
+
+
+def import_extra(module: str, extra: str) -> Any:
+    """A library that comes only with one of our extras."""
+    try:
+        return import_module(module)
+    except ImportError as error:
+        raise InputError(
+            f"This needs {module} ({first_line(error)}). Run: pip install 'multicourse[{extra}]'"
+        ) from None

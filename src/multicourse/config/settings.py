@@ -214,7 +214,8 @@ class Settings(BaseModel):
             known = f" The presets are {', '.join(presets)}." if presets else ""
             raise InputError(f"--config {config}: no such preset or file.{known}")
         layer = {spelled_as_field(key): value for key, value in read_mapping(path).items()}
-        version = layer.pop("format", CONFIG_FORMAT)
+        is_option = "format" in cls.model_fields and not isinstance(layer.get("format"), int)
+        version = CONFIG_FORMAT if is_option else layer.pop("format", CONFIG_FORMAT)
         if version not in range(1, CONFIG_FORMAT + 1):
             raise InputError(f"{config} has a format from a newer multicourse. Upgrade to read it.")
         if version < CONFIG_FORMAT:

@@ -74,7 +74,11 @@ def wrap_tokenizer(backend: Tokenizer, special_tokens: Mapping[str, str]) -> HfT
 
 def text_encoder(tokenizer: HfTokenizer) -> Tokenizer:
     """A private copy that never truncates or pads, and for which a literal "[MASK]" in the text is text."""
-    description = _description(tokenizer)
+    return described_encoder(tokenizer_description(tokenizer))
+
+
+def described_encoder(description: dict[str, Any]) -> Tokenizer:
+    """`text_encoder`, from a `tokenizer_description`, which it uses up."""
     model = description["model"]
     # Unigram and some others match special pieces by themselves, so those get names that no text holds.
     special = {token["content"] for token in description["added_tokens"] if token["special"]}
@@ -98,7 +102,7 @@ def text_encoder(tokenizer: HfTokenizer) -> Tokenizer:
 
 def tokenizer_fingerprint(tokenizer: HfTokenizer) -> str:
     """A digest of all that decides which ids a text gets, and of nothing else."""
-    description = _description(tokenizer)
+    description = tokenizer_description(tokenizer)
     normalizer, pre_tokenizer = description["normalizer"], description["pre_tokenizer"] or {}
     if normalizer and normalizer["type"] == "BertNormalizer" and normalizer["strip_accents"] is None:
         normalizer["strip_accents"] = normalizer["lowercase"]
@@ -115,7 +119,7 @@ def tokenizer_fingerprint(tokenizer: HfTokenizer) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(decisive, sort_keys=True).encode())
 
 
-def _description(tokenizer: HfTokenizer) -> dict[str, Any]:
+def tokenizer_description(tokenizer: HfTokenizer) -> dict[str, Any]:
     """The content of the tokenizer.json, with every special token marked as one."""
     description = json.loads(tokenizer.backend_tokenizer.to_str())
     special = set(tokenizer.all_special_tokens)

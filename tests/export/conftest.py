@@ -1,0 +1,1 @@
+from tests.finetune.conftest import encoder, trained  # noqa: F401
