@@ -6,6 +6,7 @@ stopped after step 1, with its evaluation and its soup once it was finished. hea
 answer network, an encoder from `meta` with learned rates, and their scores. pipeline-1 holds a finished pipeline.
 blueprint-2 holds a run of the default courses on format-1's corpus, stopped after step 2, and its loss once finished.
 robust-1 holds a `robust` run that was stopped in its first augmented seed.
+onnx-1 holds a classifier's int8 export, and its answers.
 """
 
 import json
@@ -30,12 +31,14 @@ from multicourse import (
     export_checkpoint,
     finetune_model,
     learn_fewshot,
+    load_predictor,
     pretrain_encoder,
     run_pipeline,
     train_ingredients,
     train_robust,
 )
 from multicourse.runs.folder import clear_folder
+from tests.finetune.toys import json_lines
 from tests.soup.models import soup, tensors
 from tests.support import ROOT, assert_same_training, last_state, stop_after, tree
 
@@ -144,6 +147,12 @@ def test_heads_beside_an_encoder_score_as_they_did_then(opened):
         assert found["metrics"] == pytest.approx(metrics, rel=1e-3, abs=1e-3)
     found = learn_fewshot(FewshotSettings.load("fewshot.yaml"))
     assert (found["classes"], found["inner_steps"], found["accuracy"]) == (3, 2, pytest.approx(then["accuracy"]))
+
+
+def test_an_onnx_export_answers_as_it_did_then(opened):
+    then = json_lines(opened("onnx-1") / "answers.jsonl")
+    for row, now in zip(then, load_predictor("int8")(then), strict=True):
+        assert (now["prediction"], now["confidence"]) == (row["prediction"], pytest.approx(row["confidence"], abs=1e-3))
 
 
 def test_a_pipeline_keeps_all_that_it_had_done(opened):
