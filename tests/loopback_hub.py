@@ -82,6 +82,7 @@ def serving(cache, **revisions):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(socket, "getaddrinfo", resolve_only_ours)
         patch.setattr("huggingface_hub.hf_api.api.endpoint", endpoint)
+        patch.setattr("transformers.utils.hub._hf_api", None)  # an earlier test's client would keep its address
         for name, value in {
             "ENDPOINT": endpoint,
             "HUGGINGFACE_CO_URL_TEMPLATE": endpoint + "/{repo_id}/resolve/{revision}/{filename}",
