@@ -29,16 +29,7 @@ from multicourse.pretrain.corpus.sources import (
     prepared_folders,
     raw_sources,
 )
-from multicourse.pretrain.corpus.store import (
-    SIDES,
-    Corpus,
-    Manifest,
-    Prepared,
-    ReadingTally,
-    Source,
-    SourceEntry,
-    open_prepared,
-)
+from multicourse.pretrain.corpus.store import Corpus, Manifest, Prepared, Source, SourceEntry, open_prepared
 
 MOST_UNKNOWN = 0.01
 MOST_TOKENS_PER_WORD = 3.0
@@ -65,8 +56,8 @@ def prepare_corpus(settings: PrepareSettings) -> dict[str, Any]:
     manifest = Manifest.read(out)
     report(manifest)
     say(f"Train on it with: multicourse pretrain --corpus {out}")
-    each = [{"name": entry.name, "weight": entry.weight, **figures(manifest, entry)} for entry in manifest.sources]
-    return figures(manifest) | {"vocab_size": manifest.vocab_size, "sources": each, "out": str(out)}
+    each = [{"name": entry.name, "weight": entry.weight, **manifest.figures(entry)} for entry in manifest.sources]
+    return manifest.figures() | {"vocab_size": manifest.vocab_size, "sources": each, "out": str(out)}
 
 
 def open_corpus(settings: CorpusSettings, *, tokenizer: HfTokenizer | None = None) -> Corpus:
@@ -239,24 +230,8 @@ def _intact_manifest(folder: Path) -> Manifest | None:
         return None
 
 
-def figures(manifest: Manifest, only: SourceEntry | None = None) -> dict[str, Any]:
-    sources = [only] if only else manifest.sources
-    whole_documents = ["train"] if manifest.cuts_documents else SIDES
-    tokens = sum(sum(source.tokens.values()) for source in sources)
-    return {
-        "documents": sum(source.documents[side] for source in sources for side in whole_documents),
-        "tokens": tokens,
-        "held_out_documents": sum(source.documents["held_out"] for source in sources),
-        "held_out_tokens": sum(source.tokens["held_out"] for source in sources),
-        "tokens_per_word": tokens / max(sum(source.words for source in sources), 1),
-        "unknown_rate": sum(source.unknown for source in sources) / tokens,
-        "skipped": sum(source.tally.bad_lines for source in sources),
-    }
-
-
 def report(manifest: Manifest) -> None:
-    total = figures(manifest)
-    tally = sum((source.tally for source in manifest.sources), ReadingTally())
+    total, tally = manifest.figures(), manifest.tally
     if tally.layouts:
         layouts = (f"{layout} ({files:,} files)" if files > 1 else layout for layout, files in tally.layouts.items())
         say(f"Read as {', '.join(layouts)}.")
@@ -280,7 +255,7 @@ def report(manifest: Manifest) -> None:
 
 
 def _poor_fit(manifest: Manifest, source: SourceEntry) -> str | None:
-    fit = figures(manifest, source)
+    fit = manifest.figures(source)
     if fit["unknown_rate"] <= MOST_UNKNOWN and fit["tokens_per_word"] <= MOST_TOKENS_PER_WORD:
         return None
     return (

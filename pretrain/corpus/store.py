@@ -5,7 +5,7 @@ import weakref
 from collections import Counter
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from pydantic import TypeAdapter, ValidationError
@@ -126,6 +126,25 @@ class Manifest:
 
     def write(self, folder: Path) -> None:
         write_json(folder / MANIFEST, {"format": FORMAT, **asdict(self)})
+
+    @property
+    def tally(self) -> ReadingTally:
+        return sum((source.tally for source in self.sources), ReadingTally())
+
+    def figures(self, only: SourceEntry | None = None) -> dict[str, Any]:
+        """For the report: of one source, or of all."""
+        sources = [only] if only else self.sources
+        whole_documents = ["train"] if self.cuts_documents else SIDES
+        tokens = sum(sum(source.tokens.values()) for source in sources)
+        return {
+            "documents": sum(source.documents[side] for source in sources for side in whole_documents),
+            "tokens": tokens,
+            "held_out_documents": sum(source.documents["held_out"] for source in sources),
+            "held_out_tokens": sum(source.tokens["held_out"] for source in sources),
+            "tokens_per_word": tokens / max(sum(source.words for source in sources), 1),
+            "unknown_rate": sum(source.unknown for source in sources) / tokens,
+            "skipped": sum(source.tally.bad_lines for source in sources),
+        }
 
 
 @dataclass(frozen=True)
