@@ -13,6 +13,7 @@ from multicourse.courses.clm import CorrectiveLanguageModelling
 from multicourse.courses.course import Course
 from multicourse.courses.itd import InsertedTokenDetection
 from multicourse.courses.mlm import MaskedLanguageModelling
+from multicourse.courses.neighbours import NeighbourSmoothing
 from multicourse.courses.rep import RepeatDetection
 from multicourse.courses.rtd import ReplacedTokenDetection
 from multicourse.courses.settings import CourseSettings
@@ -20,11 +21,15 @@ from multicourse.courses.std import SwappedTokenDetection
 from multicourse.errors import InputError, did_you_mean, first_line
 
 BUILT_IN: tuple[type[Course], ...] = (ReplacedTokenDetection, SwappedTokenDetection, InsertedTokenDetection)
+ALONE: tuple[type[Course], ...] = (MaskedLanguageModelling, NeighbourSmoothing)  # they need no second network
 AUXILIARY_LOSSES: dict[str, AuxiliaryLoss[Any]] = {
     loss.name: loss for loss in (CorrectiveLanguageModelling(), RepeatDetection())
 }
 CORRECTION_PREFIX = "re-"
-ALLOWED = "Choose from rtd, std, itd, re-rtd (with rtd), re-std (with std), mlm (alone), and your own as module:Class."
+ALLOWED = (
+    "Choose from rtd, std, itd, re-rtd (with rtd), re-std (with std), mlm or neighbours (alone), and your own as "
+    "module:Class."
+)
 
 
 def correction_name(loss: str | None) -> str:
@@ -47,6 +52,14 @@ class Curriculum:
         return self.courses == (MaskedLanguageModelling,)
 
     @property
+    def smooths_sentences(self) -> bool:
+        return self.courses == (NeighbourSmoothing,)
+
+    @property
+    def has_one_network(self) -> bool:
+        return self.courses[0] in ALONE
+
+    @property
     def trains_generator(self) -> bool:
         losses = [course.generator_loss for course in self.courses if course.generator_loss]
         return any(self.weights.get(loss) or self.weights.get(correction_name(loss)) for loss in losses)
@@ -64,6 +77,8 @@ class Curriculum:
             first_pass = {course.generator_loss: 1.0} if course.generator_loss else {}
             if course.detects:
                 first_pass[course.name] = settings.discriminator_weight
+            elif not first_pass:
+                first_pass[course.name] = 1.0
             weights |= first_pass
             if course in corrected:
                 weights |= {correction_name(loss): weight for loss, weight in first_pass.items()}
@@ -103,10 +118,10 @@ def _as_asked(weights: dict[str, float], settings: CourseSettings) -> dict[str, 
 
 def _resolve(entries: list[str]) -> tuple[tuple[type[Course], ...], set[type[Course]]]:
     """From canonical entries, the courses, with the built-in ones first, and those to self-correct."""
-    if MaskedLanguageModelling.name in entries:
+    for alone in (course for course in ALONE if course.name in entries):
         if len(entries) > 1:
-            raise InputError(f"--courses: mlm is a baseline, and goes with no other course. {ALLOWED}")
-        return (MaskedLanguageModelling,), set()
+            raise InputError(f"--courses: {alone.name} goes with no other course. {ALLOWED}")
+        return (alone,), set()
     names = [entry for entry in entries if ":" not in entry]
     custom = [_imported_course(entry) for entry in entries if ":" in entry]
     courses = (*(course for course in BUILT_IN if course.name in names), *custom)

@@ -69,6 +69,8 @@ class Pass:
 def passes(blueprint: Blueprint, settings: PretrainSettings) -> list[Pass]:
     """Of a step in which every row has something to correct."""
     curriculum = Curriculum.from_settings(settings, frozen_generator=settings.freeze_generator)
+    if curriculum.smooths_sentences:
+        return [Pass(blueprint.encoder, 1, detection_heads=0)]
     found, weights = [], curriculum.weights
     auxiliary = [AUXILIARY_LOSSES[name] for name in curriculum.auxiliary if name in weights]
     blended = [course for course in curriculum.courses if settings.schedule == "mixed" and course.rate_setting]

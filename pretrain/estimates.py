@@ -8,9 +8,10 @@ import torch
 from torch import nn
 
 from multicourse.console import duration, say, table
-from multicourse.pretrain.corpus.prepare import known_tokenizer
+from multicourse.pretrain.corpus.prepare import known_tokenizer, open_corpus
 from multicourse.pretrain.corpus.vocabulary import numbered_tokenizer
 from multicourse.pretrain.cost import activations_per_token, operations_per_token, passes
+from multicourse.pretrain.defaults import with_objective, with_sizes
 from multicourse.pretrain.model.blueprint import Blueprint
 from multicourse.pretrain.model.networks import Networks
 from multicourse.pretrain.settings import PretrainSettings
@@ -52,8 +53,11 @@ def plan_layout(settings: PretrainSettings, blueprint: Blueprint) -> Layout:
 
 
 def estimate_for_gpus(settings: PretrainSettings) -> dict[str, Any]:
-    """`--dry-run --gpu NAME`. It reads no text, and makes no weights of its own."""
+    """`--dry-run --gpu NAME`. It makes no weights of its own, and reads text only for the defaults of --init-from."""
+    settings = with_objective(settings)
     start, gpu = StartModels.load(settings), GPUS[settings.gpu or ""]
+    if settings.left_open:
+        settings = with_sizes(settings, start, open_corpus(settings, tokenizer=start.tokenizer))
     tokenizer = known_tokenizer(settings, start.tokenizer) or numbered_tokenizer(settings.vocab_size)
     blueprint = blueprint_of(settings, start, tokenizer)
     precision = gpu.precision if settings.precision == "auto" else settings.precision

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import Tensor
 from transformers import AutoModel, AutoModelForMaskedLM
 
 from multicourse.console import say
+from multicourse.courses.neighbours import NeighbourSmoothing
 from multicourse.courses.sequences import Sequences
 from multicourse.errors import InputError, MulticourseError, first_line
 from multicourse.io.atomic import new_folder
@@ -18,6 +20,7 @@ from multicourse.io.ledger import is_scratch, recording
 from multicourse.models.loading import load_model, quiet_transformers
 from multicourse.models.packed import longest_input
 from multicourse.models.tokenization import load_tokenizer, tokenizer_fingerprint
+from multicourse.pretrain.guard import load_blend, load_start
 from multicourse.pretrain.model.blueprint import Blueprint
 from multicourse.pretrain.model.heads import DetectionHeads
 from multicourse.pretrain.model.networks import Networks
@@ -72,32 +75,45 @@ def pretraining_run(location: str, step: int | None) -> tuple[RunFolder, int | N
 
 
 @torch.no_grad()
-def export_models(run: Path, step: int, out: Path) -> None:
+def export_models(run: Path, step: int, out: Path, share: float = 1) -> None:
+    """With a `share` under 1, the weights lie only so far along the way from the run's start."""
     local_device()  # saving a model imports DeepSpeed, which warns unless it has been told the device
     blueprint, checkpoints = Blueprint.load(run), RunFolder(run).checkpoints
     networks = Networks(blueprint).eval()
-    load_weights(networks, checkpoints.weights(step))
+    if share == 1:
+        load_weights(networks, checkpoints.weights(step))
+    else:
+        load_blend(networks, load_start(run), checkpoints.weights(step), share)
     encoder = AutoModel.from_config(copy.deepcopy(blueprint.encoder), dtype=torch.float32)
     encoder.load_state_dict(networks.encoder_state())
     tokenizer = blueprint.tokenizer
     tokenizer.model_max_length = longest_input(blueprint.encoder)
-    record = RunFolder(run).record()
+    record, models = RunFolder(run).record(), {ENCODER: encoder}
+    if not _smooths_sentences(record):  # which leaves no trained head to go with it
+        models[GENERATOR] = networks.generator
 
     try:
-        with quiet_transformers(), new_folder(out / ENCODER) as first, new_folder(out / GENERATOR) as second:
-            for part, model, folder in ((ENCODER, encoder, first), (GENERATOR, networks.generator, second)):
-                model.save_pretrained(folder)
+        with quiet_transformers(), ExitStack() as stack:
+            folders = {part: stack.enter_context(new_folder(out / part)) for part in models}
+            for part, folder in folders.items():
+                models[part].save_pretrained(folder)
                 tokenizer.save_pretrained(folder)
-                card = model_card(part, blueprint, record, checkpoints.position(step))
+                card = model_card(part, blueprint, record, checkpoints.position(step), share)
                 (folder / "README.md").write_text(card, encoding="utf-8")
             if blueprint.findings:
-                networks.heads.save(first)
-            _compare_with_reloaded(networks, first, second)
+                networks.heads.save(folders[ENCODER])
+            if blueprint.pooling:
+                blueprint.pooling.write(folders[ENCODER])
+            _compare_with_reloaded(networks, folders[ENCODER], folders.get(GENERATOR))
     except (OSError, SafetensorError) as error:
         raise MulticourseError(f"Cannot write the export: {first_line(error)}. The checkpoint is safe.") from error
 
 
-def _compare_with_reloaded(networks: Networks, encoder_folder: Path, generator_folder: Path) -> None:
+def _smooths_sentences(record: Mapping[str, Any]) -> bool:
+    return NeighbourSmoothing.name in map(str.lower, record["settings"]["courses"])
+
+
+def _compare_with_reloaded(networks: Networks, encoder_folder: Path, generator_folder: Path | None) -> None:
     """Stock transformers on the written files must agree with the networks as they ran in training."""
     blueprint, tokenizer = networks.blueprint, networks.blueprint.tokenizer
     length = min(24, longest_input(blueprint.encoder), longest_input(blueprint.generator))
@@ -107,19 +123,21 @@ def _compare_with_reloaded(networks: Networks, encoder_folder: Path, generator_f
     everywhere = torch.arange(ids.numel())
 
     encoder, encoder_gaps = load_model(AutoModel, str(encoder_folder))
-    generator, generator_gaps = load_model(AutoModelForMaskedLM, str(generator_folder))
     heads = DetectionHeads.load(encoder_folder) if blueprint.findings else networks.heads
     states, reloaded_states = networks.encode(text), encoder(input_ids=ids).last_hidden_state
     checks = {
-        "list of weights": not (encoder_gaps or generator_gaps),
+        "list of weights": not encoder_gaps,
         "tokenizer": tokenizer_fingerprint(load_tokenizer(str(encoder_folder))) == tokenizer_fingerprint(tokenizer),
         "encoder": _agree(states, reloaded_states),
-        "generator": _agree(networks.predict(text, everywhere), generator(input_ids=ids).logits.flatten(0, 1)),
         **{
             f"{course} head": _agree(networks.heads.head_for(course)(states), heads.head_for(course)(reloaded_states))
             for course in blueprint.findings
         },
     }
+    if generator_folder:
+        generator, gaps = load_model(AutoModelForMaskedLM, str(generator_folder))
+        logits = generator(input_ids=ids).logits.flatten(0, 1)
+        checks["generator"] = not gaps and _agree(networks.predict(text, everywhere), logits)
     if failed := [name for name, passed in checks.items() if not passed]:
         raise MulticourseError(f"The exported {failed[0]} differs once reloaded, so nothing was exported.")
 
@@ -158,10 +176,16 @@ DESCRIPTIONS = {
 }
 
 
-def model_card(part: str, blueprint: Blueprint, record: Mapping[str, Any], position: Mapping[str, Any]) -> str:
+def model_card(
+    part: str, blueprint: Blueprint, record: Mapping[str, Any], position: Mapping[str, Any], share: float = 1
+) -> str:
     auto_class, purpose = DESCRIPTIONS[part]
-    if not blueprint.findings:
+    if _smooths_sentences(record):
+        purpose = "It learned to give each text a vector nearer to those of its neighbours in the corpus."
+    elif not blueprint.findings:
         purpose = "It learned masked language modelling. generator/ is encoder/ with the head for that."
+    if share < 1:
+        purpose += f" As trained it was worse than its start, so these weights keep {share:.0%} of the change."
     is_encoder, settings = part == "encoder", record["settings"]
     origin = "from trained weights" if blueprint.inherited else "from scratch"
     if parent := record.get("parent"):
@@ -181,6 +205,6 @@ def model_card(part: str, blueprint: Blueprint, record: Mapping[str, Any], posit
         settings=settings,
     )
     wanted = ("/auc", "/recall") if is_encoder else ("/accuracy", "/mlm", "/slm")
-    figures = position["evaluation"].items()
+    figures = position["evaluation"].items() if share == 1 else ()
     rows = [f"| {name} | {value:.3f} |\n" for name, value in figures if name.endswith(wanted) and value is not None]
     return card + ("\n| Latest held-out figure | Value |\n|---|---|\n" + "".join(rows) if rows else "")

@@ -1,31 +1,38 @@
 """`multicourse pretrain`: what a pretraining run gives the driver."""
 
+from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from multicourse.config.settings import flag
-from multicourse.console import warn
+from multicourse.console import say, warn
 from multicourse.courses.curriculum import Curriculum
 from multicourse.courses.settings import CourseSettings
 from multicourse.errors import InputError
 from multicourse.io.atomic import checksum
 from multicourse.models.loading import locate, weight_files
+from multicourse.pretrain.check import Check, Checked, fingerprint, read_labelled
 from multicourse.pretrain.corpus.prepare import corpus_has_changed, open_corpus
 from multicourse.pretrain.corpus.settings import TOKENIZER_RECIPE, CorpusSettings
 from multicourse.pretrain.corpus.store import Corpus
+from multicourse.pretrain.defaults import with_objective, with_sizes
 from multicourse.pretrain.estimates import Devices, estimate_for_gpus, plan_layout, report_memory
 from multicourse.pretrain.export import export_models
+from multicourse.pretrain.guard import Guard, Weights, load_start, save_start
 from multicourse.pretrain.model.blueprint import Blueprint
 from multicourse.pretrain.model.networks import Networks
 from multicourse.pretrain.report import announce, conclude
+from multicourse.pretrain.sentences import SentenceTraining
 from multicourse.pretrain.settings import EstimateSettings, PretrainSettings
 from multicourse.pretrain.stage import Pretraining, compiles
 from multicourse.pretrain.start import StartModels, check_new_run, networks_for
 from multicourse.runs.driver import Plan, Run, execute
 from multicourse.runs.folder import CONFIG, RunFolder, Summary
 from multicourse.runs.training import Trained, Training, TrainingJob
+from multicourse.train.engine import load_weights
 from multicourse.train.hardware import local_device
 from multicourse.train.layout import Layout
 
@@ -49,14 +56,21 @@ class PretrainJob(TrainingJob[PretrainSettings]):
     corpus: Corpus
     blueprint: Blueprint
     start_models: StartModels | None = None
+    _saved: RunFolder | None = None
+    _start: Weights | None = None  # of a new run, until they are written
+    _derived: Sequence[str] = ()
+
+    @property
+    def curriculum(self) -> Curriculum:
+        return Curriculum.from_settings(self.settings, frozen_generator=self.settings.freeze_generator)
 
     def check(self) -> None:
         settings = self.settings
-        self.curriculum = Curriculum.from_settings(settings, frozen_generator=settings.freeze_generator)
-        layout = Layout.plan(settings)
+        curriculum, layout = self.curriculum, Layout.plan(settings)
+        self._labelled = read_labelled(settings) if settings.check else []
         if settings.compile:
             compiles(settings, layout)
-        if not (self.curriculum.trains_generator or settings.generator or settings.init_from):
+        if not (curriculum.trains_generator or curriculum.has_one_network or settings.generator or settings.init_from):
             warn("None of these losses trains the generator, so its tokens will be easy to detect. Add rtd or std.")
 
     def comparable(self, values: dict[str, Any]) -> dict[str, Any]:
@@ -67,42 +81,80 @@ class PretrainJob(TrainingJob[PretrainSettings]):
         if saved and not saved.summary and "parent" in saved.record():
             raise InputError(f"{saved.path} is an ingredient. Resume it with its `multicourse ingredients` command.")
         if saved:  # training a tokenizer again may give other ids, and --init-from may be gone
-            self.blueprint = Blueprint.load(saved.path)
+            self.blueprint, self.settings, self._saved = Blueprint.load(saved.path), self.settings.settled(), saved
             if saved.summary and self._names_its_corpus_unchanged(saved):
                 return Plan(self._start_fingerprints(saved))  # which spares preparing it again
             self.corpus = open_corpus(self.settings, tokenizer=self.blueprint.tokenizer)
         else:
             check_new_run(self.settings)
+            self._derived, self.settings = self.settings.left_open, with_objective(self.settings)
             self.start_models = StartModels.load(self.settings)
             self.corpus = open_corpus(self.settings, tokenizer=self.start_models.tokenizer)
+            if self.settings.init_from:
+                self.settings = with_sizes(self.settings, self.start_models, self.corpus)
         return Plan(corpus_fingerprints(self.corpus) | self._start_fingerprints(saved))
 
     def training(self, *, resumed: bool) -> Training:
-        if resumed:
-            return self.training_of(Networks(self.blueprint))
-        networks = networks_for(self.corpus, self.settings, self.start_models or StartModels.load(self.settings))
-        self.blueprint, self.start_models = networks.blueprint, None
+        if self._saved and self._saved.record().get("keeps_start"):
+            networks = Networks(self.blueprint)
+            load_weights(networks, load_start(self._saved.path))
+        elif resumed:
+            networks = Networks(self.blueprint)
+        else:
+            networks = networks_for(self.corpus, self.settings, self.start_models or StartModels.load(self.settings))
+            self.blueprint, self.start_models = networks.blueprint, None
+            if (self.settings.init_from or self.settings.check) and not self._saved:
+                self._start = {name: weight.detach().clone() for name, weight in networks.named_parameters()}
         return self.training_of(networks)
 
     def training_of(self, networks: Networks, first_position: int = 0) -> Training:
         settings, corpus, layout = self.settings, self.corpus, plan_layout(self.settings, networks.blueprint)
-        stage = Pretraining(networks, corpus.sources, settings, first_position, compile=compiles(settings, layout))
+        stage: Pretraining | SentenceTraining
+        if self.curriculum.smooths_sentences:
+            stage = SentenceTraining(networks, corpus.sources, settings, compile=compiles(settings, layout))
+        else:
+            stage = Pretraining(networks, corpus.sources, settings, first_position, compile=compiles(settings, layout))
         facts = announce(stage, corpus, layout) | {"unigram_entropy": _entropy(corpus.token_counts)}
         if settings.dry_run:  # before the steps, in case they run out of it
             devices = Devices(local_device().type, layout.ranks, layout.precision)
             facts |= report_memory(networks.blueprint, settings, devices, layout.micro_batch_size)
-        return Training(stage, settings, layout, facts)
+        return Training(Checked(stage, networks, self._check) if self._check else stage, settings, layout, facts)
 
     def begin(self, folder: RunFolder) -> dict[str, Any]:
         self.blueprint.save(folder.path)
-        return {"corpus_stamp": self.corpus.stamp}
+        record = {"corpus_stamp": self.corpus.stamp}
+        if not self._start:
+            return record
+        save_start(self._start, folder.path)
+        return record | {"keeps_start": True, "derived": list(self._derived)}
+
+    def run(self, run: Run) -> Summary:
+        self._start = None
+        return super().run(run)
+
+    def continued(self, run: Run, trained: Trained) -> Trained:
+        def compare() -> Summary:
+            guard = Guard(self.blueprint, self.corpus, self.settings, self._check)
+            return guard.compare(load_start(run.folder.path), run.folder.checkpoints.weights(trained.position.step))
+
+        if self.settings.init_from and run.record.get("keeps_start"):
+            say("Comparing the encoder with its start.")
+            trained.summary["comparison"] = run.cluster.on_main(compare)
+        return trained
 
     def export(self, folder: RunFolder, trained: Trained) -> None:
-        export_models(folder.path, trained.position.step, folder.path)
+        share = trained.summary.get("comparison", {}).get("share", 1)
+        export_models(folder.path, trained.position.step, folder.path, share)
 
     def score(self, run: Run, trained: Trained) -> Summary:
         conclude(trained.summary, self.curriculum, self.corpus)
         return {}
+
+    @cached_property
+    def _check(self) -> Check | None:
+        if not self.settings.check:
+            return None
+        return Check.encode(self._labelled, self.blueprint.tokenizer, self.settings.seq_len)
 
     def _names_its_corpus_unchanged(self, saved: RunFolder) -> bool:
         then, record = PretrainSettings.load(saved.path / CONFIG), saved.record()
@@ -113,8 +165,8 @@ class PretrainJob(TrainingJob[PretrainSettings]):
         )
 
     def _start_fingerprints(self, saved: RunFolder | None) -> dict[str, Any]:
-        """Of the trained models that it starts from. Resuming needs neither, so one may be gone."""
-        fingerprints = {}
+        """Of the trained models that it starts from. Resuming needs neither, so one may be gone. And of --check."""
+        fingerprints: dict[str, Any] = {"--check": self.settings.check and fingerprint(self._labelled)}
         for name, part in (("init_from", "encoder"), ("generator", "generator")):
             location = getattr(self.settings, name)
             is_same = saved and saved.record()["settings"].get(name) == location

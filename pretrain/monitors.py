@@ -26,6 +26,7 @@ FLAT_PROGRESS, FEWEST_FLAT, MOST_FLAT = 0.1, 3, 50  # how long they must stay fl
 LATE_PROGRESS, LATE_STEP = 0.5, 1000  # a run that is past both should do better than guessing
 
 SCORE, BASELINE = "matching/encoder", "matching/random_vectors"
+CHECK_SCORE, CHECK_START = "check/score", "check/start"
 MOST_SEQUENCES, FEWEST_SEQUENCES = 512, 32  # to match
 FORGETFUL = 2 / 3  # of the baseline. See the screening in docs/results.md
 
@@ -140,7 +141,7 @@ def matching_scores(pairs: Sequence[Pair]) -> Metrics:
         return {}
     vectors = np.stack([pair.vectors for pair in pairs])
     random = np.array([[_bag(words, vectors.shape[2]) for words in pair.words] for pair in pairs])
-    return {SCORE: _reciprocal_rank(vectors), BASELINE: _reciprocal_rank(random)}
+    return {SCORE: float(reciprocal_ranks(vectors).mean()), BASELINE: float(reciprocal_ranks(random).mean())}
 
 
 def forgetting(evaluation: Mapping[str, float | None]) -> str | None:
@@ -159,10 +160,10 @@ def _bag(words: np.ndarray, width: int) -> np.ndarray:
     return (hashed(words[:, None], "word vector", np.arange(width)) >> np.uint64(63)).mean(axis=0)
 
 
-def _reciprocal_rank(vectors: np.ndarray) -> float:
+def reciprocal_ranks(vectors: np.ndarray) -> np.ndarray:
     """Of each first half's partner among all second halves, by cosine, with every dimension standardised."""
     spread = vectors.std(axis=0, dtype=np.float64) + 1e-9
     scaled = np.nan_to_num((vectors - vectors.mean(axis=0, dtype=np.float64)) / spread)
     scaled /= np.linalg.norm(scaled, axis=2, keepdims=True) + 1e-9
     similarity = scaled[:, 0] @ scaled[:, 1].T
-    return float(np.mean(1 / (similarity >= similarity.diagonal()[:, None]).sum(axis=1)))
+    return 1 / (similarity >= similarity.diagonal()[:, None]).sum(axis=1)

@@ -3,6 +3,7 @@
 import shlex
 import shutil
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +12,22 @@ from torch import nn
 from multicourse.console import say, table, warn
 from multicourse.courses.curriculum import Curriculum
 from multicourse.pretrain.corpus.store import Corpus
-from multicourse.pretrain.monitors import BASELINE, CHANCE, SCORE, forgetting
+from multicourse.pretrain.guard import CHECK, KEPT, MASKED_LOSS, MATCHING
+from multicourse.pretrain.monitors import BASELINE, CHANCE, CHECK_SCORE, CHECK_START, SCORE, forgetting
+from multicourse.pretrain.sentences import SentenceTraining
 from multicourse.pretrain.stage import Pretraining
 from multicourse.train.layout import Layout
 
 EXAMPLE = "The function returns a of list all the the names in the banana."
+TITLES = {
+    CHECK: "score on --check",
+    MASKED_LOSS: "held-out loss at masks",
+    MATCHING: "matching of held-out halves",
+    KEPT: "share of neighbours kept",
+}
 
 
-def announce(stage: Pretraining, corpus: Corpus, layout: Layout) -> dict[str, Any]:
+def announce(stage: Pretraining | SentenceTraining, corpus: Corpus, layout: Layout) -> dict[str, Any]:
     """Describe the run, and return its sizes. Call it before ZeRO-3 shares out the parameters."""
     networks = stage.model
     sizes = {
@@ -34,13 +43,41 @@ def announce(stage: Pretraining, corpus: Corpus, layout: Layout) -> dict[str, An
         f"{_recipe(stage)}\n"
         f"Running on {layout.describe()}."
     )
-    rows = sum(map(len, stage.train_rows))
-    if rows < stage.settings.batch_size:
+    if (rows := stage.rows) < stage.settings.batch_size:
         warn(f"The corpus fills only {rows:,} sequences, so each batch repeats some. Add text, or lower --batch-size.")
     return sizes
 
 
-def conclude(summary: dict[str, Any], curriculum: Curriculum, corpus: Corpus) -> None:
+def check_progress(figures: Mapping[str, Any]) -> str:
+    return f"On --check, the frozen encoder has gone from {figures[CHECK_START]:.3f} to {figures[CHECK_SCORE]:.3f}."
+
+
+def outcome(comparison: Mapping[str, Any]) -> str:
+    """What a run with --init-from has exported, and why."""
+    if not comparison["before"]:
+        return "Too little text is held out to compare the encoder with its start. Add text, or give --check."
+    if not comparison["worse"]:
+        return "By all that was measured, the encoder is no worse than its start."
+    titles = " and ".join(TITLES[name] for name in comparison["worse"])
+    worse = f"As trained, the encoder is worse than its start by its {titles}."
+    if comparison["share"]:
+        return f"{worse} The export is a blend that keeps {comparison['share']:.0%} of the change, and is no worse."
+    return f"{worse} So is every blend, and the export has the starting weights: this run gained nothing."
+
+
+def _show_comparison(comparison: Mapping[str, Any], run: str) -> None:
+    columns = ("before", "trained", "after") if comparison["worse"] else ("before", "after")
+    rows = [[TITLES[name], *(_figure(comparison[when][name]) for when in columns)] for name in comparison["before"]]
+    if rows:
+        say(f"\n{table([['', *columns], *rows])}")
+    (say if rows and not comparison["worse"] else warn)(outcome(comparison))
+    if comparison["worse"]:
+        say(f"Try a lower --lr, or fewer --steps. `multicourse export {run}` writes the weights as they were trained.")
+    elif rows and CHECK not in comparison["before"]:
+        say("That does not show that your task gains. To see whether it does, give --check a small labelled file.")
+
+
+def _show_courses(summary: dict[str, Any], curriculum: Curriculum) -> None:
     figures = summary["eval"]
     say(f"\n{'held-out':<10}{'AUC':>7}{'precision':>11}{'recall':>8}{'tampered':>10}{'generator loss':>16}")
     for course in curriculum.courses:
@@ -60,13 +97,22 @@ def conclude(summary: dict[str, Any], curriculum: Curriculum, corpus: Corpus) ->
     if complaint := forgetting(figures):
         warn(complaint)
 
-    run = Path(summary["out"])
+
+def conclude(summary: dict[str, Any], curriculum: Curriculum, corpus: Corpus) -> None:
+    figures, run = summary["eval"], Path(summary["out"])
+    program, folder = _program("multicourse"), shlex.quote(str(run))
+    if not curriculum.smooths_sentences:
+        _show_courses(summary, curriculum)
+    if "comparison" in summary:
+        _show_comparison(summary["comparison"], folder)
+    elif CHECK_SCORE in figures:
+        (say if figures[CHECK_SCORE] > figures[CHECK_START] else warn)(check_progress(figures))
+
     say(f"\nThe encoder is in {run / 'encoder'}, for transformers' AutoModel.from_pretrained.")
     if corpus.is_demo:
         say("It learned from the demo corpus, Python's own documentation: enough to show the method, and no more.")
-    program, folder = _program("multicourse"), shlex.quote(str(run))
     say("Next:")
-    if not curriculum.is_masked_only:
+    if not curriculum.has_one_network:
         say(f"  {program} detect --model {folder} {shlex.quote(EXAMPLE)}")
     say(f"  {program} finetune --model {folder} --train YOUR_LABELLED_FILE")
     say(f"  {_program('tensorboard')} --logdir {folder}")
@@ -90,7 +136,7 @@ def conclude_ingredients(summary: dict[str, Any]) -> None:
         )
 
 
-def _recipe(stage: Pretraining) -> str:
+def _recipe(stage: Pretraining | SentenceTraining) -> str:
     """The recipe's name, and what it came to once the user's options were applied."""
     settings, weights = stage.settings, stage.loss_weights
     if "discriminator" in stage.model.blueprint.inherited:
@@ -98,9 +144,10 @@ def _recipe(stage: Pretraining) -> str:
     else:
         start = "word vectors" if settings.start_at_word_vectors else "random weights"
     losses = ", ".join(name if weight == 1 else f"{name} x {weight:g}" for name, weight in weights.items())
+    length = f"{settings.train_minutes:g} minutes" if settings.train_minutes else f"{settings.steps:,} steps"
     return (
         f"Recipe: {settings.recipe}, with the {settings.schedule} schedule, starting from {start}. "
-        f"Batches of {settings.batch_size:,} x {settings.seq_len} tokens, learning rate {settings.lr:g}.\n"
+        f"{length} in batches of {settings.batch_size:,} x {settings.seq_len} tokens, learning rate {settings.lr:g}.\n"
         f"Losses: {losses}."
     )
 

@@ -16,6 +16,7 @@ from multicourse.train.gpus import known_gpu
 
 # What --init-from changes in the defaults and presets, which are made for random weights.
 CONTINUING = {"lr": 1e-4, "sharing": "auto", "generator_layers": None}
+FROM_THE_START = ("courses", "lr", "seq_len", "batch_size", "steps")  # with --init-from: see defaults.py
 NARROW = 128  # the largest width at which the demo's attention window, initialisation and learning rate were tried
 LR_TIMES_WIDTH = 0.128  # gives ELECTRA's 5e-4 at width 256, and about its 2e-4 at 768
 
@@ -70,7 +71,11 @@ class PretrainSettings(
     """The defaults of the method. paper has --courses rtd,std,itd,re-rtd,re-std, --auxiliary-losses none, --schedule
     full, --discriminator-weight 50 and --no-start-at-word-vectors."""
     init_from: Location | None = None
-    """Continue this encoder: a hub name, a model folder or one of our runs. It lowers the default --lr to 1e-4."""
+    """Continue this encoder: a hub name, a model folder or one of our runs. The model and the corpus then give the
+    defaults of --courses, --lr, --seq-len, --batch-size and --steps."""
+    check: Location | None = None
+    """A small labelled file, on which a probe scores the frozen encoder at the start and at each evaluation. With
+    --init-from, what is exported never scores lower than the start."""
     generator: Location | None = None
     """A masked language model to use as the generator. Without it, a new one, or one cut from --init-from."""
     generator_layers: Depth | None = None
@@ -98,6 +103,21 @@ class PretrainSettings(
         """Those that differ from their defaults."""
         fields = CourseSettings.model_fields
         return [name for name in SELF_CORRECTION_OPTIONS if getattr(self, name) != fields[name].default]
+
+    @property
+    def left_open(self) -> list[str]:
+        """With --init-from, the settings that are still to be taken from the model and the corpus."""
+        stated = self.given | (self._given.values.keys() - CONTINUING.keys())
+        stated |= {
+            name
+            for name, is_implied in (("courses", self.recipe != "default"), ("steps", self.train_minutes))
+            if is_implied
+        }
+        return [name for name in FROM_THE_START if self.init_from and name not in stated]
+
+    def settled(self) -> Self:
+        """With the present values in place of any that were left open."""
+        return self.replace(**self.model_dump(include=set(self.left_open)))
 
     @classmethod
     def defaults_for(cls, values: Mapping[str, Any], presets: Sequence[str]) -> dict[str, Any]:

@@ -76,6 +76,7 @@ class Pretraining(Stage[CourseBatch]):
 
         frame = settings.seq_len, self.vocabulary.cls_id, self.vocabulary.sep_id
         self.train_rows = [PackedRows(source.train, *frame) for source in sources]
+        self.rows = sum(map(len, self.train_rows))
         self._held_out_rows = [PackedRows(source.held_out, *frame) for source in sources]
         weights = [source.weight for source in sources if source.weight is not None]
         self._order = DataOrder([len(rows) for rows in self.train_rows], weights or None, settings.seed)

@@ -18,6 +18,7 @@ from multicourse.errors import InputError
 from multicourse.models.kernels import layer_stack
 from multicourse.models.loading import HEADS_RECORD, load_config, load_model, locate, set_dropout
 from multicourse.models.packed import longest_input
+from multicourse.models.pooling import Pooling
 from multicourse.models.tokenization import load_tokenizer, tokenizer_fingerprint
 from multicourse.pretrain.corpus.prepare import open_corpus
 from multicourse.pretrain.corpus.store import Corpus
@@ -41,15 +42,19 @@ class StartModels:
     generator_has_head: bool = False
     heads: DetectionHeads | None = None
     tokenizer: Any = None
+    pooling: Pooling | None = None
 
     @staticmethod
     def load(settings: PretrainSettings) -> "StartModels":
         source, given = settings.init_from, settings.generator
-        is_masked_only = Curriculum.from_settings(settings).is_masked_only
+        curriculum = Curriculum.from_settings(settings)
+        is_alone, course = curriculum.has_one_network, curriculum.courses[0].name
         was_masked_only = bool(source and _is_mlm_run(source))
-        if is_masked_only and (given or settings.freeze_generator):
-            raise InputError("With --courses mlm, the encoder is its own generator. Give only --init-from.")
-        if source and not (given or is_masked_only or was_masked_only) and _has_generator(source):
+        if is_alone and (given or settings.freeze_generator):
+            raise InputError(f"With --courses {course}, the encoder is its own generator. Give only --init-from.")
+        if curriculum.smooths_sentences and not source:
+            raise InputError(f"--courses {course} adapts a trained sentence encoder. Name one with --init-from.")
+        if source and not (given or is_alone or was_masked_only) and _has_generator(source):
             given = source  # one of our runs
         _require_positions(settings, [(source, "encoder"), (given, "generator")])
         tokenizers = [
@@ -68,14 +73,13 @@ class StartModels:
         is_whole = bool(given or settings.freeze_generator)
         if missing and is_whole:
             raise InputError(f"{given or source} has no masked-language-model head. Give a --generator that has one.")
-        if not (is_whole or is_masked_only):
+        if not (is_whole or is_alone):
             _keep_first_layers(generator, settings.generator_layers)
         for model in filter(None, (encoder, generator)):
             if len(tokenizers[0]) > model.config.vocab_size:
                 raise InputError(f"The tokenizer of {source or given} has more tokens than its model has embeddings.")
-        return StartModels(
-            encoder, generator, is_whole, not missing, trained_heads(source) if source else None, tokenizers[0]
-        )
+        heads, pooling = (trained_heads(source), Pooling.read(source)) if source else (None, None)
+        return StartModels(encoder, generator, is_whole, not missing, heads, tokenizers[0], pooling)
 
 
 def check_new_run(settings: PretrainSettings) -> None:
@@ -145,7 +149,7 @@ def blueprint_of(settings: PretrainSettings, trained: StartModels, tokenizer: An
     curriculum = Curriculum.from_settings(settings)
     if trained.generator:
         generator = copy.deepcopy(trained.generator.config)
-    elif curriculum.is_masked_only:
+    elif curriculum.has_one_network:
         generator = copy.deepcopy(encoder)
     else:
         layers = settings.generator_layers or _a_third(settings.layers)
@@ -164,9 +168,11 @@ def blueprint_of(settings: PretrainSettings, trained: StartModels, tokenizer: An
         inherited.append("generator")
     if trained.heads and trained.heads.shared == settings.shared_head:
         inherited += [f"heads.{name}" for name, _ in trained.heads.named_children()]
-    sharing = "whole" if curriculum.is_masked_only else _sharing(settings, trained)
+    sharing = "whole" if curriculum.has_one_network else _sharing(settings, trained)
     shared_head = settings.shared_head and bool(findings)
-    return Blueprint(encoder, generator, tokenizer, sharing, findings, shared_head, inherited, curriculum.auxiliary)
+    return Blueprint(
+        encoder, generator, tokenizer, sharing, findings, shared_head, inherited, curriculum.auxiliary, trained.pooling
+    )
 
 
 def _sharing(settings: PretrainSettings, trained: StartModels) -> str:
@@ -202,7 +208,7 @@ def _require_positions(settings: PretrainSettings, models: list[tuple[str | None
     if not settings.init_from:
         limits["--max-positions"] = settings.max_positions
     for owner, limit in limits.items():
-        if settings.seq_len > limit:
+        if settings.seq_len > limit and "seq_len" not in settings.left_open:
             raise InputError(f"--seq-len {settings.seq_len} is longer than the {limit} positions of {owner}. Lower it.")
 
 

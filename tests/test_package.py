@@ -22,8 +22,9 @@ PAGES = sorted([*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")])
 # From the ground up. A folder, or a file at the top, may import only those before it.
 LAYERS = [
     *("errors", "console", "randomness", "config", "io", "train", "runs", "models"),
+    *("finetune.task", "finetune.kinds", "finetune.data"),  # which also read the labelled file of `pretrain --check`
     *("courses", "pretrain.corpus", "pretrain.model", "pretrain", "pretrain.tools"),
-    *("finetune.task", "finetune.kinds", "finetune.data", "finetune.model", "finetune.predict", "finetune.augment"),
+    *("finetune.model", "finetune.predict", "finetune.augment"),
     *("finetune", "finetune.multitask", "finetune.meta"),
     *(
         "soup.settings",

@@ -1,6 +1,8 @@
-"""Cutting documents into rows of one length, with almost no padding."""
+"""Cutting documents into rows of one length, with almost no padding, or into a sample of whole texts."""
 
+import math
 from bisect import bisect_right
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -47,3 +49,29 @@ class PackedRows:
     def _document_at(self, offset: int) -> int:
         documents = range(len(self._ends))
         return bisect_right(documents, offset, key=lambda index: int(self._ends[index]) + SPECIALS * (index + 1))
+
+
+def sample_texts(
+    sides: Sequence[Documents], weights: Sequence[float | None], longest: int, tokens: int
+) -> list[list[int]]:
+    """A fixed, shuffled sample of about so many `tokens`, or all that there are. Long documents come in pieces.
+
+    Each side gives its share by its weight, or else by its size.
+    """
+    shares = np.array(
+        [(weight or len(side.tokens)) * bool(len(side)) for side, weight in zip(sides, weights, strict=True)]
+    )
+    generator, texts = np.random.default_rng(0), []
+    for side, share in zip(sides, shares / shares.sum(), strict=True):
+        # Drawing tokens, and taking the piece around each, needs no list of all pieces.
+        wanted, starts = share * tokens, set()
+        for offset in generator.choice(len(side.tokens), min(len(side.tokens), math.ceil(wanted)), replace=False):
+            document = int(np.searchsorted(side.ends, offset, "right"))
+            first, end = int(side.ends[document - 1]) if document else 0, int(side.ends[document])
+            start = offset - (offset - first) % longest
+            if start not in starts:
+                starts.add(start)
+                texts.append(side.stretch(start, min(start + longest, end)).tolist())
+                if (wanted := wanted - len(texts[-1])) <= 0:
+                    break
+    return [texts[at] for at in generator.permutation(len(texts))]

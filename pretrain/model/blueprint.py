@@ -9,6 +9,7 @@ from transformers import AutoConfig
 from multicourse.courses.curriculum import AUXILIARY_LOSSES
 from multicourse.io.atomic import new_folder, read_versioned_json, write_json
 from multicourse.models.loading import load_config
+from multicourse.models.pooling import Pooling
 from multicourse.models.tokenization import load_tokenizer
 from multicourse.pretrain.model.settings import ShapeSettings
 
@@ -27,10 +28,13 @@ class Blueprint:
     shared_head: bool
     inherited: list[str]  # the parts that came trained: discriminator, generator, heads.<name>
     auxiliary: tuple[str, ...] = ()  # the auxiliary losses that have a head
+    pooling: Pooling | None = None  # if the encoder came as a sentence encoder
 
     def save(self, run: Path) -> None:
         with new_folder(run / FOLDER) as folder:
             self.encoder.save_pretrained(folder / "discriminator")
+            if self.pooling:
+                self.pooling.write(folder / "discriminator")
             self.generator.save_pretrained(folder / "generator")
             self.tokenizer.save_pretrained(folder)
             plain = {name: getattr(self, name) for name in PLAIN}
@@ -44,7 +48,8 @@ class Blueprint:
         encoder, generator = (load_config(str(folder / part)) for part in ("discriminator", "generator"))
         auxiliary = tuple(name for name, loss in AUXILIARY_LOSSES.items() if stored.get(loss.head_name))
         plain = {name: stored[name] for name in PLAIN}
-        return Blueprint(encoder, generator, load_tokenizer(str(folder)), auxiliary=auxiliary, **plain)
+        pooling = Pooling.read(str(folder / "discriminator"))
+        return Blueprint(encoder, generator, load_tokenizer(str(folder)), auxiliary=auxiliary, pooling=pooling, **plain)
 
 
 def new_config(shape: ShapeSettings, tokenizer: Any, layers: int, width: int) -> Any:

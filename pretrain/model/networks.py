@@ -47,7 +47,7 @@ class Networks(nn.Module):
         self.heads = DetectionHeads(blueprint.findings, blueprint.encoder.hidden_size, blueprint.shared_head)
         for loss in (AUXILIARY_LOSSES[name] for name in blueprint.auxiliary):
             self.add_module(loss.head_name, loss.new_head(self.discriminator))
-        self.generator_is_frozen = False
+        self.generator_is_frozen, self.uses_dropout = False, True
         self._execution = PLAINLY
         if getattr(self.discriminator, "pooler", None) is not None:  # no loss reads it; it is exported as it came
             self.discriminator.pooler.requires_grad_(False)
@@ -101,7 +101,7 @@ class Networks(nn.Module):
 
     def train(self, mode: bool = True) -> Self:
         self.generator.train(mode and not self.generator_is_frozen)
-        self.discriminator.train(mode)
+        self.discriminator.train(mode and self.uses_dropout)
         self.training = mode
         return self
 

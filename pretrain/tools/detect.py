@@ -27,7 +27,10 @@ def detect_tokens(settings: DetectSettings) -> dict[str, Any]:
     precision = choose_precision(settings.precision, device)
     heads = trained_heads(settings.model)
     if heads is None:
-        raise InputError(f"{settings.model} has no detection heads. Give a run of `multicourse pretrain`.")
+        raise InputError(
+            f"{settings.model} has no detection heads. Give a run of `multicourse pretrain` that was taught "
+            "--courses rtd,std,itd, which with --init-from must be asked for."
+        )
     encoder, tokenizer = load_model(AutoModel, settings.model)[0], load_tokenizer(locate(settings.model))
     encoder.to(device)
     heads.to(device)

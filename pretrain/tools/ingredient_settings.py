@@ -53,6 +53,7 @@ def ingredient_settings(
         "loss_weights": {loss: size for loss, size in parent.loss_weights.items() if size or loss not in COURSE_OF},
         "steps": settings.steps or max(round(SHARE_OF_STEPS * step), 1),
         "train_minutes": settings.train_minutes,
+        "check": None,
         "lr": settings.lr or SHARE_OF_RATE * parent.lr,
         # These serve only the first steps of a run.
         "correction_start": 0,

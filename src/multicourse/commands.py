@@ -31,7 +31,7 @@ GROUPS = {
             PretrainSettings,
             work="multicourse.pretrain.job:pretrain_encoder",
             example="--config tiny --corpus my-text/ --out runs/mine",
-            usual="corpus=PATH config out=FOLDER init_from=MODEL courses=COURSE recipe steps=N "
+            usual="corpus=PATH config out=FOLDER init_from=MODEL check=FILE courses=COURSE recipe steps=N "
             "train_minutes=MINUTES lr=RATE dry_run",
         ),
         Command(

@@ -14,6 +14,7 @@ from multicourse import InputError, PretrainSettings, pretrain_encoder
 from multicourse.models.tokenization import load_tokenizer
 from multicourse.pretrain.corpus.vocabulary import numbered_tokenizer
 from multicourse.pretrain.step import generate
+from tests.pretrain.starts import BODIES, changed, weights_of
 from tests.support import (
     assert_identical,
     hub_model,
@@ -25,53 +26,6 @@ from tests.support import (
     stories,
     write_stories,
 )
-
-BODIES = {
-    "bert": {},
-    "roberta": {},
-    "xlm-roberta": {},
-    "camembert": {},
-    "distilbert": {"hidden_dim": 32},
-    "electra": {"embedding_size": 8},
-    "mpnet": {},
-    "deberta-v2": {  # as in DeBERTa-v3
-        "relative_attention": True,
-        "position_buckets": 8,
-        "position_biased_input": False,
-        "pos_att_type": ["p2c", "c2p"],
-        "share_att_key": True,
-        "norm_rel_ebd": "layer_norm",
-    },
-    "modernbert": {"local_attention": 6, "cls_token_id": 0, "sep_token_id": 2},
-}
-
-
-@pytest.fixture
-def saved(corpus, tmp_path):
-    """Saves a random model with the corpus's tokenizer, and returns its folder."""
-
-    def save(architecture="bert", auto_class=AutoModelForMaskedLM, *, name="start", tokenizer=None, **changes):
-        tokenizer = tokenizer or load_tokenizer(str(corpus))
-        shape = {"num_hidden_layers": 3, "hidden_size": 16, "num_attention_heads": 2, "intermediate_size": 32}
-        shape |= {"vocab_size": len(tokenizer), "max_position_embeddings": 40, "initializer_range": 0.3}
-        shape |= {"bos_token_id": 0, "pad_token_id": 1, "eos_token_id": 2}
-        torch.manual_seed(len(name))
-        model = auto_class.from_config(AutoConfig.for_model(architecture, **shape | BODIES[architecture] | changes))
-        model.save_pretrained(tmp_path / name)
-        tokenizer.save_pretrained(tmp_path / name)
-        return tmp_path / name
-
-    return save
-
-
-def weights_of(folder, auto_class=AutoModel):
-    return {
-        name: value for name, value in auto_class.from_pretrained(folder).named_parameters() if "pooler" not in name
-    }
-
-
-def changed(before, after):
-    return {name for name in before if not torch.equal(before[name], after[name])}
 
 
 @pytest.mark.parametrize("architecture", BODIES)

@@ -151,6 +151,11 @@ class Settings(BaseModel):
             raise InputError(f"{flag(name)} cannot set {min(refused)}.")
         return options
 
+    @property
+    def left_open(self) -> list[str]:
+        """The fields whose values only stand in until the job has read its inputs. A run keeps what they came to."""
+        return []
+
     @classmethod
     def defaults_for(cls, values: Mapping[str, Any], presets: Sequence[str]) -> dict[str, Any]:
         """Defaults that follow from the given values, which are still unchecked. A preset beats them."""
@@ -171,7 +176,7 @@ class Settings(BaseModel):
         return packaged_files(cls.preset_package, ".yaml") if cls.preset_package else {}
 
     def to_yaml(self) -> str:
-        values = {name.removesuffix("_"): value for name, value in self.model_dump().items()}
+        values = {name.removesuffix("_"): value for name, value in self.model_dump(exclude=set(self.left_open)).items()}
         return yaml.safe_dump({"format": CONFIG_FORMAT, **values}, sort_keys=False, allow_unicode=True)
 
     @field_validator("*", mode="before")

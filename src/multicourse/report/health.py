@@ -8,7 +8,8 @@ from typing import Any, Literal, NamedTuple
 from multicourse.finetune.report import scored_sets
 from multicourse.finetune.summaries import upwards
 from multicourse.finetune.task.baselines import defeats
-from multicourse.pretrain.monitors import CHANCE, LEARNED, WINDOW, forgetting
+from multicourse.pretrain.monitors import CHANCE, CHECK_SCORE, CHECK_START, LEARNED, WINDOW, forgetting
+from multicourse.pretrain.report import check_progress, outcome
 from multicourse.report.answers import baseline_bars, main_set, tasks_of
 from multicourse.report.runs import Run
 from multicourse.train.loop import MOST_SKIPS_IN_A_ROW
@@ -32,7 +33,7 @@ def verdict(run: Run) -> Finding | None:
     if run.stage != "pretrain":
         findings += _tasks(run)
     elif run.lines:
-        findings += [*_detection(run), *_masked_model(run)]
+        findings += [*_detection(run), *_masked_model(run), *_against_the_start(run)]
     if not findings:
         return Finding("too early", "It has not been scored on held-out data yet.")
     worst = min((finding.level for finding in findings), key=LEVELS.index)
@@ -98,6 +99,17 @@ def _masked_model(run: Run) -> Iterator[Finding]:
         yield Finding("doubtful", f"The {model} fills masks no better than token frequencies would.")
     elif not detects:
         yield Finding("healthy", f"The held-out loss at masks is {losses[-1]:.2f}.")
+
+
+def _against_the_start(run: Run) -> Iterator[Finding]:
+    figures, comparison = run.evaluation, run.summary.get("comparison")
+    if comparison and comparison["worse"]:
+        yield Finding("doubtful" if comparison["share"] else "failed", outcome(comparison))
+    elif CHECK_SCORE in figures:
+        behind: Level = "doubtful" if _progress(run) > 0.5 else "too early"
+        yield Finding("healthy" if figures[CHECK_SCORE] >= figures[CHECK_START] else behind, check_progress(figures))
+    elif comparison:
+        yield Finding("healthy" if comparison["before"] else "doubtful", outcome(comparison))
 
 
 def _tasks(run: Run) -> Iterator[Finding]:

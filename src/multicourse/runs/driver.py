@@ -138,7 +138,7 @@ def execute(job: Job[Any], parent: Run | None = None) -> Summary:
         lock = stack.enter_context(ExitStack())
         folder = _claim(job, lock, parent)
         asked, job = job, with_saved_defaults(job, folder)
-        if job is not asked:
+        if job is not asked and migrations.changed_defaults(folder.record()):
             say(f"The run in {folder.path} is from an earlier release, and keeps the defaults that it began with.")
         job.check()
         if is_resumed := job.resumes(folder):
@@ -182,7 +182,8 @@ def with_saved_defaults(job: Job[JobSettings], folder: RunFolder) -> Job[JobSett
     settings, saved = job.settings, folder.record()
     then, now = migrations.upgraded_settings(saved, type(settings)), job.decisive_settings()
     given = {name for name in settings.given if getattr(settings, name) not in (None, [])}
-    open_names = migrations.changed_defaults(saved).intersection(now) - given
+    derived = set(saved.get("derived", ())).intersection(settings.left_open)
+    open_names = (migrations.changed_defaults(saved) | derived).intersection(now) - given
     if all(then[name] == now[name] for name in open_names):
         return job
     job = copy.copy(job)

@@ -56,6 +56,8 @@ class Chain:
 
     def _pretrain(self) -> tuple[Any, list[str]]:
         settings = self._load("pretrain", corpus=self.pipeline.corpus, init_from=self.pipeline.model)
+        if "ingredients" in self.pipeline.sections and "courses" in settings.left_open:
+            settings = settings.replace(courses=settings.courses)  # they need detection, whatever the model
         if not self._prepared:
             return settings, []
         return settings.replace(corpus=self._prepared, corpus_weights=[], tokenizer=None), ["prepare"]

@@ -1,0 +1,1 @@
+from tests.pretrain.starts import saved  # noqa: F401
