@@ -56,7 +56,7 @@ class LabelledSettings(ReadingSettings):
     """The labelled data."""
 
     task: Location | None = None
-    """A built-in task or a YAML file. Your own files need none."""
+    """A built-in task or a YAML file. Your own files need none. `evaluate` also takes blimp, for any encoder."""
     data: Location | None = None
     """A file, the task's folder, or a hub data set as NAME[:CONFIG]. Without it, the task's hub copy."""
     split: str = "dev"

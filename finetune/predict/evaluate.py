@@ -38,6 +38,10 @@ def evaluate_model(settings: EvaluateSettings) -> dict[str, Any]:
     """Score a model on a task's split or on a file. Under a launcher, every rank calls it."""
     if settings.seed and not settings.sample:
         raise InputError("--seed only decides --sample. Give both, or neither.")
+    if settings.task == "blimp":
+        from multicourse.finetune.predict.blimp import evaluate_pairs  # torch takes seconds to import
+
+        return evaluate_pairs(settings)
     model, task, labels, examples, findings = read_eval_set(settings)
     out = PredictionFile(Path(settings.out).expanduser(), task.kind, labels) if settings.out else None
     if out:
