@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 
-from multicourse.config.settings import flag
 from multicourse.courses.curriculum import Curriculum
 from multicourse.courses.mlm import MaskedLanguageModelling
 from multicourse.courses.neighbours import NeighbourSmoothing
@@ -36,12 +35,11 @@ def with_objective(settings: PretrainSettings) -> PretrainSettings:
     if "courses" not in settings.left_open or settings.generator or settings.freeze_generator or trained_heads(source):
         return settings
     course = (NeighbourSmoothing if Pooling.read(source) else MaskedLanguageModelling).name
-    for name in DETECTION_OPTIONS:
-        if name in settings.given and getattr(settings, name) != PretrainSettings.model_fields[name].default:
-            raise InputError(
-                f"{flag(name)} is for the detection courses, and {source} is continued with --courses {course}. "
-                "Leave it out, or add --courses rtd,std,itd."
-            )
+    if option := settings.first_changed(*DETECTION_OPTIONS):
+        raise InputError(
+            f"{option} is for the detection courses, and {source} is continued with --courses {course}. "
+            "Leave it out, or add --courses rtd,std,itd."
+        )
     return settings.replace(courses=[course])
 
 
@@ -71,6 +69,8 @@ def _length(corpus: Corpus) -> int:
 def _tokens(corpus: Corpus, config: Any, curriculum: Curriculum) -> float:
     size = sum(len(source.train.tokens) + SPECIALS * len(source.train) for source in corpus.sources)
     # Roughly: six operations for each weight that a token meets.
-    operations = 6 * config.hidden_size * (12 * config.num_hidden_layers * config.hidden_size + 0.15 * config.vocab_size)
+    operations = (
+        6 * config.hidden_size * (12 * config.num_hidden_layers * config.hidden_size + 0.15 * config.vocab_size)
+    )
     most = max(MOST_TOKENS, MOST_OPERATIONS / operations if curriculum.is_masked_only else 0)
     return min((SMOOTHING_PASSES if curriculum.smooths_sentences else PASSES) * size, most)

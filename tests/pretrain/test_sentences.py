@@ -116,7 +116,9 @@ def test_it_stays_a_sentence_encoder_and_resumes_without_its_start(corpus, encod
 
 
 def test_other_courses_keep_the_pooling_too_and_may_not_scatter_the_neighbours(corpus, encoder, tmp_path):
-    summary = pretrain_encoder(small(corpus, init_from=encoder, courses="mlm", lr=0.3, settle_steps=0, out=tmp_path / "run"))
+    summary = pretrain_encoder(
+        small(corpus, init_from=encoder, courses="mlm", lr=0.3, settle_steps=0, out=tmp_path / "run")
+    )
     assert Pooling.read(str(tmp_path / "run")) == Pooling.read(str(encoder))
     kept = [summary["comparison"][when]["neighbours_kept"] for when in ("trained", "after", "before")]
     assert kept[0] < 0.7 <= kept[1] <= kept[2] == 1
