@@ -1,18 +1,19 @@
-"""Does continuing an encoder on a task's own unlabelled text help that task?
+"""Does continuing an encoder on unlabelled text help a task that `finetune` then learns with its defaults?
 
-    python benchmarks/continuing.py DATA --out runs/continuing --jobs 2 --max-minutes 30
+    python benchmarks/continuing.py --out runs/hwu64 --model sentence-transformers/all-MiniLM-L6-v2 \
+        --corpus hwu64/unlabelled.txt --train hwu64/train_5.csv --test hwu64/test.csv
 
-DATA, the tasks and the fine-tuning are those of downstream.py. An arm is `untouched`, `default` for what --init-from
-does by itself, or a list of courses under the paper's recipe, with any changes: rtd,clm+lr=3e-4.
+An arm is `untouched`, `default` for what --init-from does by itself, or changes to that: courses=rtd,std,itd+lr=3e-4.
+Each arm is pretrained once, and fine-tuned with every seed. Give each model and task its own --out.
 """
 
 import argparse
+import tempfile
 from functools import partial
-from itertools import product
 from pathlib import Path
+from time import process_time
 from typing import Any
 
-import suite
 from experiments import Job, finished, parser_for, print_table, results_of, spread
 
 import multicourse
@@ -20,45 +21,45 @@ import multicourse
 UNTOUCHED, DEFAULT = "untouched", "default"
 
 
-def settings_of(arm: str, options: argparse.Namespace, **more: Any) -> multicourse.PretrainSettings:
-    courses, *changes = arm.split("+")
-    values = dict(change.split("=", 1) for change in changes) | (
-        {} if courses == DEFAULT else {"recipe": "paper", "courses": courses}
+def settings_of(arm: str, options: argparse.Namespace) -> multicourse.PretrainSettings:
+    changes = dict(change.split("=", 1) for change in arm.split("+") if change != DEFAULT)
+    return multicourse.PretrainSettings(
+        init_from=options.model, corpus=options.corpus, out=options.out / arm, **changes
     )
-    return multicourse.PretrainSettings.load(init_from=options.model, train_minutes=options.minutes, **values, **more)
 
 
-def pretrain(arm: str, task: str, out: Path, options: argparse.Namespace) -> int:
-    """Returns the number of steps."""
-    suite.write_text(task, options.data, text := out.with_name(f"{out.name}.jsonl"))
-    settings = settings_of(arm, options, corpus=text, eval_every=suite.NEVER, out=out)
-    return finished(multicourse.pretrain_encoder(settings))["steps"]
+def pretrain(arm: str, options: argparse.Namespace) -> list[str]:
+    """Its cells of the table."""
+    started, summary = process_time(), finished(multicourse.pretrain_encoder(settings_of(arm, options)))
+    return [f"{summary['steps']:,}", f"{process_time() - started:.0f}", f"{summary['comparison']['share']:g}"]
+
+
+def finetune(model: str | Path, seed: int, options: argparse.Namespace) -> float:
+    with tempfile.TemporaryDirectory() as run:
+        settings = multicourse.FinetuneSettings(model=model, train=options.train, test=options.test, seed=seed, out=run)
+        summary = finished(multicourse.finetune_model(settings))
+    return summary["test"]["metrics"][summary["metric"]]
 
 
 def main() -> None:
     parser = parser_for(__doc__)
-    parser.add_argument("--arms", nargs="+", default=[UNTOUCHED, "mlm", DEFAULT])
-    parser.add_argument("--minutes", type=float, default=10, help="of pretraining, on one job's threads")
-    suite.add_options(parser, ["clinc", "sst2"])
+    for name in ("--corpus", "--train", "--test"):
+        parser.add_argument(name, type=Path, required=True)
+    parser.add_argument("--arms", nargs="+", default=[UNTOUCHED, DEFAULT])
     options = parser.parse_args()
-    for arm in set(options.arms) - {UNTOUCHED}:
-        settings_of(arm, options)
 
-    jobs, scored = {"suite": Job(partial(suite.write_suite, options.data, options.out / "suite"))}, {}
-    tuning = suite.tuning_name(options)
-    for task, arm in product(options.tasks, options.arms):
-        name, model, after = f"{arm}_{options.minutes:g}_{task}", options.model, "suite"
-        if arm != UNTOUCHED:
-            model, after = options.out / name, name
-            jobs[name] = Job(partial(pretrain, arm, task, model, options), "suite")
-        scored[arm, task] = f"{name}_{tuning}"
-        jobs[scored[arm, task]] = suite.scoring_job(model, task, after, options)
+    jobs: dict[str, Any] = {}
+    for arm in options.arms:
+        model, after = (options.model, None) if arm == UNTOUCHED else (settings_of(arm, options).out, arm)
+        jobs |= {arm: Job(partial(pretrain, arm, options))} if after else {}
+        jobs |= {f"{arm}_{seed}": Job(partial(finetune, model, seed, options), after) for seed in options.seeds}
     results = results_of(jobs, options)
 
     rows = [
-        [arm, *(spread(results[scored[arm, task]][options.part]) for task in options.tasks)] for arm in options.arms
+        [arm, *results.get(arm, [""] * 3), spread(results[f"{arm}_{seed}"] for seed in options.seeds)]
+        for arm in options.arms
     ]
-    print_table(["Arm", *(suite.TASKS[task][0] for task in options.tasks)], rows)
+    print_table(["Arm", "Steps", "CPU seconds", "Share exported", "Test score"], rows)
 
 
 if __name__ == "__main__":

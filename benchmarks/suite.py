@@ -62,12 +62,6 @@ def write_suite(data: Path, folder: Path) -> dict[str, list[int]]:
     return sizes
 
 
-def write_text(task: str, data: Path, path: Path) -> None:
-    """A corpus of all the task's training rows, also those that the suite does not train on, without their labels."""
-    rows = _rows(task, data, shots=NEVER)[0]
-    path.write_text("".join(json.dumps({"text": " ".join(texts)}) + "\n" for texts, _ in rows))
-
-
 def tuned_scores(model: str, folder: Path, rates: Sequence[float], seeds: Sequence[int]) -> dict[str, Any]:
     """The first seed chooses the rate. Returns that, and each seed's scores."""
     trials = {rate: _fine_tune(model, folder, rate, seeds[0]) for rate in rates}
@@ -88,7 +82,7 @@ def _fine_tune(model: str, folder: Path, rate: float, seed: int) -> dict[str, fl
     return {"tune": finished(tuned)["metrics"][metric], "report": reported["metrics"][metric]}
 
 
-def _rows(task: str, data: Path, shots: int = SHOTS) -> tuple[list[Row], list[Row]]:
+def _rows(task: str, data: Path) -> tuple[list[Row], list[Row]]:
     from multicourse.analysis.building import built_tasks
     from multicourse.analysis.tasks import TRAIN, read_task
     from multicourse.finetune.data.training_data import read_training_data
@@ -98,7 +92,7 @@ def _rows(task: str, data: Path, shots: int = SHOTS) -> tuple[list[Row], list[Ro
         few: list[Row] = []
         for text, intent in random.Random(0).sample(splits["train"], len(splits["train"])):
             counts[intent] = counts.get(intent, 0) + 1
-            few += [([text], intent)] * (counts[intent] <= shots)
+            few += [([text], intent)] * (counts[intent] <= SHOTS)
         return few, [([text], intent) for text, intent in splits["val"]]
     if task in ("tense", "shift"):
         # Sentences that the encoders may have read, unshifted, in pretraining: few of them, in so short a run.
