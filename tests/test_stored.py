@@ -6,7 +6,7 @@ stopped after step 1, with its evaluation and its soup once it was finished. hea
 answer network, an encoder from `meta` with learned rates, and their scores. pipeline-1 holds a finished pipeline.
 blueprint-2 holds a run of the default courses on format-1's corpus, stopped after step 2, and its loss once finished.
 robust-1 holds a `robust` run that was stopped in its first augmented seed.
-onnx-1 holds a classifier's int8 export, and its answers.
+onnx-1 holds a classifier's int8 export, and its answers. trackers-1 holds the ids of a run's records.
 """
 
 import json

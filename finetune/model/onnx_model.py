@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from multicourse.errors import InputError, first_line, import_extra
+from multicourse.errors import InputError, first_line, import_optional
 from multicourse.finetune.kinds.base import InferenceConfig, kind_class
 from multicourse.finetune.kinds.features import Feature, Featurizer
 from multicourse.finetune.model.base import LoadedModel, StoredModel, task_of_kind
@@ -100,7 +100,7 @@ def write_record(folder: Path, weights: str, pad_id: int, longest_input: int, mo
 
 def import_runtime() -> Any:
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # or it reports its use to its makers
-    return import_extra("onnxruntime", "onnx")
+    return import_optional("onnxruntime", "multicourse[onnx]")
 
 
 def open_session(folder: Path, seq_len: int, pad_id: int) -> tuple[Any, Featurizer]:

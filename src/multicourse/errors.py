@@ -30,11 +30,9 @@ def first_line(error: BaseException) -> str:
     return lines[0][:300] if lines else type(error).__name__
 
 
-def import_extra(module: str, extra: str) -> Any:
-    """A library that comes only with one of our extras."""
+def import_optional(module: str, package: str) -> Any:
+    """A library that is not installed with us, and comes with `package`."""
     try:
         return import_module(module)
     except ImportError as error:
-        raise InputError(
-            f"This needs {module} ({first_line(error)}). Run: pip install 'multicourse[{extra}]'"
-        ) from None
+        raise InputError(f"This needs {module} ({first_line(error)}). Run: pip install '{package}'") from None

@@ -4,7 +4,7 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
-from multicourse.config.settings import Location, Settings
+from multicourse.config.settings import CommaList, Location, Settings
 
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 Share = Annotated[float, Field(ge=0, lt=1)]
@@ -37,6 +37,8 @@ class RunSettings(DeviceSettings):
     """Save and stop after this long, ready to resume."""
     log_every: PositiveInt = 10
     """Steps between lines of metrics.jsonl."""
+    report_to: CommaList[Literal["mlflow", "wandb"]] = []
+    """Also send those lines to mlflow, wandb or both. Their own environment variables say where."""
     eval_every: PositiveInt | None = None
     """Steps between held-out evaluations. Without it, each fifth of pretraining and each epoch of fine-tuning."""
     save_every: PositiveInt | None = None

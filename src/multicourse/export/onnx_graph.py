@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from multicourse.console import say
-from multicourse.errors import InputError, first_line, import_extra
+from multicourse.errors import InputError, first_line, import_optional
 from multicourse.export.checks import Outputs, require_same_outputs, sample_batches
 from multicourse.export.losses import int8_losses
 from multicourse.export.source import Encoder, is_task_model
@@ -40,7 +40,7 @@ class Graph(nn.Module):
 
 def export_onnx(location: str, head: str | None, folder: Path, *, is_int8: bool) -> dict[str, Any]:
     import_runtime()
-    import_extra("onnxscript", "onnx")
+    import_optional("onnxscript", "multicourse[onnx]")
     original: Outputs
     if head or is_task_model(location):
         stored = SavedModel.open(location, head=head)

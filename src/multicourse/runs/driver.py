@@ -18,6 +18,7 @@ from multicourse.io.atomic import unused_run_path
 from multicourse.io.ledger import record, recording
 from multicourse.runs import migrations
 from multicourse.runs.folder import SUMMARY, RunFolder, Summary, claim_run_folder, clear_folder, open_ledger
+from multicourse.runs.trackers import require_trackers
 from multicourse.train.cluster import Cluster, join_cluster
 from multicourse.train.hardware import explaining_memory_errors, local_device
 from multicourse.train.launcher import world_size
@@ -130,6 +131,7 @@ def execute(job: Job[Any], parent: Run | None = None) -> Summary:
     deadline = parent.deadline if parent else Deadline(time.monotonic() + 60 * minutes)
     if job.single_process and world_size() > 1:
         raise InputError(job.single_process)
+    require_trackers(getattr(job.settings, "report_to", ()))
     with explaining_memory_errors(job.memory_advice), ExitStack() as stack:
         if getattr(job.settings, "dry_run", False):
             job.check()

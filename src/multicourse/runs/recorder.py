@@ -1,17 +1,19 @@
-"""What a run keeps of its training: metrics.jsonl, TensorBoard and checkpoints."""
+"""What a run keeps of its training: metrics.jsonl, TensorBoard, other trackers and checkpoints."""
 
 import json
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from torch.utils.tensorboard import SummaryWriter
 
+from multicourse.config.training import RunSettings
 from multicourse.io.ledger import files_below, record
 from multicourse.runs.folder import METRICS, TENSORBOARD, RunFolder
+from multicourse.runs.trackers import tracking
 from multicourse.train.cluster import Cluster
 from multicourse.train.engine import Snapshot
 from multicourse.train.loop import Position
@@ -21,28 +23,33 @@ from multicourse.train.stage import Metrics, finite_or_none
 class FolderRecorder:
     """The loop's `Recorder` for a run folder. Only rank 0 writes."""
 
-    def __init__(self, folder: RunFolder, cluster: Cluster, keep_checkpoints: int) -> None:
+    def __init__(self, folder: RunFolder, cluster: Cluster, settings: RunSettings) -> None:
         self.path, self.checkpoints = folder.path, folder.checkpoints
-        self.cluster, self.keep_checkpoints = cluster, keep_checkpoints
+        self.cluster, self.settings = cluster, settings
         self._log: MetricsLog
 
     @contextmanager
     def logging(self, position: Position) -> Iterator[None]:
         def open_log() -> None:
-            self._log = MetricsLog(self.path, position.step, position.log_size)
+            self._report = stack.enter_context(tracking(self.path, self.settings))
+            self._log = stack.enter_context(closing(MetricsLog(self.path, position.step, position.log_size)))
 
-        self.cluster.on_main(open_log)
-        with closing(self._log) if self.cluster.is_main else nullcontext():
+        with ExitStack() as stack:
+            self.cluster.on_main(open_log)
             yield
 
     def log(self, step: int, figures: Metrics) -> None:
-        self.cluster.on_main(lambda: self._log.write(step, figures))
+        def write() -> None:
+            self._log.write(step, figures)
+            self._report(step, {name: value for name, value in finite_or_none(figures).items() if value is not None})
+
+        self.cluster.on_main(write)
 
     def save(self, position: Position, snapshot: Snapshot) -> None:
         def write() -> None:
             position.log_size = self._log.settle()
             notes = snapshot.notes | {"position": asdict(position)}
-            self.checkpoints.save(position.step, replace(snapshot, notes=notes), self.keep_checkpoints)
+            self.checkpoints.save(position.step, replace(snapshot, notes=notes), self.settings.keep_checkpoints)
 
         self.cluster.on_main(write)
 

@@ -118,7 +118,7 @@ class TrainingJob(Job[JobSettings]):
         if snapshot := resumed or training.start:
             load_weights(training.stage.model, snapshot.weights)
         stepper = Stepper(training.stage, training.settings, run.cluster, training.layout)
-        recorder = FolderRecorder(folder, run.cluster, training.settings.keep_checkpoints)
+        recorder = FolderRecorder(folder, run.cluster, training.settings)
         self._loop, self._facts = Loop(stepper, recorder, resumed, evaluates=training.evaluates), training.facts
         if training.start and not resumed:
             self._loop.engine.restore(training.start)
