@@ -38,10 +38,9 @@ def read_labelled(settings: PretrainSettings) -> list[Example]:
     try:
         examples = reader.read(reader.open([str(settings.check)]))
     except InputError as error:
-        raise InputError(
-            f"--check: {error} Options that name columns or labels are finetune's, and do not reach this file: save it "
-            "with the columns text and label."
-        ) from None
+        advice = " Such options do not reach this file: give it only the columns text and label, spelled alike."
+        names_option = any(option in str(error) for option in ("-field", "--kind", "--similar", "--sheet", "--decimal"))
+        raise InputError(f"--check: {error}{advice * names_option}") from None
     if not reader.task.spec.has_labels:
         raise InputError(
             f"--check {settings.check} is for {reader.task.kind}. Give texts with labels, or tagged words."

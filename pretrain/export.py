@@ -87,7 +87,8 @@ def export_models(run: Path, step: int, out: Path, share: float = 1) -> None:
     encoder = AutoModel.from_config(copy.deepcopy(blueprint.encoder), dtype=torch.float32)
     encoder.load_state_dict(networks.encoder_state())
     tokenizer = blueprint.tokenizer
-    tokenizer.model_max_length = longest_input(blueprint.encoder)
+    if not (blueprint.pooling and tokenizer.model_max_length < longest_input(blueprint.encoder)):
+        tokenizer.model_max_length = longest_input(blueprint.encoder)  # a sentence encoder may cut its texts sooner
     record, models = RunFolder(run).record(), {ENCODER: encoder}
     if not _smooths_sentences(record):  # which leaves no trained head to go with it
         models[GENERATOR] = networks.generator

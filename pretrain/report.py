@@ -145,8 +145,9 @@ def _recipe(stage: Pretraining | SentenceTraining) -> str:
         start = "word vectors" if settings.start_at_word_vectors else "random weights"
     losses = ", ".join(name if weight == 1 else f"{name} x {weight:g}" for name, weight in weights.items())
     length = f"{settings.train_minutes:g} minutes" if settings.train_minutes else f"{settings.steps:,} steps"
+    schedule = f", with the {settings.schedule} schedule" if stage.model.blueprint.findings else ""
     return (
-        f"Recipe: {settings.recipe}, with the {settings.schedule} schedule, starting from {start}. "
+        f"Recipe: {settings.recipe}{schedule}, starting from {start}. "
         f"{length} in batches of {settings.batch_size:,} x {settings.seq_len} tokens, learning rate {settings.lr:g}.\n"
         f"Losses: {losses}."
     )

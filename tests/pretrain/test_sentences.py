@@ -9,7 +9,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn.functional import cosine_similarity
-from transformers import AutoModel
+from transformers import AutoModel, AutoTokenizer
 
 from multicourse import Draws, InputError, PretrainSettings, pretrain_encoder
 from multicourse.courses.neighbours import NeighbourSmoothing, smoothed
@@ -116,10 +116,12 @@ def test_it_stays_a_sentence_encoder_and_resumes_without_its_start(corpus, encod
 
 
 def test_other_courses_keep_the_pooling_too_and_may_not_scatter_the_neighbours(corpus, encoder, tmp_path):
+    AutoTokenizer.from_pretrained(encoder, model_max_length=30).save_pretrained(encoder)
     summary = pretrain_encoder(
         small(corpus, init_from=encoder, courses="mlm", lr=0.3, settle_steps=0, out=tmp_path / "run")
     )
     assert Pooling.read(str(tmp_path / "run")) == Pooling.read(str(encoder))
+    assert AutoTokenizer.from_pretrained(tmp_path / "run/encoder").model_max_length == 30
     kept = [summary["comparison"][when]["neighbours_kept"] for when in ("trained", "after", "before")]
     assert kept[0] < 0.7 <= kept[1] <= kept[2] == 1
 
