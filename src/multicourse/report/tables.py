@@ -115,7 +115,8 @@ def _tasks(runs: Sequence[Run]) -> Iterator[Table]:
     for run in runs:
         for task in tasks_of(run.summary):
             split, result = main_set(task)
-            yield from _errors(f"{run.name}: {task['title']}, {split}", result)
+            names = ": ".join(dict.fromkeys([run.name, task["title"]]))
+            yield from _errors(f"{names} on {split}", result)
 
 
 def _errors(title: str, result: Mapping[str, Any]) -> Iterator[Table]:
