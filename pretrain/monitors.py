@@ -150,8 +150,8 @@ def forgetting(evaluation: Mapping[str, float | None]) -> str | None:
         return None
     return (
         f"The encoder keeps little of which words it reads: at matching halves of a text it scores {score:.2f}, and "
-        f"random word vectors {baseline:.2f}. It may fine-tune worse than random weights. Lower --lr, or "
-        "train with clm among the --auxiliary-losses, as the default recipe does."
+        f"random word vectors {baseline:.2f}. It may fine-tune worse than random weights. Train for longer, "
+        "lower --lr, and keep clm among the --auxiliary-losses."
     )
 
 

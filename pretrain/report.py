@@ -13,7 +13,7 @@ from multicourse.console import say, table, warn
 from multicourse.courses.curriculum import Curriculum
 from multicourse.pretrain.corpus.store import Corpus
 from multicourse.pretrain.guard import CHECK, KEPT, MASKED_LOSS, MATCHING
-from multicourse.pretrain.monitors import BASELINE, CHANCE, CHECK_SCORE, CHECK_START, SCORE, forgetting
+from multicourse.pretrain.monitors import BASELINE, CHANCE, CHECK_SCORE, CHECK_START, LEARNED, SCORE, forgetting
 from multicourse.pretrain.sentences import SentenceTraining
 from multicourse.pretrain.stage import Pretraining
 from multicourse.train.layout import Layout
@@ -65,6 +65,20 @@ def outcome(comparison: Mapping[str, Any]) -> str:
     return f"{worse} So is every blend, and the export has the starting weights: this run gained nothing."
 
 
+def learned(figures: Mapping[str, Any], unigram_entropy: float) -> str:
+    """Random weights detect at chance, and at best fill masks by token frequencies."""
+    skills = {}
+    if aucs := [auc for name, auc in figures.items() if name.endswith("/auc") and auc is not None]:
+        skills["detecting corruptions"] = max(aucs) >= LEARNED
+    if (loss := figures.get("loss/mlm")) is not None:
+        skills["filling masks"] = loss < unigram_entropy
+    gained = " and ".join(name for name, is_better in skills.items() if is_better)
+    lacking = " or ".join(name for name, is_better in skills.items() if not is_better)
+    if not gained:
+        return "The run is not yet clearly better than its start. Train for longer, or on more text."
+    return f"The run is better than its start at {gained}{f', but not yet at {lacking}' if lacking else ''}."
+
+
 def _show_comparison(comparison: Mapping[str, Any], run: str) -> None:
     columns = ("before", "trained", "after") if comparison["worse"] else ("before", "after")
     rows = [[TITLES[name], *(_figure(comparison[when][name]) for when in columns)] for name in comparison["before"]]
@@ -107,13 +121,17 @@ def conclude(summary: dict[str, Any], curriculum: Curriculum, corpus: Corpus) ->
         _show_comparison(summary["comparison"], folder)
     elif CHECK_SCORE in figures:
         (say if figures[CHECK_SCORE] > figures[CHECK_START] else warn)(check_progress(figures))
+    else:
+        say(f"{learned(figures, summary['unigram_entropy'])} To follow your own task too, use --check.")
 
     say(f"\nThe encoder is in {run / 'encoder'}, for transformers' AutoModel.from_pretrained.")
     if corpus.is_demo:
         say("It learned from the demo corpus, Python's own documentation: enough to show the method, and no more.")
     say("Next:")
     if not curriculum.has_one_network:
-        say(f"  {program} detect --model {folder} {shlex.quote(EXAMPLE)}")
+        say(
+            f"  {program} detect --model {folder} {shlex.quote(EXAMPLE if corpus.is_demo else 'A SENTENCE WITH A MISTAKE')}"
+        )
     say(f"  {program} finetune --model {folder} --train YOUR_LABELLED_FILE")
     say(f"  {_program('tensorboard')} --logdir {folder}")
     if corpus.is_demo:

@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from multicourse.cli import main
+from multicourse.pretrain.report import learned
 from tests.finetune.toys import intents, reviews, write_rows
 
 
@@ -65,3 +66,16 @@ def test_a_dry_run_and_json_have_no_closing_lines(printed, tmp_path):
     write_rows(tmp_path / "a.csv", reviews(30))
     for options in ("--dry-run", "--steps 1 --json"):
         assert "multicourse finetune" not in printed(f"multitask --model start --tasks a.csv {options}")
+
+
+@pytest.mark.parametrize(
+    ("figures", "words"),
+    [
+        ({"rtd/auc": 0.7, "loss/mlm": 5}, "better than its start at detecting corruptions and filling masks."),
+        ({"rtd/auc": 0.7, "loss/mlm": 7}, "at detecting corruptions, but not yet at filling masks."),
+        ({"loss/mlm": 5}, "better than its start at filling masks."),
+        ({"rtd/auc": 0.52, "std/auc": None, "loss/mlm": 7}, "not yet clearly better"),
+    ],
+)
+def test_pretraining_says_what_it_has_learned(figures, words):
+    assert words in learned(figures, unigram_entropy=6)

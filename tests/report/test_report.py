@@ -187,6 +187,14 @@ def test_another_file_is_refused(tmp_path, text):
         reported(tmp_path / "scores.json", out=tmp_path / "page.html")
 
 
+def test_a_continued_encoder_stands_beside_its_start(finished_run, corpus, tmp_path, few_charts):
+    check = write_rows(tmp_path / "check.csv", reviews(30))
+    summary = pretrain_encoder(small(corpus, init_from=finished_run, check=check, steps=1, out=tmp_path / "run"))
+    texts = list(filter(None, reported(tmp_path / "run", out=tmp_path / "page.html")[1].texts))
+    before, after = (f"{summary['comparison'][when]['check']:.4f}" for when in ("before", "after"))
+    assert texts[texts.index("The score on --check") + 1 :][:4] == ["the export", after, "its start", before]
+
+
 def test_a_grid_that_lost_a_run_has_not_failed(encoder, trained, tmp_path, few_charts):
     rows = trained("classification").train
     finetune_model(quick(encoder, train=rows, lr=[1e-2, 1e30], steps=12, out=tmp_path / "grid"))

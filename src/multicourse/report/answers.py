@@ -4,7 +4,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from multicourse.finetune.report import baseline_title, scored_sets
-from multicourse.pretrain.monitors import BASELINE, SCORE
+from multicourse.pretrain.guard import MASKED_LOSS
+from multicourse.pretrain.monitors import BASELINE, CHECK_SCORE, CHECK_START, SCORE
+from multicourse.pretrain.report import TITLES as COMPARED
 from multicourse.report.runs import Run
 from multicourse.soup.report import verdict_lines
 from multicourse.workflows.robust_report import TITLES as ROBUST_STEPS
@@ -62,6 +64,14 @@ def baseline_bars(result: Result, metric: str) -> list[Bar]:
 
 def _of_encoder(run: Run) -> Iterator[Comparison]:
     scores = run.evaluation
+    if comparison := run.summary.get("comparison"):  # a continued encoder, whose start is its one baseline
+        for name, before in comparison["before"].items():
+            title = f"The {COMPARED[name]}{' (lower is better)' if name == MASKED_LOSS else ''}"
+            yield Comparison(title, [Bar("the export", comparison["after"][name])], [Bar("its start", before)])
+        return
+    if CHECK_SCORE in scores:
+        ours, rival = Bar("the encoder", scores[CHECK_SCORE]), Bar("its start", scores[CHECK_START])
+        yield Comparison("The score on --check", [ours], [rival])
     if aucs := [Bar(name.removesuffix("/auc"), auc) for name, auc in scores.items() if name.endswith("/auc")]:
         yield Comparison("Detecting corruptions in held-out text (AUC)", aucs, [Bar("guessing", 0.5)])
     if "loss/mlm" in scores and "unigram_entropy" in run.summary:

@@ -115,8 +115,8 @@ def _tasks(runs: Sequence[Run]) -> Iterator[Table]:
     for run in runs:
         for task in tasks_of(run.summary):
             split, result = main_set(task)
-            names = ": ".join(dict.fromkeys([run.name, task["title"]]))
-            yield from _errors(f"{names} on {split}", result)
+            heading = ": ".join(dict.fromkeys([run.name, task["title"]]))
+            yield from _errors(f"{heading} on {split}", result)
 
 
 def _errors(title: str, result: Mapping[str, Any]) -> Iterator[Table]:
