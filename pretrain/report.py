@@ -129,9 +129,8 @@ def conclude(summary: dict[str, Any], curriculum: Curriculum, corpus: Corpus) ->
         say("It learned from the demo corpus, Python's own documentation: enough to show the method, and no more.")
     say("Next:")
     if not curriculum.has_one_network:
-        say(
-            f"  {program} detect --model {folder} {shlex.quote(EXAMPLE if corpus.is_demo else 'A SENTENCE WITH A MISTAKE')}"
-        )
+        sentence = EXAMPLE if corpus.is_demo else "A SENTENCE WITH A MISTAKE"
+        say(f"  {program} detect --model {folder} {shlex.quote(sentence)}")
     say(f"  {program} finetune --model {folder} --train YOUR_LABELLED_FILE")
     say(f"  {_program('tensorboard')} --logdir {folder}")
     if corpus.is_demo:

@@ -113,7 +113,7 @@ def _gains(task: Result) -> Iterator[str]:
 
 
 def _failures(result: Result) -> Iterator[str]:
-    if weakest := [row for row in result.get("classes", [])[:NAMED_ERRORS] if row["f1"] < 1]:
+    if weakest := [row for row in result.get("classes", []) if row["examples"] and row["f1"] < 1][:NAMED_ERRORS]:
         labels = (f"{row['label']} (F1 {row['f1']:.2f})" for row in weakest)
         yield f"It is weakest on {', '.join(labels)}."
     if confusions := result.get("confusions", [])[:NAMED_ERRORS]:
