@@ -20,6 +20,7 @@ from multicourse.finetune.settings import FinetuneSettings
 from multicourse.finetune.task.examples import Example
 from multicourse.finetune.task.kind import require_applicable
 from multicourse.finetune.task.leakage import NOTHING, TrainedOn
+from multicourse.finetune.teacher import Teacher
 from multicourse.finetune.unlabelled import read_unlabelled
 from multicourse.runs.training import check_devices
 
@@ -49,32 +50,47 @@ class TaskInputs:
         return FrozenEncoder(self.source)
 
     @cached_property
+    def teacher(self) -> Teacher | None:
+        return Teacher(self.settings, self.settings.teacher, self._task_name) if self.settings.teacher else None
+
+    @cached_property
+    def seen(self) -> TrainedOn:
+        """The rows that cannot be scored. A student learns some of what its teacher remembers."""
+        return trained_on(self.settings.model) | trained_on(self.settings.teacher or NOT_YET_MADE)
+
+    @cached_property
+    def labelled(self) -> TrainingData:
+        if self.teacher:
+            return self.teacher.labelled_data(self.seen)
+        return read_training_data(self.settings, self._task_name, self.seen)
+
+    @cached_property
     def data(self) -> TrainingData:
-        return read_training_data(self.settings, self._task_name, trained_on(self.settings.model))
+        return self.teacher.taught(self.labelled, self.unlabelled) if self.teacher else self.labelled
 
     @cached_property
     def test(self) -> list[Example]:
         """Without the rows that train or choose the model."""
         if not self.settings.test:
             return []
-        data, given = self.data, given_task(self._task_name)
+        data, given = self.labelled, given_task(self._task_name)
         reader = LabelledReader(self.settings, data.task, declared=bool(given and given.labels))
         reader.findings = data.findings
         rows = [row for row in reader.read(reader.open(self.settings.test)) if row.target is not None]
         if data.task.has_labels:
             data.findings.unknown_labels(rows, data.task.labels, "train lacks")
-        used = TrainedOn.from_examples(data.task, [*data.train, *data.dev["dev"]]) | trained_on(self.settings.model)
+        used = TrainedOn.from_examples(data.task, [*data.train, *data.dev["dev"]]) | self.seen
         return used.unseen(data.task, rows, data.findings, OTHER_TEST)
 
     @property
     def scored_rows(self) -> list[Example]:
-        return [*chain(*self.data.dev.values()), *self.test]
+        return [*chain(*self.labelled.dev.values()), *self.test]
 
     @cached_property
     def unlabelled(self) -> list[Example]:
         if not self.settings.unlabelled:
             return []
-        return read_unlabelled(self.settings, self.data.task, [*self.data.train, *self.scored_rows])
+        return read_unlabelled(self.settings, self.labelled.task, [*self.labelled.train, *self.scored_rows])
 
     def augmenter(self, settings: FinetuneSettings) -> Augmenter:
         """`settings` may differ from ours by the defaults of an earlier release's run."""
@@ -83,7 +99,7 @@ class TaskInputs:
 
     def check(self, settings: FinetuneSettings) -> None:
         check_devices(settings)
-        task = self.data.task
+        task = self.labelled.task
         if not self.is_in_suite:  # where an option may be for another task
             require_applicable(without_window_defaults(self.settings), task.spec)
         if settings.augment:
@@ -92,8 +108,10 @@ class TaskInputs:
         self._further_files()
 
     def fingerprints(self) -> dict[str, Any]:
-        saved_head(self.source, self.data.task, self.settings.head)  # checks --head
-        return {MODEL: self.source.fingerprint, DATA: self.data.fingerprint} | self._further_files()
+        """Not of a teacher's answers, which may round otherwise on another machine."""
+        saved_head(self.source, self.labelled.task, self.settings.head)  # checks --head
+        models = {MODEL: self.source.fingerprint, "--teacher": self.teacher and self.teacher.fingerprint}
+        return models | {DATA: self.labelled.fingerprint} | self._further_files()
 
     def _further_files(self) -> dict[str, str | None]:
         return {"--test": _fingerprint(self.test), "--unlabelled": _fingerprint(self.unlabelled)}

@@ -35,7 +35,7 @@ PREDICTIONS = "predictions"
 UNLABELLED, ALL_ROWS = "unlabelled", "all-rows"  # the folders of the further loops, and their keys in the summary
 # These name the model and the data, which are compared by their content. --eval-every decides the best checkpoint.
 FREE_TO_CHANGE = (Job.free_to_change - {"eval_every"}) | {
-    *("model", "task", "tasks", "data", "train", "dev", "dev_share", "test", "unlabelled", "resemble"),
+    *("model", "task", "tasks", "data", "train", "dev", "dev_share", "test", "unlabelled", "teacher", "resemble"),
     *ReadingSettings.model_fields,
 }
 
@@ -85,6 +85,7 @@ class FinetuneJob(TrainingJob[FinetuneSettings]):
         facts = data.task.facts({"train": len(learner.train)} | {name: len(rows) for name, rows in data.dev.items()})
         facts |= {"held_out": data.held_out, "lr": loop.lr, "batch_size": loop.batch_size, "seed": loop.seed}
         facts |= {"epochs": None if settings.steps or settings.train_minutes else settings.epochs[0]}
+        facts |= {"taught": len(teacher.answers)} if (teacher := self.inputs.teacher) else {}
         return replace(training, facts=facts | {"recipe": settings.recipe})
 
     def continued(self, run: Run, trained: Trained) -> Trained:
@@ -94,7 +95,7 @@ class FinetuneJob(TrainingJob[FinetuneSettings]):
         trained.summary["stopped_early"] = trained.stopped_early
         has_start = recipe.fits_head or (recipe.checks_start and self.learner.has_trained_head)
         teacher = self._or_its_start(run, trained) if has_start else trained
-        chosen = self._or_its_student(run, teacher) if self.inputs.unlabelled else teacher
+        chosen = self._or_its_student(run, teacher) if self._teaches_itself else teacher
         chosen.summary.update(self.learner.kind.tune(self.learner.task, chosen.evaluation))
         chosen.summary.update({LOGIT_SCALE: chosen.evaluation[LOGIT_SCALE]} if recipe.calibrates else {})
 
@@ -113,6 +114,7 @@ class FinetuneJob(TrainingJob[FinetuneSettings]):
         network = final.network(trained.weights, trained.evaluation)
         facts = trained.summary | {"head_seed": None if final.has_trained_head else self.settings.head_seed}
         rows = TrainedOn.from_examples(final.task, [*final.rows, *(self.inputs.unlabelled if used else ())])
+        rows |= self.inputs.seen
         source, sample = self.inputs.source, self.inputs.data.dev["dev"]
         export_model(
             folder.path / TASK_MODEL, network, final.kind, final.task, source, facts, trained.evaluation, rows, sample
@@ -131,6 +133,7 @@ class FinetuneJob(TrainingJob[FinetuneSettings]):
             predictions = self.dev_predictions.get(name) or predictions_of(model, rows, self.findings)
             run.cluster.on_main(partial(self._write, path / PREDICTIONS, name, rows, predictions))
             others = {} if self.is_trial else baselines.beside(rows, with_dev=with_dev)
+            others |= self.inputs.teacher.beside(data.task, rows) if self.inputs.teacher else {}
             return result(data.task, rows, predictions) | others
 
         sets = {name: scored(name, rows) for name, rows in data.dev.items()}
@@ -141,9 +144,13 @@ class FinetuneJob(TrainingJob[FinetuneSettings]):
 
     def dry_run(self) -> Summary:
         timed, learner = super().dry_run(), self.learner
-        further = len(self.inputs.unlabelled) / learner.settings.batch_size / timed["steps"]  # type: ignore[operator]
+        further = len(self.inputs.unlabelled) / timed["batch_size"] / timed["steps"] if self._teaches_itself else 0
         repeats = 1 + len(self.inputs.data.dev["dev"]) / len(learner.train) if learner.recipe.learns_from_all else 0
         return timed | {"expected_seconds": timed["expected_seconds"] * (1 + further) * (1 + repeats)}
+
+    @property
+    def _teaches_itself(self) -> bool:
+        return bool(self.settings.unlabelled and not self.settings.teacher)
 
     def _learner(self) -> Learner:
         settings, data, source = self.settings, self.inputs.data, self.inputs.source

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from multicourse.finetune.augment.augmenter import OnTheFlyAugmenter
 from multicourse.finetune.inputs import TaskInputs
-from multicourse.finetune.kinds.base import Kind
+from multicourse.finetune.kinds.base import Kind, WholeText
 from multicourse.finetune.loader import TaskLoader
 from multicourse.finetune.model.fitting import fit_head
 from multicourse.finetune.model.heads import Head
@@ -34,6 +34,7 @@ from multicourse.train.stage import Metrics
 
 # Training adds this share of the classes' log frequencies to the logits, so the model learns only the rest of them.
 FREQUENCY_DISCOUNT = 0.5
+SHARPENING = 2  # a model learns its own probabilities to this power, or it would have nothing to learn
 
 
 @dataclass
@@ -50,7 +51,10 @@ class Learner:
 
     @cached_property
     def kind(self) -> Kind:
-        return training_kind(self.settings, self.task, self.train, self.inputs.source)
+        settings = self.settings
+        if settings.recipe == "plain":
+            settings = settings.replace(long_texts=settings.long_texts or "cut")
+        return training_kind(settings, self.task, self.train, self.inputs.source)
 
     @cached_property
     def head(self) -> Head | None:
@@ -104,23 +108,30 @@ class Learner:
         return network
 
     def training(self, network: Any, dev: Sequence[Example], findings: Findings) -> Training:
-        settings, vary = self.settings, None
+        settings, teacher = self.settings, self.inputs.teacher
+        vary: Callable[..., Any] | None = self._token_dropout if teacher and isinstance(self.kind, WholeText) else None
         if settings.augment:
             vary = OnTheFlyAugmenter(self.inputs.augmenter(settings), settings.augment, self.kind, self.task, self.rows)
         loader = self._loader(self.rows, dev, findings, vary)
-        stage = Finetuning(network, loader, settings, self.recipe, offsets=self._log_frequencies(FREQUENCY_DISCOUNT))
-        return self._planned(stage, settings)
+        is_soft = teacher and self.task.spec.has_classes
+        targets = soft_targets(self.rows, self.task.labels, teacher.answers, 1) if teacher and is_soft else None
+        offsets = self._log_frequencies(FREQUENCY_DISCOUNT)
+        return self._planned(Finetuning(network, loader, settings, self.recipe, offsets=offsets, targets=targets))
 
     def self_training(self, network: Any, answers: Sequence[Prediction], dev: Sequence[Example]) -> Training:
         """One epoch over the rows and the unlabelled texts, of which these are the calibrated `answers`."""
-        texts = [
-            replace(text, target=answer.value) for text, answer in zip(self.inputs.unlabelled, answers, strict=True)
-        ]
-        vary = partial(with_dropped_tokens, special=self.inputs.source.tokenizer.all_special_ids)
-        loader = self._loader([*self.rows, *texts], dev, Findings(), vary)
+        answered = list(zip(self.inputs.unlabelled, answers, strict=True))
+        rows = [*self.rows, *(replace(text, target=answer.value) for text, answer in answered)]
+        loader = self._loader(rows, dev, Findings(), self._token_dropout)
         settings = self.settings.replace(epochs=[1], steps=None, train_minutes=None, eval_every=None)
-        targets = soft_targets(self.rows, answers, self.task.labels)
-        return self._planned(Finetuning(network, loader, settings, self.recipe, targets=targets), settings)
+        targets = soft_targets(
+            rows, self.task.labels, {text_key(text): answer for text, answer in answered}, SHARPENING
+        )
+        return self._planned(Finetuning(network, loader, settings, self.recipe, targets=targets))
+
+    @cached_property
+    def _token_dropout(self) -> Callable[..., Any]:
+        return partial(with_dropped_tokens, special=self.inputs.source.tokenizer.all_special_ids)
 
     def _loader(
         self, rows: Sequence[Example], dev: Sequence[Example], findings: Findings, vary: Callable[..., Any] | None
@@ -128,8 +139,8 @@ class Learner:
         order = self.settings.model_dump(include={"batch_size", "seed", "candidates"})
         return TaskLoader(self.kind, self.task, rows, dev, findings, **order, vary=vary)
 
-    def _planned(self, stage: Finetuning, settings: FinetuneSettings) -> Training:
-        loop = loop_settings(settings, stage.loader.epochs.steps, stage.loader.widest)
+    def _planned(self, stage: Finetuning) -> Training:
+        loop = loop_settings(stage.settings, stage.loader.epochs.steps, stage.loader.widest)
         return Training(stage, loop, Layout.plan(loop, MICRO_BATCH_SCALE), {}, evaluates=bool(stage.loader.dev))
 
     def _log_frequencies(self, factor: float) -> list[float] | None:

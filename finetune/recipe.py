@@ -27,6 +27,7 @@ RATES_UNDER_FITTED_HEAD: Rates = ((128, 1e-3), (256, 4e-4), (512, 1.5e-4), (768,
 LR_OF_LARGE_MODELS = 2e-5
 USUAL_EPOCHS, MOST_EPOCHS, FEWEST_STEPS = 3, 20, 300
 FITTED_EPOCHS, FEWEST_FITTED_STEPS, ENOUGH_FITTED_ROWS = 8, 60, 20_000  # the last is over all epochs
+TAUGHT_EPOCHS = 8
 SMALL_SET, SMALL_BATCH, USUAL_BATCH = 1000, 16, 32
 FEW_ROWS, FEW_OF_A_CLASS = 5000, 200  # under either, a head is fitted
 SCARCE_ROWS = 2500  # under this, held-out rows are worth a second training
@@ -60,12 +61,13 @@ class Recipe:
         is_new = not (keeps_head or saved_head(source, task, settings.head))
         # For a pair of texts, the first token does as well as the mean.
         suits_mean = is_new and labels_texts and len(train[0].texts) == 1 and can_be_pooled(source.config)
-        is_few = len(train) < max(FEW_ROWS, FEW_OF_A_CLASS * len(task.labels))
+        is_few = bool(settings.teacher) or len(train) < max(FEW_ROWS, FEW_OF_A_CLASS * len(task.labels))
         fits_head = suits_mean and classifies and is_few
-        sizes = Counter(row.target for row in train).values() if classifies else [1]
+        sizes = Counter(row.target for row in train).values() if classifies and not settings.teacher else [1]
         # A task or a user that names another metric gets what is best by that.
         minds_rare_classes = max(sizes) > RARE * min(sizes) and (not task.metrics or headline == "f1")
         is_limited = settings.shots or settings.fraction or settings.steps or settings.train_minutes or is_trial
+        has_true_dev = not (settings.teacher and data.held_out)
         is_scarce = unit_count([*train, *data.dev["dev"]], task.kind) < SCARCE_ROWS
         return Recipe(
             chosen_by=[headline, "f1"] if minds_rare_classes else [headline],
@@ -73,8 +75,8 @@ class Recipe:
             fits_head=fits_head,
             minds_rare_classes=minds_rare_classes,
             checks_start=True,
-            calibrates=classifies,
-            learns_from_all=data.held_out and is_scarce and not is_limited,
+            calibrates=classifies and has_true_dev,
+            learns_from_all=data.held_out and has_true_dev and is_scarce and not is_limited,
         )
 
 
@@ -91,7 +93,9 @@ def with_defaults(
     is_small = size < SMALL_SET and not recipe.fits_head
     batch_size = settings.batch_size or task.batch_size or (SMALL_BATCH if is_small else task.spec.batch_size)
     rates, fewest_steps = LEARNING_RATES, FEWEST_STEPS
-    if recipe.fits_head and size < FEW_ROWS:
+    if settings.teacher:
+        rates, epochs = RATES_UNDER_FITTED_HEAD if recipe.fits_head else rates, max(epochs, TAUGHT_EPOCHS)
+    elif recipe.fits_head and size < FEW_ROWS:
         rates, fewest_steps = RATES_UNDER_FITTED_HEAD, FEWEST_FITTED_STEPS
         epochs = max(epochs, min(math.ceil(ENOUGH_FITTED_ROWS / size), FITTED_EPOCHS))
     reading = inference_config(settings, task, None, source.config, source.tokenizer)

@@ -88,6 +88,8 @@ def _show_task(summary: Result) -> None:
         fate = "were learned from" if unlabelled["kept"] else "did not help, and were left out"
         change = "{loss_without:.3f} without them, and {loss_with:.3f} with them".format_map(unlabelled)
         print(f"The {unlabelled['texts']:,} unlabelled texts {fate}: the dev loss is {change}.")
+    if summary.get("taught") and summary["held_out"]:
+        print("Dev is part of the unlabelled texts, so its score only says how well the model agrees with its teacher.")
     if all_rows := summary.get("all_rows"):
         print(f"The dev score is of a model that had not seen dev. The saved one learned from all {all_rows:,} rows.")
     if (mistakes := Path(summary["out"]) / f"predictions/{last}-mistakes.csv").exists():
@@ -178,6 +180,8 @@ def _rows(title: str, result: Result) -> list[list[str]]:
     rows = [[title, f"{result['examples']:,}", *figures(result, names)]]
     for name, part in result.get("files", {}).items():
         rows.append([f"  {Path(name).name}", f"{part['examples']:,}", *figures(part, names)])
+    if "teacher" in result:
+        rows.append(["  the teacher", "", *figures(result["teacher"], names)])
     for name, baseline in result.get("baselines", {}).items():
         rows.append([f"  {baseline_title(name, baseline)}", "", *figures(baseline, names)])
     if "baselines" not in result and (baseline := result.get("baseline")):

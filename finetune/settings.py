@@ -24,8 +24,10 @@ class FinetuneSettings(EditSettings, TrainingDataSettings, WindowSettings, Optim
     """Labelled files that choose nothing, and are scored once, at the end."""
     unlabelled: Several[Location] = []
     """Texts without labels for a classifier to learn from too. That is kept only if it does better on dev."""
+    teacher: Location | None = None
+    """A task model whose answers to the --unlabelled texts --model learns. Labelled rows are then optional."""
     recipe: Literal["default", "plain"] = "default"
-    """plain is fine-tuning as in the papers: a random head on the first token, and dev's best epoch."""
+    """plain is fine-tuning as in the papers: a random head on the first token, cut texts, and dev's best epoch."""
     fraction: Annotated[float, Field(gt=0, le=1)] | None = None
     """Train on this share of the examples, drawn by the seed."""
     shots: PositiveInt | None = None
@@ -60,7 +62,11 @@ class FinetuneSettings(EditSettings, TrainingDataSettings, WindowSettings, Optim
 
     @model_validator(mode="after")
     def _check_choices(self) -> Self:
-        if not (self.task or self.train or self.data):
+        if self.teacher and not self.unlabelled:
+            raise ValueError("--teacher needs texts to answer. Give them with --unlabelled.")
+        if self.teacher and (self.fraction or self.shots or self.dev_share):
+            raise ValueError("A student learns from every row. Leave out --fraction, --shots and --dev-share.")
+        if not (self.task or self.train or self.data or self.teacher):
             raise ValueError("Give a --task, or your own file with --train.")
         if self.unlabelled and self.recipe == "plain":
             raise ValueError("--unlabelled is part of the default recipe. Leave out --recipe plain.")

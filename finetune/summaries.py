@@ -10,7 +10,7 @@ from multicourse.runs.folder import Summary
 
 OF_THE_SAVED_MODEL = (
     *("task", "title", "kind", "labels", "metric", "train_examples", "held_out", "subsets", "data"),
-    *("recipe", "all_rows", "unlabelled"),
+    *("recipe", "all_rows", "unlabelled", "taught"),
 )
 
 

@@ -84,7 +84,7 @@ class Sweep(_SeveralRuns):
 
     def run(self, run: Run) -> Summary:
         path = run.folder.path
-        say(f"{self.inputs.data.task.name}: {len(self.points)} runs.")
+        say(f"{self.inputs.labelled.task.name}: {len(self.points)} runs.")
         runs = {name: self._run_member(run, path / name, point) for name, point in self.points.items()}
         if len(done := [name for name, summary in runs.items() if summary["finished"]]) < len(runs):
             return {"finished": False, "done": done}

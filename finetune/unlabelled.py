@@ -1,6 +1,6 @@
-"""--unlabelled: the trained model labels the texts, and then learns its own answers from noisy copies of them."""
+"""--unlabelled: the trained model or a teacher labels the texts, and its answers are learned from noisy copies."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -18,15 +18,15 @@ from multicourse.finetune.task.subsets import sample
 from multicourse.finetune.task.task import Task
 from multicourse.io.text import refuse
 
-MOST_TEXTS = 20_000
-SHARPENING = 2  # a student's targets are its teacher's calibrated probabilities to this power
+MOST_TEXTS, MOST_TAUGHT_TEXTS = 20_000, 200_000
 DROPPED_SHARE, FEWEST_TOKENS = 0.15, 3
 
 
 def read_unlabelled(settings: FinetuneSettings, task: Task, labelled: Sequence[Example]) -> list[Example]:
     """Each text once. Those that are also `labelled` are left out, so that none is trained on and then scored."""
-    if not task.spec.has_classes:
-        raise InputError(f"--unlabelled is for classification, and this is {task.kind}. Leave it out.")
+    if not (task.spec.has_classes or settings.teacher):
+        remedy = "Leave it out, or give a --teacher." if task.has_labels else "Leave it out."
+        raise InputError(f"By itself, --unlabelled is for classification, and this is {task.kind}. {remedy}")
     texts, hint = dict[int, Example](), task.as_hint()
     for location in settings.unlabelled:
         table = open_file(location, settings, hint, labelled=False)
@@ -36,15 +36,19 @@ def read_unlabelled(settings: FinetuneSettings, task: Task, labelled: Sequence[E
     known = set(map(text_key, labelled))
     if not (new := [example for key, example in texts.items() if key not in known]):
         raise InputError(f"--unlabelled {settings.unlabelled[0]} has no text that is not among the labelled rows.")
-    drawn = sample(new, task.kind, 0, MOST_TEXTS)
+    drawn = sample(new, task.kind, 0, MOST_TAUGHT_TEXTS if settings.teacher else MOST_TEXTS)
     say(f"Unlabelled texts: {len(texts):,}, of which {len(new):,} are new and {len(drawn):,} will be learned from.")
     return drawn
 
 
-def soft_targets(rows: Sequence[Example], answers: Sequence[Prediction], labels: Sequence[str]) -> np.ndarray:
-    """A distribution over the labels for each labelled row, and then for each of a teacher's answers."""
-    given = np.array([row.target for row in rows])[:, None] == np.array(labels)
-    targets = np.concatenate([given, [answer.probabilities**SHARPENING for answer in answers]], dtype=np.float32)
+def soft_targets(
+    rows: Sequence[Example], labels: Sequence[str], answers: Mapping[int, Prediction], power: float
+) -> np.ndarray:
+    """A distribution over the labels for each row: its own label, or the probabilities of its answer to a power."""
+    targets = (np.array([row.target for row in rows])[:, None] == np.array(labels)).astype(np.float32)
+    for target, row in zip(targets, rows, strict=True):
+        if answer := answers.get(text_key(row)):
+            target[:] = answer.probabilities**power
     return targets / targets.sum(1, keepdims=True)
 
 

@@ -22,7 +22,7 @@ from multicourse.finetune.task.task import Task
 from multicourse.io.atomic import DamagedFileError, read_versioned_json, write_json
 from multicourse.models.loading import TASK_HEADS_RECORD, TASK_HEADS_WEIGHTS, load_model, locate, model_file
 
-FORMAT = 1
+FORMAT = 2
 Form = Literal["stock", "san", "mean"]
 
 

@@ -47,7 +47,7 @@ from multicourse.train.hardware import (
 )
 from multicourse.train.stage import moved
 
-FORMAT = 1
+FORMAT = 2
 PROBE_TEXT = "A few words, of which any would do."
 
 

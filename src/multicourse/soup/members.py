@@ -31,7 +31,7 @@ from multicourse.soup.tensors import as_safetensors
 
 RECIPE, RECIPE_FORMAT = "soup.json", 1
 GENERATOR = "generator"
-RECORD_FORMAT = 1  # of task.json, heads.json and detection_heads.json: the newest that a soup can merge
+RECORD_FORMAT = 2  # of task.json, heads.json and detection_heads.json: the newest that a soup can merge
 
 
 class Model(NamedTuple):

@@ -123,7 +123,7 @@ class FinetuningScorer(LabelledScorer):
         out = self._uniform.with_name("finetuned")
         shutil.rmtree(out, ignore_errors=True)
         inputs = TaskInputs(settings := self._settings.replace(model=model, out=out))
-        inputs.data = self._data
+        inputs.labelled = self._data
         with hushed():
             if not execute(job := FinetuneJob(settings, inputs, is_trial=True))["finished"]:
                 raise KeyboardInterrupt
