@@ -18,17 +18,21 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-METHODS = ("default", "plain", "unlabelled", "setfit")
+METHODS = ("default", "plain", "unlabelled", "taught", "setfit")
 
 
-def command(options: argparse.Namespace, method: str, seed: int) -> list[Any]:
+def command(options: argparse.Namespace, method: str, seed: int, out: Path) -> list[Any]:
     if method == "setfit":
         script = Path(__file__).with_name("few_labels_setfit.py")
-        return [options.setfit_python, script, options.model, options.train, options.test, seed]
+        return [options.setfit_python, script, options.model, options.train, options.test, seed, out]
     files = ["--model", options.model, "--train", options.train, "--test", options.test]
-    extra = {"default": [], "plain": ["--recipe", "plain"], "unlabelled": ["--unlabelled", options.unlabelled]}[method]
-    run = ["--seed", seed, "--out", options.out / "run", "--json"]
-    return [sys.executable, "-m", "multicourse", "finetune", *files, *extra, *run]
+    extra = {
+        "default": [],
+        "plain": ["--recipe", "plain"],
+        "unlabelled": ["--unlabelled", options.unlabelled],
+        "taught": ["--unlabelled", options.unlabelled, "--teacher", options.teacher],
+    }[method]
+    return [sys.executable, "-m", "multicourse", "finetune", *files, *extra, "--seed", seed, "--out", out, "--json"]
 
 
 def cpu_seconds() -> float:
@@ -38,16 +42,18 @@ def cpu_seconds() -> float:
 
 def measure(options: argparse.Namespace, method: str, seed: int) -> dict[str, Any]:
     """The time is that of the whole command on one thread, from its imports to its scores on the test file."""
-    shutil.rmtree(options.out / "run", ignore_errors=True)  # a resumed run would seem quick
+    out = options.out / f"{options.train.parent.name}-{options.train.stem}-{Path(options.model).name}-{method}-{seed}"
+    shutil.rmtree(out, ignore_errors=True)  # a resumed run would seem quick
     before, threads = cpu_seconds(), {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
-    words = list(map(str, command(options, method, seed)))
+    words = list(map(str, command(options, method, seed, out)))
     printed = subprocess.run(words, env=os.environ | threads, stdout=subprocess.PIPE, text=True, check=True).stdout
     summary = json.loads(printed.splitlines()[-1] if method == "setfit" else printed)
     test, metric = summary["test"], summary.get("metric", "accuracy")
+    others = test.get("baselines", {}) | ({"teacher": test["teacher"]} if "teacher" in test else {})
     return {
         "metric": metric,
         "metrics": test["metrics"],
-        "baselines": {name: baseline["metrics"][metric] for name, baseline in test.get("baselines", {}).items()},
+        "baselines": {name: baseline["metrics"][metric] for name, baseline in others.items()},
         "cpu_seconds": cpu_seconds() - before,
     } | {key: summary[key] for key in ("best_step", "unlabelled", "version") if key in summary}
 
@@ -69,7 +75,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
-    for name in ("--train", "--test", "--unlabelled"):
+    for name in ("--train", "--test", "--unlabelled", "--teacher"):
         parser.add_argument(name, type=Path)
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=["default"])
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])

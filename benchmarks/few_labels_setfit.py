@@ -1,6 +1,6 @@
 """SetFit on one pair of CSV files, for few_labels.py. It runs in an environment of its own, and prints JSON.
 
-python benchmarks/few_labels_setfit.py MODEL TRAIN TEST SEED
+python benchmarks/few_labels_setfit.py MODEL TRAIN TEST SEED OUT
 """
 
 import csv
@@ -22,13 +22,14 @@ def read(path: str) -> dict[str, list[str]]:
     return {name: [row[name] for row in rows] for name in ("text", "label")}
 
 
-def main(model_name: str, train: str, test: str, seed: str) -> None:
+def main(model_name: str, train: str, test: str, seed: str, out: str) -> None:
     model, rows = setfit.SetFitModel.from_pretrained(model_name), read(test)
     with tempfile.TemporaryDirectory() as scratch:
         arguments = setfit.TrainingArguments(
             scratch, num_iterations=PAIRS_PER_ROW, seed=int(seed), save_strategy="no", report_to="none"
         )
         setfit.Trainer(model, arguments, train_dataset=Dataset.from_dict(read(train))).train()
+    model.save_pretrained(out)
     right = sum(guess == label for guess, label in zip(model.predict(rows["text"]), rows["label"], strict=True))
     print(json.dumps({"version": setfit.__version__, "test": {"metrics": {"accuracy": right / len(rows["text"])}}}))
 
