@@ -22,8 +22,6 @@ from multicourse.finetune.task.leakage import TrainedOn, without_rows
 from multicourse.finetune.task.metrics import scores
 from multicourse.finetune.task.subsets import sample
 from multicourse.finetune.task.task import Task
-from multicourse.train.cluster import Cluster
-from multicourse.train.hardware import choose_precision, local_device
 
 FEWEST_TEXTS, DEV_SHARE, MOST_DEV_TEXTS = 20, 0.05, 1000
 NO_DEV = "Leave out --dev, and the student is chosen by how often it agrees with its teacher."
