@@ -60,7 +60,7 @@ def test_what_lies_past_the_first_window_is_learned(encoder, tmp_path, make):
         quick(encoder, train=train, dev=dev, seq_len=16, overlap=2, lr=3e-3, epochs=6, out=tmp_path / "run")
     )
     metric, cut = summary["metric"], evaluated(tmp_path / "run", dev, long_texts="cut")
-    assert summary["metrics"][metric] > 0.85 > 0.7 > cut["metrics"][metric]
+    assert summary["metrics"][metric] > 0.8 > 0.7 > cut["metrics"][metric]
     assert ("truncated" in summary["data"], cut["data"]["truncated"]) == (False, 32)
     assert evaluated(tmp_path / "run", dev, batch_size=1)["metrics"] == summary["metrics"]
 

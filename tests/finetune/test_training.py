@@ -166,7 +166,7 @@ def test_finished_work_is_kept_unless_overwritten(encoder, rows, tmp_path):
     assert not steps
     others = {
         "--steps 2": {"steps": 3},
-        "another task or data": {"train": write_rows(tmp_path / "other.csv", reviews(41))},
+        "another task or data": {"train": write_rows(tmp_path / "other.csv", reviews(40, 1))},
         "another --model": {"model": write_encoder(tmp_path / "other", seed=1)},
     }
     for complaint, change in others.items():
