@@ -18,7 +18,10 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from experiments import bare_parser, print_table, spread
+
 METHODS = ("default", "plain", "unlabelled", "taught", "setfit")
+OTHERS = ("majority", "tfidf", "frozen", "teacher")
 
 
 def command(options: argparse.Namespace, method: str, seed: int, out: Path) -> list[Any]:
@@ -62,17 +65,19 @@ def show(results: list[dict[str, Any]]) -> None:
     groups = defaultdict(list)
     for result in results:
         groups[result["train"], result["model"], result["method"]].append(result)
-    print("| Data | Model | Method | Test score | Each seed | CPU seconds | TF-IDF | Frozen |\n" + "|---" * 8 + "|")
+    rows = []
     for names, runs in sorted(groups.items()):
-        scores, baselines = [100 * run["metrics"][run["metric"]] for run in runs], runs[0]["baselines"]
-        cells = [f"{fmean(scores):.1f}", ", ".join(f"{score:.1f}" for score in scores)]
-        cells.append(f"{fmean(run['cpu_seconds'] for run in runs):.0f}")
-        cells += [f"{100 * baselines[name]:.1f}" if name in baselines else "" for name in ("tfidf", "frozen")]
-        print("| " + " | ".join([*names, *cells]) + " |")
+        score, seconds = (
+            spread(run["metrics"][run["metric"]] for run in runs),
+            fmean(run["cpu_seconds"] for run in runs),
+        )
+        others = [spread([runs[0]["baselines"][name]]) if name in runs[0]["baselines"] else "" for name in OTHERS]
+        rows.append([*names, str(len(runs)), score, f"{seconds:.0f}", *others])
+    print_table(["Data", "Model", "Method", "Seeds", "Test score", "CPU seconds", *OTHERS], rows)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = bare_parser(__doc__)
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
     for name in ("--train", "--test", "--unlabelled", "--teacher"):

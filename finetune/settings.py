@@ -76,7 +76,5 @@ class FinetuneSettings(EditSettings, TrainingDataSettings, WindowSettings, Optim
             raise ValueError("--steps and --train-minutes replace --epochs, so there is no grid over it to run.")
         if len(self.seeds) == 1 and not 0 < self.seeds[0] <= MOST_SEEDS:
             raise ValueError(f"One number after --seeds is a count, from 1 to {MOST_SEEDS}. For one seed, use --seed.")
-        for name, values in (("lr", self.lr), ("epochs", self.epochs), ("seeds", self.seeds)):
-            if len(set(values)) < len(values):
-                raise ValueError(f"--{name} has the same value twice.")
+        self.require_distinct("lr", "epochs", "seeds")
         return self

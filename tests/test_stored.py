@@ -6,6 +6,8 @@ stopped after step 1, with its evaluation and its soup once it was finished. hea
 answer network, an encoder from `meta` with learned rates, and their scores. pipeline-1 holds a finished pipeline.
 blueprint-2 holds a run of the default courses on format-1's corpus, stopped after step 2, and its loss once finished.
 robust-1 holds a `robust` run that was stopped in its first augmented seed.
+run-2 holds a run of the default fine-tuning recipe that was stopped while it learned from all rows, that run's model
+once finished, a multi-task model, and their scores.
 onnx-1 holds a classifier's int8 export, and its answers. trackers-1 holds the ids of a run's records.
 """
 
@@ -168,3 +170,16 @@ def test_the_robust_recipe_goes_on_where_it_stopped(opened):
     with stop_after(None) as steps:
         assert train_robust(RobustSettings(**command))["finished"]
     assert steps == [2, 1, 2]
+
+
+def test_a_run_of_the_default_recipe_ends_as_it_did_then_and_models_keep_their_windows_and_their_rows(opened):
+    then = json.loads((opened("run-2") / "scores.json").read_text())
+    with stop_after(None) as steps:
+        summary = finetune_model(FinetuneSettings.load("run/config.yaml", out="run"))
+    assert (steps, summary["test"]["metrics"]) == ([19, 20], pytest.approx(then["model"]))
+    for model, head in (("model", None), ("multitask", "train")):
+        settings = EvaluateSettings(model=model, head=head, data="test.csv", precision="fp32")
+        found = evaluate_model(settings)
+        assert (found["metrics"], "truncated" in found["data"]) == (pytest.approx(then[model]), False)
+    with pytest.raises(InputError, match="trained on every row"):
+        evaluate_model(EvaluateSettings(model="model", data="train.csv"))

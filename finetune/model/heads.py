@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any, Literal, get_args
 
@@ -11,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 from transformers import AutoModel
 
+from multicourse.console import warn
 from multicourse.errors import InputError, did_you_mean, first_line
 from multicourse.finetune.kinds.base import InferenceConfig
 from multicourse.finetune.model.networks import head_parameters, labelled_config, output_layer, with_head
@@ -20,7 +22,14 @@ from multicourse.finetune.task.labels import label_positions, shown
 from multicourse.finetune.task.leakage import TrainedOn
 from multicourse.finetune.task.task import Task
 from multicourse.io.atomic import DamagedFileError, read_versioned_json, write_json
-from multicourse.models.loading import TASK_HEADS_RECORD, TASK_HEADS_WEIGHTS, load_model, locate, model_file
+from multicourse.models.loading import (
+    TASK_HEADS_RECORD,
+    TASK_HEADS_WEIGHTS,
+    TASK_RECORD,
+    load_model,
+    locate,
+    model_file,
+)
 
 FORMAT = 2
 Form = Literal["stock", "san", "mean"]
@@ -122,7 +131,14 @@ def read_trained_on(location: str) -> TrainedOn:
     """What a model's folder records of its training. Someone else's model records nothing."""
     found = model_file(locate(location), leakage.RECORD)
     in_episodes = TrainedOn(classes=frozenset(SavedHeads.read(location).seen_classes))
+    if not found and model_file(locate(location), TASK_RECORD):
+        _warn_of_no_record(location)
     return TrainedOn.read(found) | in_episodes if found else in_episodes
+
+
+@cache  # once for each model
+def _warn_of_no_record(location: str) -> None:
+    warn(f"{location} has no record of its training rows, so make sure yourself that none of them is scored.")
 
 
 def new_network(

@@ -41,9 +41,8 @@ from multicourse.train.hardware import (
     choose_precision,
     emulated_matmul,
     explaining_memory_errors,
-    keep_freed_memory,
     local_device,
-    use_idle_cores,
+    tune_for_cpu,
 )
 from multicourse.train.stage import moved
 
@@ -124,9 +123,7 @@ class TaskModel(LoadedModel):
     @staticmethod
     def ready(network: Any, kind: Kind, precision: str, cluster: Cluster) -> "TaskModel":
         keep_output_exact(network)
-        if cluster.device.type == "cpu":
-            keep_freed_memory()
-            use_idle_cores()
+        tune_for_cpu(cluster.device)
         return TaskModel(network.to(cluster.device).eval(), kind, precision, cluster)
 
     def batches(self, features: Sequence[Feature], batch_size: int | None) -> list[list[int]]:

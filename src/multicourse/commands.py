@@ -77,8 +77,9 @@ GROUPS = {
             FinetuneSettings,
             work="multicourse.finetune.sweep:finetune_model",
             show="multicourse.finetune.report:show_training",
+            closing="multicourse.report.closing:after_finetune",
             example="--model sentence-transformers/all-MiniLM-L6-v2 --train reviews.csv --out runs/reviews",
-            usual="model=MODEL train=FILE dev=FILE out=FOLDER task=TASK data=FOLDER "
+            usual="model=MODEL train=FILE test=FILE unlabelled=FILE out=FOLDER task=TASK data=FOLDER "
             "text_field=COLUMN label_field=COLUMN seeds=N",
         ),
         Command(

@@ -6,7 +6,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from multicourse import InputError, finetune_model
+from multicourse import InputError, PipelineSettings, finetune_model, run_pipeline
 from multicourse.finetune import learner
 from multicourse.finetune.inputs import TaskInputs
 from multicourse.finetune.job import FinetuneJob
@@ -91,6 +91,16 @@ def test_a_run_that_is_stopped_in_each_of_its_loops_ends_as_an_unbroken_one(enco
         tries = [finetune_model(settings.replace(out=tmp_path / "parts"))["finished"] for _ in range(5)]
     assert (list(whole["further"]), tries) == (["unlabelled", "all-rows", "all-rows-unlabelled"], [False] * 4 + [True])
     torch.testing.assert_close(weights(tmp_path / "whole"), weights(tmp_path / "parts"), rtol=0, atol=0)
+
+
+def test_a_pipeline_takes_the_same_files_and_notices_other_unlabelled_texts(encoder, files, tmp_path):
+    section = {name: str(path) for name, path in files.items()} | {"epochs": 1}
+    settings, states = PipelineSettings(model=encoder, finetune=section, out=tmp_path / "run"), []
+    for count in (60, 60, 50):
+        write_rows(files["unlabelled"], reviews(count, 2))
+        states.append(run_pipeline(settings)["stages"]["finetune"]["state"] == "kept")
+    summary = json.loads((tmp_path / "run/finetune/summary.json").read_text())
+    assert (states, summary["unlabelled"]["texts"], summary["test"]["examples"]) == ([False, True, False], 50, 30)
 
 
 def test_rare_classes_count_in_choosing_and_are_favoured_in_training(encoder, tmp_path):

@@ -27,6 +27,13 @@ def suggested(output):
     return [line.removeprefix("  multicourse ") for line in output.splitlines() if line.startswith("  multicourse ")]
 
 
+def test_finetune_says_how_far_it_got_and_suggests_predicting(printed, tmp_path):
+    write_rows(tmp_path / "rows.csv", reviews(30))
+    output = printed("finetune --model start --train rows.csv --epochs 1 --lr 1e-9 --out run")
+    assert all(words in output for words in ("Training took dev's accuracy", "loses to TF-IDF", "--unlabelled FILE"))
+    printed(suggested(output)[0].replace("YOUR_FILE", "rows.csv"))
+
+
 def test_multitask_suggests_the_users_own_file_with_the_options_that_it_needed(printed, glue, tmp_path):
     write_rows(tmp_path / "my reviews.csv", reviews(30), encoding="cp1252")
     tasks = f"--tasks 'rte,my reviews.csv' --data {glue} --encoding cp1252"
