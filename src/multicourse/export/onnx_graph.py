@@ -47,16 +47,17 @@ def export_onnx(location: str, head: str | None, folder: Path, *, is_int8: bool)
         usage = usage_for(InferenceSettings(model=location), stored, stored.task)
         model = stored.load(usage, stored.labels, "fp32", Cluster(torch.device("cpu")))
         graph, output, original = Graph(model.network, model.kind.logits), "logits", model.logits
-        tokenizer, featurizer, longest = stored.tokenizer, model.kind.encoder, stored.longest_input
+        tokenizer = stored.tokenizer
+        featurizer = Featurizer.for_model(tokenizer, stored.config, stored.longest_input)  # --seq-len may ask for that
     else:
         stored, encoder = None, Encoder.load(location)
         graph, output, original = Graph(encoder.network, encoder.pick), "last_hidden_state", encoder.states
-        tokenizer, featurizer, longest = encoder.tokenizer, encoder.featurizer, encoder.featurizer.seq_len
+        tokenizer, featurizer = encoder.tokenizer, encoder.featurizer
 
     tokenizer.save_pretrained(folder)
     description = tokenizer_description(tokenizer) | {"truncation": None, "padding": None}
     (folder / TOKENIZER).write_text(json.dumps(description, ensure_ascii=False), encoding="utf-8")
-    write_record(folder, "int8" if is_int8 else "fp32", featurizer.pad_id, longest, stored)
+    write_record(folder, "int8" if is_int8 else "fp32", featurizer.pad_id, featurizer.seq_len, stored)
 
     def checked(weights: str) -> float:
         session, own = open_session(folder, featurizer.seq_len, featurizer.pad_id)

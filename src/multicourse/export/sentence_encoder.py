@@ -4,7 +4,10 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError
+
 from multicourse.console import say
+from multicourse.errors import MulticourseError, first_line
 from multicourse.export.checks import require_same_outputs
 from multicourse.export.source import Encoder, is_task_model
 from multicourse.finetune.model.heads import read_trained_on
@@ -26,9 +29,12 @@ def export_sentence_encoder(location: str, folder: Path) -> dict[str, Any]:
     encoder = Encoder.load(location)
     longest = encoder.tokenizer.model_max_length = encoder.featurizer.seq_len
     (Pooling.read(location) or Pooling.mean(encoder.network.config.hidden_size, longest)).write(folder)
-    with quiet_transformers():
-        encoder.network.save_pretrained(folder)
-        encoder.tokenizer.save_pretrained(folder)
+    try:
+        with quiet_transformers():
+            encoder.network.save_pretrained(folder)
+    except SafetensorError as error:
+        raise MulticourseError(f"Cannot write the export: {first_line(error)}.") from error
+    encoder.tokenizer.save_pretrained(folder)
     written = Encoder.load(str(folder))
     error = require_same_outputs(encoder.states, encoder.featurizer, written.states, written.featurizer, "fp32")
 
