@@ -60,9 +60,11 @@ def outcome(comparison: Mapping[str, Any]) -> str:
         return "By all that was measured, the encoder is no worse than its start."
     titles = " and ".join(TITLES[name] for name in comparison["worse"])
     worse = f"As trained, the encoder is worse than its start by its {titles}."
+    if comparison["worse"] == [KEPT]:
+        worse = "As trained, the encoder has changed too many neighbours, and no --check shows that this is a gain."
     if comparison["share"]:
-        return f"{worse} The export is a blend that keeps {comparison['share']:.0%} of the change, and is no worse."
-    return f"{worse} So is every blend, and the export has the starting weights: this run gained nothing."
+        return f"{worse} The export is a blend that keeps {comparison['share']:.0%} of the change, and passes."
+    return f"{worse} No blend passes either, so the export has the starting weights: this run gained nothing."
 
 
 def learned(figures: Mapping[str, Any], unigram_entropy: float) -> str:

@@ -123,7 +123,7 @@ def test_other_courses_keep_the_pooling_too_and_may_not_scatter_the_neighbours(c
     assert Pooling.read(str(tmp_path / "run")) == Pooling.read(str(encoder))
     assert AutoTokenizer.from_pretrained(tmp_path / "run/encoder").model_max_length == 30
     kept = [summary["comparison"][when]["neighbours_kept"] for when in ("trained", "after", "before")]
-    assert kept[0] < 0.7 <= kept[1] <= kept[2] == 1
+    assert kept[0] < 0.8 <= kept[1] <= kept[2] == 1
 
 
 @pytest.mark.launch
