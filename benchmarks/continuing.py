@@ -22,7 +22,7 @@ UNTOUCHED, DEFAULT = "untouched", "default"
 
 
 def settings_of(arm: str, options: argparse.Namespace) -> multicourse.PretrainSettings:
-    changes = dict(change.split("=", 1) for change in arm.split("+") if change != DEFAULT)
+    changes: dict[str, Any] = dict(change.split("=", 1) for change in arm.split("+") if change != DEFAULT)
     return multicourse.PretrainSettings(
         init_from=options.model, corpus=options.corpus, out=options.out / arm, **changes
     )
@@ -36,7 +36,8 @@ def pretrain(arm: str, options: argparse.Namespace) -> list[str]:
 
 def finetune(model: str | Path, seed: int, options: argparse.Namespace) -> float:
     with tempfile.TemporaryDirectory() as run:
-        settings = multicourse.FinetuneSettings(model=model, train=options.train, test=options.test, seed=seed, out=run)
+        files = {"train": options.train, "test": options.test}
+        settings = multicourse.FinetuneSettings(model=str(model), seed=seed, out=Path(run), **files)
         summary = finished(multicourse.finetune_model(settings))
     return summary["test"]["metrics"][summary["metric"]]
 
@@ -50,7 +51,7 @@ def main() -> None:
 
     jobs: dict[str, Any] = {}
     for arm in options.arms:
-        model, after = (options.model, None) if arm == UNTOUCHED else (settings_of(arm, options).out, arm)
+        model, after = (options.model, None) if arm == UNTOUCHED else (options.out / arm, arm)
         jobs |= {arm: Job(partial(pretrain, arm, options))} if after else {}
         jobs |= {f"{arm}_{seed}": Job(partial(finetune, model, seed, options), after) for seed in options.seeds}
     results = results_of(jobs, options)

@@ -53,7 +53,8 @@ class TaskLoader:
         lengths = np.array([max(len(feature.ids) for feature in unit) for unit in self.units])
         self.epochs, self._seed, self._candidates = Epochs(lengths, batch_size, seed), seed, candidates
         self.batch_size, self.longest = batch_size, int(lengths.max())
-        self.widest = self.longest * len(kind.drawn(max(self.units, key=len), candidates, 0))  # of a unit, in tokens
+        self._most_inputs = len(kind.drawn(max(self.units, key=len), candidates, 0))  # of a unit
+        self.widest = self.longest * self._most_inputs  # of a unit, in tokens
 
     def drawn(self, positions: range) -> list[Unit]:
         """The units at some positions of one batch, in the task's own order."""
@@ -65,6 +66,11 @@ class TaskLoader:
 
     def batch(self, positions: range) -> TaskBatch:
         return self._batch([feature for unit in self.drawn(positions) for feature in unit])
+
+    def joined(self, parts: Sequence[range], widest: int) -> list[range]:
+        """Micro-batches are sized for units of `widest` tokens, so a step of shorter ones takes several at once."""
+        count = widest // (self.epochs.longest_with(parts[0].start) * self._most_inputs)
+        return [range(parts[at].start, parts[at : at + count][-1].stop) for at in range(0, len(parts), count)]
 
     def held_out_batches(self, tokens: int, rank: int, ranks: int) -> Iterator[TaskBatch]:
         for places in shared_out(self.dev_features, None, tokens, rank, ranks):
@@ -115,6 +121,11 @@ class Epochs:
         if epoch != self._epoch:
             self._epoch, self._batches = epoch, self._shuffled(epoch)
         return epoch, self._batches[step][first : first + len(positions)].tolist()
+
+    def longest_with(self, position: int) -> int:
+        """The greatest length in a position's whole batch, which is the same for every rank."""
+        first = position - position % self._batch_size
+        return int(self._lengths[self.at(range(first, first + self._batch_size))[1]].max())
 
     def _shuffled(self, epoch: int) -> list[np.ndarray]:
         order = np.argsort(hashed(self._seed, "examples", epoch, np.arange(len(self._lengths))))

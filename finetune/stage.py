@@ -48,6 +48,11 @@ class Finetuning(Stage[TaskBatch]):
     def batch(self, positions: range, progress: float) -> TaskBatch:
         return self.loader.batch(positions)
 
+    def batches(self, parts: Sequence[range], progress: float) -> list[TaskBatch]:
+        if not self.settings.micro_batch_size:
+            parts = self.loader.joined(parts, self.loader.widest)
+        return super().batches(parts, progress)
+
     def held_out_batches(self, size: int, rank: int, ranks: int) -> Iterator[TaskBatch]:
         return self.loader.held_out_batches(size * self.loader.longest, rank, ranks)
 

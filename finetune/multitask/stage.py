@@ -117,17 +117,14 @@ class Multitask(SeveralTasks[TaskBatch]):
         speed_up(model, recompute=settings.recompute_activations)
 
     def batch(self, positions: range, progress: float) -> TaskBatch:
-        step, first = divmod(positions.start, self._batch_size)
-        task, earlier = self.order.at(step)
-        first += earlier * self._batch_size
-        return replace(self.loaders[task].batch(range(first, first + len(positions))), task=task)
+        task, (positions,) = self._in_its_task([positions])
+        return replace(self.loaders[task].batch(positions), task=task)
 
     def batches(self, parts: Sequence[range], progress: float) -> list[TaskBatch]:
-        """Micro-batches are sized for the longest task, so a short one takes several at once."""
-        loader = self.loaders[self.order.at(parts[0].start // self._batch_size)[0]]
-        joined = 1 if self.settings.micro_batch_size else self.widest // loader.widest
-        groups = [parts[first : first + joined] for first in range(0, len(parts), joined)]
-        return [self.batch(range(group[0].start, group[-1].stop), progress) for group in groups]
+        task, parts = self._in_its_task(parts)
+        if not self.settings.micro_batch_size:
+            parts = self.loaders[task].joined(parts, self.widest)
+        return [replace(self.loaders[task].batch(positions), task=task) for positions in parts]
 
     def held_out_batches(self, size: int, rank: int, ranks: int) -> Iterator[TaskBatch]:
         for task, loader in enumerate(self.loaders):
@@ -141,3 +138,10 @@ class Multitask(SeveralTasks[TaskBatch]):
 
     def idle_parts(self, step: int, progress: float) -> list[str]:
         return self.other_heads([self.order.at(step - 1)[0]])
+
+    def _in_its_task(self, parts: Sequence[range]) -> tuple[int, list[range]]:
+        """The task of one step, and the step's positions in that task's own order."""
+        step = parts[0].start // self._batch_size
+        task, earlier = self.order.at(step)
+        shift = (earlier - step) * self._batch_size
+        return task, [range(part.start + shift, part.stop + shift) for part in parts]

@@ -10,6 +10,7 @@ from multicourse import EvaluateSettings, FinetuneSettings, InputError, evaluate
 from multicourse.cli import main
 from multicourse.finetune.job import FinetuneJob
 from multicourse.finetune.stage import Finetuning
+from multicourse.train.layout import MICRO_BATCH_TOKENS
 from multicourse.train.stepper import Stepper
 from tests.finetune.toys import DATA, QUICK, flags, json_lines, prices, quick, reviews, write_encoder, write_rows
 from tests.support import assert_identical, assert_same_training, logged, stop_after
@@ -111,6 +112,28 @@ def test_micro_batches_change_nothing(encoder, tmp_path, kind):
         options = {"steps": 3, "lr": 1e-3, "log_every": 1, "micro_batch_size": size, "seq_len": 12}
         finetune_model(quick(encoder, train=train, dev=dev, **options, out=tmp_path / str(size)))
     assert_same_training(tmp_path / "1", tmp_path / "8")
+
+
+def test_one_long_row_splits_only_its_own_batch(encoder, tmp_path, monkeypatch):
+    monkeypatch.setitem(MICRO_BATCH_TOKENS, "cpu", 32)
+    rows = [{"text": "good" if at % 2 else "bad", "label": at % 2} for at in range(16)]
+    rows[0]["text"] = "very " * 29 + "bad"
+    train, dev = (
+        write_rows(tmp_path / "rows.jsonl", rows),
+        write_rows(tmp_path / "dev.jsonl", [{"text": "the", "label": 1}]),
+    )
+    shapes, forward = [], Finetuning.forward
+
+    def noting_shapes(stage, batch, measure):
+        shapes.extend([tuple(batch.inputs["input_ids"].shape)] * (batch.held_out is None))
+        return forward(stage, batch, measure)
+
+    monkeypatch.setattr(Finetuning, "forward", noting_shapes)
+    options = {"train": train, "dev": dev, "steps": 2, "batch_size": 8, "lr": 1e-3, "log_every": 1}
+    finetune_model(quick(encoder, **options, out=tmp_path / "joined"))
+    assert sorted(rows for rows, _ in shapes) == [2, 2, 2, 2, 8]
+    finetune_model(quick(encoder, **options, micro_batch_size=1, out=tmp_path / "single"))
+    assert_same_training(tmp_path / "single", tmp_path / "joined")
 
 
 def test_lower_layers_move_less(rows, tmp_path):
