@@ -37,7 +37,7 @@ def pretrain(arm: str, options: argparse.Namespace) -> list[str]:
 def finetune(model: str | Path, seed: int, options: argparse.Namespace) -> float:
     with tempfile.TemporaryDirectory() as run:
         files = {"train": options.train, "test": options.test}
-        settings = multicourse.FinetuneSettings(model=str(model), seed=seed, out=Path(run), **files)
+        settings = multicourse.FinetuneSettings(model=str(model), seed=seed, out=run, **files)
         summary = finished(multicourse.finetune_model(settings))
     return summary["test"]["metrics"][summary["metric"]]
 

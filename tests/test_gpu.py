@@ -1,6 +1,7 @@
 """The other tests hide the GPUs. These give them back, to processes of their own."""
 
 import json
+from itertools import cycle
 
 import pytest
 
@@ -47,13 +48,15 @@ def test_a_run_stops_resumes_and_learns(on_gpus, corpus, tmp_path, engine):
     assert on_gpus("pretrain", *given, *engine)["eval"]["rtd/auc"] > 0.6
 
 
-@pytest.mark.parametrize(("kind", "engine"), [*zip(DATA, [*ENGINES, []], strict=True)], ids=str)
+@pytest.mark.parametrize(("kind", "engine"), [*zip(DATA, cycle(ENGINES))], ids=str)
 def test_fine_tuning_learns_and_its_model_is_evaluated(on_gpus, tmp_path, kind, engine):
-    rows, run = write_rows(tmp_path / "rows.jsonl", DATA[kind](150)), tmp_path / "run"
+    train, dev = (write_rows(tmp_path / f"{seed}.jsonl", DATA[kind](150, seed)) for seed in (0, 1))
+    run = tmp_path / "run"
     options = QUICK | {"model": write_encoder(tmp_path / "encoder"), "precision": "auto", "epochs": 8}
-    summary = on_gpus("finetune", *flags(**options, train=rows, dev=rows, out=run), *engine)
+    summary = on_gpus("finetune", *flags(**options, train=train, dev=dev, out=run), *engine)
     assert summary["metrics"][summary["metric"]] > {"qa": 80}.get(kind, 0.8)
-    assert on_gpus("evaluate", *flags(model=run, data=rows))["metrics"] == pytest.approx(summary["metrics"], abs=1e-3)
+    scored = on_gpus("evaluate", *flags(model=run, data=dev, precision=summary["precision"]))
+    assert scored["metrics"] == pytest.approx(summary["metrics"], abs=1e-3)
 
 
 @pytest.mark.parametrize("engine", ENGINES[:3], ids=str)

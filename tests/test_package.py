@@ -122,7 +122,12 @@ def test_the_docs_link_only_to_files_and_headings_that_exist(page):
 
 def test_the_wheel_is_whole_and_runs_from_any_folder(corpus, tmp_path):
     source, installed = tmp_path / "source", tmp_path / "installed"
-    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "build", "runs", "*.egg-info", "__pycache__"))
+
+    def generated(folder, names):
+        at_the_top = ["runs"] if folder == str(ROOT) else []
+        return shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__", *at_the_top)(folder, names)
+
+    shutil.copytree(ROOT, source, ignore=generated)
     pip = [sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", "--no-index", "--no-build-isolation"]
     subprocess.run([*pip, "--wheel-dir", tmp_path, source], check=True)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:

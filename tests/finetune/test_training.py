@@ -129,7 +129,7 @@ def test_one_long_row_splits_only_its_own_batch(encoder, tmp_path, monkeypatch):
         return forward(stage, batch, measure)
 
     monkeypatch.setattr(Finetuning, "forward", noting_shapes)
-    options = {"train": train, "dev": dev, "steps": 2, "batch_size": 8, "lr": 1e-3, "log_every": 1}
+    options = {"train": train, "dev": dev, "recipe": "plain", "steps": 2, "batch_size": 8, "log_every": 1}
     finetune_model(quick(encoder, **options, out=tmp_path / "joined"))
     assert sorted(rows for rows, _ in shapes) == [2, 2, 2, 2, 8]
     finetune_model(quick(encoder, **options, micro_batch_size=1, out=tmp_path / "single"))

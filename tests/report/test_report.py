@@ -204,7 +204,8 @@ def test_a_grid_that_lost_a_run_has_not_failed(encoder, trained, tmp_path, few_c
 
 def test_every_stored_run_gets_a_page_even_without_its_corpus(tmp_path, few_charts, capfd):
     stored = shutil.copytree(ROOT / "tests/stored", tmp_path / "stored")
-    runs, page = reported(*sorted(stored.iterdir()), out=tmp_path / "page.html", samples=2)
+    with_runs = [sample for sample in sorted(stored.iterdir()) if any(sample.rglob("run.json"))]
+    runs, page = reported(*with_runs, out=tmp_path / "page.html", samples=2)
     assert runs["finetune-1/run/seed-1"]["state"] == "stopped"
     assert {"Corpus", "Pretraining", "Ingredients", "Soups", "Fine-tuning"} <= set(page.texts)
     assert "gets no held-out sentences" in capfd.readouterr().err

@@ -199,7 +199,7 @@ def test_twenty_kills_change_nothing(corpus, tmp_path):
             else:
                 wait_for(
                     lambda step=step: (
-                        any(run.glob(f"checkpoints/.step-{step + 4:08}.partial/*")) or newest_step() > step + 4
+                        any(run.glob(f"checkpoints/.step-{step + 4:08}.*.partial/*")) or newest_step() > step + 4
                     )
                 )
             os.kill(process, signal.SIGKILL)

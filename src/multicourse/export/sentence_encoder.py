@@ -36,7 +36,7 @@ def export_sentence_encoder(location: str, folder: Path) -> dict[str, Any]:
         raise MulticourseError(f"Cannot write the export: {first_line(error)}.") from error
     encoder.tokenizer.save_pretrained(folder)
     written = Encoder.load(str(folder))
-    error = require_same_outputs(encoder.states, encoder.featurizer, written.states, written.featurizer, "fp32")
+    gap = require_same_outputs(encoder.states, encoder.featurizer, written.states, written.featurizer, "fp32")
 
     if is_task_model(location):  # where a run keeps its model, so that our commands take this folder as they take a run
         folder = _copy_task_model(locate(location), folder / TASK_MODEL)
@@ -44,7 +44,7 @@ def export_sentence_encoder(location: str, folder: Path) -> dict[str, Any]:
         say(f"sentence-transformers loads the encoder alone. `predict` finds the whole model in {TASK_MODEL}/.")
     if (trained_on := read_trained_on(location)) != NOTHING:
         trained_on.write(folder)
-    return {"error": error}
+    return {"error": gap}
 
 
 def _copy_task_model(model: str, folder: Path) -> Path:
