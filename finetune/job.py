@@ -13,6 +13,7 @@ from multicourse.finetune.inputs import TaskInputs
 from multicourse.finetune.learner import Learner
 from multicourse.finetune.loader import dev_scores
 from multicourse.finetune.model.export import export_model
+from multicourse.finetune.model.start import related_head, saved_head
 from multicourse.finetune.model.task_model import SavedModel, TaskModel
 from multicourse.finetune.predict.evaluate import expect_all, predictions_of, write_all
 from multicourse.finetune.predict.files import PredictionFile, write_mistakes
@@ -155,6 +156,8 @@ class FinetuneJob(TrainingJob[FinetuneSettings]):
     def _learner(self) -> Learner:
         settings, data, source = self.settings, self.inputs.data, self.inputs.source
         train = subset(data.train, data.task.kind, settings.seed, fraction=settings.fraction, shots=settings.shots)
+        if settings.recipe == "default" and not (settings.head or saved_head(source, data.task)):
+            settings = settings.replace(head=related_head(source, data.task))
         recipe = Recipe.choose(settings, data, train, source, is_trial=self.is_trial)
         # The seeds of a sweep share their head's start, so that they can make a soup.
         settings = with_defaults(settings, recipe, data.task, train, source, head_seed=self.inputs.settings.seed)

@@ -41,7 +41,8 @@ class FinetuneSettings(EditSettings, TrainingDataSettings, WindowSettings, Optim
     seeds: CommaList[Seed] = []
     """Repeat the run, and report the median and the spread. One number is a count, from --seed; several are seeds."""
     head: str | None = None
-    """Of a model with a head for each task, the one to start from, or `new`. Without it, the task's own."""
+    """Of a model with a head for each task, the one to start from, or `new`. Without it, the task's own, or one
+    that has all of its labels."""
     head_seed: Seed | None = None
     """Decides a new head's first weights. Without it --seed, also for several --seeds, so that they can make a soup."""
     batch_size: BatchSize | None = None

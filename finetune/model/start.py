@@ -1,5 +1,6 @@
 """Where training on a task starts: how the task is read, and the network with a new head or a saved one."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Literal
@@ -16,6 +17,7 @@ from multicourse.finetune.model.task_model import inference_config
 from multicourse.finetune.task.examples import Example
 from multicourse.finetune.task.labels import label_positions, shown
 from multicourse.finetune.task.task import Task
+from multicourse.io.cells import label_key
 
 NEW = "new"  # as --head
 FARTHEST_MEAN, WIDEST_SCALE = 10, 100
@@ -52,6 +54,19 @@ def saved_head(origin: SourceModel, task: Task, asked: str | None = None) -> Hea
     return None
 
 
+def related_head(origin: SourceModel, task: Task) -> str | None:
+    """Of another task's heads that read as many texts and have all of these labels, the one with the fewest others."""
+    if not task.spec.has_classes or not all(map(_says_what_it_means, task.labels)):
+        return None
+    related = {
+        name: len(head.task.labels)
+        for name, head in SavedHeads.read(origin.location).heads.items()
+        if (head.task.kind, len(head.task.text)) == (task.kind, len(task.text))
+        and None not in label_positions(task.labels, head.task.labels)
+    }
+    return min(related, key=related.__getitem__, default=None)
+
+
 def first_network(
     origin: SourceModel,
     kind: Kind,
@@ -77,6 +92,11 @@ def first_network(
             renew_output(network)
             return network, False
     return network, bool(head or is_trained)
+
+
+def _says_what_it_means(label: str) -> bool:
+    """Two tasks may both answer yes, 1 or LABEL_1, and have nothing else in common."""
+    return re.fullmatch(r"yes|no|true|false|.|.*\d.*", label_key(label)) is None
 
 
 def _is_in_other_units(layer: Any) -> bool:

@@ -161,6 +161,22 @@ def test_another_tasks_head_gives_the_outputs_of_the_same_meaning(mixed, tmp_pat
     assert not torch.allclose(model.classifier.weight[2], fair, atol=1e-3)
 
 
+@pytest.mark.parametrize(
+    ("names", "recipe", "start"),
+    [
+        (("Good", "BAD"), "default", "the head for classification"),
+        (("good", "awful"), "default", "a head fitted"),
+        (("Good", "BAD"), "plain", "a new head"),
+    ],
+)
+def test_a_head_that_has_all_of_the_labels_is_found(mixed, tmp_path, capsys, names, recipe, start):
+    spelled = dict(zip(("good", "bad"), names, strict=True))
+    rows = [row | {"label": spelled[row["label"]]} for row in reviews(30) if row["label"] in spelled]
+    train = write_rows(tmp_path / "a.csv", rows)
+    finetune_model(quick(mixed.run, train=train, recipe=recipe, steps=1, out=tmp_path / "run"))
+    assert f"from {start}" in capsys.readouterr().err
+
+
 def test_built_in_tasks_join_a_users_and_are_evaluated_by_name(encoder, glue, tmp_path, capsys):
     own = write_rows(tmp_path / "moods.csv", reviews(20))
     options = flags(model=encoder, tasks=f"mnli,STS-B,{own}", seq_len=32, steps=3, out=tmp_path / "run")
