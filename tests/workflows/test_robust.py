@@ -47,6 +47,7 @@ def test_the_whole_recipe_resumes_and_reports_what_its_models_score(recipe, tmp_
         "maml_options": {"steps": 1, "inner_steps": 1, "tasks_per_step": 2},
     }
     recipe |= {
+        "recipe": "paper",
         "mix_in": True,
         "importance": True,
         "source_weights": {"north": 2},
@@ -91,8 +92,30 @@ def test_the_whole_recipe_resumes_and_reports_what_its_models_score(recipe, tmp_
 
 def test_steps_are_the_same_for_domains_of_any_size(recipe):
     with stop_after(None) as steps:
-        train_robust(RobustSettings.load(**recipe, lr=1e-3, seeds=1, augment=0, steps=2))
+        train_robust(RobustSettings.load(**recipe, recipe="paper", lr=1e-3, seeds=1, augment=0, steps=2))
     assert steps == [1, 2, 1, 2]
+
+
+def test_each_domain_keeps_the_step_that_is_best_on_its_held_out_questions(recipe, tmp_path):
+    summary = train_robust(RobustSettings.load(**recipe, lr=1e-2, seeds=1, epochs=10, augment=1, alpha=0.5))
+    assert list(summary["steps"]) == ["untouched", "fine-tuned"]
+    for name, domain in summary["domains"].items():
+        choosing = tmp_path / f"run/questions/choosing/{name}.json"
+        before = evaluate_model(EvaluateSettings(model=recipe["model"], data=choosing, precision="fp32"))
+        assert list(domain["held_out"]) == ["untouched", "fine-tuned", "augmented"]
+        assert domain["held_out"]["untouched"] == pytest.approx(before["metrics"]["f1"])
+        assert domain["held_out"][domain["chosen"]] == max(domain["held_out"].values()) > before["metrics"]["f1"]
+        used = yaml.safe_load((tmp_path / "run" / domain["model"] / "config.yaml").read_text())
+        assert bool(used["augment"]) == (domain["chosen"] == "augmented")
+
+
+def test_training_that_gains_nothing_on_held_out_questions_is_left_out(recipe, tmp_path, capsys):
+    (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(recipe | {"lr": 1e-12, "steps": 1, "seeds": 2}))
+    assert main(["robust", "--config", str(tmp_path / "recipe.yaml")]) == 0
+    assert "The models to serve: --model for north" in capsys.readouterr().out
+    steps = json.loads((tmp_path / "run/summary.json").read_text())["steps"]
+    assert steps["soup"]["domains"]["north"] == steps["untouched"]["domains"]["north"]
+    assert not (tmp_path / "run/domains/north/fine-tuned").exists()
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ CHANGED_DEFAULTS = {
     "finetune": {"recipe", "batch_size", "head_seed", "synonyms"},
     "multitask": {"long_texts"},
     "meta": {"long_texts"},
-    "robust": {"synonyms"},
+    "robust": {"recipe", "synonyms"},
 }
 
 _TOKENIZER = [

@@ -1,7 +1,8 @@
 """`multicourse robust`: the FAME-BERT recipe, as calls of the other commands. Each call resumes or is skipped."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import product
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -39,10 +40,12 @@ from multicourse.soup.members import RECIPE
 from multicourse.soup.settings import SoupSettings
 from multicourse.train.hardware import choose_precision, local_device
 from multicourse.workflows.domains import Domain, read_domains, read_sources
-from multicourse.workflows.robust_report import row_of
+from multicourse.workflows.robust_report import row_of, scores_of
 from multicourse.workflows.settings import RobustSettings
 
 PARTS = QUESTIONS, FIRST, DOMAINS = "questions", "first-stage", "domains"
+FINE_TUNED, AUGMENTED = "fine-tuned", "augmented"
+EDITING = {"augment", *EditSettings.model_fields}
 AT_THE_END = 10**9  # as --eval-every, so that no dev set chooses a step
 SET_BY_THE_RECIPE = {"model", "tasks", "data", "out", "algorithm", "share_head", "resemble", "max_minutes", "dry_run"}
 
@@ -108,8 +111,8 @@ class RobustSteps:
     def run(self) -> Summary:
         try:
             self.write_questions()
-            start = self._first_stage()
-            domains = {domain.name: self._adapt(domain, start) for domain in self.domains}
+            starts = self._first_stage()
+            domains = {domain.name: self._adapt(domain, starts) for domain in self.domains}
         except _Stopped:
             return {"finished": False}
         steps = {step: row_of(files, self.domains) for step, files in self.answers.items()}
@@ -141,55 +144,94 @@ class RobustSteps:
             return MultitaskJob(MultitaskSettings.load(**shared | options))
         return meta_job(MetaSettings.load(**shared | options, algorithm=stage))
 
-    def _first_stage(self) -> str | Path:
+    def _first_stage(self) -> dict[str, str | Path]:
+        """The models that answer questions so far, by the step that made each."""
         model: str | Path = self.settings.model
-        if _answers_questions(self.settings.model):
-            self._answer_all("untouched", model)
+        starts = {"untouched": model} if _answers_questions(self.settings.model) else {}
         for stage in self.settings.first_stage:
             say(f"\nThe first stage: {stage}.")
             self._train(self.first_stage_job(stage, model))
-            model = self.out / FIRST / stage
-            self._answer_all(stage, model)
-        return model
+            starts[stage] = model = self.out / FIRST / stage
+        for (step, start), domain in product(starts.items(), self.domains):
+            self._record(domain, step, [self._answer(domain, step, start)])
+        return starts
 
-    def _adapt(self, domain: Domain, start: str | Path) -> Summary:
-        settings, folder = self.settings, self.out / DOMAINS / domain.name
-        shared = self._shared() | settings.model_dump(include={"epochs", "steps", "batch_size"})
-        shared |= {"model": start, "dev": self._questions(domain, "choosing"), "eval_every": AT_THE_END}
-        shared |= {"recipe": "plain"}  # the default would let dev choose between the start and the last step
+    def _adapt(self, domain: Domain, starts: Mapping[str, str | Path]) -> Summary:
+        settings, decides = self.settings, self.settings.recipe == "default"
         facts: Summary = {"lr": settings.lr[0], "shared_passages": domain.shared_passages, "left_out": domain.left_out}
-        if len(settings.lr) > 1:
-            say(f"\n{domain.name}: choosing the learning rate.")
-            trial = {"train": self._questions(domain, "fitting"), "lr": settings.lr, "out": folder / "rates"}
-            grid = self._train(finetuning_job(FinetuneSettings.load(**shared, **trial)))
-            _remove_weights(folder / "rates")
-            facts |= {"lr": grid["lr"], "rates": [[point["lr"], point["metrics"]["f1"]] for point in grid["grid"]]}
+        held_out = {step: self._held_out_f1(domain, step, model) for step, model in starts.items() if decides}
+        first = max(held_out, key=held_out.__getitem__) if held_out else ["untouched", *starts][-1]
+        start = starts.get(first, settings.model)
 
+        if decides or len(settings.lr) > 1:
+            say(f"\n{domain.name}: trying the learning rates.")
+            grid = self._try(domain, "rates", model=start, lr=settings.lr)
+            facts |= {"lr": grid["lr"], "rates": [[at["lr"], at["metrics"]["f1"]] for at in grid.get("grid", [grid])]}
+            held_out[FINE_TUNED] = grid["metrics"]["f1"]
+        options, editing = {"model": start, "lr": facts["lr"]}, settings.model_dump(include=EDITING)
+        if not decides:
+            steps = {FINE_TUNED: options} | ({AUGMENTED: options | editing} if settings.augment else {})
+            return facts | self._fine_tune(domain, steps)
+
+        if settings.augment:
+            say(f"\n{domain.name}: trying augmentation.")
+            held_out[AUGMENTED] = self._try(domain, "edits", **options, **editing)["metrics"]["f1"]
+        best = max(held_out, key=held_out.__getitem__)  # of equals, the earliest
+        facts |= {"held_out": held_out, "start": first, "chosen": best}
+        if best == first:
+            return facts | self._keep(domain, first, start)
+        return facts | self._fine_tune(domain, {FINE_TUNED: options | (editing if best == AUGMENTED else {})})
+
+    def _held_out_f1(self, domain: Domain, step: str, model: str | Path) -> float:
+        return scores_of(self._answer(domain, f"held-out-{step}", model, "choosing"), domain.choosing)["f1"]
+
+    def _try(self, domain: Domain, name: str, **options: Any) -> Summary:
+        """Only its scores on the choosing questions are kept."""
+        summary = self._train(self._finetuning(domain, name, train=self._questions(domain, "fitting"), **options))
+        _remove_weights(Path(summary["out"]))
+        return summary
+
+    def _fine_tune(self, domain: Domain, steps: Mapping[str, Mapping[str, Any]]) -> Summary:
+        """Train the seeds with each step's options, and combine those of the last."""
+        settings, folder = self.settings, self.out / DOMAINS / domain.name
         # A no-answer threshold has to be tuned on questions that were not trained on.
-        shared |= {"train": self._questions(domain, "fitting" if domain.has_unanswerable else "all")}
-        shared |= {"lr": facts["lr"], "seeds": settings.seeds}
-        editing = settings.model_dump(include={"augment", *EditSettings.model_fields})
-        steps: dict[str, Any] = {"fine-tuned": {}} | ({"augmented": editing} if settings.augment else {})
+        train = self._questions(domain, "fitting" if domain.has_unanswerable else "all")
         for step, options in steps.items():
-            say(f"\n{domain.name}: {step}, at lr {facts['lr']:g}. Only the scores on --test will count.")
+            say(f"\n{domain.name}: {step}, at lr {options['lr']:g}. Only the scores on --test will count.")
             with expecting("overlap"):  # dev is among these questions, and chooses nothing
-                runs = self._train(finetuning_job(FinetuneSettings.load(**shared, **options, out=folder / step)))
+                runs = self._train(self._finetuning(domain, step, train=train, seeds=settings.seeds, **options))
             members = [folder / step / name for name in runs.get("runs", [""])]
             seeds = zip(members, runs.get("seeds", [settings.seed]), strict=True)
-            files = [self._answer(domain, step, model, f"-{seed}") for model, seed in seeds]
+            self._record(
+                domain, step, files := [self._answer(domain, f"{step}-{seed}", model) for model, seed in seeds]
+            )
             if step != list(steps)[-1]:
                 _remove_weights(folder / step)
         if len(members) == 1:
-            return facts | {"model": str(members[0].relative_to(self.out))}
+            return {"model": str(members[0].relative_to(self.out))}
 
         voted = folder / "answers" / "vote.json"
         with hushed():
             vote = vote_predictions(VoteSettings.load(predictions=files, kind="qa", out=voted, overwrite=True))
             if not (folder / "soup" / RECIPE).exists():
                 self._train(SoupJob(SoupSettings.load(models=members, out=folder / "soup")))
-        self.answers.setdefault("vote", {})[domain.name] = [voted]
-        self._answer(domain, "soup", folder / "soup")
-        return facts | {"agreement": vote["agreement"], "model": str((folder / "soup").relative_to(self.out))}
+        self._record(domain, "vote", [voted])
+        self._record(domain, "soup", [self._answer(domain, "soup", folder / "soup")])
+        return {"agreement": vote["agreement"], "model": str((folder / "soup").relative_to(self.out))}
+
+    def _keep(self, domain: Domain, step: str, model: str | Path) -> Summary:
+        """The model of this step also answers for the later ones."""
+        files = self.answers[step][domain.name]
+        self._record(domain, FINE_TUNED, files * self.settings.seeds)
+        for later in ("vote", "soup") if self.settings.seeds > 1 else ():
+            self._record(domain, later, files)
+        return {"model": None if step == "untouched" else str(Path(model).relative_to(self.out))}
+
+    def _finetuning(self, domain: Domain, name: str, **options: Any) -> Job[FinetuneSettings]:
+        options |= self._shared() | self.settings.model_dump(include={"epochs", "steps", "batch_size"})
+        options |= {"dev": self._questions(domain, "choosing"), "eval_every": AT_THE_END}
+        options |= {"recipe": "plain"}  # the default would let dev choose between the start and the last step
+        return finetuning_job(FinetuneSettings.load(**options, out=self.out / DOMAINS / domain.name / name))
 
     def _shared(self) -> dict[str, Any]:
         names = {*WindowSettings.model_fields, "seed", "precision", "micro_batch_size"}
@@ -201,19 +243,17 @@ class RobustSteps:
         RunFolder(Path(summary["out"])).discard(CHECKPOINTS)
         return summary
 
-    def _answer_all(self, step: str, model: str | Path) -> None:
-        for domain in self.domains:
-            self._answer(domain, step, model)
-
-    def _answer(self, domain: Domain, step: str, model: str | Path, seed: str = "") -> Path:
-        path = self.out / DOMAINS / domain.name / "answers" / f"{step}{seed}.json"
+    def _answer(self, domain: Domain, name: str, model: str | Path, part: str = "test") -> Path:
+        path = self.out / DOMAINS / domain.name / "answers" / f"{name}.json"
         if not path.exists():
-            say(f"{domain.name}: answering with {step}{seed}.")
+            say(f"{domain.name}: answering with {name}.")
             options = self.settings.model_dump(include={*WindowSettings.model_fields, "precision"})
-            asked = self._questions(domain, "test")
+            asked = self._questions(domain, part)
             predict_file(PredictSettings.load(**options, model=model, input=asked, out=path, overwrite=True))
-        self.answers.setdefault(step, {}).setdefault(domain.name, []).append(path)
         return path
+
+    def _record(self, domain: Domain, step: str, files: list[Path]) -> None:
+        self.answers.setdefault(step, {})[domain.name] = files
 
     def _questions(self, domain: Domain, part: str) -> Path:
         return self.out / QUESTIONS / part / f"{domain.name}.json"

@@ -7,7 +7,7 @@ from statistics import fmean, stdev
 from typing import Any
 
 from multicourse.console import printable, table
-from multicourse.finetune.task.examples import Prediction
+from multicourse.finetune.task.examples import Example, Prediction
 from multicourse.finetune.task.squad_scores import answer_scores
 from multicourse.workflows.domains import Domain
 
@@ -26,7 +26,7 @@ TITLES = {
 
 def row_of(answers: Mapping[str, Sequence[Path]], domains: Sequence[Domain]) -> dict[str, Any]:
     """Means over the seeds' files. Overall, each question counts once."""
-    scores = {domain.name: [_scores(path, domain) for path in answers[domain.name]] for domain in domains}
+    scores = {domain.name: [scores_of(path, domain.test) for path in answers[domain.name]] for domain in domains}
     sizes = [len(domain.test) for domain in domains]
     # A seed that diverged in one domain has no overall score.
     overall = [
@@ -54,14 +54,18 @@ def show_robust(summary: Mapping[str, Any]) -> None:
     agreements = {name: domain["agreement"] for name, domain in domains.items() if "agreement" in domain}
     if shares := [f"{name} {agreement['pairwise']:.0%}" for name, agreement in agreements.items()]:
         print(printable(f"Two seeds give the same answer: {', '.join(shares)}."))
-    models = (str(Path(summary["out"]) / domain["model"]) for domain in domains.values())
+    for name, domain in domains.items():
+        if tried := [f"{step} {f1:.1f}" for step, f1 in domain.get("held_out", {}).items()]:
+            print(printable(f"{name} chose {domain['chosen']}, by F1 on held-out questions: {', '.join(tried)}."))
+    out = Path(summary["out"])
+    models = (str(out / own["model"]) if own["model"] else f"--model for {name}" for name, own in domains.items())
     print(printable(f"--test chose nothing. The models to serve: {', '.join(models)}"))
 
 
-def _scores(path: Path, domain: Domain) -> dict[str, float]:
+def scores_of(path: Path, questions: Sequence[Example]) -> dict[str, float]:
     """The answers are in the order of the questions."""
     answers = [Prediction(answer) for answer in json.loads(path.read_text(encoding="utf-8")).values()]
-    return answer_scores(domain.test, answers, abstains=any(not example.target for example in domain.test))
+    return answer_scores(questions, answers, abstains=any(not example.target for example in questions))
 
 
 def _over_seeds(scores: Sequence[Mapping[str, float]]) -> dict[str, Any]:

@@ -44,10 +44,12 @@ class RobustSettings(FirstStageSettings, EditSettings, WindowSettings, ReadingSe
     """A file of labelled questions for each new domain, or a folder of such files."""
     test: Annotated[Several[Location], Field(min_length=1)]
     """The questions to report on, matched with --train by name or else by order. No choice depends on them."""
+    recipe: Literal["default", "paper"] = "default"
+    """By default, each domain keeps only the steps that raise its held-out F1. paper takes every step."""
     lr: Annotated[CommaList[PositiveFloat], Field(min_length=1)] = [3e-6, 1e-5, 3e-5, 6e-5]
     """The learning rates among which each domain chooses."""
     choosing_share: Annotated[float, Field(gt=0, le=0.5)] = 0.33
-    """The share of a domain's training questions that chooses its learning rate. A passage stays on one side."""
+    """The share of a domain's training questions that chooses its steps and rate. A passage stays on one side."""
     epochs: Annotated[float, Field(gt=0, le=10_000)] = 3
     """Passes over a domain's questions."""
     steps: PositiveInt | None = None
@@ -70,6 +72,11 @@ class RobustSettings(FirstStageSettings, EditSettings, WindowSettings, ReadingSe
     """The run folder. An unfinished one is resumed. Without it, a new folder under runs/."""
     overwrite: bool = False
     """Remove what the run in --out wrote, and start again."""
+
+    @classmethod
+    def upgraded(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Format 1 took every step."""
+        return super().upgraded({"recipe": "paper", **values})
 
     @classmethod
     def implied_by(cls, values: Mapping[str, Any]) -> dict[str, Any]:
