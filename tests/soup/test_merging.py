@@ -338,7 +338,7 @@ def test_only_a_soups_own_files_are_ever_replaced(pair, tmp_path):
         ((pair[0], broken), {"out": out, "overwrite": True}, "NaN"),
         (pair, {"out": pair[0], "overwrite": True}, "something other than a run"),
         ((out, pair[0]), {"out": out, "overwrite": True}, "which is an input"),
-        (pair[:1], {"out": tmp_path / "lone"}, "single model"),
+        (pair[:1], {"out": tmp_path / "lone"}, "two or more"),
     ]:
         with pytest.raises(InputError, match=cause):
             soup(*models, **options)

@@ -87,7 +87,7 @@ def member_locations(named: Sequence[str]) -> list[str]:
     """One location for each member, since a folder may hold several."""
     locations = [member for location in named for member in _expand(location, is_alone=len(named) == 1)]
     if len(locations) < 2:
-        raise InputError(f"{named[0]} is a single model. A soup needs two or more.")
+        raise InputError(f"A soup needs two or more models, and {named[0]} is not a folder that holds several.")
     if len(locations) > MOST_MEMBERS:
         raise InputError(f"That is {len(locations):,} members, and a soup takes {MOST_MEMBERS:,}.")
     return locations
