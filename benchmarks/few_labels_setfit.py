@@ -14,6 +14,7 @@ from datasets import Dataset
 
 # As in SetFit's paper. The library's default takes every pair of rows, which for 640 rows is 16 times as many.
 PAIRS_PER_ROW = 20
+HEAD = {"C": 30}  # the best on HWU64's valid file, a point above the library's default
 
 
 def read(path: str) -> dict[str, list[str]]:
@@ -23,7 +24,7 @@ def read(path: str) -> dict[str, list[str]]:
 
 
 def main(model_name: str, train: str, test: str, seed: str, out: str) -> None:
-    model, rows = setfit.SetFitModel.from_pretrained(model_name), read(test)
+    model, rows = setfit.SetFitModel.from_pretrained(model_name, head_params=HEAD), read(test)
     with tempfile.TemporaryDirectory() as scratch:
         arguments = setfit.TrainingArguments(
             scratch, num_iterations=PAIRS_PER_ROW, seed=int(seed), save_strategy="no", report_to="none"
