@@ -14,12 +14,13 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
+from operator import truediv
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from experiments import bare_parser, measured, median_and_range, print_table
 
-ROUNDS, TIMED_TEXTS, SHELL_CALLS = 5, 100, 3
+ROUNDS, TIMED_TEXTS, SHELL_CALLS = 20, 25, 3  # short rounds, so that a noisy spell slows all contenders alike
 PIPELINE = "transformers' pipeline"
 Labeller = Callable[[list[str]], Sequence[str]]
 
@@ -150,7 +151,7 @@ def main() -> None:
         results["SetFit"] = Result(*json.loads(printed.splitlines()[-1]))
 
     def row(name: str, score: float | None, milliseconds: list[float]) -> list[str]:
-        ratio = statistics.median(results[PIPELINE].milliseconds) / statistics.median(milliseconds)
+        ratio = statistics.median(map(truediv, results[PIPELINE].milliseconds, milliseconds))
         shown = "" if score is None else f"{100 * score:.1f}"
         return [name, shown, median_and_range(milliseconds, ".2f"), f"{ratio:.1f}"]
 

@@ -108,6 +108,13 @@ def keep_output_exact(network: Any) -> None:
                 compute_exactly(module)
 
 
+def cast_body(network: Any, dtype: torch.dtype) -> None:
+    """For inference. Autocast would round the same weights in every call, which for one text is much of the time."""
+    for module in network.base_model.modules():
+        if isinstance(module, nn.Linear):
+            module.to(dtype)
+
+
 def compute_exactly(layer: nn.Linear) -> None:
     layer.forward = partial(_in_full_precision, layer)  # type: ignore[method-assign]
 

@@ -18,6 +18,7 @@ from multicourse.finetune.model.batching import BATCH_TOKENS, shared_out, unit_b
 from multicourse.finetune.model.heads import Head, SavedHeads, new_network, read_trained_on
 from multicourse.finetune.model.networks import (
     auto_class,
+    cast_body,
     has_head,
     keep_output_exact,
     labelled_config,
@@ -37,6 +38,7 @@ from multicourse.models.loading import MEAN_POOLED, TASK_RECORD, load_model, loa
 from multicourse.models.tokenization import load_tokenizer
 from multicourse.train.cluster import Cluster, join_cluster
 from multicourse.train.hardware import (
+    DTYPES,
     autocast,
     choose_precision,
     emulated_matmul,
@@ -89,13 +91,15 @@ class SavedModel(StoredModel):
         *,
         as_stored: bool = False,
     ) -> "TaskModel":
-        """Only `as_stored` do the network's parameters always have the names that they have in the files."""
+        """Only `as_stored` do the network's parameters always have their files' names and precision."""
         cluster = cluster or Cluster(local_device())
         encoder = Featurizer.for_model(self.tokenizer, self.config, usage.seq_len)
         kind = kind_class(self.task.kind)(encoder, usage, list(labels))
         precision, network = choose_precision(precision, cluster.device), self._network(kind.head)
         if hasattr(self.config, MEAN_POOLED) and not as_stored:
             network = from_stock(network, encoder.padded([encoder.framed(0, next(encoder.ids([PROBE_TEXT])))]))
+        if precision != "fp32" and not as_stored:
+            cast_body(network, DTYPES[precision])
         return TaskModel.ready(network, kind, precision, cluster)
 
     @contextmanager

@@ -93,3 +93,14 @@ def test_a_pooled_export_answers_as_in_transformers_even_if_it_was_trained_there
     assert load_predictor(folder, precision="fp32")(TEXTS) == [
         {"prediction": row["label"], "confidence": pytest.approx(row["score"], abs=1e-3)} for row in expected
     ]
+
+
+@pytest.mark.parametrize("architecture", LAYOUTS)
+def test_weights_that_are_rounded_once_give_autocasts_answers(tmp_path, monkeypatch, architecture):
+    network, _ = pooled_network(str(write_encoder(tmp_path, architecture)), ["a", "b"])
+    torch.nn.init.normal_(network.classifier.weight, std=0.2)
+    as_stock(network).save_pretrained(tmp_path)
+    answers = load_predictor(tmp_path, precision="bf16")(TEXTS)
+    monkeypatch.setattr("multicourse.finetune.model.task_model.cast_body", lambda *_: None)
+    assert answers == load_predictor(tmp_path, precision="bf16")(TEXTS)
+    assert answers != load_predictor(tmp_path, precision="fp32")(TEXTS)
