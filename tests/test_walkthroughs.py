@@ -101,7 +101,7 @@ def test_from_a_spreadsheet_to_a_served_model(capfd):
 
     header, *rows = openpyxl.load_workbook("labelled.xlsx").active.values
     assert (header, len(rows)) == (("Ticket", "Message", "prediction", "confidence"), 3)
-    assert "later.json" in Path("report.html").read_text(encoding="utf-8")
+    assert "later.json" in Path("tickets.html").read_text(encoding="utf-8")
     Path("serve.py").write_text(re.search(r"```python\n(.*?)```", text, re.DOTALL)[1])
     capfd.readouterr()
     runpy.run_path("serve.py")
