@@ -36,7 +36,7 @@ SHARES = (1, 0.75, 0.5, 0.25)  # of the change that training made. The first tha
 HELD_OUT_TOKENS = 16_384
 SHORTEST_HALVED = 4  # tokens
 STANDARD_ERRORS = 2  # by which matching must fall: it is noisy, and no objective aims at it
-NEIGHBOURS, FEWEST_KEPT = 5, 0.8  # docs/continuing.md has what a smaller share costs
+NEIGHBOURS, FEWEST_KEPT = 5, 0.8
 CHECK, MASKED_LOSS, MATCHING, KEPT = "check", "masked_loss", "matching", "neighbours_kept"
 
 Weights = Mapping[str, Tensor]
