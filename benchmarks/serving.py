@@ -106,10 +106,12 @@ def shell_seconds(model: Path, text: str, out: Path) -> str:
 
 
 def plot(results: dict[str, Result], path: Path) -> None:
+    from matplotlib.colors import TABLEAU_COLORS
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(8, 4), layout="constrained")
     axes = figure.subplots()
+    axes.set_prop_cycle(color=[*TABLEAU_COLORS, "black", "gold", "navy"])
     for name, (score, milliseconds) in results.items():
         if score is not None:
             marker = "s" if name.endswith("int8") else "o"
