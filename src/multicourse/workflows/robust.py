@@ -157,22 +157,24 @@ class RobustSteps:
         return starts
 
     def _adapt(self, domain: Domain, starts: Mapping[str, str | Path]) -> Summary:
-        settings, decides = self.settings, self.settings.recipe == "default"
-        facts: Summary = {"lr": settings.lr[0], "shared_passages": domain.shared_passages, "left_out": domain.left_out}
-        held_out = {step: self._held_out_f1(domain, step, model) for step, model in starts.items() if decides}
-        first = max(held_out, key=held_out.__getitem__) if held_out else ["untouched", *starts][-1]
+        recipe = self._best_steps if self.settings.recipe == "default" else self._every_step
+        return recipe(domain, starts) | {"shared_passages": domain.shared_passages, "left_out": domain.left_out}
+
+    def _every_step(self, domain: Domain, starts: Mapping[str, str | Path]) -> Summary:
+        settings, start = self.settings, [self.settings.model, *starts.values()][-1]
+        facts = self._try_rates(domain, start)[0] if len(settings.lr) > 1 else {"lr": settings.lr[0]}
+        steps = {FINE_TUNED: {"model": start, "lr": facts["lr"]}}
+        if settings.augment:
+            steps[AUGMENTED] = steps[FINE_TUNED] | settings.model_dump(include=EDITING)
+        return facts | self._fine_tune(domain, steps)
+
+    def _best_steps(self, domain: Domain, starts: Mapping[str, str | Path]) -> Summary:
+        settings = self.settings
+        held_out = {step: self._held_out_f1(domain, step, model) for step, model in starts.items()}
+        first = max(held_out, key=held_out.__getitem__, default="untouched")
         start = starts.get(first, settings.model)
-
-        if decides or len(settings.lr) > 1:
-            say(f"\n{domain.name}: trying the learning rates.")
-            grid = self._try(domain, "rates", model=start, lr=settings.lr)
-            facts |= {"lr": grid["lr"], "rates": [[at["lr"], at["metrics"]["f1"]] for at in grid.get("grid", [grid])]}
-            held_out[FINE_TUNED] = grid["metrics"]["f1"]
+        facts, held_out[FINE_TUNED] = self._try_rates(domain, start)
         options, editing = {"model": start, "lr": facts["lr"]}, settings.model_dump(include=EDITING)
-        if not decides:
-            steps = {FINE_TUNED: options} | ({AUGMENTED: options | editing} if settings.augment else {})
-            return facts | self._fine_tune(domain, steps)
-
         if settings.augment:
             say(f"\n{domain.name}: trying augmentation.")
             held_out[AUGMENTED] = self._try(domain, "edits", **options, **editing)["metrics"]["f1"]
@@ -184,6 +186,13 @@ class RobustSteps:
 
     def _held_out_f1(self, domain: Domain, step: str, model: str | Path) -> float:
         return scores_of(self._answer(domain, f"held-out-{step}", model, "choosing"), domain.choosing)["f1"]
+
+    def _try_rates(self, domain: Domain, start: str | Path) -> tuple[Summary, float]:
+        """What to record of the choice, and the best rate's F1."""
+        say(f"\n{domain.name}: trying the learning rates.")
+        best = self._try(domain, "rates", model=start, lr=self.settings.lr)
+        rates = [[point["lr"], point["metrics"]["f1"]] for point in best.get("grid", [best])]
+        return {"lr": best["lr"], "rates": rates}, best["metrics"]["f1"]
 
     def _try(self, domain: Domain, name: str, **options: Any) -> Summary:
         """Only its scores on the choosing questions are kept."""
@@ -202,9 +211,8 @@ class RobustSteps:
                 runs = self._train(self._finetuning(domain, step, train=train, seeds=settings.seeds, **options))
             members = [folder / step / name for name in runs.get("runs", [""])]
             seeds = zip(members, runs.get("seeds", [settings.seed]), strict=True)
-            self._record(
-                domain, step, files := [self._answer(domain, f"{step}-{seed}", model) for model, seed in seeds]
-            )
+            files = [self._answer(domain, f"{step}-{seed}", model) for model, seed in seeds]
+            self._record(domain, step, files)
             if step != list(steps)[-1]:
                 _remove_weights(folder / step)
         if len(members) == 1:
