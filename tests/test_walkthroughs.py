@@ -10,7 +10,7 @@ import pytest
 
 from multicourse.cli import main
 from multicourse.runs.folder import RunFolder
-from tests.finetune.toys import reviews, write_encoder, write_glue, write_rows
+from tests.finetune.toys import reviews, write_encoder, write_glue, write_rows, write_workbook
 from tests.support import ROOT, stories
 
 BRIEFLY = "--steps 2 --batch-size 4"
@@ -60,13 +60,6 @@ def typed(text):
     return re.findall(r"^(?:\$ )?multicourse ([a-z]+ .*--.*)$", text, re.MULTILINE)
 
 
-def write_sheet(name, header, rows):
-    book = openpyxl.Workbook()
-    for row in (header, *rows):
-        book.active.append(list(row))
-    book.save(name)
-
-
 def test_the_readmes_main_path(capfd):
     run(typed(page("README.md")), capfd, SHRUNK | {"ingredients": f"{SHRUNK['ingredients']} --only 1,3"})
     assert len(RunFolder(Path("runs/glue")).summary["tasks"]) == 8
@@ -94,9 +87,11 @@ def test_from_raw_text_to_glue(capfd):
 
 def test_from_a_spreadsheet_to_a_served_model(capfd):
     for seed, name in enumerate(("tickets", "test", "later")):
-        write_sheet(f"{name}.xlsx", ("Message", "Category"), (row.values() for row in reviews(30, seed)))
+        rows = [tuple(row.values()) for row in reviews(30, seed)]
+        write_workbook(f"{name}.xlsx", messages=[("Message", "Category"), *rows])
     text = page("docs/from-spreadsheet.md")
-    write_sheet("new.xlsx", ("Ticket", "Message"), re.findall(r"^\| (\d+) \| (.*?) \|", text, re.MULTILINE))
+    tickets = re.findall(r"^\| (\d+) \| (.*?) \|", text, re.MULTILINE)
+    write_workbook("new.xlsx", messages=[("Ticket", "Message"), *tickets])
     run(typed(text), capfd)
 
     header, *rows = openpyxl.load_workbook("labelled.xlsx").active.values

@@ -4,6 +4,7 @@ import csv
 import json
 import random
 
+import openpyxl
 import torch
 from transformers import AutoConfig, AutoModel, BertTokenizer
 
@@ -140,6 +141,16 @@ def write_rows(path, rows, encoding="utf-8", **dialect):
             file.writelines(json.dumps(row) + "\n" for row in rows)
         else:
             csv.writer(file, **dialect).writerows([list(rows[0]), *(row.values() for row in rows)])
+    return path
+
+
+def write_workbook(path, **sheets):
+    book = openpyxl.Workbook()
+    for title, rows in sheets.items():
+        sheet = book.create_sheet(title)
+        for row in rows:
+            sheet.append(row)
+    book.save(path)
     return path
 
 

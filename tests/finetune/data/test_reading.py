@@ -5,7 +5,6 @@ import gzip
 import json
 
 import datasets
-import openpyxl
 import pyarrow
 import pytest
 from hypothesis import given
@@ -19,7 +18,7 @@ from multicourse.finetune.task.examples import Answer, Example
 from multicourse.finetune.task.subsets import hold_out, subset
 from multicourse.finetune.task.task import GLUE, load_task
 from multicourse.io.cells import as_number, decimal_mark
-from tests.finetune.toys import DATA, prices, questions, read, reviews, tagged, write_rows
+from tests.finetune.toys import DATA, prices, questions, read, reviews, tagged, write_rows, write_workbook
 
 ROWS = [*reviews(12), {"text": 'café; "quite", =lovely\nbread', "label": "good"}]
 CLEAN = [((row["text"],), row["label"]) for row in ROWS]
@@ -31,16 +30,6 @@ def content(examples):
 
 def training_data(task=None, **options):
     return read_training_data(FinetuneSettings(model="unused", task=task or [], **options), task)
-
-
-def write_workbook(path, **sheets):
-    book = openpyxl.Workbook()
-    for title, rows in sheets.items():
-        sheet = book.create_sheet(title)
-        for row in rows:
-            sheet.append(row)
-    book.save(path)
-    return path
 
 
 @pytest.mark.parametrize("title", ["", "Export of reviews\r\n", "Reviews, March 2024\r\n\r\n", "Reviews;;\r\n;;\r\n"])
