@@ -85,7 +85,7 @@ class Adapter:
         self.model = SharedEncoder(network.base_model, [as_head(network)])
         speed_up(self.model)
 
-        learned = SavedHeads.read(source.location).adaptation
+        learned = source.beside.adaptation
         learned = learned if learned and learned.algorithm not in BASELINES else None
         head = head_parameters(network)
         if learned and all(learned.head[name].shape == weight.shape for name, weight in head.items()):

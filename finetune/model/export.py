@@ -71,6 +71,7 @@ class SourceModel:
     tokenizer: Any
     fingerprint: str
     trained_on: TrainedOn
+    beside: SavedHeads
 
     @staticmethod
     def load(location: str) -> "SourceModel":
@@ -79,7 +80,8 @@ class SourceModel:
             raise InputError(
                 f"{location} has a tokenizer of {len(tokenizer):,} tokens and embeds only {config.vocab_size:,}."
             )
-        return SourceModel(location, config, tokenizer, body_fingerprint(location), read_trained_on(location))
+        fingerprint, trained_on = body_fingerprint(location), read_trained_on(location)
+        return SourceModel(location, config, tokenizer, fingerprint, trained_on, SavedHeads.read(location))
 
     @property
     def public_name(self) -> str:
@@ -143,7 +145,7 @@ def export_encoder(
     """A bare encoder, with its heads beside it."""
     body.config.id2label, body.config.label2id = {0: "LABEL_0", 1: "LABEL_1"}, {"LABEL_0": 0, "LABEL_1": 1}
     body.config.problem_type = None
-    seen = dict.fromkeys([*heads.seen_classes, *SavedHeads.read(origin.location).seen_classes])
+    seen = dict.fromkeys([*heads.seen_classes, *origin.beside.seen_classes])
     heads = replace(heads, seen_classes=list(seen))
     with _model_folder(path, body, origin, card, trained_on) as folder:
         heads.write(folder, {"name": origin.public_name, "fingerprint": origin.fingerprint})

@@ -9,7 +9,7 @@ from multicourse.errors import InputError
 from multicourse.finetune.kinds.base import Kind, kind_class
 from multicourse.finetune.kinds.features import Featurizer
 from multicourse.finetune.model.export import SourceModel
-from multicourse.finetune.model.heads import Form, Head, SavedHeads, new_network
+from multicourse.finetune.model.heads import Form, Head, new_network
 from multicourse.finetune.model.networks import NEW_HEAD_SPREAD, output_layer, renew_output, rescale_output
 from multicourse.finetune.model.pooled import pooled_network
 from multicourse.finetune.model.settings import WindowSettings
@@ -35,7 +35,7 @@ def training_kind(settings: WindowSettings, task: Task, train: Sequence[Example]
 
 def saved_head(origin: SourceModel, task: Task, asked: str | None = None) -> Head | None:
     """The head beside the encoder to start from. Unasked, it must have just the task's labels."""
-    saved = SavedHeads.read(origin.location)
+    saved = origin.beside
     if (asked == NEW and NEW not in saved.heads) or not (head := saved.chosen(origin.location, asked, task.name)):
         return None
     known = [place for place in label_positions(task.outputs, head.task.outputs) if place is not None]
@@ -60,7 +60,7 @@ def related_head(origin: SourceModel, task: Task) -> str | None:
         return None
     related = {
         name: len(head.task.labels)
-        for name, head in SavedHeads.read(origin.location).heads.items()
+        for name, head in origin.beside.heads.items()
         if (head.task.kind, len(head.task.text)) == (task.kind, len(task.text))
         and None not in label_positions(task.labels, head.task.labels)
     }
