@@ -48,6 +48,8 @@ tags: [multicourse]
 transformers' `AutoModel` loads the encoder, and `multicourse finetune --model FOLDER` trains it for a task.
 heads.safetensors holds what sat on it, and heads.json describes that.
 """
+# New weights start alike under every --seed, so that runs can make a soup. A later `finetune --head new` starts afresh.
+HEAD_SEED = 2**31 - 1
 
 EncoderSettings = TypeVar("EncoderSettings", bound=MixSettings)
 
@@ -81,7 +83,7 @@ class EncoderJob(TrainingJob[EncoderSettings]):
         return Plan({MODEL: self.source.fingerprint, DATA: self.data_fingerprint()})
 
     def first_model(self) -> SharedEncoder:
-        torch.manual_seed(self.settings.seed)
+        torch.manual_seed(HEAD_SEED)
         config = labelled_config(self.source.location, "", ["LABEL_0", "LABEL_1"], self.settings.dropout)
         return SharedEncoder(load_model(AutoModel, self.source.location, config=config)[0], self.first_heads())
 
@@ -141,6 +143,7 @@ class TaskSetJob(EncoderJob[EncoderSettings]):
             if number == len(heads):  # the first of the tasks that share it
                 saved, form = saved_head(self.source, data.task), self.new_head_form(data)
                 saved = saved if saved and form in ("stock", saved.form) else None
+                torch.manual_seed(HEAD_SEED)  # or the order of the tasks would matter
                 network, _ = first_network(self.source, loader.kind, data.task, saved, self.settings.dropout, form)
                 heads.append(as_head(network))
         return heads

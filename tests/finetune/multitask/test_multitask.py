@@ -194,10 +194,16 @@ def test_built_in_tasks_join_a_users_and_are_evaluated_by_name(encoder, glue, tm
     ]
 
 
-def test_a_soup_of_such_encoders_keeps_their_heads(mixed, tmp_path):
-    soup(mixed.run, shutil.copytree(mixed.run, tmp_path / "copy"), out=tmp_path / "soup")
-    merged, original = (load_file(folder / "heads.safetensors") for folder in (tmp_path / "soup", mixed.run / "model"))
-    torch.testing.assert_close(merged, original)
+def test_runs_with_other_seeds_and_orders_of_tasks_make_a_soup_with_their_heads(encoder, tmp_path):
+    files, runs = write_tasks(tmp_path, 30, **dict.fromkeys(DATA), nli=pairs), [tmp_path / "a", tmp_path / "b"]
+    for seed, (tasks, run) in enumerate(zip([files, files[::-1]], runs, strict=True)):
+        train_multitask(mix(encoder, tasks, pair_head="san", steps=14, lr=1e-3, seed=seed, out=run))
+    assert soup(*runs, out=tmp_path / "soup")["warnings"] == []
+
+    first, second = (load_file(run / "model/heads.safetensors") for run in runs)
+    assert not any(first[name].equal(second[name]) for name in first if name.endswith("classifier.weight"))
+    mean = {name: (first[name] + second[name]) / 2 for name in first}
+    torch.testing.assert_close(load_file(tmp_path / "soup/heads.safetensors"), mean)
 
 
 def test_bad_requests_are_refused_and_leave_nothing(mixed, encoder, glue, tmp_path):
