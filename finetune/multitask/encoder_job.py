@@ -48,8 +48,7 @@ tags: [multicourse]
 transformers' `AutoModel` loads the encoder, and `multicourse finetune --model FOLDER` trains it for a task.
 heads.safetensors holds what sat on it, and heads.json describes that.
 """
-# New weights start alike under every --seed, so that runs can make a soup. A later `finetune --head new` starts afresh.
-HEAD_SEED = 2**31 - 1
+HEAD_SEED = 0  # new heads start alike under every --seed, so that runs can make a soup
 
 EncoderSettings = TypeVar("EncoderSettings", bound=MixSettings)
 
@@ -143,7 +142,6 @@ class TaskSetJob(EncoderJob[EncoderSettings]):
             if number == len(heads):  # the first of the tasks that share it
                 saved, form = saved_head(self.source, data.task), self.new_head_form(data)
                 saved = saved if saved and form in ("stock", saved.form) else None
-                torch.manual_seed(HEAD_SEED)  # or the order of the tasks would matter
                 network, _ = first_network(self.source, loader.kind, data.task, saved, self.settings.dropout, form)
                 heads.append(as_head(network))
         return heads

@@ -128,7 +128,7 @@ def require_related_heads(members: Sequence[Member], correlations: Sequence[floa
         raise InputError(
             f"The heads of {members[0].name} and {members[correlations.index(lowest)].name} started from different "
             f"random weights (they correlate at {lowest:.2f}), so their mean would give wrong outputs. Fine-tune the "
-            f"members with the same --head-seed. {WITHOUT_HEADS}"
+            f"members with the same --head-seed, or train them on --tasks in the same order. {WITHOUT_HEADS}"
         )
 
 

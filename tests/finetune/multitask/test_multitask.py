@@ -194,10 +194,10 @@ def test_built_in_tasks_join_a_users_and_are_evaluated_by_name(encoder, glue, tm
     ]
 
 
-def test_runs_with_other_seeds_and_orders_of_tasks_make_a_soup_with_their_heads(encoder, tmp_path):
+def test_runs_with_other_seeds_make_a_soup_with_their_heads(encoder, tmp_path):
     files, runs = write_tasks(tmp_path, 30, **dict.fromkeys(DATA), nli=pairs), [tmp_path / "a", tmp_path / "b"]
-    for seed, (tasks, run) in enumerate(zip([files, files[::-1]], runs, strict=True)):
-        train_multitask(mix(encoder, tasks, pair_head="san", steps=14, lr=1e-3, seed=seed, out=run))
+    for seed, run in enumerate(runs):
+        train_multitask(mix(encoder, files, pair_head="san", steps=14, lr=1e-3, seed=seed, out=run))
     assert soup(*runs, out=tmp_path / "soup")["warnings"] == []
 
     first, second = (load_file(run / "model/heads.safetensors") for run in runs)
