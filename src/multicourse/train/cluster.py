@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -109,6 +110,9 @@ def join_cluster(*, even_alone: bool = False) -> Iterator[Cluster]:
 
 
 def _leave_group() -> None:
+    # A thread of gloo's that frees its last tensor while Python shuts down aborts the process. They cannot be joined,
+    # since DeepSpeed and others keep the group alive, so they get time to finish.
+    time.sleep(0.5)
     if dist.is_initialized():
         dist.destroy_process_group()
 
