@@ -171,9 +171,11 @@ class FinetuneJob(TrainingJob[FinetuneSettings]):
         evaluation = dev_scores(learner.kind, task, dev, predictions)
         evaluation |= calibration(task, dev, predictions) if learner.recipe.calibrates else {}
         trained.summary["start"] = {"metrics": {name: evaluation[name] for name in task.scored_by}}
-        if run.cluster.on_main(lambda: self._merit(evaluation) <= self._merit(trained.evaluation)):
+        # Training helps far more often than it harms, and one row of a classifier's dev is luck.
+        luck = 1.5 / len(dev) if task.spec.has_classes else 0
+        if run.cluster.on_main(lambda: self._score(evaluation) <= self._score(trained.evaluation) + luck):
             return trained
-        say("Training did not improve on dev, so the model is kept as it started.")
+        say("Training lowered the dev score, so the model is kept as it started.")
         trained.summary["best_step"] = 0
         return replace(trained, weights=weights, evaluation=evaluation)
 
@@ -212,8 +214,8 @@ class FinetuneJob(TrainingJob[FinetuneSettings]):
         network = self.learner.network(run.cluster.on_main(lambda: trained.weights), trained.evaluation)
         return TaskModel.ready(network, self.learner.kind, self.precision, run.cluster)
 
-    def _merit(self, evaluation: Metrics) -> list[float]:
-        return merit(evaluation, self.learner.recipe.chosen_by)
+    def _score(self, evaluation: Metrics) -> float:
+        return merit(evaluation, self.learner.recipe.chosen_by)[0]
 
     def _write(self, folder: Path, name: str, rows: Sequence[Example], predictions: Sequence[Prediction]) -> None:
         task = self.learner.task

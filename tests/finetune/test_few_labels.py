@@ -46,6 +46,15 @@ def test_a_run_that_only_does_harm_gives_the_fitted_head_on_the_untouched_encode
     assert all(torch.equal(after[f"bert.{name}"], value) for name, value in before.items() if "pooler" not in name)
 
 
+@pytest.mark.parametrize(("lost_rows", "keeps_start"), [(0, False), (1, False), (2, True)])
+def test_the_start_must_lead_by_two_dev_rows_to_be_kept(encoder, files, tmp_path, monkeypatch, lost_rows, keeps_start):
+    for module, right in (("job", 7), ("stage", 7 - lost_rows)):
+        scores = {"accuracy": right / 9, "f1": right / 9, "mcc": 0}
+        monkeypatch.setattr(f"multicourse.finetune.{module}.dev_scores", lambda *_, scores=scores: dict(scores))
+    summary = finetune_model(quick(encoder, train=files["train"], epochs=1, out=tmp_path / "run"))
+    assert (summary["examples"], summary["best_step"] == 0) == (9, keeps_start)
+
+
 def test_dev_chooses_then_all_rows_are_learned_and_test_is_scored_as_stock_transformers_would(encoder, files, tmp_path):
     run, repeated = tmp_path / "run", write_rows(tmp_path / "repeated.csv", reviews(5))
     summary = finetune_model(quick(encoder, train=files["train"], test=[files["test"], repeated], epochs=3, out=run))
