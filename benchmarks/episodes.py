@@ -1,36 +1,34 @@
-"""MAML, ANIL, NIL and the two baselines on classes that training never saw, and ANIL's speed beside MAML's.
+"""Meta-learning beside its baselines, on the classes of a data set that training never saw.
 
-    python benchmarks/episodes.py CLINC150/data_full.json --out runs/episodes
-    python benchmarks/episodes.py CLINC150/data_full.json --out runs/episodes --speed
+    python benchmarks/episodes.py clinc150/train.csv hwu64/train.csv --out runs/episodes
 
-All arms train on the same episodes, and are scored on the same. As in the paper, NIL is scored on MAML's encoder.
+All methods train on the same 1-shot episodes of the first file, and are scored on the same episodes of the second. Each
+tries every rate with the first seed, and takes the one that is best on the first file's dev classes.
 """
 
 import argparse
-import statistics
-import time
-from collections.abc import Callable
 from functools import partial
 from itertools import product
 from pathlib import Path
-from typing import Any
 
-from experiments import Job, finished, median_and_range, parser_for, print_table, results_of, spread
+from experiments import Job, finished, parser_for, print_table, results_of, spread
 
 import multicourse
 
-SHOTS = (1, 5)
-ALGORITHMS = ("maml", "anil", "multiclass", "multitask")
+SHOTS, DEV_EPISODES = (1, 5), 100
+ALGORITHMS = ("maml", "fomaml", "reptile", "anil", "multiclass", "multitask")
 ARMS = {  # what trained the encoder, and how it is scored
     "MAML": ("maml", "maml"),
+    "FOMAML": ("fomaml", "maml"),
+    "Reptile": ("reptile", "maml"),
     "ANIL": ("anil", "anil"),
-    "NIL": ("maml", "nil"),
-    "Multiclass baseline": ("multiclass", "nil"),
-    "Multitask baseline": ("multitask", "nil"),
+    "NIL, on MAML's encoder": ("maml", "nil"),
+    "Multiclass baseline, NIL": ("multiclass", "nil"),
+    "Multiclass baseline, a head fitted": ("multiclass", "anil"),
+    "Multitask baseline, NIL": ("multitask", "nil"),
     "No training, NIL": (None, "nil"),
     "No training, a head fitted": (None, "anil"),
 }
-ROUNDS, TIMED_STEPS, TIMED_EPISODES = 5, 3, 20
 
 
 def meta_settings(algorithm: str, shots: int, seed: int, options: argparse.Namespace) -> multicourse.MetaSettings:
@@ -42,7 +40,6 @@ def meta_settings(algorithm: str, shots: int, seed: int, options: argparse.Names
         queries=5,
         tasks_per_step=4,
         steps=options.steps,
-        lr=options.lr,
         episodes=50,
         precision="fp32",
         seed=seed,
@@ -50,93 +47,59 @@ def meta_settings(algorithm: str, shots: int, seed: int, options: argparse.Names
     )
 
 
-def train(*run: Any) -> float:
-    return finished(multicourse.train_meta(meta_settings(*run)))["accuracy"]
+def run_name(algorithm: str, rate: float, seed: int) -> str:
+    return f"{algorithm}-{rate:g}-{seed}"
 
 
-def score(algorithm: str | None, method: str, shots: int, seed: int, options: argparse.Namespace) -> list[float]:
-    trained = options.out / f"{algorithm or 'anil'}-{shots}-{seed}"
-    shape = {"data": options.data, "shots": shots, "episodes": options.episodes, "seed": seed, "precision": "fp32"}
-    model = trained if algorithm else options.model
-    result = multicourse.learn_fewshot(
-        multicourse.FewshotSettings.load(model=model, method=method, unseen_by=trained, **shape)
+def train(algorithm: str, rate: float, seed: int, options: argparse.Namespace) -> float:
+    """Returns the accuracy on the dev classes, after the last step."""
+    settings = meta_settings(algorithm, 1, seed, options).replace(
+        lr=rate, episodes=DEV_EPISODES, eval_every=options.steps, out=options.out / run_name(algorithm, rate, seed)
     )
-    return [result["accuracy"], result["ci95"]]
+    return finished(multicourse.train_meta(settings))["accuracy"]
 
 
-def print_accuracy(options: argparse.Namespace) -> None:
-    jobs = {}
-    for seed, shots in product(options.seeds, SHOTS):
-        for algorithm in ALGORITHMS:
-            jobs[f"{algorithm}-{shots}-{seed}"] = Job(partial(train, algorithm, shots, seed, options))
-        for trainer, method in ARMS.values():
-            work = partial(score, trainer, method, shots, seed, options)
-            jobs[f"{trainer}-{method}-{shots}-{seed}"] = Job(work, f"{trainer or 'anil'}-{shots}-{seed}")
-    results = results_of(jobs, options)
-
-    def cells(trainer: str | None, method: str, shots: int) -> list[str]:
-        accuracies, intervals = zip(
-            *(results[f"{trainer}-{method}-{shots}-{seed}"] for seed in options.seeds), strict=True
-        )
-        return [spread(accuracies), f"{100 * max(intervals):.1f}"]
-
-    header = [title for shots in SHOTS for title in (f"{shots}-shot", "95% of one seed")]
-    rows = ([name, *(cell for shots in SHOTS for cell in cells(*arm, shots))] for name, arm in ARMS.items())
-    print_table(["5-way", *header], rows)
+def score(model: Path | str, unseen_by: Path, method: str, shots: int, seed: int, options: argparse.Namespace) -> float:
+    shape = {"data": options.test, "shots": shots, "episodes": options.episodes, "seed": seed, "precision": "fp32"}
+    settings = multicourse.FewshotSettings.load(model=model, method=method, unseen_by=unseen_by, **shape)
+    return multicourse.learn_fewshot(settings)["accuracy"]
 
 
-def timed_work(algorithm: str, shots: int, options: argparse.Namespace) -> dict[str, Callable[[], object]]:
-    """Outer steps, and single episodes from their tokens to their answers, with nothing kept from one for the next."""
-    from multicourse.finetune.meta.job import EpisodesJob
-    from multicourse.train.cluster import Cluster
-    from multicourse.train.hardware import local_device
-    from multicourse.train.stepper import Stepper
-
-    def stepper_of(name: str) -> Stepper:
-        settings = meta_settings(name, shots, 0, options).replace(episodes=TIMED_EPISODES)
-        job = EpisodesJob(settings)
-        job.check()
-        training = job.training(resumed=False)
-        return Stepper(training.stage, training.settings, Cluster(local_device()), training.layout)
-
-    stepper = stepper_of(algorithm)
-    return {
-        "An outer step": lambda: [stepper.step(step, 0.01) for step in range(1, TIMED_STEPS + 1)],
-        # MAML needs plain attention only to train. It adapts as FOMAML does, with the faster kind.
-        "Adapting and answering": stepper_of("fomaml" if algorithm == "maml" else algorithm).evaluate,
-    }
-
-
-def print_speed(options: argparse.Namespace) -> None:
-    from multicourse.console import hushed
-
-    rows = []
-    for shots in SHOTS:
-        with hushed():
-            contenders = [timed_work(algorithm, shots, options) for algorithm in ("maml", "anil")]
-        for title, repeats in zip(contenders[0], (TIMED_STEPS, TIMED_EPISODES), strict=True):
-            _, *rounds = ([_seconds(work[title]) / repeats for work in contenders] for _ in range(1 + ROUNDS))
-            ratios = [maml / anil for maml, anil in rounds]
-            times = [f"{1000 * statistics.median(side):,.0f}" for side in zip(*rounds, strict=True)]
-            rows.append([f"{title}, {shots}-shot", *times, median_and_range(ratios, ".1f")])
-    print_table(["", "MAML, ms", "ANIL, ms", "ANIL's speed-up: median (range)"], rows)
-
-
-def _seconds(work: Callable[[], object]) -> float:
-    started = time.perf_counter()
-    work()  # it reads its result back, so the device has finished
-    return time.perf_counter() - started
+def best_rates(options: argparse.Namespace) -> dict[str, float]:
+    runs = [(algorithm, rate, options.seeds[0]) for algorithm, rate in product(ALGORITHMS, options.rates)]
+    results = results_of({run_name(*run): Job(partial(train, *run, options)) for run in runs}, options)
+    dev = {name: [results[run_name(name, rate, options.seeds[0])] for rate in options.rates] for name in ALGORITHMS}
+    header = ["Dev classes", *(f"{rate:g}" for rate in options.rates)]
+    print_table(header, ([name, *(spread([accuracy]) for accuracy in row)] for name, row in dev.items()))
+    return {name: options.rates[row.index(max(row))] for name, row in dev.items()}
 
 
 def main() -> None:
     parser = parser_for(__doc__)
-    parser.add_argument("data", type=Path, help="a labelled file with many classes")
-    parser.add_argument("--steps", type=int, default=150, help="outer steps of four episodes")
-    parser.add_argument("--lr", type=float, default=1e-3, help="the outer rate")
-    parser.add_argument("--episodes", type=int, default=600, help="to score on, for each seed")
-    parser.add_argument("--speed", action="store_true", help="time MAML and ANIL instead, on a quiet machine")
+    parser.add_argument("data", type=Path, help="a labelled file with many classes, to train on")
+    parser.add_argument("test", type=Path, help="another, to score on")
+    parser.add_argument("--steps", type=int, default=50, help="outer steps of four episodes")
+    parser.add_argument("--rates", type=float, nargs="+", default=[1e-5, 4e-5, 1.6e-4], help="outer rates to try")
+    parser.add_argument("--episodes", type=int, default=200, help="to score on, for each seed")
     options = parser.parse_args()
-    (print_speed if options.speed else print_accuracy)(options)
+
+    rates, jobs = best_rates(options), dict[str, Job]()
+    for seed in options.seeds:
+        runs = {algorithm: run_name(algorithm, rate, seed) for algorithm, rate in rates.items()}
+        jobs |= {run: Job(partial(train, name, rates[name], seed, options)) for name, run in runs.items()}
+        for (trainer, method), shots in product(ARMS.values(), SHOTS):
+            run = runs[trainer or "anil"]  # any run says which classes to leave out
+            model = options.out / run if trainer else options.model
+            work = partial(score, model, options.out / run, method, shots, seed, options)
+            jobs[f"{trainer}-{method}-{shots}-shot-{seed}"] = Job(work, run)
+    results = results_of(jobs, options)
+
+    def cells(trainer: str | None, method: str) -> list[str]:
+        scores = ([results[f"{trainer}-{method}-{shots}-shot-{seed}"] for seed in options.seeds] for shots in SHOTS)
+        return [f"{rates[trainer]:g}" if trainer else "", *map(spread, scores)]
+
+    header = ["5-way", "Rate", *(f"{shots}-shot" for shots in SHOTS)]
+    print_table(header, ([name, *cells(*arm)] for name, arm in ARMS.items()))
 
 
 if __name__ == "__main__":

@@ -1,8 +1,8 @@
 """Rapid learning or feature reuse? What MAML's inner loop does to an encoder, early in meta-training and at its end.
 
-    python benchmarks/reuse.py CLINC150/data_full.json --out runs/episodes
+    python benchmarks/reuse.py CLINC150/data_full.json --out runs/reuse
 
-With the --out of episodes.py, it takes that benchmark's finished runs. "Early" is a short run with its own schedule.
+"Early" is a short run with its own schedule.
 """
 
 import argparse
@@ -19,7 +19,7 @@ from multicourse.models.loading import load_any_config
 
 
 def measure(steps: int, seed: int, options: argparse.Namespace) -> dict[str, list[float]]:
-    settings = meta_settings("maml", options.shots, seed, options)
+    settings = meta_settings("maml", options.shots, seed, options).replace(lr=options.lr)
     if steps != options.steps:
         settings = settings.replace(steps=steps, eval_every=steps, out=f"{settings.out}-early")
     model = finished(multicourse.train_meta(settings))["out"]
