@@ -70,7 +70,8 @@ def main() -> None:
     arms, jobs = [PLAIN, *options.stages], dict[str, Job]()
     for stage, seed in product(arms, options.seeds):
         after = None if stage == PLAIN else f"{stage}-{seed}"
-        jobs |= {after: Job(partial(train_stage, stage, seed, options))} if after else {}
+        if after:
+            jobs[after] = Job(partial(train_stage, stage, seed, options))
         for task in TARGETS:
             jobs[f"{stage}-{task}-{seed}"] = Job(partial(fine_tune, stage, task, seed, options), after)
     results = results_of(jobs, options)
