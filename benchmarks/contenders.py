@@ -25,8 +25,7 @@ from multicourse.pretrain.cost import operations_per_token
 from multicourse.pretrain.estimates import plan_layout
 from multicourse.pretrain.model.blueprint import Blueprint
 from multicourse.pretrain.stage import Pretraining
-from multicourse.pretrain.start import StartModels, blueprint_of, fresh_start
-from multicourse.train.cluster import Cluster
+from multicourse.pretrain.start import StartModels, blueprint_of
 from multicourse.train.hardware import DTYPES, emulated_matmul, local_device, peak_memory, tensor_float_32
 from multicourse.train.layout import Layout
 from multicourse.train.stepper import WARM_UP_STEPS, Stepper
@@ -48,12 +47,6 @@ class WithFullNotebook(Pretraining):
             return batch
         flagged = {name: baselines.trained_flags(view.corruption.chosen) for name, view in batch.views.items()}
         return replace(batch, replay=Decisions(flagged=flagged))
-
-
-def stepper_with_full_notebook(settings: PretrainSettings) -> Stepper:
-    corpus, networks = fresh_start(settings)
-    stage = WithFullNotebook(networks, corpus.sources, settings)
-    return Stepper(stage, settings, Cluster(local_device()), Layout.plan(settings))
 
 
 def prepare(options: argparse.Namespace) -> dict[str, Any]:

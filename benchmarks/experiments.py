@@ -33,9 +33,10 @@ def bare_parser(description: str | None) -> argparse.ArgumentParser:
     return argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
 
 
-def parser_for(description: str | None) -> argparse.ArgumentParser:
+def parser_for(description: str | None, *, with_model: bool = True) -> argparse.ArgumentParser:
     parser = bare_parser(description)
-    parser.add_argument("--model", default=BERT_TINY, help="any encoder, such as one of our pretraining runs")
+    if with_model:
+        parser.add_argument("--model", default=BERT_TINY, help="any encoder, such as one of our pretraining runs")
     parser.add_argument("--out", type=Path, required=True, help="keeps finished work, so the command resumes")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--jobs", type=int, default=1, help="runs at a time, each then on one thread")

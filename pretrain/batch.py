@@ -113,7 +113,13 @@ class Corrupter:
             has_custom_labels = course not in BUILT_IN and course.tampered is not Course.tampered
             if has_custom_labels and correction_name(course.generator_loss) in self.weights:
                 where = torch.ones_like(where)  # any token may be caught
-        return bucket_for(where), bucket_for(where[second_rows]), count_spans(corruption.text.documents)
+        return bucket_for(where), bucket_for(where[second_rows]), _rounded_up(count_spans(corruption.text.documents))
+
+
+def _rounded_up(count: int) -> int:
+    """To one of two sizes in each doubling, so that most batches of a run get the same."""
+    unit = max(1 << count.bit_length() >> 2, 8)
+    return (count // unit + 1) * unit
 
 
 def _groups_of(groups: Iterable[ViewGroup], keep: Callable[[Course], bool]) -> list[ViewGroup]:

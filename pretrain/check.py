@@ -1,6 +1,6 @@
 """--check: how well a linear probe on the frozen encoder's mean states predicts the labels of a small file."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -116,6 +116,7 @@ class Checked(Stage[Any]):
 
     def __init__(self, stage: Stage[Any], networks: Networks, check: Check) -> None:
         self._stage, self._check, self.model, self.loss_weights = stage, check, networks, stage.loss_weights
+        self.can_replay = stage.can_replay
         self._start = check.score(all_vectors(networks, check.items))
         say(f"On --check, the encoder starts at {self._start:.3f}.")
 
@@ -143,6 +144,9 @@ class Checked(Stage[Any]):
 
     def expect(self, parts: Sequence[range]) -> None:
         self._stage.expect(parts)
+
+    def constants(self, batch: Any) -> Hashable:
+        return self._stage.constants(batch)
 
     def metrics(self, tallies: Mapping[str, Tensor]) -> Metrics:
         return self._stage.metrics(tallies)

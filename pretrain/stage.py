@@ -1,7 +1,7 @@
 """Pretraining as the training loop sees it: batches, a forward pass and figures."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from multicourse.courses.curriculum import Curriculum, is_correction
+from multicourse.courses.curriculum import BUILT_IN, Curriculum, is_correction
 from multicourse.courses.sequences import Sequences, vocabulary_of
 from multicourse.models.packed import Execution
 from multicourse.pretrain.batch import Corrupter, CourseBatch
@@ -96,11 +96,16 @@ class Pretraining(Stage[CourseBatch]):
         )
         self._prefetcher = Prefetcher(self._training_batch, device, shared=self.courses)
         networks.speed_up(Execution(settings.recompute_activations, compile))
+        self._first_temperature = settings.temperature or (2.0 if settings.freeze_generator else 1.0)
+        # A user's course, DeBERTa's own layers and recomputation may wait for the device.
+        is_built_in = curriculum.has_one_network or all(course in BUILT_IN for course in curriculum.courses)
+        never_waits = is_built_in and not (networks.has_deberta or settings.recompute_activations)
+        self.can_replay = never_waits and self._static_shapes and self._first_temperature == 1
 
     def batch(self, positions: range, progress: float) -> CourseBatch:
         self._steps_done, self._progress = positions.start // self.settings.batch_size, progress
-        first = self.settings.temperature or (2.0 if self.settings.freeze_generator else 1.0)
-        batch = replace(self._prefetcher.take(positions), temperature=1 + (first - 1) * math.exp(-progress / COOLING))
+        temperature = 1 + (self._first_temperature - 1) * math.exp(-progress / COOLING)
+        batch = replace(self._prefetcher.take(positions), temperature=temperature)
         if progress >= self.settings.correction_start or not any(map(is_correction, self.loss_weights)):
             return batch
         return replace(batch, retried=None)
@@ -125,6 +130,10 @@ class Pretraining(Stage[CourseBatch]):
         output = course_losses(self.model, batch, measure=measure)
         pairs = batch.halves.pairs(self.model.encode(batch.halves.text)) if batch.halves else {}
         return StepOutput(output.losses, _tallies(batch, output) if measure else {}, pairs)
+
+    def constants(self, batch: CourseBatch) -> Hashable:
+        sizes = ((group.capacity, group.second_capacity, group.max_spans) for group in batch.groups.values())
+        return batch.retried is None, *sizes
 
     def score_outputs(self, outputs: Mapping[int, Pair]) -> Metrics:
         return matching_scores([outputs[number] for number in sorted(outputs) if number < MOST_SEQUENCES])

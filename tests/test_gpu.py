@@ -41,6 +41,11 @@ def test_the_host_never_waits_while_gradients_are_computed(corpus):
     output_of(start([BIN / "python", ROOT / "tests/workers/without_waiting.py", corpus], env=GPU_ENVIRONMENT))
 
 
+@pytest.mark.usefixtures("on_gpus")
+def test_cuda_graphs_give_the_same_gradients(corpus):
+    output_of(start([BIN / "python", ROOT / "tests/workers/replaying.py", corpus], env=GPU_ENVIRONMENT))
+
+
 @pytest.mark.parametrize("engine", ENGINES, ids=str)
 def test_a_run_stops_resumes_and_learns(on_gpus, corpus, tmp_path, engine):
     given = small_flags(corpus, width=32, steps=400, lr=6e-3, eval_sequences=40, precision="auto", out=tmp_path / "run")

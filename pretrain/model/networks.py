@@ -89,6 +89,10 @@ class Networks(nn.Module):
         return self._execution if self.training else PLAINLY
 
     @property
+    def has_deberta(self) -> bool:
+        return "deberta-v2" in (self.blueprint.encoder.model_type, self.blueprint.generator.model_type)
+
+    @property
     def encoder_is_deterministic(self) -> bool:
         return not (self.training and has_dropout(self.blueprint.encoder))
 

@@ -6,6 +6,7 @@ from itertools import count
 import torch
 
 from multicourse import PretrainSettings, pretrain_encoder
+from multicourse.train import graphs
 from multicourse.train.engine import Engine
 
 accumulate, steps = Engine.accumulate, count()
@@ -21,4 +22,5 @@ def watched(engine, batches, **options):
 
 
 Engine.accumulate = watched
+graphs.MOST_GRAPHS = 0  # recording one waits, once
 pretrain_encoder(PretrainSettings(corpus=sys.argv[1], dropout=0.1, dry_run=True))

@@ -14,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from multicourse.config.training import TrainingSettings
 from multicourse.errors import InputError
 from multicourse.train.cluster import Cluster
+from multicourse.train.graphs import GRAPH_DEVICES, Graphs
 from multicourse.train.hardware import autocast, emulated_matmul
 from multicourse.train.optimizer import MOMENTS, LrPolicy, create_optimizer, first_state, step_if
 from multicourse.train.stage import Batch, Metrics, Stage, StepOutput, moved
@@ -106,8 +107,8 @@ class Engine(ABC):
             for number, batch in enumerate([*batches, *padding], 1):
                 is_padding = number > len(batches)
                 with self._micro_step(last=number == len(batches) + len(padding)):
-                    self._backward(self._forward(batch, factors * 0 if is_padding else factors, measure))
-                tally.add(batch, self._objective.output, is_padding=is_padding)
+                    output = self._add_gradient(batch, factors * 0 if is_padding else factors, measure)
+                tally.add(batch, output, is_padding=is_padding)
         return tally
 
     def update(self, lr: float, step: int, progress: float) -> Tensor:
@@ -171,6 +172,10 @@ class Engine(ABC):
             self._wrapped.train(training)
             self._is_training = training
 
+    def _add_gradient(self, batch: Batch, factors: Tensor, measure: bool) -> StepOutput:
+        self._backward(self._forward(batch, factors, measure))
+        return self._objective.output
+
     def _forward(self, batch: Batch, factors: Tensor, measure: bool) -> Tensor:
         with self._autocast():
             return self._wrapped(moved(batch, self.cluster.device), factors, measure)
@@ -231,6 +236,16 @@ class ReplicatedEngine(Engine):
             self._wrapped = DistributedDataParallel(
                 self._objective, find_unused_parameters=True, forward_sync_buffers=False
             )
+        replays = stage.can_replay and cluster.size == 1 and cluster.device.type in GRAPH_DEVICES
+        self._graphs = Graphs(super()._add_gradient, cluster.device) if replays else None
+
+    def close(self) -> None:
+        self._graphs = None
+
+    def _add_gradient(self, batch: Batch, factors: Tensor, measure: bool) -> StepOutput:
+        if self._graphs:
+            return self._graphs.run(batch, factors, measure, self.stage.constants(batch))
+        return super()._add_gradient(batch, factors, measure)
 
     def _autocast(self) -> AbstractContextManager[Any]:
         return autocast(self.precision, self.cluster.device)
@@ -251,7 +266,7 @@ class ReplicatedEngine(Engine):
         norm = nn.utils.clip_grad_norm_(self.trained.values(), self.settings.clip or math.inf, foreach=True)
         step_if(norm.isfinite(), self.optimizer)
         self._scaler.update()
-        self.optimizer.zero_grad()
+        self.optimizer.zero_grad(set_to_none=not self._graphs)
         return norm
 
     def _gradient(self, parameter: nn.Parameter) -> Tensor:

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -45,6 +45,7 @@ class Stage(ABC, Generic[StageBatch]):
     patience: int = 0  # evaluations in a row without a better `merit` that end the run; 0 for no limit
     optimizer: str = "adamw"
     decay: str = "linear"  # of the learning rate, after the warm-up
+    can_replay: bool = False  # as CUDA graphs: its batches have few shapes, and `forward` never waits for the device
 
     @abstractmethod
     def batch(self, positions: range, progress: float) -> StageBatch:
@@ -64,6 +65,10 @@ class Stage(ABC, Generic[StageBatch]):
     @abstractmethod
     def forward(self, batch: StageBatch, measure: bool) -> StepOutput:
         """Must call the same modules in the same order on every rank, whatever the batch holds."""
+
+    def constants(self, batch: StageBatch) -> Hashable:
+        """If it `can_replay`: all that `forward` reads from the batch, other than its tensors."""
+        return ()
 
     @abstractmethod
     def metrics(self, tallies: Mapping[str, Tensor]) -> Metrics:
@@ -95,6 +100,17 @@ class Stage(ABC, Generic[StageBatch]):
 
 def moved(batch: Any, device: torch.device) -> Any:
     return with_tensors(batch, lambda tensor: tensor.to(device, non_blocking=True))
+
+
+def tensors_of(batch: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+
+    def note(tensor: Tensor) -> Tensor:
+        found.append(tensor)
+        return tensor
+
+    with_tensors(batch, note)
+    return found
 
 
 def with_tensors(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
