@@ -25,7 +25,7 @@ def timed_work(algorithm: str, shots: int, options: argparse.Namespace) -> dict[
     from multicourse.train.stepper import Stepper
 
     def stepper_of(name: str) -> Stepper:
-        settings = meta_settings(name, shots, 0, options).replace(episodes=TIMED_EPISODES)
+        settings = meta_settings(name, shots, options, steps=TIMED_STEPS, episodes=TIMED_EPISODES)
         job = EpisodesJob(settings)
         job.check()
         training = job.training(resumed=False)
@@ -49,7 +49,6 @@ def main() -> None:
     parser = bare_parser(__doc__)
     parser.add_argument("data", type=Path, help="a labelled file with many classes")
     parser.add_argument("--model", default=BERT_TINY)
-    parser.set_defaults(steps=TIMED_STEPS, out=Path())  # for `meta_settings`; nothing is written
     options, rows = parser.parse_args(), []
     for shots in SHOTS:
         with hushed():

@@ -10,6 +10,7 @@ import argparse
 from functools import partial
 from itertools import product
 from pathlib import Path
+from typing import Any
 
 from experiments import Job, finished, parser_for, print_table, results_of, spread
 
@@ -31,7 +32,7 @@ ARMS = {  # what trained the encoder, and how it is scored
 }
 
 
-def meta_settings(algorithm: str, shots: int, seed: int, options: argparse.Namespace) -> multicourse.MetaSettings:
+def meta_settings(algorithm: str, shots: int, options: argparse.Namespace, **more: Any) -> multicourse.MetaSettings:
     return multicourse.MetaSettings.load(
         model=options.model,
         data=options.data,
@@ -39,11 +40,8 @@ def meta_settings(algorithm: str, shots: int, seed: int, options: argparse.Names
         shots=shots,
         queries=5,
         tasks_per_step=4,
-        steps=options.steps,
-        episodes=50,
         precision="fp32",
-        seed=seed,
-        out=options.out / f"{algorithm}-{shots}-{seed}",
+        **more,
     )
 
 
@@ -53,9 +51,8 @@ def run_name(algorithm: str, rate: float, seed: int) -> str:
 
 def train(algorithm: str, rate: float, seed: int, options: argparse.Namespace) -> float:
     """Returns the accuracy on the dev classes, after the last step."""
-    settings = meta_settings(algorithm, 1, seed, options).replace(
-        lr=rate, episodes=DEV_EPISODES, eval_every=options.steps, out=options.out / run_name(algorithm, rate, seed)
-    )
+    run = {"lr": rate, "steps": options.steps, "seed": seed, "out": options.out / run_name(algorithm, rate, seed)}
+    settings = meta_settings(algorithm, 1, options, **run, episodes=DEV_EPISODES, eval_every=options.steps)
     return finished(multicourse.train_meta(settings))["accuracy"]
 
 

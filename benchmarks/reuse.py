@@ -19,7 +19,8 @@ from multicourse.models.loading import load_any_config
 
 
 def measure(steps: int, seed: int, options: argparse.Namespace) -> dict[str, list[float]]:
-    settings = meta_settings("maml", options.shots, seed, options).replace(lr=options.lr)
+    run = {"lr": options.lr, "seed": seed, "out": options.out / f"maml-{options.shots}-{seed}"}
+    settings = meta_settings("maml", options.shots, options, **run, steps=options.steps, episodes=50)
     if steps != options.steps:
         settings = settings.replace(steps=steps, eval_every=steps, out=f"{settings.out}-early")
     model = finished(multicourse.train_meta(settings))["out"]
