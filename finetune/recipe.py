@@ -21,9 +21,11 @@ from multicourse.finetune.task.task import Task
 
 Rates = Sequence[tuple[int, float]]  # learning rates, each after the widest encoder that takes it
 
-# A fitted head has no random gradients to send down, so it bears higher rates.
 LEARNING_RATES: Rates = ((256, 3e-4), (512, 1e-4), (768, 5e-5))
+# A fitted head has no random gradients to send down, so it bears higher rates.
 RATES_UNDER_FITTED_HEAD: Rates = ((128, 1e-3), (256, 4e-4), (512, 1.5e-4), (768, 5e-5))
+# So does tagging, whose step has a label for every word.
+TAGGING_RATES: Rates = ((128, 1e-3), (256, 5e-4), (512, 3e-4), (768, 5e-5))
 LR_OF_LARGE_MODELS = 2e-5
 USUAL_EPOCHS, MOST_EPOCHS, FEWEST_STEPS = 3, 20, 300
 FITTED_EPOCHS, FEWEST_FITTED_STEPS, ENOUGH_FITTED_ROWS = 8, 60, 20_000  # the last is over all epochs
@@ -92,7 +94,8 @@ def with_defaults(
     size, epochs = unit_count(train, task.kind), task.epochs or USUAL_EPOCHS
     is_small = size < SMALL_SET and not recipe.fits_head
     batch_size = settings.batch_size or task.batch_size or (SMALL_BATCH if is_small else task.spec.batch_size)
-    rates, fewest_steps = LEARNING_RATES, FEWEST_STEPS
+    rates = TAGGING_RATES if task.kind == "tagging" and settings.recipe == "default" else LEARNING_RATES
+    fewest_steps = FEWEST_STEPS
     if settings.teacher:
         rates, epochs = RATES_UNDER_FITTED_HEAD if recipe.fits_head else rates, max(epochs, TAUGHT_EPOCHS)
     elif recipe.fits_head and size < FEW_ROWS:
