@@ -15,7 +15,7 @@ from multicourse.finetune.stage import LOGIT_SCALE, calibration
 from multicourse.finetune.task.examples import Example, Prediction
 from multicourse.finetune.task.task import Task
 from multicourse.runs.driver import execute
-from tests.finetune.toys import intents, json_lines, quick, reviews, write_rows
+from tests.finetune.toys import DATA, intents, json_lines, quick, reviews, write_rows
 from tests.support import stop_after
 
 
@@ -150,6 +150,15 @@ def test_the_plain_recipe_has_the_stock_head_and_cuts_long_texts(encoder, files,
     summary = finetune_model(quick(encoder, train=files["train"], steps=1, recipe="plain", out=tmp_path / "run"))
     config, record = (json.loads((tmp_path / "run/model" / name).read_text()) for name in ("config.json", "task.json"))
     assert (config["num_hidden_layers"], record["usage"]["long_texts"], "all_rows" in summary) == (1, "cut", False)
+
+
+@pytest.mark.parametrize(
+    ("kind", "recipe", "lr"),
+    [("tagging", "default", 1e-3), ("tagging", "plain", 3e-4), ("regression", "default", 3e-4)],
+)
+def test_a_small_tagger_learns_at_a_higher_rate(encoder, tmp_path, kind, recipe, lr):
+    train = write_rows(tmp_path / "train.jsonl", DATA[kind](30))
+    assert finetune_model(quick(encoder, train=train, lr=[], steps=1, recipe=recipe, out=tmp_path / "run"))["lr"] == lr
 
 
 def test_files_that_cannot_serve_are_refused_before_anything_is_written(encoder, files, tmp_path):
