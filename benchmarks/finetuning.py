@@ -92,7 +92,10 @@ def trainers_turn(
     transformers.set_seed(seed)
     tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
     labels = LABELS[options.task]
-    model = transformers.AutoModelForSequenceClassification.from_pretrained(options.model, num_labels=len(labels))
+    # On a GPU it would otherwise fetch kernels from the hub.
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(
+        options.model, num_labels=len(labels), use_kernels=False
+    )
 
     def encoded(rows: list[Any]) -> list[dict[str, Any]]:
         texts = ([row[column] for row in rows] for column in COLUMNS)

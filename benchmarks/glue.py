@@ -45,8 +45,8 @@ def main() -> None:
         {f"{task}_soup_{of_seeds}": Job(partial(soup, task, options)) for task in options.tasks}, options
     )
     rows = []
-    for task, soup_scores in zip(options.tasks, soups.values(), strict=True):
-        for metric, score in soup_scores.items():
+    for task in options.tasks:
+        for metric, score in soups[f"{task}_soup_{of_seeds}"].items():
             each = [100 * seeds[f"{task}_{seed}"][metric] for seed in options.seeds]
             rows.append([task, metric, median_and_range(each, ".1f"), f"{100 * score:.1f}"])
     print_table(["Task", "Metric", "The seeds: median (range)", "Their soup"], rows)

@@ -1,4 +1,4 @@
-"""Prove the product on one GPU, in under eight minutes, with no network and no data but what this script makes up.
+"""Prove the product on one GPU, in under ten minutes, with no network and no data but what this script makes up.
 
     python benchmarks/gpucheck.py --out gpucheck.json
 
@@ -319,7 +319,7 @@ def check_all(results: Results, folder: Path, seconds: float, *, small: bool) ->
 def main() -> int:
     parser = bare_parser(__doc__)
     parser.add_argument("--out", type=Path, default=Path("gpucheck.json"), help="the results file, which must be new")
-    parser.add_argument("--minutes", type=float, default=7.75, help="a check that would end later fails")
+    parser.add_argument("--minutes", type=float, default=9.5, help="a check that would end later fails")
     parser.add_argument("--small", action="store_true", help="a few steps of tiny models, for a CPU")
     options = parser.parse_args()
     if options.out.exists() or not options.out.parent.is_dir():

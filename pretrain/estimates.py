@@ -30,8 +30,8 @@ SLACK = 1.2  # for the activations' gradients, and the gaps that an allocator le
 USABLE_SHARE = 0.7  # of a GPU's memory. The rest allows for errors in the estimate, and for evaluating
 MOST_MICRO_BATCH_TOKENS = 65536  # more would gain no speed
 
-# Assumed, not measured. The slow and the fast end of the range:
-SHARES_OF_PEAK = 0.2, 0.4
+# The slow and the fast end of the range. The shares are about those of the base presets on an H200.
+SHARES_OF_PEAK = 0.14, 0.28
 SECONDS_TO_QUEUE_A_LAYER = 2e-3, 0.5e-3  # forward and backward. A small model waits for the host, whatever the GPU.
 
 

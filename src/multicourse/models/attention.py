@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from multicourse.models import native
 from multicourse.models.agreement import passes, random_input, require_agreement, require_close
 from multicourse.models.kernels import additive_mask, attend, fused_attention_works, reference_attention
+from multicourse.models.splitting import split
 from multicourse.train.compiling import compiled
 
 FEW_KEYS = 64  # up to here, attention on a CPU is bound by its element-wise work and not by its arithmetic
@@ -65,7 +66,7 @@ class PackedAttention(ABC):
 
     def _split(self, qkv: Tensor, rotation: Rotation | None) -> list[Tensor]:
         """Query, key and value, each [rows, length, heads, head width]."""
-        query, key, value = qkv.unflatten(2, (3, -1)).unbind(2)
+        query, key, value = qkv.chunk(3, dim=2) if rotation is None else split(qkv, 3)
         if rotation is not None:
             query, key = rotation.apply(query, self.head_width), rotation.apply(key, self.head_width)
         return [part.unflatten(2, (-1, self.head_width)) for part in (query, key, value)]

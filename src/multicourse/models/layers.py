@@ -12,6 +12,7 @@ from transformers.activations import GELUActivation
 from multicourse.models import native
 from multicourse.models.attention import PackedAttention, Rotation
 from multicourse.models.dropout import add_dropped, dropped
+from multicourse.models.splitting import split
 
 
 class PostNorm(NamedTuple):
@@ -52,7 +53,7 @@ def pre_norm_layer(
 def _gated(both: Tensor, activation: nn.Module) -> Tensor:
     if isinstance(activation, GELUActivation) and both.shape[-1] % native.TILE == 0 and native.serves(both):
         return native.gated_gelu(both)
-    signal, gate = both.chunk(2, dim=-1)
+    signal, gate = split(both, 2)
     return activation(signal) * gate
 
 
