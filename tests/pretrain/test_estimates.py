@@ -87,7 +87,7 @@ def test_electra_base_has_about_its_published_cost():
     lookups = 2 * 2 * (2 * 768 * 30522) * tokens  # in both networks, both ways
     assert 766_000 * found["operations_per_step"] * 2 / 3 + lookups == pytest.approx(6.4e19, rel=0.03)
     at_peak = 766_000 * found["operations_per_step"] / 312e12 / 3600
-    assert found["estimated_hours"] == pytest.approx([at_peak / 0.4, at_peak / 0.2])
+    assert found["estimated_hours"] == pytest.approx([at_peak / 0.28, at_peak / 0.14])
 
 
 def test_more_gpus_share_the_time_and_zero_shares_the_memory():
