@@ -1,9 +1,9 @@
 """Which pretraining gives the best encoder? Each arm is pretrained once, and scored on the tasks of suite.py.
 
-    python benchmarks/downstream.py DATA --out runs/downstream --arms tiny tiny+courses=mlm+train_minutes=6
+    python benchmarks/downstream.py DATA --out runs/downstream --arms tiny+random train_minutes=6+courses=mlm
 
-DATA holds corpus/ and the tasks. An arm is a preset with any changes, or else the name or folder of an encoder. The
-change `random` leaves the weights untrained. Screen with `--part tune`, and keep `report` for the final table.
+DATA holds corpus/ and the tasks. An arm is a preset and settings, joined by +, or else an encoder's name or folder.
+`+random` leaves the weights untrained. Screen with `--part tune`, and keep `report` for the final table.
 """
 
 import argparse
@@ -23,9 +23,9 @@ RANDOM = "recipe=paper+courses=rtd+steps=1+lr=1e-12"
 
 
 def settings_of(arm: str, options: argparse.Namespace) -> multicourse.PretrainSettings:
-    preset, *changes = arm.replace("+random", f"+{RANDOM}").split("+")
-    values = dict(change.split("=", 1) for change in changes)
-    return multicourse.PretrainSettings.load(preset, **values, corpus=options.out / "corpus", out=options.out / arm)
+    words = arm.replace("+random", f"+{RANDOM}").split("+")
+    presets, values = [word for word in words if "=" not in word], dict(w.split("=", 1) for w in words if "=" in w)
+    return multicourse.PretrainSettings.load(*presets, **values, corpus=options.out / "corpus", out=options.out / arm)
 
 
 def prepare(options: argparse.Namespace) -> None:
@@ -45,7 +45,7 @@ def job_name(arm: str, task: str, seed: int) -> str:
 
 
 def jobs_of(options: argparse.Namespace) -> dict[str, Job]:
-    trained = [arm for arm in options.arms if arm.split("+")[0] in PRESETS]
+    trained = [arm for arm in options.arms if "=" in arm or arm.split("+")[0] in PRESETS]
     jobs = {"data": Job(partial(prepare, options))}
     jobs |= {arm: Job(partial(pretrain, settings_of(arm, options)), "data") for arm in trained}
     for seed in options.seeds:

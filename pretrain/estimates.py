@@ -15,9 +15,11 @@ from multicourse.pretrain.defaults import with_objective, with_sizes
 from multicourse.pretrain.model.blueprint import Blueprint
 from multicourse.pretrain.model.networks import Networks
 from multicourse.pretrain.settings import PretrainSettings
+from multicourse.pretrain.sizes import fitted_to_time
 from multicourse.pretrain.start import StartModels, blueprint_of
-from multicourse.train.gpus import GPUS
-from multicourse.train.hardware import DTYPES, device_memory, local_device
+from multicourse.train.gpus import GPUS, Gpu, gpu_called
+from multicourse.train.hardware import DTYPES, device_memory, local_device, use_idle_cores
+from multicourse.train.launcher import world_size
 from multicourse.train.layout import Layout
 
 ENGINES = {"ddp": 0, "zero1": 1, "zero2": 2, "zero3": 3}
@@ -33,6 +35,11 @@ MOST_MICRO_BATCH_TOKENS = 65536  # more would gain no speed
 # The slow and the fast end of the range. The shares are about those of the base presets on an H200.
 SHARES_OF_PEAK = 0.14, 0.28
 SECONDS_TO_QUEUE_A_LAYER = 2e-3, 0.5e-3  # forward and backward. A small model waits for the host, whatever the GPU.
+CORE_SPEED, CORE_SCALING = (
+    70e9,
+    0.75,
+)  # one thread's operations a second, and the power of the threads that they grow by
+USUAL_GPU = "a10"  # stands in for a card that is not in the list
 
 
 @dataclass(frozen=True)
@@ -52,13 +59,29 @@ def plan_layout(settings: PretrainSettings, blueprint: Blueprint) -> Layout:
     return layout.fitted(_fitting(blueprint, settings, devices, layout.zero_stage or 0), settings.micro_batch_size)
 
 
+def usual_speed() -> float:
+    """The operations a second of this launch. A timing would differ between its ranks, and from one day to the next."""
+    if local_device().type == "cuda":
+        gpu = gpu_called(torch.cuda.get_device_name(0)) or GPUS[USUAL_GPU]
+        return _slow_speed(gpu, world_size())
+    use_idle_cores()
+    return CORE_SPEED * world_size() * torch.get_num_threads() ** CORE_SCALING
+
+
+def _slow_speed(gpu: Gpu, count: int) -> float:
+    return SHARES_OF_PEAK[0] * gpu.teraflops * 1e12 * count
+
+
 def estimate_for_gpus(settings: PretrainSettings) -> dict[str, Any]:
-    """`--dry-run --gpu NAME`. It makes no weights of its own, and reads text only for the defaults of --init-from."""
+    """`--dry-run --gpu NAME`. It makes no weights of its own, and reads text only for settings that are left open."""
     settings = with_objective(settings)
     start, gpu = StartModels.load(settings), GPUS[settings.gpu or ""]
-    if settings.left_open:
-        settings = with_sizes(settings, start, open_corpus(settings, tokenizer=start.tokenizer))
     tokenizer = known_tokenizer(settings, start.tokenizer) or numbered_tokenizer(settings.vocab_size)
+    if settings.left_open and settings.init_from:
+        settings = with_sizes(settings, start, open_corpus(settings, tokenizer=start.tokenizer))
+    elif settings.left_open:
+        size = open_corpus(settings).size if settings.corpus and "width" in settings.left_open else math.inf
+        settings = fitted_to_time(settings, start, tokenizer, size, _slow_speed(gpu, settings.gpu_count))
     blueprint = blueprint_of(settings, start, tokenizer)
     precision = gpu.precision if settings.precision == "auto" else settings.precision
     devices = Devices("cuda", settings.gpu_count, precision, gpu.gigabytes * 2**30)
@@ -66,7 +89,8 @@ def estimate_for_gpus(settings: PretrainSettings) -> dict[str, Any]:
     layout = Layout(devices.count, settings.batch_size, 1, precision, None).fitted(fitting, settings.micro_batch_size)
     count, size = layout.micro_batches, layout.micro_batch_size
     say(
-        f"Estimates for {devices.count} x {settings.gpu}, {precision}, "
+        f"Estimates for {blueprint.encoder.num_hidden_layers} x {blueprint.encoder.hidden_size} "
+        f"on {devices.count} x {settings.gpu}, {precision}, "
         f"{count} x {size} sequences a step each. Nothing was run."
     )
     memory = report_memory(blueprint, settings, devices, size)

@@ -19,7 +19,7 @@ from multicourse.pretrain.corpus.prepare import corpus_has_changed, open_corpus
 from multicourse.pretrain.corpus.settings import TOKENIZER_RECIPE, CorpusSettings
 from multicourse.pretrain.corpus.store import Corpus
 from multicourse.pretrain.defaults import with_objective, with_sizes
-from multicourse.pretrain.estimates import Devices, estimate_for_gpus, plan_layout, report_memory
+from multicourse.pretrain.estimates import Devices, estimate_for_gpus, plan_layout, report_memory, usual_speed
 from multicourse.pretrain.export import export_models
 from multicourse.pretrain.guard import Guard, Weights, load_start, save_start
 from multicourse.pretrain.model.blueprint import Blueprint
@@ -27,6 +27,7 @@ from multicourse.pretrain.model.networks import Networks
 from multicourse.pretrain.report import announce, conclude
 from multicourse.pretrain.sentences import SentenceTraining
 from multicourse.pretrain.settings import EstimateSettings, PretrainSettings
+from multicourse.pretrain.sizes import fitted_to_time
 from multicourse.pretrain.stage import Pretraining, compiles
 from multicourse.pretrain.start import StartModels, check_new_run, networks_for
 from multicourse.runs.driver import Plan, Run, execute
@@ -92,6 +93,9 @@ class PretrainJob(TrainingJob[PretrainSettings]):
             self.corpus = open_corpus(self.settings, tokenizer=self.start_models.tokenizer)
             if self.settings.init_from:
                 self.settings = with_sizes(self.settings, self.start_models, self.corpus)
+            elif self.settings.left_open:
+                tokenizer, size = self.corpus.tokenizer, self.corpus.size
+                self.settings = fitted_to_time(self.settings, self.start_models, tokenizer, size, usual_speed())
         return Plan(corpus_fingerprints(self.corpus) | self._start_fingerprints(saved))
 
     def training(self, *, resumed: bool) -> Training:
@@ -122,11 +126,11 @@ class PretrainJob(TrainingJob[PretrainSettings]):
 
     def begin(self, folder: RunFolder) -> dict[str, Any]:
         self.blueprint.save(folder.path)
-        record = {"corpus_stamp": self.corpus.stamp}
+        record = {"corpus_stamp": self.corpus.stamp, "derived": list(self._derived)}
         if not self._start:
             return record
         save_start(self._start, folder.path)
-        return record | {"keeps_start": True, "derived": list(self._derived)}
+        return record | {"keeps_start": True}
 
     def run(self, run: Run) -> Summary:
         self._start = None

@@ -33,7 +33,7 @@ def announce(stage: Pretraining | SentenceTraining, corpus: Corpus, layout: Layo
     sizes = {
         "parameters": _count(networks),
         "encoder_parameters": sum(tensor.numel() for tensor in networks.encoder_state().values()),
-        "corpus_tokens": sum(len(source.train.tokens) for source in corpus.sources),
+        "corpus_tokens": corpus.size,
     }
     encoder, generator = networks.blueprint.encoder, networks.blueprint.generator
     others = f"the {_shape(generator)} generator and the heads" if networks.blueprint.findings else "its head"

@@ -1,7 +1,6 @@
 """The options of the pretraining commands. Imports nothing heavy, so `--help` is quick."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from functools import cache
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -17,8 +16,13 @@ from multicourse.train.gpus import known_gpu
 # What --init-from changes in the defaults and presets, which are made for random weights.
 CONTINUING = {"lr": 1e-4, "sharing": "auto", "generator_layers": None}
 FROM_THE_START = ("courses", "lr", "seq_len", "batch_size", "steps")  # with --init-from: see defaults.py
-NARROW = 128  # the largest width at which the demo's attention window, initialisation and learning rate were tried
-LR_TIMES_WIDTH = 0.128  # gives ELECTRA's 5e-4 at width 256, and about its 2e-4 at 768
+# With --train-minutes and no shape: see sizes.py.
+FROM_THE_TIME = ("layers", "width", "heads", "seq_len", "sharing", "weight_decay", "embedding_lr_scale")
+FROM_THE_WIDTH = ("lr", "init_std", "local_window")
+NARROW = 128  # up to this width, the demo's attention window, initialisation and learning rate apply
+WIDEST_MEASURED = 512  # see docs/results.md
+LR_TIMES_WIDTH, STD_TIMES_ROOT_WIDTH = 0.384, 0.9
+PUBLISHED_LR_TIMES_WIDTH = 0.128  # gives ELECTRA's 5e-4 at width 256, and about its 2e-4 at 768
 
 
 @cache
@@ -35,12 +39,19 @@ def _recipe_defaults(name: str, presets: Sequence[str] = ()) -> dict[str, Any]:
 
 
 def _width_defaults(values: Mapping[str, Any]) -> dict[str, Any]:
-    """A wide encoder starts as the published ones do."""
-    with suppress(TypeError, ValueError, OverflowError):  # a bad width is reported when the settings are checked
-        if (width := float(values.get("width", NARROW))) > NARROW:
-            window = {"local_window": 128} if values.get("architecture", "modernbert") == "modernbert" else {}
-            return {"init_std": 0.02, "lr": float(f"{LR_TIMES_WIDTH / int(width):.1e}"), **window}
-    return {}
+    """Ours where they were measured, and otherwise those of the published encoders."""
+    try:
+        width = int(float(values.get("width", NARROW)))
+    except (TypeError, ValueError, OverflowError):  # a bad width is reported when the settings are checked
+        return {}
+    if width <= NARROW:
+        return {}
+    is_modern = values.get("architecture", "modernbert") == "modernbert"
+    if is_modern and values.get("recipe", "default") == "default" and width <= WIDEST_MEASURED:
+        lr = min(LR_TIMES_WIDTH / width, TrainingSettings.model_fields["lr"].default)
+        return {"init_std": round(STD_TIMES_ROOT_WIDTH / width**0.5, 3), "lr": float(f"{lr:.1e}")}
+    window = {"local_window": 128} if is_modern else {}
+    return {"init_std": 0.02, "lr": float(f"{PUBLISHED_LR_TIMES_WIDTH / width:.1e}"), **window}
 
 
 class CompileSettings(Settings):
@@ -93,6 +104,8 @@ class PretrainSettings(
     """Start new output layers at the corpus's token frequencies and the usual share of tampered tokens."""
     start_at_word_vectors: bool = True
     """Start a new encoder's embeddings from word vectors that are counted from the corpus."""
+    embedding_lr_scale: PositiveFloat = 1.0
+    """A new encoder's token embeddings learn at this multiple of --lr."""
     settle_steps: NonNegativeInt = 200
     """With --init-from, the steps in which only new heads and the generator learn; at most a tenth of the run."""
     eval_sequences: PositiveInt | None = None
@@ -106,14 +119,23 @@ class PretrainSettings(
 
     @property
     def left_open(self) -> list[str]:
-        """With --init-from, the settings that are still to be taken from the model and the corpus."""
-        stated = self.given | (self._given.values.keys() - CONTINUING.keys())
-        stated |= {
-            name
-            for name, is_implied in (("courses", self.recipe != "default"), ("steps", self.train_minutes))
-            if is_implied
-        }
-        return [name for name in FROM_THE_START if self.init_from and name not in stated]
+        """The settings that are still to be taken from the model of --init-from, or from --train-minutes."""
+        stated = set(self._given.values)
+        if self.init_from:
+            stated = (stated - CONTINUING.keys()) | self.given
+            implied = {"courses": self.recipe != "default", "steps": self.train_minutes}
+            return [name for name in FROM_THE_START if name not in stated and not implied.get(name)]
+        if not self.train_minutes:
+            return []
+        shape = () if self._has_shape else (*FROM_THE_TIME, *FROM_THE_WIDTH)
+        return [name for name in (*shape, "batch_size") if name not in stated]
+
+    @property
+    def _has_shape(self) -> bool:
+        """From a preset, or from an option that would not suit every size."""
+        others = "architecture", "feed_forward_width", "embedding_width", "generator_width", "max_positions"
+        is_sized = self.given & {"layers", "width", "heads"}
+        return bool(self._given.presets or is_sized or self.first_changed(*others, "generator", "generator_layers"))
 
     def settled(self) -> Self:
         """With the present values in place of any that were left open."""

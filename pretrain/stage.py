@@ -1,6 +1,7 @@
 """Pretraining as the training loop sees it: batches, a forward pass and figures."""
 
 import math
+import re
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -44,6 +45,7 @@ USUAL_EVALUATION, SMALLEST_EVALUATION = 512, 32  # sequences
 EVALUATED_SHARE, SMALLEST_TIMED_EVALUATION = 1 / 16, 4
 COOLING = 0.1  # the share of the run in which the temperature's excess over 1 falls by a factor of e
 NEW_PART_SPEED_UP = 10  # new weights among trained ones need more than the low learning rate of continued pretraining
+TOKEN_TABLE = re.compile(r"\.(tok|word)_embeddings\.")
 LONG_RUN_TOKENS, LONG_RUN_MINUTES = 10**8, 20
 
 
@@ -157,7 +159,10 @@ class Pretraining(Stage[CourseBatch]):
         """When continuing an encoder, it waits while the parts that are new catch up."""
         blueprint = self.model.blueprint
         if "discriminator" not in blueprint.inherited:
-            return LrPolicy()
+            if not TOKEN_TABLE.search(parameter):
+                return LrPolicy()
+            # Decay would erase the vectors of rare words, which training cannot bring back.
+            return LrPolicy(self.settings.embedding_lr_scale, decays=not self.settings.start_at_word_vectors)
         if blueprint.sharing == "whole":
             if "generator" in blueprint.inherited:  # nothing is new
                 return LrPolicy()

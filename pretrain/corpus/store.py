@@ -70,6 +70,11 @@ class Corpus:
     is_demo: bool
     stamp: str = ""  # of the sources' names, sizes and times. While it stays the same, so does `fingerprint`
 
+    @property
+    def size(self) -> int:
+        """The tokens to train on."""
+        return sum(len(source.train.tokens) for source in self.sources)
+
 
 @dataclass
 class ReadingTally:

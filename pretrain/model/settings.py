@@ -18,7 +18,7 @@ class ShapeSettings(Settings):
     layers: Depth = 3
     """The encoder's depth."""
     width: Width = 64
-    """The encoder's hidden size. Above 128, it lowers the default --lr to 0.128 / width."""
+    """The encoder's hidden size. Above 128, it changes the defaults of --lr, --init-std and --local-window."""
     heads: PositiveInt = 2
     """Attention heads."""
     feed_forward_width: Width | None = None
@@ -30,12 +30,12 @@ class ShapeSettings(Settings):
     max_positions: Annotated[int, Field(ge=8, le=65536)] = 512
     """The longest input that the encoder will ever take."""
     local_window: Annotated[int, Field(ge=2)] = 4
-    """modernbert only: how many tokens a local layer sees, half on each side. Above --width 128, the default is 128."""
+    """modernbert only: how many tokens a local layer sees, half on each side. A wide encoder's default is 128."""
     global_every: PositiveInt = 3
     """modernbert only: the last layer, and one in so many below it, sees the whole document."""
     init_std: PositiveFloat = 0.08
-    """The standard deviation of the first weights. Narrow models learn far sooner with more than BERT's 0.02, which is
-    the default above --width 128."""
+    """The standard deviation of the first weights. Narrow models learn far sooner with more than BERT's 0.02, so the
+    default falls as --width grows."""
 
     @model_validator(mode="after")
     def _check_shape(self) -> Self:

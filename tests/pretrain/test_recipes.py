@@ -80,7 +80,9 @@ def test_a_wide_encoder_does_not_start_like_the_demo():
 
     assert start(width=128) == start() == (4, 0.08, 2e-3)
     assert start(width="768", heads=12) == (128, 0.02, 1.7e-4)
-    assert start(width=256, local_window=8, lr=1e-3) == (8, 0.02, 1e-3)
+    assert start(width=256) == (4, 0.056, 1.5e-3)
+    assert start(width=256, recipe="paper") == (128, 0.02, 5e-4)
+    assert start(width=256, local_window=8, lr=1e-3) == (8, 0.056, 1e-3)
 
 
 @pytest.mark.parametrize(

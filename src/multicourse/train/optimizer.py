@@ -22,6 +22,7 @@ class LrPolicy:
     scale: float = 1.0
     wait: int = 0  # steps at a learning rate of 0, followed by as many of a ramp
     part: str | None = None  # what the stage calls it, if some steps do not use it
+    decays: bool = True  # norms and biases never do
 
     def factor(self, step: int, progress: float) -> float:
         if not self.wait:
@@ -44,8 +45,8 @@ def create_optimizer(
     """The optimiser, and the policy of each of its groups. A step skips a group whose `idle` is set."""
     members = defaultdict(list)
     for key, parameter in parameters.items():
-        is_norm_or_bias = parameter.ndim < 2
-        members[lr_policy(key), 0.0 if is_norm_or_bias else settings.weight_decay].append(parameter)
+        policy, is_norm_or_bias = lr_policy(key), parameter.ndim < 2
+        members[policy, settings.weight_decay if policy.decays and not is_norm_or_bias else 0.0].append(parameter)
     # Adamax would add its own weight decay to the gradient, so ours is applied before the step, as AdamW's is.
     decay_key = "weight_decay" if name == "adamw" else "shrinkage"
     groups = [{"params": group, decay_key: decay, "idle": False} for (_, decay), group in members.items()]
