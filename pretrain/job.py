@@ -98,6 +98,13 @@ class PretrainJob(TrainingJob[PretrainSettings]):
                 self.settings = fitted_to_time(self.settings, self.start_models, tokenizer, size, usual_speed())
         return Plan(corpus_fingerprints(self.corpus) | self._start_fingerprints(saved))
 
+    def prepare(self, run: Run) -> None:
+        run.cluster.require_same(
+            f"{self.settings.width} {self.settings.batch_size}",
+            "The machines differ, so --train-minutes gives them different sizes. Give --config and --batch-size.",
+        )
+        super().prepare(run)
+
     def training(self, *, resumed: bool) -> Training:
         if self._saved and self._saved.record().get("keeps_start"):
             networks = Networks(self.blueprint)
