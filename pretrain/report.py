@@ -136,7 +136,7 @@ def conclude(summary: dict[str, Any], curriculum: Curriculum, corpus: Corpus) ->
     say(f"  {program} finetune --model {folder} --train YOUR_LABELLED_FILE")
     say(f"  {_program('tensorboard')} --logdir {folder}")
     if corpus.is_demo:
-        say(f"  {program} pretrain --config tiny --corpus YOUR_TEXT_FOLDER")
+        say(f"  {program} pretrain --corpus YOUR_TEXT_FOLDER --train-minutes 30")
 
 
 def conclude_ingredients(summary: dict[str, Any]) -> None:

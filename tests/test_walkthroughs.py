@@ -24,6 +24,7 @@ SHRUNK = {
 }
 STAND_INS = {
     "accelerate launch pretrain/run.py": "multicourse pretrain",
+    "--train-minutes 30": "--train-minutes 0.01",
     "sentence-transformers/all-MiniLM-L6-v2": "encoder",
     "distilbert/distilbert-base-uncased": "encoder",
 }

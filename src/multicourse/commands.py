@@ -30,7 +30,7 @@ GROUPS = {
             "Pretrain an encoder. With no options, a three-minute demo that needs no download.",
             PretrainSettings,
             work="multicourse.pretrain.job:pretrain_encoder",
-            example="--config tiny --corpus my-text/ --out runs/mine",
+            example="--corpus my-text/ --train-minutes 30 --out runs/mine",
             usual="corpus=PATH config out=FOLDER init_from=MODEL check=FILE courses=COURSE recipe steps=N "
             "train_minutes=MINUTES lr=RATE dry_run",
         ),
