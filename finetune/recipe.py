@@ -94,7 +94,7 @@ def with_defaults(
     size, epochs = unit_count(train, task.kind), task.epochs or USUAL_EPOCHS
     is_small = size < SMALL_SET and not recipe.fits_head
     batch_size = settings.batch_size or task.batch_size or (SMALL_BATCH if is_small else task.spec.batch_size)
-    rates = TAGGING_RATES if task.kind == "tagging" and settings.recipe == "default" else LEARNING_RATES
+    rates = TAGGING_RATES if task.spec.has_word_labels and settings.recipe == "default" else LEARNING_RATES
     fewest_steps = FEWEST_STEPS
     if settings.teacher:
         rates, epochs = RATES_UNDER_FITTED_HEAD if recipe.fits_head else rates, max(epochs, TAUGHT_EPOCHS)

@@ -38,7 +38,7 @@ class TaggingSpec(KindSpec):
     priority = 20
     options = ("overlap", "label_map", "similar_labels")
     text_count = 1
-    has_labels = True
+    has_labels = has_word_labels = True
 
     def recognises(self, column: LabelColumn) -> bool:
         if len(column.text_names) != 1:

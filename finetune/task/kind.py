@@ -79,6 +79,7 @@ class KindSpec(ABC):
     has_labels: ClassVar[bool] = False  # its outputs are named by the data
     has_classes: ClassVar[bool] = False  # a target is one of those labels
     has_label_sets: ClassVar[bool] = False  # a target is any number of those labels
+    has_word_labels: ClassVar[bool] = False  # a target is one of those labels for each word
     has_candidates: ClassVar[bool] = False  # the rows of a query are trained on and scored together
     has_answers: ClassVar[bool] = False  # a target is cut from the second text, and may be empty
     has_scale: ClassVar[bool] = False  # its output has units, so a head serves one task only
