@@ -1,4 +1,4 @@
-# About ten minutes on two CPU cores. Tuned on Wikipedia and books, for the tasks of benchmarks/downstream.py.
+# About ten minutes on two CPU cores. Tuned on Wikipedia and books.
 layers: 4
 width: 128
 heads: 4
