@@ -24,7 +24,8 @@ RANDOM = "recipe=paper+courses=rtd+steps=1+lr=1e-12"
 
 def settings_of(arm: str, options: argparse.Namespace) -> multicourse.PretrainSettings:
     words = arm.replace("+random", f"+{RANDOM}").split("+")
-    presets, values = [word for word in words if "=" not in word], dict(w.split("=", 1) for w in words if "=" in w)
+    presets = [word for word in words if "=" not in word]
+    values = dict(word.split("=", 1) for word in words if "=" in word)
     return multicourse.PretrainSettings.load(*presets, **values, corpus=options.out / "corpus", out=options.out / arm)
 
 

@@ -12,7 +12,7 @@ from multicourse.pretrain.corpus.prepare import known_tokenizer, open_corpus
 from multicourse.pretrain.corpus.vocabulary import numbered_tokenizer
 from multicourse.pretrain.cost import activations_per_token, operations_per_token, passes
 from multicourse.pretrain.defaults import with_objective, with_sizes
-from multicourse.pretrain.model.blueprint import Blueprint
+from multicourse.pretrain.model.blueprint import Blueprint, shape_of
 from multicourse.pretrain.model.networks import Networks
 from multicourse.pretrain.settings import PretrainSettings
 from multicourse.pretrain.sizes import fitted_to_time
@@ -35,10 +35,8 @@ MOST_MICRO_BATCH_TOKENS = 65536  # more would gain no speed
 # The slow and the fast end of the range. The shares are about those of the base presets on an H200.
 SHARES_OF_PEAK = 0.14, 0.28
 SECONDS_TO_QUEUE_A_LAYER = 2e-3, 0.5e-3  # forward and backward. A small model waits for the host, whatever the GPU.
-CORE_SPEED, CORE_SCALING = (
-    70e9,
-    0.75,
-)  # one thread's operations a second, and the power of the threads that they grow by
+CORE_SPEED = 70e9  # one thread's operations a second
+CORE_SCALING = 0.75  # the speed grows with the threads to this power
 USUAL_GPU = "a10"  # stands in for a card that is not in the list
 
 
@@ -80,8 +78,8 @@ def estimate_for_gpus(settings: PretrainSettings) -> dict[str, Any]:
     if settings.left_open and settings.init_from:
         settings = with_sizes(settings, start, open_corpus(settings, tokenizer=start.tokenizer))
     elif settings.left_open:
-        size = open_corpus(settings).size if settings.corpus and "width" in settings.left_open else math.inf
-        settings = fitted_to_time(settings, start, tokenizer, size, _slow_speed(gpu, settings.gpu_count))
+        corpus_size = open_corpus(settings).size if settings.corpus and "width" in settings.left_open else math.inf
+        settings = fitted_to_time(settings, start, tokenizer, corpus_size, _slow_speed(gpu, settings.gpu_count))
     blueprint = blueprint_of(settings, start, tokenizer)
     precision = gpu.precision if settings.precision == "auto" else settings.precision
     devices = Devices("cuda", settings.gpu_count, precision, gpu.gigabytes * 2**30)
@@ -89,8 +87,7 @@ def estimate_for_gpus(settings: PretrainSettings) -> dict[str, Any]:
     layout = Layout(devices.count, settings.batch_size, 1, precision, None).fitted(fitting, settings.micro_batch_size)
     count, size = layout.micro_batches, layout.micro_batch_size
     say(
-        f"Estimates for {blueprint.encoder.num_hidden_layers} x {blueprint.encoder.hidden_size} "
-        f"on {devices.count} x {settings.gpu}, {precision}, "
+        f"Estimates for {shape_of(blueprint.encoder)} on {devices.count} x {settings.gpu}, {precision}, "
         f"{count} x {size} sequences a step each. Nothing was run."
     )
     memory = report_memory(blueprint, settings, devices, size)

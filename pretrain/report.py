@@ -13,6 +13,7 @@ from multicourse.console import say, table, warn
 from multicourse.courses.curriculum import Curriculum
 from multicourse.pretrain.corpus.store import Corpus
 from multicourse.pretrain.guard import CHECK, KEPT, MASKED_LOSS, MATCHING
+from multicourse.pretrain.model.blueprint import shape_of
 from multicourse.pretrain.monitors import BASELINE, CHANCE, CHECK_SCORE, CHECK_START, LEARNED, SCORE, forgetting
 from multicourse.pretrain.sentences import SentenceTraining
 from multicourse.pretrain.stage import Pretraining
@@ -36,9 +37,9 @@ def announce(stage: Pretraining | SentenceTraining, corpus: Corpus, layout: Layo
         "corpus_tokens": corpus.size,
     }
     encoder, generator = networks.blueprint.encoder, networks.blueprint.generator
-    others = f"the {_shape(generator)} generator and the heads" if networks.blueprint.findings else "its head"
+    others = f"the {shape_of(generator)} generator and the heads" if networks.blueprint.findings else "its head"
     say(
-        f"Encoder: {encoder.model_type}, {_shape(encoder)}, {sizes['encoder_parameters']:,} parameters "
+        f"Encoder: {encoder.model_type}, {shape_of(encoder)}, {sizes['encoder_parameters']:,} parameters "
         f"({sizes['parameters']:,} with {others}).\n"
         f"{_recipe(stage)}\n"
         f"Running on {layout.describe()}."
@@ -174,10 +175,6 @@ def _recipe(stage: Pretraining | SentenceTraining) -> str:
 
 def _count(module: nn.Module) -> int:
     return sum(parameter.numel() for parameter in module.parameters())
-
-
-def _shape(config: Any) -> str:
-    return f"{config.num_hidden_layers} x {config.hidden_size}"
 
 
 def _figure(value: float | None) -> str:

@@ -52,6 +52,10 @@ class Blueprint:
         return Blueprint(encoder, generator, load_tokenizer(str(folder)), auxiliary=auxiliary, pooling=pooling, **plain)
 
 
+def shape_of(config: Any) -> str:
+    return f"{config.num_hidden_layers} x {config.hidden_size}"
+
+
 def new_config(shape: ShapeSettings, tokenizer: Any, layers: int, width: int) -> Any:
     """The config of a new encoder, or of its generator, which differs in `layers` and `width`."""
     gated = shape.architecture == "modernbert"
