@@ -57,17 +57,19 @@ def plan_layout(settings: PretrainSettings, blueprint: Blueprint) -> Layout:
     return layout.fitted(_fitting(blueprint, settings, devices, layout.zero_stage or 0), settings.micro_batch_size)
 
 
-def usual_speed() -> float:
+def usual_speed(precision: str) -> float:
     """The operations a second of this launch. A timing would differ between its ranks, and from one day to the next."""
     if local_device().type == "cuda":
         gpu = gpu_called(torch.cuda.get_device_name(0)) or GPUS[USUAL_GPU]
-        return _slow_speed(gpu, world_size())
+        return SHARES_OF_PEAK[0] * _peak(gpu, world_size(), precision)
     use_idle_cores()
     return CORE_SPEED * world_size() * torch.get_num_threads() ** CORE_SCALING
 
 
-def _slow_speed(gpu: Gpu, count: int) -> float:
-    return SHARES_OF_PEAK[0] * gpu.teraflops * 1e12 * count
+def _peak(gpu: Gpu, count: int, precision: str) -> float:
+    """In operations a second."""
+    fp32_slowdown = 2 if gpu.precision == "bf16" else 8  # with TF32, or without
+    return gpu.teraflops * 1e12 * count / (fp32_slowdown if precision == "fp32" else 1)
 
 
 def estimate_for_gpus(settings: PretrainSettings) -> dict[str, Any]:
@@ -75,13 +77,14 @@ def estimate_for_gpus(settings: PretrainSettings) -> dict[str, Any]:
     settings = with_objective(settings)
     start, gpu = StartModels.load(settings), GPUS[settings.gpu or ""]
     tokenizer = known_tokenizer(settings, start.tokenizer) or numbered_tokenizer(settings.vocab_size)
+    precision = gpu.precision if settings.precision == "auto" else settings.precision
+    peak = _peak(gpu, settings.gpu_count, precision)
     if settings.left_open and settings.init_from:
         settings = with_sizes(settings, start, open_corpus(settings, tokenizer=start.tokenizer))
     elif settings.left_open:
         corpus_size = open_corpus(settings).size if settings.corpus and "width" in settings.left_open else math.inf
-        settings = fitted_to_time(settings, start, tokenizer, corpus_size, _slow_speed(gpu, settings.gpu_count))
+        settings = fitted_to_time(settings, start, tokenizer, corpus_size, SHARES_OF_PEAK[0] * peak)
     blueprint = blueprint_of(settings, start, tokenizer)
-    precision = gpu.precision if settings.precision == "auto" else settings.precision
     devices = Devices("cuda", settings.gpu_count, precision, gpu.gigabytes * 2**30)
     fitting = _fitting(blueprint, settings, devices, ENGINES.get(settings.deepspeed or "ddp", 0))
     layout = Layout(devices.count, settings.batch_size, 1, precision, None).fitted(fitting, settings.micro_batch_size)
@@ -94,7 +97,7 @@ def estimate_for_gpus(settings: PretrainSettings) -> dict[str, Any]:
 
     tokens = settings.batch_size * settings.seq_len
     operations = operations_per_token(blueprint, settings) * tokens
-    slow, fast = _seconds_per_step(blueprint, settings, devices, operations, count)
+    slow, fast = _seconds_per_step(blueprint, settings, peak, operations, count)
     if minutes := settings.train_minutes:
         steps, seconds = [round(60 * minutes / slow), round(60 * minutes / fast)], [60 * minutes] * 2
         outcome = f"{steps[0]:,} to {steps[1]:,} steps in {duration(seconds[0])}"
@@ -159,11 +162,8 @@ def _fixed_bytes(trained: int, frozen: int, devices: Devices, zero_stage: int) -
 
 
 def _seconds_per_step(
-    blueprint: Blueprint, settings: PretrainSettings, devices: Devices, operations: float, micro_batches: int
+    blueprint: Blueprint, settings: PretrainSettings, peak: float, operations: float, micro_batches: int
 ) -> list[float]:
-    gpu = GPUS[settings.gpu or ""]
-    fp32_slowdown = 2 if gpu.precision == "bf16" else 8  # with TF32, or without
-    peak = gpu.teraflops * 1e12 * devices.count / (fp32_slowdown if devices.precision == "fp32" else 1)
     operations *= 4 / 3 if settings.recompute_activations else 1
     # The courses share each call of a network.
     calls = {(run.is_generator, run.learns, run.is_correction): run.config for run in passes(blueprint, settings)}

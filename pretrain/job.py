@@ -95,7 +95,8 @@ class PretrainJob(TrainingJob[PretrainSettings]):
                 self.settings = with_sizes(self.settings, self.start_models, self.corpus)
             elif self.settings.left_open:
                 tokenizer, size = self.corpus.tokenizer, self.corpus.size
-                self.settings = fitted_to_time(self.settings, self.start_models, tokenizer, size, usual_speed())
+                speed = usual_speed(Layout.plan(self.settings).precision)
+                self.settings = fitted_to_time(self.settings, self.start_models, tokenizer, size, speed)
         return Plan(corpus_fingerprints(self.corpus) | self._start_fingerprints(saved))
 
     def prepare(self, run: Run) -> None:

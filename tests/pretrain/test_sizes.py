@@ -62,17 +62,23 @@ def test_an_estimate_is_for_the_size_that_the_gpus_would_get(capfd):
     assert "Estimates for 22 x 768 on 8 x h100" in capfd.readouterr().err
 
 
+def test_a_slower_precision_gets_a_smaller_encoder(capfd):
+    for precision, shape in (("fp16", "12 x 512"), ("fp32", "8 x 384")):
+        pretrain_encoder(PretrainSettings(train_minutes=600, dry_run=True, gpu="v100", precision=precision))
+        assert f"Estimates for {shape} on 1 x v100" in capfd.readouterr().err
+
+
 def test_a_run_keeps_its_size_on_other_hardware(corpus, tmp_path, monkeypatch):
     sizes = Size(1, 8, 2, 16), Size(2, 16, 2, 24, fewest_tokens=1e4)
     monkeypatch.setattr("multicourse.pretrain.sizes.SIZES", sizes)
-    monkeypatch.setattr("multicourse.pretrain.job.usual_speed", lambda: 1e8)
+    monkeypatch.setattr("multicourse.pretrain.job.usual_speed", lambda _: 1e8)
     settings = PretrainSettings(corpus=corpus, train_minutes=60, out=tmp_path / "run")
     with stop_after(1):
         pretrain_encoder(settings)
     config = (tmp_path / "run/config.yaml").read_text()
     assert {"layers": 2, "width": 16, "seq_len": 24}.items() <= yaml.safe_load(config).items()
 
-    monkeypatch.setattr("multicourse.pretrain.job.usual_speed", lambda: 1.0)
+    monkeypatch.setattr("multicourse.pretrain.job.usual_speed", lambda _: 1.0)
     with stop_after(2):
         assert pretrain_encoder(settings)["steps"] == 2
     assert (tmp_path / "run/config.yaml").read_text() == config
