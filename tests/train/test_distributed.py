@@ -1,6 +1,7 @@
 """Real ranks on the CPU, over gloo."""
 
 import json
+import sys
 
 import pytest
 import torch
@@ -105,6 +106,20 @@ def test_two_nodes_on_loopback(corpus, finished_run, tmp_path):
     first, second = map(output_of, nodes)
     assert (json.loads(first)["world_size"], second) == (2, "")
     assert_same_training(tmp_path / "run", finished_run)
+
+
+def test_machines_that_would_choose_different_sizes_are_refused(corpus, tmp_path):
+    script = "from multicourse import cli; from multicourse.pretrain import job; job.usual_speed = lambda _: {}; "
+    script += "raise SystemExit(cli.main())"
+    job = ["pretrain", "--corpus", corpus, "--train-minutes", 0.1, "--out", tmp_path / "run"]
+    meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2", "LOCAL_RANK": "0"}
+    machines = [
+        start([sys.executable, "-c", script.format(speed), *job], env=meeting | {"RANK": str(rank)})
+        for rank, speed in enumerate((1e9, 1e13))
+    ]
+    errors = "".join(machine.communicate(timeout=300)[1] for machine in machines)
+    assert all(machine.returncode for machine in machines)
+    assert "gives them different sizes" in errors
 
 
 def test_selfcheck_fails_on_wrongly_scaled_gradients(monkeypatch):
