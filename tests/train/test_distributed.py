@@ -117,7 +117,11 @@ def test_machines_that_would_choose_different_sizes_are_refused(corpus, tmp_path
         start([sys.executable, "-c", script.format(speed), *job], env=meeting | {"RANK": str(rank)})
         for rank, speed in enumerate((1e9, 1e13))
     ]
-    errors = "".join(machine.communicate(timeout=300)[1] for machine in machines)
+    try:
+        errors = "".join(machine.communicate(timeout=300)[1] for machine in machines)
+    finally:
+        for machine in machines:
+            machine.terminate()
     assert all(machine.returncode for machine in machines)
     assert "gives them different sizes" in errors
 
