@@ -22,8 +22,8 @@ def fitted(*configs, corpus_tokens=math.inf, speed=TWO_CORES, **given):
 
 
 def test_more_time_buys_a_larger_encoder_and_batch():
-    runs = [fitted(train_minutes=minutes) for minutes in (0.2, 6, 30, 1e4, 1e6)]
-    assert [(run.layers, run.width) for run in runs] == [(3, 64), (4, 128), (4, 256), (8, 384), (22, 768)]
+    runs = [fitted(train_minutes=minutes) for minutes in (0.2, 6, 30, 120, 1e4, 1e6)]
+    assert [(run.layers, run.width) for run in runs] == [(3, 64), (4, 128), (4, 256), (6, 256), (8, 384), (22, 768)]
     assert [run.batch_size for run in runs[:3]] == [16, 32, 64]
     assert [run.lr for run in runs[:3]] == [2e-3, 2e-3, 1.5e-3]
     assert fitted(train_minutes=6, speed=5 * TWO_CORES).model_dump(exclude={"train_minutes"}) == runs[2].model_dump(
@@ -31,8 +31,15 @@ def test_more_time_buys_a_larger_encoder_and_batch():
     )
 
 
+def test_the_small_preset_is_what_two_hours_on_two_cores_choose():
+    length = {"steps", "train_minutes"}
+    preset, timed = PretrainSettings.load("small"), fitted(train_minutes=120, speed=1.18e11)
+    assert preset.model_dump(exclude=length) == timed.model_dump(exclude=length)
+
+
 def test_a_small_corpus_keeps_the_encoder_small():
-    assert [fitted(train_minutes=1e6, corpus_tokens=size).width for size in (1e4, 1e6, 3e6)] == [64, 128, 256]
+    runs = [fitted(train_minutes=1e6, corpus_tokens=size) for size in (1e4, 1e6, 3e6, 5e6)]
+    assert [(run.layers, run.width) for run in runs] == [(3, 64), (4, 128), (4, 256), (6, 256)]
 
 
 @pytest.mark.parametrize(
