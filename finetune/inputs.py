@@ -11,11 +11,11 @@ from multicourse.config.settings import NOT_YET_MADE
 from multicourse.finetune.augment.augmenter import Augmenter, require_editable
 from multicourse.finetune.data.labelled import LabelledReader, given_task
 from multicourse.finetune.data.training_data import TrainingData, read_training_data
+from multicourse.finetune.defaults import without_window_defaults
 from multicourse.finetune.model.export import SourceModel
 from multicourse.finetune.model.fitting import FrozenEncoder
 from multicourse.finetune.model.heads import read_trained_on
 from multicourse.finetune.model.start import saved_head
-from multicourse.finetune.recipe import without_window_defaults
 from multicourse.finetune.settings import FinetuneSettings
 from multicourse.finetune.task.examples import Example
 from multicourse.finetune.task.kind import require_applicable

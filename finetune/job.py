@@ -9,6 +9,7 @@ from typing import Any
 from multicourse.console import counted, hushed, say
 from multicourse.errors import InputError
 from multicourse.finetune.data.settings import ReadingSettings
+from multicourse.finetune.defaults import RecipeParts, with_defaults
 from multicourse.finetune.inputs import TaskInputs
 from multicourse.finetune.learner import Learner
 from multicourse.finetune.loader import dev_scores
@@ -17,7 +18,6 @@ from multicourse.finetune.model.start import related_head, saved_head
 from multicourse.finetune.model.task_model import SavedModel, TaskModel
 from multicourse.finetune.predict.evaluate import expect_all, predictions_of, write_all
 from multicourse.finetune.predict.files import PredictionFile, write_mistakes
-from multicourse.finetune.recipe import Recipe, with_defaults
 from multicourse.finetune.settings import FinetuneSettings
 from multicourse.finetune.stage import CALIBRATED_LOSS, LOGIT_SCALE, calibration, merit
 from multicourse.finetune.task.baselines import Baselines
@@ -158,7 +158,7 @@ class FinetuneJob(TrainingJob[FinetuneSettings]):
         train = subset(data.train, data.task.kind, settings.seed, fraction=settings.fraction, shots=settings.shots)
         if settings.recipe == "default" and not (settings.head or saved_head(source, data.task)):
             settings = settings.replace(head=related_head(source, data.task))
-        recipe = Recipe.choose(settings, data, train, source, is_trial=self.is_trial)
+        recipe = RecipeParts.choose(settings, data, train, source, is_trial=self.is_trial)
         # The seeds of a sweep share their head's start, so that they can make a soup.
         settings = with_defaults(settings, recipe, data.task, train, source, head_seed=self.inputs.settings.seed)
         return Learner(settings, recipe, self.inputs, train)

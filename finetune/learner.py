@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from multicourse.finetune.augment.augmenter import OnTheFlyAugmenter
+from multicourse.finetune.defaults import MICRO_BATCH_SCALE, RecipeParts, loop_settings
 from multicourse.finetune.inputs import TaskInputs
 from multicourse.finetune.kinds.base import Kind, WholeText
 from multicourse.finetune.loader import TaskLoader
@@ -20,7 +21,6 @@ from multicourse.finetune.model.fitting import fit_head
 from multicourse.finetune.model.heads import Head
 from multicourse.finetune.model.networks import rescale_output
 from multicourse.finetune.model.start import first_network, saved_head, training_kind
-from multicourse.finetune.recipe import MICRO_BATCH_SCALE, Recipe, loop_settings
 from multicourse.finetune.settings import FinetuneSettings
 from multicourse.finetune.stage import LOGIT_SCALE, Finetuning
 from multicourse.finetune.task.examples import Example, Prediction
@@ -40,7 +40,7 @@ SHARPENING = 2  # a model learns its own probabilities to this power, or it woul
 @dataclass
 class Learner:
     settings: FinetuneSettings  # with nothing left open
-    recipe: Recipe
+    recipe: RecipeParts
     inputs: TaskInputs
     train: list[Example]
     has_trained_head: bool = False  # known once a network has been made

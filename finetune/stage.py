@@ -9,12 +9,12 @@ import numpy as np
 from torch import Tensor
 from torch.nn import functional
 
+from multicourse.finetune.defaults import RecipeParts
 from multicourse.finetune.kinds.base import WholeText
 from multicourse.finetune.kinds.features import Feature
 from multicourse.finetune.loader import LOSS, TaskBatch, TaskLoader, dev_scores
 from multicourse.finetune.model.networks import depths, keep_output_exact, speed_up
 from multicourse.finetune.model.task_model import logits_of
-from multicourse.finetune.recipe import Recipe
 from multicourse.finetune.settings import FinetuneSettings
 from multicourse.finetune.summaries import upwards
 from multicourse.finetune.task.examples import Example, Prediction
@@ -34,7 +34,7 @@ class Finetuning(Stage[TaskBatch]):
         network: Any,
         loader: TaskLoader,
         settings: FinetuneSettings,
-        recipe: Recipe,
+        recipe: RecipeParts,
         *,
         offsets: Sequence[float] | None = None,
         targets: np.ndarray | None = None,

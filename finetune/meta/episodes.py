@@ -24,8 +24,8 @@ from multicourse.finetune.kinds import classification
 from multicourse.finetune.kinds.classification import Classification
 from multicourse.finetune.kinds.features import Feature, Featurizer
 from multicourse.finetune.loader import Unit
+from multicourse.finetune.meta.functional_model import MicroBatch
 from multicourse.finetune.meta.gradients import Weights
-from multicourse.finetune.meta.learner import MicroBatch
 from multicourse.finetune.meta.settings import EpisodeSettings
 from multicourse.finetune.model.batching import BATCH_TOKENS, by_length, cut_examples
 from multicourse.finetune.model.export import SourceModel

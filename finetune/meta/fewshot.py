@@ -22,8 +22,8 @@ from multicourse.finetune.kinds.features import Feature
 from multicourse.finetune.loader import Unit
 from multicourse.finetune.meta import episodes as episodic
 from multicourse.finetune.meta.episodes import Classes, Episodes, unseen
+from multicourse.finetune.meta.functional_model import FunctionalModel, Problem, adapted_parameters, inner_precision
 from multicourse.finetune.meta.gradients import InnerLoop, Weights
-from multicourse.finetune.meta.learner import Learner, Problem, adapted_parameters, inner_precision
 from multicourse.finetune.meta.outer import RATE_FOR_EPISODES, USUAL_WAYS
 from multicourse.finetune.meta.settings import BASELINES, FewshotSettings
 from multicourse.finetune.model.export import OWN_LOADING, SourceModel, export_encoder
@@ -93,16 +93,16 @@ class Adapter:
         self.model.to(device).eval()
 
         freeze = settings.freeze or (learned.freeze if learned else [])
-        self.learner = Learner(
+        self.functional_model = FunctionalModel(
             self.model, adapted_parameters(self.model, freeze, head_only=self.method != "maml"), precision
         )
         self.steps = settings.inner_steps or (learned.steps if learned else UNTRAINED_STEPS.get(self.method, 0))
-        names = self.learner.names
+        names = self.functional_model.names
         rates = torch.full((self.steps, len(names)), settings.inner_lr) if settings.inner_lr else None
         self.rates = (_usual_rates(learned, names, self.steps, self.ways) if rates is None else rates).to(device)
 
     def embed(self, features: Sequence[Feature]) -> Tensor:
-        with autocast(self.learner.precision, self.device):
+        with autocast(self.functional_model.precision, self.device):
             return require_finite(
                 episodic.embed(self.model.base_model, self.kind.encoder, features), "Try --precision fp32."
             )
@@ -120,7 +120,7 @@ class Adapter:
 
     def fitted(self, support: list[Unit], query: list[Unit] | None = None) -> tuple[Problem, Weights]:
         """With a `query`, the weights are only for that."""
-        problem = Problem(self.learner, 0, self.kind, None if query is None else [*support, *query])
+        problem = Problem(self.functional_model, 0, self.kind, None if query is None else [*support, *query])
         return problem, problem.inner_loop([support] * self.steps, self.rates).adapted(problem.start)
 
 
@@ -169,7 +169,7 @@ def _score(settings: FewshotSettings) -> dict[str, Any]:
         numbers, mine = range(cluster.rank, settings.episodes, cluster.size), {}
         started, accuracies = (
             time.perf_counter(),
-            _with_an_adapted_body if adapter.learner.adapts_body else _with_a_fixed_body,
+            _with_an_adapted_body if adapter.functional_model.adapts_body else _with_a_fixed_body,
         )
         for number, accuracy in zip(numbers, accuracies(adapter, episodes, numbers), strict=True):
             mine[number] = accuracy
@@ -256,7 +256,7 @@ class ClassifierJob(Job[FewshotSettings]):
         features = [replace(feature, target=way) for way, rows in enumerate(members) for feature in rows]
         adapter = Adapter(settings, source, kind, list(map(len, members)), precision, device)
         with emulated_matmul(precision, device):
-            if adapter.learner.adapts_body:
+            if adapter.functional_model.adapts_body:
                 _, weights = adapter.fitted([[feature] for feature in features])
             else:
                 weights = adapter.fitted_head(adapter.embed(features), episodic.targets_of(features, device))

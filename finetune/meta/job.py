@@ -11,7 +11,7 @@ from multicourse.finetune.data.training_data import TrainingData
 from multicourse.finetune.kinds.classification import Classification
 from multicourse.finetune.meta import episodes as episodic
 from multicourse.finetune.meta.episodes import Classes, Episodes, split_classes
-from multicourse.finetune.meta.learner import inner_precision
+from multicourse.finetune.meta.functional_model import inner_precision
 from multicourse.finetune.meta.outer import Outer, adapted_names, inner_rate, inner_steps, rates_of, with_rates
 from multicourse.finetune.meta.settings import BASELINES, SECOND_ORDER, MetaSettings
 from multicourse.finetune.meta.stages import OnEpisodes, OnTasks, baseline_tasks

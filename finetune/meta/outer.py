@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from multicourse.finetune.kinds.base import Kind
 from multicourse.finetune.loader import LOSS, Unit
 from multicourse.finetune.meta import gradients
+from multicourse.finetune.meta.functional_model import RATES, FunctionalModel, Problem, adapted_parameters
 from multicourse.finetune.meta.gradients import InnerLoop, Weights
-from multicourse.finetune.meta.learner import RATES, Learner, Problem, adapted_parameters
 from multicourse.finetune.meta.settings import BASELINES, SECOND_ORDER, MetaSettings
 from multicourse.finetune.model.networks import speed_up, widened
 from multicourse.finetune.multitask.shared_encoder import SharedEncoder
@@ -81,15 +81,17 @@ def rates_of(model: SharedEncoder, settings: MetaSettings, names: Sequence[str])
 class Outer:
     def __init__(self, model: SharedEncoder, settings: MetaSettings, precision: str) -> None:
         self.model, self.settings = model, settings
-        self.learner = Learner(model, adapted_names(model, settings), precision, settings.micro_batch_size)
-        speed_up(model, twice_differentiable=settings.algorithm in SECOND_ORDER and self.learner.adapts_body)
+        self.functional_model = FunctionalModel(
+            model, adapted_names(model, settings), precision, settings.micro_batch_size
+        )
+        speed_up(model, twice_differentiable=settings.algorithm in SECOND_ORDER and self.functional_model.adapts_body)
 
     def loss(self, batch: MetaBatch, kind: Kind) -> Tensor:
         """The task's outer loss, with the algorithm's gradient.
 
         Every parameter gets one, in the same order whatever the task, which lets ranks take different tasks under ZeRO.
         """
-        settings, problem = self.settings, Problem(self.learner, batch.head, kind, batch.units, batch.columns)
+        settings, problem = self.settings, Problem(self.functional_model, batch.head, kind, batch.units, batch.columns)
         tensors = dict(problem.weights)
         with _outside_autocast(problem):
             if settings.algorithm in BASELINES:
@@ -103,7 +105,7 @@ class Outer:
         return gradients.with_gradient(outer.loss, list(tensors.values()), list(map(known.get, tensors)))
 
     def adapted(self, batch: MetaBatch, kind: Kind) -> tuple[Problem, Weights]:
-        problem = Problem(self.learner, batch.head, kind, batch.units)
+        problem = Problem(self.functional_model, batch.head, kind, batch.units)
         with _outside_autocast(problem):
             return problem, problem.inner_loop(batch.support, self._rates()).adapted(problem.start)
 
@@ -115,7 +117,7 @@ class Outer:
         return LrPolicy(scale=peak / self.settings.lr)
 
     def _rates(self) -> Tensor:
-        return rates_of(self.model, self.settings, self.learner.names)
+        return rates_of(self.model, self.settings, self.functional_model.names)
 
     def _gradient(self, loop: InnerLoop, problem: Problem, batch: MetaBatch) -> gradients.OuterGradient:
         settings = self.settings

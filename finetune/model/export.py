@@ -99,7 +99,7 @@ def export_model(
     network: Any,
     kind: Kind,
     task: Task,
-    origin: SourceModel,
+    source: SourceModel,
     summary: Mapping[str, Any],
     evaluation: Metrics,
     trained_on: TrainedOn,
@@ -117,7 +117,7 @@ def export_model(
         loading=STOCK_LOADING.format(head=kind.head) if is_stock else OWN_LOADING,
         pooling=POOLING if is_pooled and network.config.model_type in LAYOUTS else "",
         history=(ALL_ROWS if "all_rows" in summary else CHOSEN_STEP).format(summary=summary),
-        parent=origin.quoted_name,
+        parent=source.quoted_name,
         threshold=kind.threshold_note(),
         also=" and that threshold" if abstains else "",
     )
@@ -129,38 +129,38 @@ def export_model(
             path,
             network.base_model,
             SavedHeads({task.name: Head.from_network(network, task, kind.usage)}),
-            origin,
+            source,
             card,
             trained_on,
         )
         return
-    with _model_folder(path, network, origin, card, trained_on) as folder:
-        parent = {"name": origin.public_name, "fingerprint": origin.fingerprint, "head_seed": summary["head_seed"]}
+    with _model_folder(path, network, source, card, trained_on) as folder:
+        parent = {"name": source.public_name, "fingerprint": source.fingerprint, "head_seed": summary["head_seed"]}
         write_record(folder, task, kind.usage, parent)
 
 
 def export_encoder(
-    path: Path, body: Any, heads: SavedHeads, origin: SourceModel, card: str, trained_on: TrainedOn
+    path: Path, body: Any, heads: SavedHeads, source: SourceModel, card: str, trained_on: TrainedOn
 ) -> None:
     """A bare encoder, with its heads beside it."""
     body.config.id2label, body.config.label2id = {0: "LABEL_0", 1: "LABEL_1"}, {"LABEL_0": 0, "LABEL_1": 1}
     body.config.problem_type = None
-    seen = dict.fromkeys([*heads.seen_classes, *origin.beside.seen_classes])
+    seen = dict.fromkeys([*heads.seen_classes, *source.beside.seen_classes])
     heads = replace(heads, seen_classes=list(seen))
-    with _model_folder(path, body, origin, card, trained_on) as folder:
-        heads.write(folder, {"name": origin.public_name, "fingerprint": origin.fingerprint})
+    with _model_folder(path, body, source, card, trained_on) as folder:
+        heads.write(folder, {"name": source.public_name, "fingerprint": source.fingerprint})
 
 
 @contextmanager
-def _model_folder(path: Path, network: Any, origin: SourceModel, card: str, trained_on: TrainedOn) -> Iterator[Path]:
-    """`trained_on` is what this run trained on. What `origin` had trained on is added."""
-    origin.tokenizer.model_max_length = longest_input(origin.config, origin.tokenizer)
+def _model_folder(path: Path, network: Any, source: SourceModel, card: str, trained_on: TrainedOn) -> Iterator[Path]:
+    """`trained_on` is what this run trained on. What `source` had trained on is added."""
+    source.tokenizer.model_max_length = longest_input(source.config, source.tokenizer)
     try:
         with quiet_transformers(), new_folder(path) as folder:
             network.save_pretrained(folder)
-            origin.tokenizer.save_pretrained(folder)
+            source.tokenizer.save_pretrained(folder)
             (folder / "README.md").write_text(card, encoding="utf-8")
-            (trained_on | origin.trained_on).write(folder)
+            (trained_on | source.trained_on).write(folder)
             yield folder
     except (OSError, SafetensorError) as error:
         raise MulticourseError(f"Cannot write the model: {first_line(error)}. The checkpoint is safe.") from error

@@ -23,20 +23,20 @@ NEW = "new"  # as --head
 FARTHEST_MEAN, WIDEST_SCALE = 10, 100
 
 
-def training_kind(settings: WindowSettings, task: Task, train: Sequence[Example], origin: SourceModel) -> Kind:
-    usage = inference_config(settings, task, None, origin.config, origin.tokenizer)
+def training_kind(settings: WindowSettings, task: Task, train: Sequence[Example], source: SourceModel) -> Kind:
+    usage = inference_config(settings, task, None, source.config, source.tokenizer)
     usage = replace(usage, threshold=0.0 if task.unanswerable else None)
     kind = kind_class(task.kind)(
-        Featurizer.for_model(origin.tokenizer, origin.config, usage.seq_len), usage, list(task.labels)
+        Featurizer.for_model(source.tokenizer, source.config, usage.seq_len), usage, list(task.labels)
     )
     kind.fit(train)
     return kind
 
 
-def saved_head(origin: SourceModel, task: Task, asked: str | None = None) -> Head | None:
+def saved_head(source: SourceModel, task: Task, asked: str | None = None) -> Head | None:
     """The head beside the encoder to start from. Unasked, it must have just the task's labels."""
-    saved = origin.beside
-    if (asked == NEW and NEW not in saved.heads) or not (head := saved.chosen(origin.location, asked, task.name)):
+    saved = source.beside
+    if (asked == NEW and NEW not in saved.heads) or not (head := saved.chosen(source.location, asked, task.name)):
         return None
     known = [place for place in label_positions(task.outputs, head.task.outputs) if place is not None]
     if (head.task.spec.head, head.task.spec.problem_type()) != (task.spec.head, task.spec.problem_type()):
@@ -54,13 +54,13 @@ def saved_head(origin: SourceModel, task: Task, asked: str | None = None) -> Hea
     return None
 
 
-def related_head(origin: SourceModel, task: Task) -> str | None:
+def related_head(source: SourceModel, task: Task) -> str | None:
     """Of another task's heads that read as many texts and have all of these labels, the one with the fewest others."""
     if not task.spec.has_classes or not all(map(_says_what_it_means, task.labels)):
         return None
     related = {
         name: len(head.task.labels)
-        for name, head in origin.beside.heads.items()
+        for name, head in source.beside.heads.items()
         if (head.task.kind, len(head.task.text)) == (task.kind, len(task.text))
         and None not in label_positions(task.labels, head.task.labels)
     }
@@ -68,7 +68,7 @@ def related_head(origin: SourceModel, task: Task) -> str | None:
 
 
 def first_network(
-    origin: SourceModel,
+    source: SourceModel,
     kind: Kind,
     task: Task,
     head: Head | None,
@@ -78,9 +78,9 @@ def first_network(
     """The network, and whether its head is trained. `form` is that of a new one, which torch's seed decides."""
     form = head.form if head else form
     if form == "pooled":
-        network, is_trained = pooled_network(origin.location, task.outputs, dropout)
+        network, is_trained = pooled_network(source.location, task.outputs, dropout)
     else:
-        network, is_trained = new_network(origin.location, form, kind.head, task.outputs, origin.tokenizer, dropout)
+        network, is_trained = new_network(source.location, form, kind.head, task.outputs, source.tokenizer, dropout)
     network.config.problem_type = task.spec.problem_type()
     if head:
         head.copy_into(network, task.outputs)

@@ -13,6 +13,7 @@ from multicourse.config.training import OptimiserSettings, TrainingSettings
 from multicourse.console import counted, say
 from multicourse.errors import InputError
 from multicourse.finetune.data.training_data import TrainingData
+from multicourse.finetune.defaults import USUAL_BATCH, enough_epochs, usual_lr
 from multicourse.finetune.inputs import DATA, MODEL
 from multicourse.finetune.job import FREE_TO_CHANGE
 from multicourse.finetune.loader import TaskLoader
@@ -24,7 +25,6 @@ from multicourse.finetune.multitask.mix import read_mix
 from multicourse.finetune.multitask.settings import MixSettings
 from multicourse.finetune.multitask.shared_encoder import SharedEncoder, as_head
 from multicourse.finetune.multitask.stage import Mix
-from multicourse.finetune.recipe import USUAL_BATCH, enough_epochs, usual_lr
 from multicourse.finetune.task.findings import Findings
 from multicourse.finetune.task.leakage import TrainedOn
 from multicourse.models.loading import TASK_MODEL, load_model

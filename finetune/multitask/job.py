@@ -7,13 +7,13 @@ from torch import nn
 from multicourse.console import counted, say
 from multicourse.errors import InputError, did_you_mean
 from multicourse.finetune.data.training_data import TrainingData
+from multicourse.finetune.defaults import MICRO_BATCH_SCALE
 from multicourse.finetune.model.heads import Form
 from multicourse.finetune.model.task_model import SavedModel
 from multicourse.finetune.multitask.encoder_job import TaskSetJob
 from multicourse.finetune.multitask.settings import MultitaskSettings
 from multicourse.finetune.multitask.stage import Multitask
 from multicourse.finetune.predict.evaluate import predictions_of
-from multicourse.finetune.recipe import MICRO_BATCH_SCALE
 from multicourse.finetune.summaries import of_suite
 from multicourse.finetune.task.metrics import result
 from multicourse.finetune.task.task import is_built_in

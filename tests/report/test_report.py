@@ -8,7 +8,7 @@ import pytest
 
 from multicourse import InputError, MulticourseError, ReportSettings, finetune_model, pretrain_encoder, write_report
 from multicourse.cli import main
-from multicourse.report.runs import Run, read_runs
+from multicourse.report.runs import ReportedRun, read_runs
 from multicourse.report.samples import samples_of
 from multicourse.report.tables import differences
 from tests.finetune.toys import quick, reviews, write_rows
@@ -81,7 +81,7 @@ def test_only_the_demo_corpus_is_shown_unasked(corpus, tmp_path, few_charts):
 def test_settings_that_differ_show_no_folders():
     paths = ["/home/ada/secret/train.csv", "C:\\Users\\ada\\train.csv", "../ada/runs/mine/encoder"]
     settings = [{"train": [path], "task_weights": {path: 2.0}} for path in paths]
-    (table,) = differences([Run("run", Path(), "finetune", values, {}, []) for values in settings])
+    (table,) = differences([ReportedRun("run", Path(), "finetune", values, {}, []) for values in settings])
     assert [row[1:] for row in table.rows[1:]] == [
         [name, f"{name}=2"] for name in ("train.csv", "train.csv (2)", "mine")
     ]

@@ -20,7 +20,7 @@ from multicourse.errors import InputError
 from multicourse.finetune.meta import episodes as episodic
 from multicourse.finetune.meta.episodes import Classes
 from multicourse.finetune.meta.fewshot import SERIES, Adapter, classes_to_score, require_finite
-from multicourse.finetune.meta.learner import inner_precision
+from multicourse.finetune.meta.functional_model import inner_precision
 from multicourse.finetune.meta.settings import FewshotSettings
 from multicourse.train.hardware import choose_precision, emulated_matmul, explaining_memory_errors, local_device
 from multicourse.train.launcher import world_size

@@ -7,7 +7,7 @@ from multicourse.finetune.report import baseline_title, scored_sets
 from multicourse.pretrain.guard import MASKED_LOSS
 from multicourse.pretrain.monitors import BASELINE, CHECK_SCORE, CHECK_START, SCORE
 from multicourse.pretrain.report import TITLES as COMPARED
-from multicourse.report.runs import Run
+from multicourse.report.runs import ReportedRun
 from multicourse.soup.report import verdict_lines
 from multicourse.workflows.robust_report import TITLES as ROBUST_STEPS
 
@@ -34,7 +34,7 @@ class Comparison(NamedTuple):
         return max(score, 0) / highest if highest > 0 else 0
 
 
-def comparisons(run: Run) -> list[Comparison]:
+def comparisons(run: ReportedRun) -> list[Comparison]:
     if run.stage == "pretrain":
         return list(_of_encoder(run))
     if not run.is_finished:
@@ -62,7 +62,7 @@ def baseline_bars(result: Result, metric: str) -> list[Bar]:
     return [Bar(name, part["metrics"].get(metric, 0), part.get("interval", ())) for name, part in named.items()]
 
 
-def _of_encoder(run: Run) -> Iterator[Comparison]:
+def _of_encoder(run: ReportedRun) -> Iterator[Comparison]:
     scores = run.evaluation
     if comparison := run.summary.get("comparison"):  # a continued encoder, whose start is its one baseline
         for name, before in comparison["before"].items():

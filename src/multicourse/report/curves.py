@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from markupsafe import Markup
 
-from multicourse.report.runs import Run
+from multicourse.report.runs import ReportedRun
 
 AXES = {"step": "steps", "tokens": "tokens", "seconds": "minutes"}
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#8c6d31")
@@ -26,7 +26,7 @@ class Chart(NamedTuple):
     by_axis: dict[str, Markup]
 
 
-def charts_of(runs: Sequence[Run]) -> list[Chart]:
+def charts_of(runs: Sequence[ReportedRun]) -> list[Chart]:
     """The nth run gets the nth style. The first MOST_CHARTS figures are drawn."""
     logged = dict.fromkeys(
         name.removeprefix("eval/") for run in runs for line in run.lines for name in line if line[name] is not None
@@ -43,7 +43,7 @@ def _title(name: str) -> str:
     return f"{name} ({cells[name[-4:]]})" if name[-4:] in cells else name
 
 
-def _points(run: Run, name: str, axis: str) -> np.ndarray:
+def _points(run: ReportedRun, name: str, axis: str) -> np.ndarray:
     """[points, 2]. In a long log, neighbouring points are averaged."""
     points = np.array([(line[axis], line[name]) for line in run.lines if line.get(name) is not None], float)
     points = points.reshape(-1, 2) / (60 if axis == "seconds" else 1, 1)
@@ -52,7 +52,7 @@ def _points(run: Run, name: str, axis: str) -> np.ndarray:
     return np.array([group.mean(0) for group in np.array_split(points, MOST_POINTS)])
 
 
-def _svg(runs: Sequence[Run], name: str, axis: str) -> Markup:
+def _svg(runs: Sequence[ReportedRun], name: str, axis: str) -> Markup:
     from matplotlib import rc_context
     from matplotlib.figure import Figure
     from matplotlib.ticker import EngFormatter

@@ -11,7 +11,7 @@ from multicourse.finetune.task.baselines import defeats
 from multicourse.pretrain.monitors import CHANCE, CHECK_SCORE, CHECK_START, LEARNED, WINDOW, forgetting
 from multicourse.pretrain.report import check_progress, outcome
 from multicourse.report.answers import baseline_bars, main_set, tasks_of
-from multicourse.report.runs import Run
+from multicourse.report.runs import ReportedRun
 from multicourse.train.loop import MOST_SKIPS_IN_A_ROW
 
 Level = Literal["failed", "doubtful", "too early", "healthy"]
@@ -25,7 +25,7 @@ class Finding(NamedTuple):
     text: str
 
 
-def verdict(run: Run) -> Finding | None:
+def verdict(run: ReportedRun) -> Finding | None:
     """The worst level, and all that was found at it. None for what did not train."""
     if not (run.lines or run.summary.get("diverged") or "metrics" in run.summary):
         return None
@@ -40,7 +40,7 @@ def verdict(run: Run) -> Finding | None:
     return Finding(worst, " ".join(finding.text for finding in findings if finding.level == worst))
 
 
-def _stability(run: Run) -> Iterator[Finding]:
+def _stability(run: ReportedRun) -> Iterator[Finding]:
     skips, last = len(run.series("skipped")), run.lines[-MOST_SKIPS_IN_A_ROW:]
     diverged = run.summary.get("diverged")  # of a grid, its members' names
     if diverged and isinstance(diverged, list):
@@ -54,7 +54,7 @@ def _stability(run: Run) -> Iterator[Finding]:
         yield Finding("failed", "It diverged: its held-out loss stopped being finite. Lower --lr.")
 
 
-def _detection(run: Run) -> Iterator[Finding]:
+def _detection(run: ReportedRun) -> Iterator[Finding]:
     if collapse := _collapse(run):
         yield Finding("failed", collapse)
         return
@@ -70,7 +70,7 @@ def _detection(run: Run) -> Iterator[Finding]:
     yield Finding("healthy", f"Held-out AUC: {scores}. Only fine-tuning or probes can show that the encoder is useful.")
 
 
-def _collapse(run: Run) -> str | None:
+def _collapse(run: ReportedRun) -> str | None:
     """The alarm that stopped the run. Older releases trained on, so the AUC is checked as well."""
     if run.failure:
         return run.failure
@@ -84,7 +84,7 @@ def _collapse(run: Run) -> str | None:
     return None
 
 
-def _masked_model(run: Run) -> Iterator[Finding]:
+def _masked_model(run: ReportedRun) -> Iterator[Finding]:
     """The generator, or with `--courses mlm` the encoder itself."""
     is_late = _progress(run) > 0.5
     if is_late and (complaint := forgetting(run.evaluation)):
@@ -101,7 +101,7 @@ def _masked_model(run: Run) -> Iterator[Finding]:
         yield Finding("healthy", f"The held-out loss at masks is {losses[-1]:.2f}.")
 
 
-def _against_the_start(run: Run) -> Iterator[Finding]:
+def _against_the_start(run: ReportedRun) -> Iterator[Finding]:
     figures, comparison = run.evaluation, run.summary.get("comparison")
     if comparison and comparison["worse"]:
         yield Finding("doubtful" if comparison["share"] else "failed", outcome(comparison))
@@ -112,7 +112,7 @@ def _against_the_start(run: Run) -> Iterator[Finding]:
         yield Finding("healthy" if comparison["before"] else "doubtful", outcome(comparison))
 
 
-def _tasks(run: Run) -> Iterator[Finding]:
+def _tasks(run: ReportedRun) -> Iterator[Finding]:
     summary = run.summary
     if not run.is_finished:
         if len(losses := run.series("eval/loss")) > 1:
@@ -146,7 +146,7 @@ def task_finding(task: Mapping[str, Any]) -> Finding:
     return Finding("healthy", f"{text} That is within the model's 95% interval." if is_close else text)
 
 
-def _progress(run: Run) -> float:
+def _progress(run: ReportedRun) -> float:
     if run.is_finished:
         return 1
     if minutes := run.settings.get("train_minutes"):

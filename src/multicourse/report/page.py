@@ -15,7 +15,7 @@ from multicourse.report import tables
 from multicourse.report.answers import comparisons
 from multicourse.report.curves import AXES, STYLES, charts_of
 from multicourse.report.health import verdict
-from multicourse.report.runs import EVALUATION, Run, read_runs
+from multicourse.report.runs import EVALUATION, ReportedRun, read_runs
 from multicourse.report.samples import samples_of
 from multicourse.report.settings import ReportSettings
 
@@ -64,7 +64,7 @@ def show_report(result: dict[str, Any]) -> None:
     print(printable(f"The report is {result['out']}"))
 
 
-def _overview(run: Run) -> dict[str, Any]:
+def _overview(run: ReportedRun) -> dict[str, Any]:
     with _reading([run]):
         found, last = verdict(run), run.lines[-1] if run.lines else None
         length = last and f"{counted(last['step'], 'step')}, {last['tokens']:,} tokens, {duration(last['seconds'])}"
@@ -72,7 +72,7 @@ def _overview(run: Run) -> dict[str, Any]:
     return {"name": run.name, "stage": run.stage, "state": run.state, "length": length} | health
 
 
-def _opening(runs: Sequence[Run], overview: Sequence[dict[str, Any]]) -> dict[str, Any]:
+def _opening(runs: Sequence[ReportedRun], overview: Sequence[dict[str, Any]]) -> dict[str, Any]:
     """Runs with a result of their own get an answer, task models first. The others are only listed."""
     answers, others = list[dict[str, Any]](), list[dict[str, Any]]()
     for run, facts in zip(runs, overview, strict=True):
@@ -83,7 +83,7 @@ def _opening(runs: Sequence[Run], overview: Sequence[dict[str, Any]]) -> dict[st
     return {"answers": sorted(answers, key=lambda run: ANSWERS_FIRST.get(run["stage"], 3)), "others": others}
 
 
-def _section(name: str, runs: Sequence[Run], samples: int | None) -> dict[str, Any]:
+def _section(name: str, runs: Sequence[ReportedRun], samples: int | None) -> dict[str, Any]:
     logged = [run for run in runs if run.lines]
     sampled = runs[: {"pretrain": MOST_SAMPLED, BRANCHES: 1}.get(name, 0)]
     with _reading(runs):
@@ -98,14 +98,14 @@ def _section(name: str, runs: Sequence[Run], samples: int | None) -> dict[str, A
         }
 
 
-def _sample_count(run: Run, asked: int | None) -> int:
+def _sample_count(run: ReportedRun, asked: int | None) -> int:
     """A page gets shared, so it holds a user's text only on request."""
     if asked is not None:
         return asked
     return DEMO_SAMPLES if run.reads_demo_corpus else 0
 
 
-def _samples(run: Run, count: int) -> dict[str, Any]:
+def _samples(run: ReportedRun, count: int) -> dict[str, Any]:
     say(f"Opening the corpus and the checkpoint of {run.name}. --samples 0 leaves that out.")
     try:
         return {"name": run.name, "found": samples_of(run, count)}
@@ -116,7 +116,7 @@ def _samples(run: Run, count: int) -> dict[str, Any]:
 
 
 @contextmanager
-def _reading(runs: Sequence[Run]) -> Iterator[None]:
+def _reading(runs: Sequence[ReportedRun]) -> Iterator[None]:
     try:
         yield
     except (AttributeError, IndexError, KeyError, TypeError, ValueError) as error:

@@ -23,7 +23,7 @@ Line = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Run:
+class ReportedRun:
     name: str
     path: Path
     stage: str
@@ -83,8 +83,8 @@ class Run:
             return False
 
 
-def read_runs(locations: Sequence[str]) -> list[Run]:
-    runs: dict[Path, Run] = {}
+def read_runs(locations: Sequence[str]) -> list[ReportedRun]:
+    runs: dict[Path, ReportedRun] = {}
     for location, name in zip(locations, short_names(locations), strict=True):
         path = Path(location).expanduser()
         if not path.exists():
@@ -101,14 +101,14 @@ def read_runs(locations: Sequence[str]) -> list[Run]:
     return list(runs.values())
 
 
-def _evaluation(path: Path, name: str) -> Run:
+def _evaluation(path: Path, name: str) -> ReportedRun:
     """What `evaluate --json` printed, as the summary of a run with one task."""
     with suppress(ValueError, TypeError, KeyError):
         if path.stat().st_size <= MOST_SCORE_BYTES:
             result = json.loads(path.read_bytes())
             if result["metric"] in result["metrics"] and "out" not in result:
                 facts = {"finished": True, "title": result["task"], "subsets": [], "sets": {"the given data": result}}
-                return Run(name, path, EVALUATION, {}, result | facts, [])
+                return ReportedRun(name, path, EVALUATION, {}, result | facts, [])
     raise InputError(
         f"{path} does not hold what `evaluate --json` or `score --json` prints. For a run, name its folder."
     )
@@ -118,23 +118,23 @@ def _is_ours(path: Path) -> bool:
     return is_run(path) or (path / RECIPE).is_file() or (path / store.MANIFEST).is_file()
 
 
-def _runs_within(folder: Path, name: str) -> Iterator[Run]:
+def _runs_within(folder: Path, name: str) -> Iterator[ReportedRun]:
     for child in filter(_is_ours, sorted(folder.glob("[!.]*/"))):
         yield from _runs_at(child, f"{name}/{child.name}")
 
 
-def _runs_at(path: Path, name: str) -> Iterator[Run]:
+def _runs_at(path: Path, name: str) -> Iterator[ReportedRun]:
     if not is_run(path):
         stage, file, version = (
             ("soup", RECIPE, RECIPE_FORMAT) if (path / RECIPE).is_file() else ("prepare", store.MANIFEST, store.FORMAT)
         )
-        yield Run(name, path, stage, {}, read_versioned_json(path / file, version) | {"finished": True}, [])
+        yield ReportedRun(name, path, stage, {}, read_versioned_json(path / file, version) | {"finished": True}, [])
         return
     folder = RunFolder(path)
     record, settings = folder.record(), read_mapping(path / CONFIG) if (path / CONFIG).is_file() else {}
     settings = {key: value for key, value in settings.items() if key not in HIDDEN_SETTINGS}
     stage = str(record.get("stage"))
-    yield Run(
+    yield ReportedRun(
         name,
         path,
         stage,

@@ -15,7 +15,7 @@ from multicourse.pretrain.settings import PretrainSettings
 from multicourse.pretrain.stage import Pretraining
 from multicourse.pretrain.step import CourseOutput, course_losses
 from multicourse.pretrain.tools.branch import corpus_of_run
-from multicourse.report.runs import Run
+from multicourse.report.runs import ReportedRun
 from multicourse.runs.folder import CONFIG, RunFolder
 from multicourse.train.engine import load_weights
 
@@ -35,7 +35,7 @@ class Samples(NamedTuple):
 
 
 @torch.no_grad()
-def samples_of(run: Run, count: int) -> Samples:
+def samples_of(run: ReportedRun, count: int) -> Samples:
     """Of the built-in courses. A run folder never decides what code is imported."""
     folder, settings = RunFolder(run.path), PretrainSettings.load(run.path / CONFIG)
     step, blueprint = folder.sound_step(None), Blueprint.load(run.path)

@@ -8,7 +8,7 @@ from multicourse.config.settings import flag
 from multicourse.finetune.report import class_rows, confusion_rows, figures, metric_names, scored_sets
 from multicourse.models.names import base_names
 from multicourse.report.answers import main_set, tasks_of
-from multicourse.report.runs import EVALUATION, Run
+from multicourse.report.runs import EVALUATION, ReportedRun
 from multicourse.soup.report import member_rows, verdict_lines
 from multicourse.workflows.robust_report import step_rows
 
@@ -16,7 +16,7 @@ CELLS = {"pos1": "passed", "pos2": "missed", "pos3": "false alarm", "pos4": "cau
 MOST_LABELS, MOST_CONFUSIONS = 200, 10  # in a table
 
 
-class Table(NamedTuple):
+class PageTable(NamedTuple):
     title: str
     rows: list[list[str]]  # the header first
     note: str = ""
@@ -24,7 +24,7 @@ class Table(NamedTuple):
     is_folded: bool = False
 
 
-def differences(runs: Sequence[Run]) -> Iterator[Table]:
+def differences(runs: Sequence[ReportedRun]) -> Iterator[PageTable]:
     differing = {}
     for name in dict.fromkeys(name for run in runs for name in run.settings):
         values = [run.settings.get(name) for run in runs]
@@ -34,10 +34,10 @@ def differences(runs: Sequence[Run]) -> Iterator[Table]:
             differing[flag(name)] = cells
     if differing:
         rows = [[run.name, *cells] for run, *cells in zip(runs, *differing.values(), strict=True)]
-        yield Table("Settings that differ", [["run", *differing], *rows])
+        yield PageTable("Settings that differ", [["run", *differing], *rows])
 
 
-def results(stage: str, runs: Sequence[Run]) -> list[Table]:
+def results(stage: str, runs: Sequence[ReportedRun]) -> list[PageTable]:
     shown = runs if stage == "pretrain" else [run for run in runs if run.is_finished and not run.is_member]
     return [table for table in RESULTS.get(stage, _tasks)(shown) if len(table.rows) > 1]
 
@@ -63,17 +63,17 @@ def _cell(value: Any, names: Mapping[str, str]) -> str:
     return f"{value:g}" if isinstance(value, float) else names.get(value, str(value))
 
 
-def _corpora(runs: Sequence[Run]) -> Iterator[Table]:
+def _corpora(runs: Sequence[ReportedRun]) -> Iterator[PageTable]:
     rows = []
     for run in runs:
         sources = run.summary["sources"]
         for source, name in zip(sources, base_names([source["name"] for source in sources]), strict=True):
             counts = source["documents"]["train"], *source["tokens"].values()
             rows.append([run.name, name, *(f"{count:,}" for count in counts)])
-    yield Table("Sources", [["corpus", "source", "documents", "tokens", "held-out tokens"], *rows])
+    yield PageTable("Sources", [["corpus", "source", "documents", "tokens", "held-out tokens"], *rows])
 
 
-def _notebooks(runs: Sequence[Run]) -> Iterator[Table]:
+def _notebooks(runs: Sequence[ReportedRun]) -> Iterator[PageTable]:
     rows = []
     for run in runs:
         scores = run.evaluation
@@ -85,10 +85,10 @@ def _notebooks(runs: Sequence[Run]) -> Iterator[Table]:
         "notebook. Each run faces its own generator, so these figures do not rank runs."
     )
     header = ["run", "course", "AUC", *(f"{meaning} ({cell})" for cell, meaning in CELLS.items())]
-    yield Table("The notebook", [header, *rows], note)
+    yield PageTable("The notebook", [header, *rows], note)
 
 
-def _tasks(runs: Sequence[Run]) -> Iterator[Table]:
+def _tasks(runs: Sequence[ReportedRun]) -> Iterator[PageTable]:
     rows = []
     for run in runs:
         for task in tasks_of(run.summary):
@@ -109,7 +109,7 @@ def _tasks(runs: Sequence[Run]) -> Iterator[Table]:
             rows.append([run.name, f"{len(run.summary['labels']):,} classes", "0", "not tested", "-"])
     note = "Dev also chose the step, and test chose nothing. Several seeds give a median and a range."
     is_trained = any(run.stage != EVALUATION for run in runs)
-    yield Table(
+    yield PageTable(
         "Tasks", [["run", "task", "examples", "scores", "a constant answer"], *rows], note if is_trained else ""
     )
     for run in runs:
@@ -119,23 +119,23 @@ def _tasks(runs: Sequence[Run]) -> Iterator[Table]:
             yield from _errors(f"{heading} on {split}", result)
 
 
-def _errors(title: str, result: Mapping[str, Any]) -> Iterator[Table]:
+def _errors(title: str, result: Mapping[str, Any]) -> Iterator[PageTable]:
     note = f"The {MOST_LABELS} weakest." if len(result.get("classes", ())) > MOST_LABELS else "The weakest first."
-    yield Table(f"{title}, by label", class_rows(result, MOST_LABELS), note, is_folded=True)
-    yield Table(f"{title}, the commonest confusions", confusion_rows(result, MOST_CONFUSIONS), is_folded=True)
+    yield PageTable(f"{title}, by label", class_rows(result, MOST_LABELS), note, is_folded=True)
+    yield PageTable(f"{title}, the commonest confusions", confusion_rows(result, MOST_CONFUSIONS), is_folded=True)
 
 
-def _soups(runs: Sequence[Run]) -> Iterator[Table]:
+def _soups(runs: Sequence[ReportedRun]) -> Iterator[PageTable]:
     for run in runs:
         note = " ".join([*verdict_lines(run.summary), *run.summary["warnings"]])
-        yield Table(f"{run.name}: a {run.summary['method']} soup", member_rows(run.summary), note)
+        yield PageTable(f"{run.name}: a {run.summary['method']} soup", member_rows(run.summary), note)
 
 
-def _domains(runs: Sequence[Run]) -> Iterator[Table]:
-    return (Table(run.name, step_rows(run.summary), "On --test, which chose nothing.") for run in runs)
+def _domains(runs: Sequence[ReportedRun]) -> Iterator[PageTable]:
+    return (PageTable(run.name, step_rows(run.summary), "On --test, which chose nothing.") for run in runs)
 
 
-def _probes(runs: Sequence[Run]) -> Iterator[Table]:
+def _probes(runs: Sequence[ReportedRun]) -> Iterator[PageTable]:
     for run in runs:
         for name, task in run.summary["tasks"].items():
             scores, lowest = accuracies(task), task["majority"]
@@ -144,10 +144,10 @@ def _probes(runs: Sequence[Run]) -> Iterator[Table]:
             rows = [[model, *(f"{100 * score:.1f}" for score in layers)] for model, layers in scores.items()]
             shades = [[max(score - lowest, 0) / span for score in layers] for layers in scores.values()]
             note = f"Test accuracy by layer, from the embeddings up. {caption(task)}"
-            yield Table(f"{run.name}: {name}", [["layer", *map(str, range(depth))], *rows], note, shades)
+            yield PageTable(f"{run.name}: {name}", [["layer", *map(str, range(depth))], *rows], note, shades)
 
 
-RESULTS: dict[str, Callable[[Sequence[Run]], Iterator[Table]]] = {
+RESULTS: dict[str, Callable[[Sequence[ReportedRun]], Iterator[PageTable]]] = {
     "prepare": _corpora,
     "pretrain": _notebooks,
     "soup": _soups,

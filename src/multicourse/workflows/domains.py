@@ -46,7 +46,7 @@ class Domain:
 
 
 @dataclass(frozen=True)
-class Source:
+class SourceFile:
     """A file of the first stage. It may be large, so only a sample of it stays in memory."""
 
     path: Path
@@ -92,7 +92,7 @@ def read_domains(settings: RobustSettings) -> list[Domain]:
     return domains
 
 
-def read_sources(settings: RobustSettings, domains: Sequence[Domain]) -> list[Source]:
+def read_sources(settings: RobustSettings, domains: Sequence[Domain]) -> list[SourceFile]:
     files = files_in(settings.sources)
     names = [*map(name_of_file, files), *(domain.name for domain in domains if settings.mix_in)]
     if len(set(names)) < len(names):
@@ -107,7 +107,7 @@ def read_sources(settings: RobustSettings, domains: Sequence[Domain]) -> list[So
         if left_out := len(questions) - len(kept):
             say(f"{path}: left out {counted(left_out, 'question')} on passages that the domains are scored on.")
         shared = scored & _passages(questions)
-        sources.append(Source(path, checksum(path), sample(kept, "qa", 0, SAMPLED), shared, left_out))
+        sources.append(SourceFile(path, checksum(path), sample(kept, "qa", 0, SAMPLED), shared, left_out))
     return sources
 
 

@@ -38,7 +38,7 @@ MICRO_BATCH_SCALE = 2  # a step has one pass and no vocabulary head, so it takes
 
 
 @dataclass(frozen=True)
-class Recipe:
+class RecipeParts:
     """The parts of the default recipe that suit a run. docs/few-labels.md describes them."""
 
     chosen_by: Sequence[str]  # the dev metrics whose mean says what is best
@@ -52,13 +52,13 @@ class Recipe:
     @staticmethod
     def choose(
         settings: FinetuneSettings, data: TrainingData, train: Sequence[Example], source: SourceModel, *, is_trial: bool
-    ) -> "Recipe":
+    ) -> "RecipeParts":
         task, headline, classifies = data.task, data.task.scored_by[0], data.task.spec.has_classes
         labels_texts = classifies or task.spec.has_label_sets
         keeps_head = labels_texts and bool(kept_outputs(source.config, HEAD, task.outputs))
         keeps_pooled_head = keeps_head and is_pooled_export(source.location)
         if settings.recipe == "plain":
-            return Recipe([headline], keeps_pooled_head)
+            return RecipeParts([headline], keeps_pooled_head)
 
         is_new = not (keeps_head or saved_head(source, task, settings.head))
         # For a pair of texts, the first token does as well as the mean.
@@ -71,7 +71,7 @@ class Recipe:
         is_limited = settings.shots or settings.fraction or settings.steps or settings.train_minutes or is_trial
         has_true_dev = not (settings.teacher and data.held_out)
         is_scarce = unit_count([*train, *data.dev["dev"]], task.kind) < SCARCE_ROWS
-        return Recipe(
+        return RecipeParts(
             chosen_by=[headline, "f1"] if minds_rare_classes else [headline],
             pools=keeps_pooled_head or fits_head or (suits_mean and not classifies),
             fits_head=fits_head,
@@ -84,7 +84,7 @@ class Recipe:
 
 def with_defaults(
     settings: FinetuneSettings,
-    recipe: Recipe,
+    recipe: RecipeParts,
     task: Task,
     train: Sequence[Example],
     source: SourceModel,

@@ -54,7 +54,7 @@ def adapted_parameters(model: SharedEncoder, freeze: Sequence[str], *, head_only
     ]
 
 
-class Learner:
+class FunctionalModel:
     def __init__(self, model: SharedEncoder, names: Sequence[str], precision: str, rows: int | None = None) -> None:
         """`names` are the parameters that adapt. `rows` limits what is run at once."""
         self.model, self.names, self.precision, self.rows = model, names, precision, rows
@@ -84,34 +84,47 @@ class MicroBatch:
         return self.problem.kind.loss(self.logits(weights), self.features) / max(self.count, 1)
 
     def logits(self, weights: Weights) -> Tensor:
-        problem, learner, model = self.problem, self.problem.learner, self.problem.learner.model
+        problem, functional_model, model = (
+            self.problem,
+            self.problem.functional_model,
+            self.problem.functional_model.model,
+        )
         body, head = _under(weights, BODY), _under(weights, f"heads.{problem.head}.")
         # Autocast's cache would keep a copy of every step's weights.
-        with torch.autocast(problem.device.type, DTYPES[learner.precision], learner.precision != "fp32", False):
+        with torch.autocast(
+            problem.device.type, DTYPES[functional_model.precision], functional_model.precision != "fp32", False
+        ):
             body_output = self.body_output or functional_call(model.base_model, body, (), self.body_inputs)
-            if self.is_reused and not learner.adapts_body:
+            if self.is_reused and not functional_model.adapts_body:
                 self.body_output = body_output
             output = model.head_output(problem.head, body_output, self.inputs, head)
         return widened(problem.kind.logits(output)[: len(self.features), ..., problem.columns])
 
 
 class Problem:
-    """One task for a learner. Its `weights` are the model's in at least fp32, and pass gradients on to it."""
+    """One task for a model. Its `weights` are the model's in at least fp32, and pass gradients on to it."""
 
     def __init__(
-        self, learner: Learner, head: int, kind: Kind, units: Sequence[Unit] | None, columns: slice = slice(None)
+        self,
+        functional_model: FunctionalModel,
+        head: int,
+        kind: Kind,
+        units: Sequence[Unit] | None,
+        columns: slice = slice(None),
     ) -> None:
         """`units` are all that will be read, if known. `columns` are the head's outputs that count."""
-        self.learner, self.head, self.kind, self.columns = learner, head, kind, columns
-        self.weights = {name: widened(weight) for name, weight in learner.model.named_parameters() if name != RATES}
+        self.functional_model, self.head, self.kind, self.columns = functional_model, head, kind, columns
+        self.weights = {
+            name: widened(weight) for name, weight in functional_model.model.named_parameters() if name != RATES
+        }
         self.device, self.rows = next(iter(self.weights.values())).device, None
-        if learner.words and units:
+        if functional_model.words and units:
             # No step moves a word that the task lacks, and the whole table is most of a small model. The ids up to the
             # padding's keep their numbers, which some models compare with.
-            ids = [np.arange(max(kind.encoder.pad_id, learner.model.config.pad_token_id or 0, 1) + 1)]
+            ids = [np.arange(max(kind.encoder.pad_id, functional_model.model.config.pad_token_id or 0, 1) + 1)]
             ids += [feature.ids for unit in units for feature in unit]
             self.rows = torch.from_numpy(np.unique(np.concatenate(ids))).to(self.device)
-            self.weights[learner.words] = self.weights[learner.words].index_select(0, self.rows)
+            self.weights[functional_model.words] = self.weights[functional_model.words].index_select(0, self.rows)
 
     @property
     def start(self) -> Weights:
@@ -119,16 +132,16 @@ class Problem:
         return {name: weight for name, weight in self.weights.items() if head_of(name) in (None, self.head)}
 
     def micro_batches(self, units: Sequence[Unit], *, is_reused: bool = False) -> list[MicroBatch]:
-        groups = unit_batches(units, self.learner.rows, 2 * BATCH_TOKENS[self.device.type])
+        groups = unit_batches(units, self.functional_model.rows, 2 * BATCH_TOKENS[self.device.type])
         count = sum(map(self.kind.count, units))
         return [MicroBatch(self, features, count, is_reused) for features in groups]
 
     def inner_loop(self, support: Sequence[Sequence[Unit]], rates: Tensor, seed: int | None = None) -> InnerLoop:
-        """`support` has a batch for each step, and `rates` a column for each of the learner's names."""
+        """`support` has a batch for each step, and `rates` a column for each parameter that adapts."""
         uses, distinct = Counter(map(id, support)), {id(batch): batch for batch in support}
         micro_batches = {key: self.micro_batches(batch, is_reused=uses[key] > 1) for key, batch in distinct.items()}
-        used = [at for at, name in enumerate(self.learner.names) if head_of(name) in (None, self.head)]
-        names = [self.learner.names[at] for at in used]
+        used = [at for at, name in enumerate(self.functional_model.names) if head_of(name) in (None, self.head)]
+        names = [self.functional_model.names[at] for at in used]
         return InnerLoop(names, rates[:, used], [micro_batches[id(batch)] for batch in support], seed)
 
 
