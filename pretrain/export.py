@@ -17,7 +17,8 @@ from multicourse.courses.sequences import Sequences
 from multicourse.errors import InputError, MulticourseError, first_line
 from multicourse.io.atomic import new_folder
 from multicourse.io.ledger import is_scratch, recording
-from multicourse.models.loading import load_model, quiet_transformers
+from multicourse.models.folder import quiet_transformers
+from multicourse.models.loading import load_model
 from multicourse.models.packed import longest_input
 from multicourse.models.tokenization import load_tokenizer, tokenizer_fingerprint
 from multicourse.pretrain.guard import load_blend, load_start

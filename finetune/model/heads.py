@@ -22,14 +22,8 @@ from multicourse.finetune.task.labels import label_positions, shown
 from multicourse.finetune.task.leakage import TrainedOn
 from multicourse.finetune.task.task import Task
 from multicourse.io.atomic import DamagedFileError, read_versioned_json, write_json
-from multicourse.models.loading import (
-    TASK_HEADS_RECORD,
-    TASK_HEADS_WEIGHTS,
-    TASK_RECORD,
-    load_model,
-    locate,
-    model_file,
-)
+from multicourse.models.folder import TASK_HEADS_RECORD, TASK_HEADS_WEIGHTS, TASK_RECORD, locate, model_file
+from multicourse.models.loading import load_model
 
 FORMAT = 2
 Form = Literal["stock", "san", "mean"]

@@ -25,8 +25,9 @@ from multicourse.finetune.model.networks import (
     widened,
 )
 from multicourse.finetune.model.own_heads import Output, OwnNetwork
+from multicourse.models.folder import quiet_transformers
 from multicourse.models.kernels import layer_stack
-from multicourse.models.loading import MEAN_POOLED, load_any_config, load_model, load_stored_config, quiet_transformers
+from multicourse.models.loading import MEAN_POOLED, load_any_config, load_model, load_stored_config
 from multicourse.train.engine import load_weights
 
 HEAD = "SequenceClassification"

@@ -34,7 +34,8 @@ from multicourse.finetune.task.labels import shown
 from multicourse.finetune.task.leakage import TrainedOn
 from multicourse.finetune.task.task import Task
 from multicourse.io.atomic import DamagedFileError, read_versioned_json, write_json
-from multicourse.models.loading import MEAN_POOLED, TASK_RECORD, load_model, load_stored_config, locate, model_file
+from multicourse.models.folder import TASK_RECORD, locate, model_file
+from multicourse.models.loading import MEAN_POOLED, load_model, load_stored_config
 from multicourse.models.tokenization import load_tokenizer
 from multicourse.train.cluster import Cluster, join_cluster
 from multicourse.train.hardware import (

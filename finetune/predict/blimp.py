@@ -16,7 +16,8 @@ from multicourse.console import progress_bar, say
 from multicourse.errors import InputError
 from multicourse.finetune.predict.settings import EvaluateSettings
 from multicourse.io.tables import read_table
-from multicourse.models.loading import HEADS_WEIGHTS, load_config, load_model, locate, model_file
+from multicourse.models.folder import HEADS_WEIGHTS, locate, model_file
+from multicourse.models.loading import load_config, load_model
 from multicourse.models.packed import longest_input, vocabulary_logits
 from multicourse.models.tokenization import load_tokenizer, text_encoder
 from multicourse.train.hardware import local_device

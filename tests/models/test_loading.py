@@ -8,7 +8,8 @@ from safetensors.torch import load_file
 from transformers import AutoModel, AutoModelForMaskedLM, DebertaV2Config, DebertaV2ForMaskedLM
 
 from multicourse.errors import InputError
-from multicourse.models.loading import load_model, locate, read_weights, weight_files
+from multicourse.models.folder import locate, weight_files
+from multicourse.models.loading import load_model, read_weights
 from multicourse.models.tokenization import load_tokenizer
 from tests.finetune.toys import write_encoder
 from tests.loopback_hub import NAME, serving

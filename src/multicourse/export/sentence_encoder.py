@@ -12,8 +12,8 @@ from multicourse.export.checks import require_same_outputs
 from multicourse.export.source import Encoder, is_task_model
 from multicourse.finetune.model.heads import read_trained_on
 from multicourse.finetune.task.leakage import NOTHING
-from multicourse.models import loading
-from multicourse.models.loading import TASK_MODEL, locate, model_file, quiet_transformers, weight_files
+from multicourse.models import folder as loading
+from multicourse.models.folder import TASK_MODEL, locate, model_file, quiet_transformers, weight_files
 from multicourse.models.pooling import Pooling
 from multicourse.train.hardware import local_device
 

@@ -13,7 +13,8 @@ from multicourse.finetune.kinds.features import Feature, Featurizer
 from multicourse.finetune.model.heads import SavedHeads
 from multicourse.finetune.model.networks import longest_input
 from multicourse.finetune.model.task_model import has_task_head
-from multicourse.models.loading import load_any_config, load_model, load_stored_config, locate
+from multicourse.models.folder import locate
+from multicourse.models.loading import load_any_config, load_model, load_stored_config
 from multicourse.models.tokenization import load_tokenizer
 
 

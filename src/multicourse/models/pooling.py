@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from multicourse.errors import InputError, first_line
-from multicourse.models.loading import WEIGHTS_NAMES, locate, model_file
+from multicourse.models.folder import WEIGHTS_NAMES, locate, model_file
 
 MODULES, READING, PROMPTS = "modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"
 USUAL_MODULES = {"Transformer": "", "Pooling": "1_Pooling", "Normalize": "2_Normalize"}  # these have no weights

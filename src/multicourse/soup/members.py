@@ -10,19 +10,18 @@ from multicourse.console import say
 from multicourse.errors import InputError
 from multicourse.finetune.task.kind import kind_spec
 from multicourse.io.atomic import DamagedFileError, checksum, read_versioned_json
-from multicourse.models.loading import (
+from multicourse.models.folder import (
     HEADS_RECORD,
     HEADS_WEIGHTS,
-    MEAN_POOLED,
     TASK_HEADS_RECORD,
     TASK_HEADS_WEIGHTS,
     TASK_MODEL,
     TASK_RECORD,
-    load_stored_config,
     locate,
     model_file,
     weight_files,
 )
+from multicourse.models.loading import MEAN_POOLED, load_stored_config
 from multicourse.models.names import PART_FOLDERS
 from multicourse.runs import checkpoints
 from multicourse.runs.folder import CHECKPOINTS, RunFolder, checkpoint_at, is_run, stage_of

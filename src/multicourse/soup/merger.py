@@ -16,16 +16,15 @@ from multicourse.errors import InputError, first_line
 from multicourse.finetune.model.heads import read_trained_on
 from multicourse.finetune.task.leakage import NOTHING
 from multicourse.io.atomic import write_json
-from multicourse.models.loading import (
+from multicourse.models.folder import (
     HEADS_RECORD,
     HEADS_WEIGHTS,
-    MEAN_POOLED,
     TASK_HEADS_RECORD,
     TASK_HEADS_WEIGHTS,
     TASK_RECORD,
     quiet_transformers,
-    without_pooling,
 )
+from multicourse.models.loading import MEAN_POOLED, without_pooling
 from multicourse.soup import checks
 from multicourse.soup.members import GENERATOR, Heads, Member, Model
 from multicourse.soup.scorers.base import Gradients

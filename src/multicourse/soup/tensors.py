@@ -17,7 +17,8 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from multicourse.errors import InputError, first_line
-from multicourse.models.loading import MEAN_POOLED, quiet_transformers, read_weights
+from multicourse.models.folder import quiet_transformers
+from multicourse.models.loading import MEAN_POOLED, read_weights
 
 WEIGHTS = "model.safetensors"
 WRAPPERS = re.compile(r"^(?:module\.|_orig_mod\.)+")  # of DDP and torch.compile

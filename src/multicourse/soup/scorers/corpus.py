@@ -19,7 +19,8 @@ from transformers import AutoModel, AutoModelForMaskedLM
 from multicourse.courses.curriculum import BUILT_IN
 from multicourse.courses.sequences import Sequences
 from multicourse.errors import InputError
-from multicourse.models.loading import HEADS_RECORD, load_config, load_model
+from multicourse.models.folder import HEADS_RECORD
+from multicourse.models.loading import load_config, load_model
 from multicourse.models.packed import encode_packed, longest_input, vocabulary_logits
 from multicourse.pretrain.model.heads import DetectionHeads
 from multicourse.pretrain.settings import PretrainSettings

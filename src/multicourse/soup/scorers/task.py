@@ -29,7 +29,8 @@ from multicourse.finetune.task.examples import Example
 from multicourse.finetune.task.metrics import scores
 from multicourse.finetune.task.subsets import hold_out, sample
 from multicourse.finetune.task.task import Task
-from multicourse.models.loading import TASK_MODEL, load_any_config, load_model
+from multicourse.models.folder import TASK_MODEL
+from multicourse.models.loading import load_any_config, load_model
 from multicourse.runs.driver import execute
 from multicourse.soup.scorers.base import Gradients, Scorer, Split, gradients_of
 from multicourse.soup.settings import SoupSettings
