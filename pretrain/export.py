@@ -2,32 +2,32 @@
 
 import copy
 from collections.abc import Mapping
-from contextlib import ExitStack
+from functools import partial, reduce
+from operator import or_
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
 from torch import Tensor
 from transformers import AutoModel, AutoModelForMaskedLM
 
 from multicourse.console import say
 from multicourse.courses.neighbours import NeighbourSmoothing
 from multicourse.courses.sequences import Sequences
-from multicourse.errors import InputError, MulticourseError, first_line
-from multicourse.io.atomic import new_folder
+from multicourse.errors import InputError, MulticourseError
+from multicourse.finetune.task.leakage import NOTHING, TrainedOn, read_trained_on
+from multicourse.io.atomic import require_free_folder
 from multicourse.io.ledger import is_scratch, recording
-from multicourse.models.folder import quiet_transformers
+from multicourse.models.folder import TRAINED_ON, ModelFolder
 from multicourse.models.loading import load_model
 from multicourse.models.packed import longest_input
 from multicourse.models.tokenization import load_tokenizer, tokenizer_fingerprint
 from multicourse.pretrain.guard import load_blend, load_start
-from multicourse.pretrain.model.blueprint import Blueprint
+from multicourse.pretrain.model.blueprint import FOLDER, Blueprint
 from multicourse.pretrain.model.heads import DetectionHeads
 from multicourse.pretrain.model.networks import Networks
 from multicourse.runs.folder import RunFolder, checkpoint_at, is_run, open_ledger, stage_of, written_files
 from multicourse.train.engine import load_weights
-from multicourse.train.hardware import local_device
 
 PARTS = ENCODER, GENERATOR = "encoder", "generator"
 TOLERANCE = 1e-3  # of the largest output
@@ -39,7 +39,7 @@ def export_step(location: str, asked: int | None, target: str | None, overwrite:
     run, step = folder.path, folder.sound_step(asked)
 
     out = Path(target).expanduser() if target else run / "exports" / f"step-{step}"
-    _require_writable(out, overwrite)
+    _require_free_parts(out, overwrite)
     out.mkdir(parents=True, exist_ok=True)
     open_ledger(out)
     with recording(out):
@@ -48,17 +48,13 @@ def export_step(location: str, asked: int | None, target: str | None, overwrite:
     return {"step": step, "out": str(out)}
 
 
-def _require_writable(out: Path, overwrite: bool) -> None:
-    if out.is_file() or is_run(out):
-        raise InputError(f"--out {out} is a file or a run. Choose a folder of its own.")
+def _require_free_parts(out: Path, overwrite: bool) -> None:
+    """--out may hold the user's files too, since the export is the two folders within it."""
     ours = {file.relative_to(out).parts[0] for file in written_files(out) if not is_scratch(file)}
-    if not ours.issubset(PARTS):
-        raise InputError(f"--out {out} holds the result of another command. Choose a folder of its own.")
-    for part in (part for part in PARTS if (out / part).exists()):
-        if part not in ours:
-            raise InputError(f"{out / part} exists, and is not an export of ours. Choose another --out.")
-        if not overwrite:
-            raise InputError(f"{out / part} exists. Choose another --out, or pass --overwrite.")
+    if out.is_file() or is_run(out) or not ours.issubset(PARTS):
+        require_free_folder(out, "such an export", overwrite, holds_result=False)
+    for part in PARTS:
+        require_free_folder(out / part, "such an export", overwrite, holds_result=part in ours)
 
 
 def pretraining_run(location: str, step: int | None) -> tuple[RunFolder, int | None]:
@@ -78,7 +74,6 @@ def pretraining_run(location: str, step: int | None) -> tuple[RunFolder, int | N
 @torch.no_grad()
 def export_models(run: Path, step: int, out: Path, share: float = 1) -> None:
     """With a `share` under 1, the weights lie only so far along the way from the run's start."""
-    local_device()  # saving a model imports DeepSpeed, which warns unless it has been told the device
     blueprint, checkpoints = Blueprint.load(run), RunFolder(run).checkpoints
     networks = Networks(blueprint).eval()
     if share == 1:
@@ -87,61 +82,69 @@ def export_models(run: Path, step: int, out: Path, share: float = 1) -> None:
         load_blend(networks, load_start(run), checkpoints.weights(step), share)
     encoder = AutoModel.from_config(copy.deepcopy(blueprint.encoder), dtype=torch.float32)
     encoder.load_state_dict(networks.encoder_state())
-    tokenizer = blueprint.tokenizer
-    if not (blueprint.pooling and tokenizer.model_max_length < longest_input(blueprint.encoder)):
-        tokenizer.model_max_length = longest_input(blueprint.encoder)  # a sentence encoder may cut its texts sooner
-    record, models = RunFolder(run).record(), {ENCODER: encoder}
-    if not _smooths_sentences(record):  # which leaves no trained head to go with it
-        models[GENERATOR] = networks.generator
+    record, position = RunFolder(run).record(), checkpoints.position(step)
 
-    try:
-        with quiet_transformers(), ExitStack() as stack:
-            folders = {part: stack.enter_context(new_folder(out / part)) for part in models}
-            for part, folder in folders.items():
-                models[part].save_pretrained(folder)
-                tokenizer.save_pretrained(folder)
-                card = model_card(part, blueprint, record, checkpoints.position(step), share)
-                (folder / "README.md").write_text(card, encoding="utf-8")
-            if blueprint.findings:
-                networks.heads.save(folders[ENCODER])
-            if blueprint.pooling:
-                blueprint.pooling.write(folders[ENCODER])
-            _compare_with_reloaded(networks, folders[ENCODER], folders.get(GENERATOR))
-    except (OSError, SafetensorError) as error:
-        raise MulticourseError(f"Cannot write the export: {first_line(error)}. The checkpoint is safe.") from error
+    if not _smooths_sentences(record):  # which leaves no trained head to go with the encoder
+        card = model_card(GENERATOR, blueprint, record, position, share)
+        generator = ModelFolder(networks.generator, copy.deepcopy(blueprint.tokenizer), card)
+        generator.save(out / GENERATOR, partial(_check_generator, networks))
+    ModelFolder(
+        encoder,
+        blueprint.tokenizer,
+        model_card(ENCODER, blueprint, record, position, share),
+        heads=[networks.heads.save] if blueprint.findings else [],
+        pooling=blueprint.pooling,
+        trained_on=read_inherited(run),
+    ).save(out / ENCODER, partial(_check_encoder, networks))
+
+
+def save_inherited(run: Path, *models: str | None) -> None:
+    """Keep what a new run's starting models had trained on, in its blueprint, which its ingredients copy too."""
+    if trained_on := reduce(or_, map(read_trained_on, filter(None, models)), NOTHING):
+        trained_on.save(run / FOLDER / TRAINED_ON)
+
+
+def read_inherited(run: Path) -> TrainedOn:
+    return TrainedOn.read(path) if (path := run / FOLDER / TRAINED_ON).is_file() else NOTHING
 
 
 def _smooths_sentences(record: Mapping[str, Any]) -> bool:
     return NeighbourSmoothing.name in map(str.lower, record["settings"]["courses"])
 
 
-def _compare_with_reloaded(networks: Networks, encoder_folder: Path, generator_folder: Path | None) -> None:
-    """Stock transformers on the written files must agree with the networks as they ran in training."""
-    blueprint, tokenizer = networks.blueprint, networks.blueprint.tokenizer
-    length = min(24, longest_input(blueprint.encoder), longest_input(blueprint.generator))
+def _check_encoder(networks: Networks, folder: Path) -> None:
+    """Stock transformers on the written files must agree with the network as it ran in training."""
+    blueprint, text = networks.blueprint, _sample_text(networks.blueprint)
+    encoder, gaps = load_model(AutoModel, str(folder))
+    heads = DetectionHeads.load(folder) if blueprint.findings else networks.heads
+    states, reloaded_states = networks.encode(text), encoder(input_ids=text.ids).last_hidden_state
+    _require(not gaps, "list of weights")
+    _require(
+        tokenizer_fingerprint(load_tokenizer(str(folder))) == tokenizer_fingerprint(blueprint.tokenizer), "tokenizer"
+    )
+    _require(_agree(states, reloaded_states), "encoder")
+    for course in blueprint.findings:
+        logits, reloaded = networks.heads.head_for(course)(states), heads.head_for(course)(reloaded_states)
+        _require(_agree(logits, reloaded), f"{course} head")
+
+
+def _check_generator(networks: Networks, folder: Path) -> None:
+    text = _sample_text(networks.blueprint)
+    generator, gaps = load_model(AutoModelForMaskedLM, str(folder))
+    logits = generator(input_ids=text.ids).logits.flatten(0, 1)
+    _require(not gaps and _agree(networks.predict(text, torch.arange(text.ids.numel())), logits), "generator")
+
+
+def _sample_text(blueprint: Blueprint) -> Sequences:
+    tokenizer, length = blueprint.tokenizer, min(24, *map(longest_input, (blueprint.encoder, blueprint.generator)))
     ids = torch.randint(len(tokenizer), (2, length), generator=torch.Generator().manual_seed(0))
     ids[(ids == tokenizer.pad_token_id) | (ids == 1)] = tokenizer.mask_token_id  # MPNet takes 1 for padding
-    text = Sequences(ids, torch.ones_like(ids))
-    everywhere = torch.arange(ids.numel())
+    return Sequences(ids, torch.ones_like(ids))
 
-    encoder, encoder_gaps = load_model(AutoModel, str(encoder_folder))
-    heads = DetectionHeads.load(encoder_folder) if blueprint.findings else networks.heads
-    states, reloaded_states = networks.encode(text), encoder(input_ids=ids).last_hidden_state
-    checks = {
-        "list of weights": not encoder_gaps,
-        "tokenizer": tokenizer_fingerprint(load_tokenizer(str(encoder_folder))) == tokenizer_fingerprint(tokenizer),
-        "encoder": _agree(states, reloaded_states),
-        **{
-            f"{course} head": _agree(networks.heads.head_for(course)(states), heads.head_for(course)(reloaded_states))
-            for course in blueprint.findings
-        },
-    }
-    if generator_folder:
-        generator, gaps = load_model(AutoModelForMaskedLM, str(generator_folder))
-        logits = generator(input_ids=ids).logits.flatten(0, 1)
-        checks["generator"] = not gaps and _agree(networks.predict(text, everywhere), logits)
-    if failed := [name for name, passed in checks.items() if not passed]:
-        raise MulticourseError(f"The exported {failed[0]} differs once reloaded, so nothing was exported.")
+
+def _require(is_same: bool, part: str) -> None:
+    if not is_same:
+        raise MulticourseError(f"The exported {part} differs once reloaded, so it was not exported.")
 
 
 def _agree(trained: Tensor, reloaded: Tensor) -> bool:

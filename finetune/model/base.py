@@ -3,8 +3,9 @@
 This imports no torch, so that an ONNX model answers without it.
 """
 
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -19,7 +20,7 @@ from multicourse.finetune.model.settings import WindowSettings
 from multicourse.finetune.task.examples import Example, Prediction
 from multicourse.finetune.task.kind import KindName, KindSpec, kind_spec
 from multicourse.finetune.task.leakage import TrainedOn
-from multicourse.finetune.task.task import Task
+from multicourse.finetune.task.task import Task, is_built_in, load_task
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,23 @@ class StoredModel(ABC):
     def running(self, usage: InferenceConfig, labels: Sequence[str], precision: str) -> Iterator[LoadedModel]:
         """For a command, whose ranks share the work under a launcher."""
         yield self.load(usage, labels, precision)
+
+
+def shared_task(task: Task, name: str | None = None) -> dict[str, Any]:
+    """A task as a model's folder describes it, without the names of the user's files.
+
+    A task that has only a file is named for it, so it takes the name of its label column, unless it needs this `name`.
+    """
+    if is_built_in(task.name) and task.files == load_task(task.name).files:
+        return task.model_dump(exclude_defaults=True)
+    column = re.sub(r"\W+", "_", task.label[0]) if task.label and not task.label[0].isdecimal() else "task"
+    described = task.model_dump(exclude_defaults=True, exclude={"folder", "files", "hub", "hub_splits", "sizes"})
+    return described | {"name": name or column or "task"}
+
+
+def shared_record(record: Mapping[str, Any]) -> dict[str, Any]:
+    """The content of a task.json that is passed on. One from the first release may name the user's files."""
+    return {**record, "task": shared_task(Task(**record["task"]))}
 
 
 def task_of_kind(task: Task, kind: KindName | None, location: str) -> Task:

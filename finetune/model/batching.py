@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 
 from multicourse.finetune.kinds.features import Feature
-
-BATCH_TOKENS = {"cpu": 2048, "cuda": 32768}
+from multicourse.models.batching import BATCH_TOKENS as BATCH_TOKENS
+from multicourse.models.batching import by_length
 
 
 def cut_examples(features: Sequence[Feature]) -> int:
@@ -24,13 +24,3 @@ def unit_batches(units: Sequence[Sequence[Feature]], rows: int | None, tokens: i
     """Batches that keep each unit's features together."""
     sizes = [len(unit) * max(len(feature.ids) for feature in unit) for unit in units]
     return ([feature for at in batch for feature in units[at]] for batch in by_length(sizes, rows, tokens))
-
-
-def by_length(lengths: Sequence[int], rows: int | None, tokens: int) -> Iterator[list[int]]:
-    """The longest come first, so that memory runs out at once or never."""
-    order = sorted(range(len(lengths)), key=lambda at: -lengths[at])
-    start = 0
-    while start < len(order):
-        size = rows or max(tokens // lengths[order[start]], 1)
-        yield order[start : start + size]
-        start += size

@@ -1,8 +1,7 @@
 """The heads that lie beside a bare encoder: heads.json says what each is for, and heads.safetensors holds them."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
-from functools import cache
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, get_args
 
@@ -12,17 +11,16 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 from transformers import AutoModel
 
-from multicourse.console import warn
 from multicourse.errors import InputError, did_you_mean, first_line
 from multicourse.finetune.kinds.base import InferenceConfig
+from multicourse.finetune.model.base import shared_task
 from multicourse.finetune.model.networks import head_parameters, labelled_config, output_layer, with_head
 from multicourse.finetune.model.own_heads import AnswerNetwork, MeanClassifier
-from multicourse.finetune.task import leakage
 from multicourse.finetune.task.labels import label_positions, shown
-from multicourse.finetune.task.leakage import TrainedOn
+from multicourse.finetune.task.leakage import read_trained_on as read_trained_on
 from multicourse.finetune.task.task import Task
 from multicourse.io.atomic import DamagedFileError, read_versioned_json, write_json
-from multicourse.models.folder import TASK_HEADS_RECORD, TASK_HEADS_WEIGHTS, TASK_RECORD, locate, model_file
+from multicourse.models.folder import TASK_HEADS_RECORD, TASK_HEADS_WEIGHTS, locate, model_file
 from multicourse.models.loading import load_model
 
 FORMAT = 2
@@ -79,6 +77,12 @@ class SavedHeads:
     seen_classes: Sequence[str] = ()  # in episodes that trained or chose this encoder, or one that it came from
 
     @staticmethod
+    def single(head: Head) -> "SavedHeads":
+        """A model's only head. Nothing chooses it by name, so it need not be named for its training file."""
+        task = Task(**shared_task(head.task))
+        return SavedHeads({task.name: replace(head, task=task)})
+
+    @staticmethod
     def read(location: str) -> "SavedHeads":
         folder = locate(location)
         if not (found := model_file(folder, TASK_HEADS_RECORD)):
@@ -106,7 +110,7 @@ class SavedHeads:
 
     def write(self, folder: Path, parent: Mapping[str, Any]) -> None:
         heads = {
-            name: {"form": head.form, "task": head.task.model_dump(exclude_defaults=True), "usage": asdict(head.usage)}
+            name: {"form": head.form, "task": shared_task(head.task, head.task.name), "usage": asdict(head.usage)}
             for name, head in self.heads.items()
         }
         record = {"heads": heads, "seen_classes": list(self.seen_classes)}
@@ -119,20 +123,6 @@ class SavedHeads:
         }
         save_file(tensors, folder / TASK_HEADS_WEIGHTS)
         write_json(folder / TASK_HEADS_RECORD, {"format": FORMAT, **record, "parent": parent})
-
-
-def read_trained_on(location: str) -> TrainedOn:
-    """What a model's folder records of its training. Someone else's model records nothing."""
-    found = model_file(locate(location), leakage.RECORD)
-    in_episodes = TrainedOn(classes=frozenset(SavedHeads.read(location).seen_classes))
-    if not found and model_file(locate(location), TASK_RECORD):
-        _warn_of_no_record(location)
-    return TrainedOn.read(found) | in_episodes if found else in_episodes
-
-
-@cache  # once for each model
-def _warn_of_no_record(location: str) -> None:
-    warn(f"{location} has no record of its training rows, so make sure yourself that none of them is scored.")
 
 
 def new_network(

@@ -12,11 +12,10 @@ import numpy as np
 from multicourse.errors import InputError, first_line, import_optional
 from multicourse.finetune.kinds.base import InferenceConfig, kind_class
 from multicourse.finetune.kinds.features import Feature, Featurizer
-from multicourse.finetune.model.base import LoadedModel, StoredModel, task_of_kind
+from multicourse.finetune.model.base import LoadedModel, StoredModel, shared_task, task_of_kind
 from multicourse.finetune.model.batching import BATCH_TOKENS, shared_out
-from multicourse.finetune.task import leakage
 from multicourse.finetune.task.kind import KindName, kind_spec
-from multicourse.finetune.task.leakage import TrainedOn
+from multicourse.finetune.task.leakage import TrainedOn, read_record
 from multicourse.finetune.task.task import Task
 from multicourse.io.atomic import DamagedFileError, read_versioned_json, write_json
 from multicourse.models.tokenization import described_encoder
@@ -69,8 +68,7 @@ class OnnxFolder(StoredModel):
         return OnnxFolder(location, task_of_kind(task, kind, location), usage, labels, kinds, *sizes)
 
     def trained_on(self) -> TrainedOn:
-        path = Path(self.location).expanduser() / leakage.RECORD
-        return TrainedOn.read(path) if path.is_file() else leakage.NOTHING
+        return read_record(str(Path(self.location).expanduser()), is_ours=self.usage is not None)
 
     def load(self, usage: InferenceConfig, labels: Sequence[str], precision: str) -> OnnxModel:
         if precision not in ("auto", self.weights):
@@ -88,13 +86,14 @@ def is_onnx_folder(location: str) -> bool:
     return (Path(location).expanduser() / RECORD).is_file()
 
 
-def write_record(folder: Path, weights: str, pad_id: int, longest_input: int, model: StoredModel | None) -> None:
+def write_record(
+    folder: Path, weights: str, pad_id: int, longest_input: int, model: StoredModel | None, head: str | None
+) -> None:
     """An encoder has no `model`."""
     record = {"format": FORMAT, "weights": weights, "pad_id": pad_id, "longest_input": longest_input}
     if model:
-        record |= {"task": model.task.model_dump(exclude_defaults=True), "usage": model.usage and asdict(model.usage)}
+        record |= {"task": shared_task(model.task, head), "usage": model.usage and asdict(model.usage)}
         record |= {"labels": model.labels, "kinds": [spec.name for spec in model.possible_kinds]}
-        model.trained_on().write(folder)
     write_json(folder / RECORD, record)
 
 

@@ -13,9 +13,9 @@ from torch import Tensor
 from multicourse.errors import InputError, first_line
 from multicourse.finetune.kinds.base import InferenceConfig, Kind, kind_class
 from multicourse.finetune.kinds.features import Feature, Featurizer
-from multicourse.finetune.model.base import LoadedModel, StoredModel, task_of_kind, usage_within
+from multicourse.finetune.model.base import LoadedModel, StoredModel, shared_task, task_of_kind, usage_within
 from multicourse.finetune.model.batching import BATCH_TOKENS, shared_out, unit_batches
-from multicourse.finetune.model.heads import Head, SavedHeads, new_network, read_trained_on
+from multicourse.finetune.model.heads import Head, SavedHeads, new_network
 from multicourse.finetune.model.networks import (
     auto_class,
     cast_body,
@@ -31,7 +31,7 @@ from multicourse.finetune.model.settings import WindowSettings
 from multicourse.finetune.task.examples import Example
 from multicourse.finetune.task.kind import KindName, KindSpec, kind_specs
 from multicourse.finetune.task.labels import shown
-from multicourse.finetune.task.leakage import TrainedOn
+from multicourse.finetune.task.leakage import TrainedOn, read_trained_on
 from multicourse.finetune.task.task import Task
 from multicourse.io.atomic import DamagedFileError, read_versioned_json, write_json
 from multicourse.models.folder import TASK_RECORD, locate, model_file
@@ -169,7 +169,7 @@ def inference_config(
 
 
 def write_record(folder: Path, task: Task, usage: InferenceConfig, parent: dict[str, Any]) -> None:
-    described = task.model_dump(exclude_defaults=True)
+    described = shared_task(task)
     write_json(folder / TASK_RECORD, {"format": FORMAT, "task": described, "usage": asdict(usage), "parent": parent})
 
 

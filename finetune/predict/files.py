@@ -12,9 +12,9 @@ from multicourse.errors import InputError
 from multicourse.finetune.task.examples import Example, Prediction
 from multicourse.finetune.task.kind import kind_spec
 from multicourse.finetune.task.task import Task
-from multicourse.io.atomic import new_file, require_free
+from multicourse.io.atomic import naming_write_errors, new_file, require_free
 from multicourse.io.records import folded
-from multicourse.io.writers import as_text, naming_write_errors, require_writable, table_writer
+from multicourse.io.writers import as_text, require_writable, table_writer
 
 BESIDE_ANSWERS = {"confidence": "confidences", "no_answer_score": "no-answer"}
 MISTAKES_KEPT = 200
@@ -62,9 +62,7 @@ class PredictionFile:
     def require_free(self, overwrite: bool, *inputs: str) -> None:
         require_writable(self.path)
         for path in self.paths:
-            if any(path.resolve() == Path(source).expanduser().resolve() for source in inputs):
-                raise InputError(f"--out {path} is also the input. Choose another file.")
-            require_free(path, overwrite)
+            require_free(path, overwrite, inputs)
 
     def expect(self, row: Row, example: Example) -> None:
         if self.is_official:

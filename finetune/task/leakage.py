@@ -1,12 +1,15 @@
 """A score never comes from rows that the model trained on: what a model has seen, and how rows are kept apart."""
 
 import base64
+import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import numpy as np
 
+from multicourse.console import warn
 from multicourse.errors import InputError, first_line
 from multicourse.finetune.task.examples import Example
 from multicourse.finetune.task.findings import Findings, text_key
@@ -15,8 +18,9 @@ from multicourse.finetune.task.subsets import by_query, family
 from multicourse.finetune.task.task import Task
 from multicourse.io.atomic import DamagedFileError, read_versioned_json, write_json
 from multicourse.io.cells import is_number
+from multicourse.models.folder import TASK_HEADS_RECORD, TASK_RECORD, TRAINED_ON, find_record, locate, model_file
 
-RECORD, FORMAT = "trained_on.json", 1
+FORMAT = 1
 DIGEST = np.dtype("<u8")
 # Published splits repeat a few of their training rows. More than this share means that the split was trained on.
 MOST_PUBLISHED_OVERLAP = 0.05
@@ -44,9 +48,16 @@ class TrainedOn:
         except (KeyError, TypeError, ValueError) as error:
             raise DamagedFileError(f"{path} is damaged ({first_line(error)}).") from None
 
-    def write(self, model_folder: Path) -> None:
+    def save(self, path: Path) -> None:
         rows = base64.b64encode(np.array(sorted(self.rows), DIGEST).tobytes()).decode()
-        write_json(model_folder / RECORD, {"format": FORMAT, "classes": sorted(self.classes), "rows": rows})
+        write_json(path, {"format": FORMAT, "classes": sorted(self.classes), "rows": rows})
+
+    def write(self, scratch_model: Path) -> None:
+        """Into a model's own folder, which is only for a model that is never shared."""
+        self.save(scratch_model / TRAINED_ON)
+
+    def __bool__(self) -> bool:
+        return bool(self.rows or self.classes)
 
     def __or__(self, other: "TrainedOn") -> "TrainedOn":
         return TrainedOn(self.rows | other.rows, self.classes | other.classes)
@@ -76,6 +87,35 @@ class TrainedOn:
 
 
 NOTHING = TrainedOn()
+
+
+def read_trained_on(location: str) -> TrainedOn:
+    """What a run, a model folder or a hub model is known to have trained on. Of someone else's, nothing is."""
+    model = locate(location)
+    trained_on = read_record(model, is_ours=bool(model_file(model, TASK_RECORD)))
+    if heads := model_file(model, TASK_HEADS_RECORD):
+        try:
+            trained_on |= TrainedOn(classes=frozenset(map(str, json.loads(heads.read_bytes())["seen_classes"])))
+        except (KeyError, TypeError, ValueError) as error:
+            raise DamagedFileError(f"{heads} is damaged ({first_line(error)}).") from None
+    return trained_on
+
+
+def read_record(model: str, *, is_ours: bool) -> TrainedOn:
+    """The record of a located model. One that we fine-tuned has none once it has left its run or its machine."""
+    if found := find_record(model):
+        return TrainedOn.read(found)
+    if is_ours:
+        _warn_of_no_record(model)
+    return NOTHING
+
+
+@cache  # once for each model
+def _warn_of_no_record(model: str) -> None:
+    warn(
+        f"{model} has no record of its training rows, which stays with its run. "
+        "Name that run, or make sure yourself that none of those rows is scored."
+    )
 
 
 def without_rows(train: Sequence[Example], scored: Iterable[Example], findings: Findings, where: str) -> list[Example]:

@@ -140,7 +140,7 @@ def test_a_sentence_encoder_has_the_body_alone_and_predicts_all_the_same(few_lab
 
     with pytest.raises(InputError, match="--overwrite"):
         export(encoder, out, "sentence-transformers")
-    with pytest.raises(InputError, match="is also the model"):
+    with pytest.raises(InputError, match="is also the input"):
         export(out, out, overwrite=True)
     (out / "Dockerfile").write_text("mine")
     export(encoder, out, "sentence-transformers", overwrite=True)

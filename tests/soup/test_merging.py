@@ -355,7 +355,7 @@ def test_only_a_soups_own_files_are_ever_replaced(pair, tmp_path):
 
 def test_a_released_soup_is_replaced_only_with_overwrite(pair, tmp_path):
     out = shutil.copytree(ROOT / "tests/stored/soup-1/soup", tmp_path / "soup")
-    with pytest.raises(InputError, match="already holds a soup"):
+    with pytest.raises(InputError, match="pass --overwrite"):
         soup(*pair, out=out)
     soup(*pair, out=out, overwrite=True)
     assert_mean(tensors(out), list(map(tensors, pair)), [1, 1])

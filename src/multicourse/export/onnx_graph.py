@@ -22,6 +22,8 @@ from multicourse.finetune.model.onnx_model import GRAPH, TOKENIZER, import_runti
 from multicourse.finetune.model.task_model import SavedModel
 from multicourse.finetune.predict.inference import usage_for
 from multicourse.finetune.predict.settings import InferenceSettings
+from multicourse.finetune.task.leakage import read_trained_on
+from multicourse.models.folder import cache_record
 from multicourse.models.tokenization import tokenizer_description
 from multicourse.train.cluster import Cluster
 
@@ -57,7 +59,7 @@ def export_onnx(location: str, head: str | None, folder: Path, *, is_int8: bool)
     tokenizer.save_pretrained(folder)
     description = tokenizer_description(tokenizer) | {"truncation": None, "padding": None}
     (folder / TOKENIZER).write_text(json.dumps(description, ensure_ascii=False), encoding="utf-8")
-    write_record(folder, "int8" if is_int8 else "fp32", featurizer.pad_id, featurizer.seq_len, stored)
+    write_record(folder, "int8" if is_int8 else "fp32", featurizer.pad_id, featurizer.seq_len, stored, head)
 
     def checked(weights: str) -> float:
         session, own = open_session(folder, featurizer.seq_len, featurizer.pad_id)
@@ -68,9 +70,11 @@ def export_onnx(location: str, head: str | None, folder: Path, *, is_int8: bool)
     say(f"Tracing {location}.")
     body = _write_graph(graph, featurizer, output, folder / GRAPH)
     error = checked("fp32")
+    if is_int8:
+        _quantise(folder / GRAPH, body)
+    cache_record(folder, read_trained_on(location))
     if not is_int8:
         return {"error": error}
-    _quantise(folder / GRAPH, body)
     return {"error": checked("int8")} | ({"lost": int8_losses(stored, model, folder)} if stored else {})
 
 

@@ -1,25 +1,36 @@
 """Writing files so that a kill or a full disk never leaves half of one, and two jobs never write the same."""
 
 import errno
-import hashlib
+import glob
 import json
 import os
+import re
 import secrets
+import stat
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from itertools import count
 from pathlib import Path
 from typing import Any
 
-import xxhash
 from filelock import FileLock, Timeout
 
 from multicourse.console import warn
 from multicourse.errors import InputError, MulticourseError, first_line
-from multicourse.io.ledger import PARTIAL_SUFFIX, files_below, ledger_for, record, remove_files, remove_if_empty
+from multicourse.io.ledger import (
+    PARTIAL_SUFFIX,
+    files_below,
+    ledger_for,
+    record,
+    recording,
+    remove_files,
+    remove_if_empty,
+    unused_name,
+)
+from multicourse.io.ledger import checksum as checksum
 
 DISK_IS_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+SCRATCH_LOCK = ".scratch-lock"
 
 
 class DamagedFileError(InputError):
@@ -39,15 +50,24 @@ def sync(path: Path) -> None:
 
 @contextmanager
 def new_file(path: Path) -> Iterator[Path]:
-    """Yield a scratch path that takes the place of `path` once the block ends without an error."""
+    """Yield a scratch path that takes the place of `path` once the block ends without an error.
+
+    A file that is replaced keeps its mode, and a link stays a link. In a run, which may have come from anyone, no
+    link is followed.
+    """
+    if path.is_symlink() and not ledger_for(path) and (path.is_file() or not path.exists()):
+        path = path.resolve()
     before = _version(path)
-    with _scratch(path) as partial:
+    with _scratch(path, path.parent) as partial:
+        partial.touch()
+        mode = (path if path.is_file() else partial).stat().st_mode
         yield partial
+        _set_mode(partial, mode)
         sync(partial)
         if _version(path) != before:
-            kept = partial.rename(_unused(path))
+            kept = partial.rename(unused_name(path))
             raise MulticourseError(f"Another job wrote {path} in the meantime. This job's result is in {kept}")
-        _make_way([path])
+        _make_way({path: partial})
         partial.replace(path)
 
 
@@ -58,21 +78,39 @@ def new_folder(path: Path) -> Iterator[Path]:
     They replace what the ledger lists there. Any other files stay.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
-    with _scratch(path) as partial:
+    with _scratch(path, path.parent) as partial:
         partial.mkdir()
         yield partial
-        for written in (*partial.rglob("*"), partial):
-            sync(written)
-        targets = {file: path / file.relative_to(partial) for file in files_below(partial)}
+        _settle(partial)
         remove_written(path)
-        _make_way(list(targets.values()))
         if path.exists():
-            for file, target in targets.items():
-                target.parent.mkdir(parents=True, exist_ok=True)
-                file.replace(target)
+            move_files(partial, path)
         else:
+            _make_way({path / file.relative_to(partial): file for file in files_below(partial)})
             partial.rename(path)
         sync(path.parent)
+
+
+@contextmanager
+def new_contents(folder: Path) -> Iterator[Path]:
+    """`new_folder` for an --out with a ledger of its own. It may be a mount point, so the scratch folder is inside."""
+    with removed_if_empty(folder), _scratch(folder, folder) as partial:
+        partial.mkdir()
+        yield partial
+        with recording(folder) as ledger:
+            ledger.remove(folder)
+            move_files(partial, folder)
+
+
+def move_files(source: Path, folder: Path, last: Sequence[str] = ()) -> None:
+    """Move finished files into `folder`. Those named in `last` show that it is whole, so they arrive at the end."""
+    _settle(source)
+    files = sorted(files_below(source), key=lambda file: [file == source / name for name in reversed(last)])
+    sources = {folder / file.relative_to(source): file for file in files}
+    _make_way(sources)
+    for target, file in sources.items():
+        target.parent.mkdir(parents=True, exist_ok=True)
+        file.replace(target)
 
 
 def remove_written(path: Path) -> None:
@@ -82,36 +120,59 @@ def remove_written(path: Path) -> None:
 
 
 @contextmanager
-def _scratch(path: Path) -> Iterator[Path]:
-    """A name beside `path` that no other writer has."""
-    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}{PARTIAL_SUFFIX}")
+def _scratch(path: Path, place: Path) -> Iterator[Path]:
+    """A stand-in for `path`, in a hidden folder in `place`, whose lock tells a later writer that this one lives."""
+    _remove_abandoned(path, place)
+    folder = place / f".{path.name}.{secrets.token_hex(4)}{PARTIAL_SUFFIX}"
+    partial = folder / (path.name or "new")
     try:
-        record(partial)
-        yield partial
+        record(folder)
+        folder.mkdir(mode=0o700)
+        with FileLock(folder / SCRATCH_LOCK):
+            yield partial
     except OSError as error:
         if error.errno in DISK_IS_FULL:
             error.filename = str(path)
         raise
     finally:
-        remove_files([partial], up_to=path.parent)
+        remove_files([folder], up_to=place)
 
 
-def _make_way(paths: list[Path]) -> None:
-    """List these as ours. A file of the user's that has one of the names is renamed, and not replaced."""
-    if paths and (ledger := ledger_for(paths[0])):
-        taken = [path for path in paths if path.exists()]
+def _remove_abandoned(path: Path, place: Path) -> None:
+    """Remove what killed jobs left of their work on `path`. An empty scratch folder may be about to be locked."""
+    for scratch in place.glob(f".{glob.escape(path.name)}.{'[0-9a-f]' * 8}{PARTIAL_SUFFIX}"):
+        with suppress(OSError):  # which a lock that is held raises too
+            if scratch.is_dir() and any(file.name != SCRATCH_LOCK for file in scratch.iterdir()):
+                with FileLock(scratch / SCRATCH_LOCK, timeout=0):
+                    remove_files([scratch], up_to=place)
+
+
+def _settle(folder: Path) -> None:
+    """Sync a new folder, and give its files the mode that the umask gave it. safetensors makes its own private."""
+    for file in files_below(folder):
+        _set_mode(file, folder.stat().st_mode & 0o666)
+    for written in (*folder.rglob("*"), folder):
+        sync(written)
+
+
+def _set_mode(path: Path, mode: int) -> None:
+    with suppress(OSError):  # some file systems have no modes
+        path.chmod(stat.S_IMODE(mode))
+
+
+def _make_way(sources: Mapping[Path, Path]) -> None:
+    """List these paths as ours. A file there that the user wrote or edited is renamed, and not replaced."""
+    if sources and (ledger := ledger_for(next(iter(sources)))):
+        ledger.set_aside_edited([path for path in sources if path.exists()])
+        taken = [path for path in sources if path.exists()]
         ours = {entry.absolute() for entry in ledger.entries()} if taken else set()
         for path in (path for path in taken if path.absolute() not in ours):
-            warn(f"{path} was not written by this run, and is kept as {path.rename(_unused(path)).name}.")
-        ledger.add(*paths)
+            warn(f"{path} was not written by this run, and is kept as {path.rename(unused_name(path)).name}.")
+        ledger.add_finished(sources)
 
 
 def _version(path: Path) -> tuple[int, int] | None:
     return (path.stat().st_ino, path.stat().st_mtime_ns) if path.exists() else None
-
-
-def _unused(path: Path) -> Path:
-    return next(other for number in count(2) if not (other := path.with_stem(f"{path.stem}-{number}")).exists())
 
 
 def write_text(path: Path, text: str) -> None:
@@ -169,20 +230,46 @@ def removed_if_empty(folder: Path) -> Iterator[None]:
 def unused_run_path(name: str) -> Path:
     """Where a command without --out writes."""
     path = Path(f"runs/{name}-{time.strftime('%Y%m%d-%H%M%S')}")
-    return _unused(path) if path.exists() else path
+    return unused_name(path) if path.exists() else path
 
 
-def require_free(path: Path, overwrite: bool) -> None:
-    """Check, before any long work, that an --out file can be written."""
-    if path.is_dir():
-        raise InputError(f"--out {path} is a folder. Name a file.")
-    if path.exists() and not overwrite:
+def require_free(path: Path, overwrite: bool, inputs: Iterable[str | Path] = ()) -> None:
+    """The rule for an --out file: it is no input, and only --overwrite replaces it."""
+    if path.exists() and not path.is_file():
+        raise InputError(f"--out {path} is a {'folder' if path.is_dir() else 'device or a pipe'}. Name a file.")
+    _require_replaceable(path, path.exists(), overwrite, inputs)
+
+
+def require_free_folder(
+    path: Path, result: str, overwrite: bool, inputs: Iterable[str | Path] = (), *, holds_result: bool
+) -> None:
+    """The rule for an --out folder: it is new or empty, or holds the command's own `result`, such as "an export"."""
+    if path.is_file() or (any(path.glob("[!.]*")) and not holds_result):
+        raise InputError(f"--out {path} holds something other than {result}. Choose a new or empty folder.")
+    _require_replaceable(path, holds_result, overwrite, inputs)
+
+
+def _require_replaceable(path: Path, is_taken: bool, overwrite: bool, inputs: Iterable[str | Path]) -> None:
+    real = path.resolve()
+    if is_taken and any(Path(name).expanduser().resolve().is_relative_to(real) for name in inputs if name):
+        raise InputError(f"--out {path} is also the input. Choose another.")
+    if is_taken and not overwrite:
         raise InputError(f"{path} exists. Choose another --out, or pass --overwrite.")
-    nearest = next(folder for folder in path.absolute().parents if folder.exists())
+    nearest = next(place for place in (real, *real.parents) if place.is_dir() or (place != real and place.exists()))
     if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
         raise InputError(f"Cannot write --out {path}: {nearest} is not a folder that you may write to.")
 
 
-def checksum(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
+@contextmanager
+def naming_write_errors(path: Path, remedy: str = "") -> Iterator[None]:
+    """Turn a full disk, or another failure to write, into one line that names the file."""
+    try:
+        yield
+    except BrokenPipeError:  # that is the log's, and not the file's
+        raise
+    except Exception as error:
+        # tokenizers, safetensors and lxml report the system's errors in classes of their own.
+        if not (isinstance(error, OSError) or re.search(r"\(os error \d+\)|^IO_E", str(error))):
+            raise
+        reason = getattr(error, "strerror", None) or first_line(error)
+        raise MulticourseError(f"Cannot write {path}: {reason.rstrip('.')}. {remedy}".rstrip()) from error

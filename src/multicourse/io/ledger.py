@@ -1,23 +1,31 @@
-"""The list of the files that we wrote in a folder. We never remove a file that is not on it."""
+"""The list of the files that we wrote in a folder. We never remove a file that is not on it, or that was edited."""
 
+import hashlib
 import json
 import os
 import shutil
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
+
+import xxhash
+
+from multicourse.console import warn
 
 LEDGER = ".written"
 PARTIAL_SUFFIX = ".partial"  # of scratch files and folders, which are ours with all that they hold
+# A change to one of these is damage and not an edit, and their readers find it.
+UNEDITABLE = ("run.json", "summary.json", "checkpoints")
 
 _recording: ContextVar[tuple["Ledger", ...]] = ContextVar("recording", default=())
 
 
 @dataclass(frozen=True)
 class Ledger:
-    """A JSON string on each line, naming a file or a folder that keeps a list of its own."""
+    """A line of JSON for each file, or folder with a list of its own: its name, or its name and its checksum."""
 
     root: Path
 
@@ -26,28 +34,57 @@ class Ledger:
         return self.root / LEDGER
 
     def entries(self) -> set[Path]:
-        """Those that exist."""
-        names = set()
-        for line in self.path.read_bytes().splitlines() if self.path.is_file() else ():
-            with suppress(ValueError):  # a line that a kill cut short
-                names.add(str(json.loads(line)))
-        paths = (self.root / name for name in names if Path(name).name not in ("", ".."))
-        return {path for path in paths if path.exists() and belongs_to(self.root, path)}
+        """The listed paths that exist."""
+        return set(self._checksums())
 
     def add(self, *paths: Path) -> None:
         """Call this before writing them, so that a kill leaves nothing unlisted."""
-        names = (path.absolute().relative_to(self.root.absolute()).as_posix() for path in paths)
-        with self.path.open("a", encoding="utf-8") as file:
-            file.write("".join(f"\n{json.dumps(name)}" for name in names))
+        self._append(map(self._name, paths))
+
+    def add_finished(self, sources: Mapping[Path, Path]) -> None:
+        """List each path with the checksum of the file that is about to be moved there."""
+        names = {self._name(path): source for path, source in sources.items()}
+        self._append(
+            name
+            if name.partition("/")[0] in UNEDITABLE or any(map(is_scratch, Path(name).parents))
+            else [name, checksum(source)]
+            for name, source in names.items()
+        )
+
+    def set_aside_edited(self, paths: Collection[Path]) -> None:
+        """Rename those of these files that have changed since we wrote them."""
+        wanted = {path.absolute() for path in paths}
+        for path, written in self._checksums().items() if wanted else ():
+            if written and path.absolute() in wanted and path.is_file() and checksum(path) != written:
+                warn(f"{path} was edited, and is kept as {path.rename(unused_name(path)).name}.")
 
     def remove(self, path: Path) -> None:
         """Remove the listed files at or below `path`."""
         below = [entry for entry in self.entries() if entry.absolute().is_relative_to(path.absolute())]
+        self.set_aside_edited(below)
         remove_files([entry for entry in below if entry.is_file() or is_scratch(entry)], up_to=path.parent)
 
     def remove_scratch(self) -> None:
         """What killed jobs left behind. Call this only while holding the folder's lock."""
         remove_files(list(filter(is_scratch, self.entries())), up_to=self.root)
+
+    def _checksums(self) -> dict[Path, str | None]:
+        """By the paths that exist. A path's last line counts."""
+        found: dict[str, str | None] = {}
+        for line in self.path.read_bytes().splitlines() if self.path.is_file() else ():
+            with suppress(ValueError):  # a line that a kill cut short
+                name, written = entry if isinstance(entry := json.loads(line), list) else (entry, None)
+                found[str(name)] = written
+        paths = {self.root / name: written for name, written in found.items() if Path(name).name not in ("", "..")}
+        return {path: written for path, written in paths.items() if path.exists() and belongs_to(self.root, path)}
+
+    def _name(self, path: Path) -> str:
+        return path.absolute().relative_to(self.root.absolute()).as_posix()
+
+    def _append(self, entries: Iterable[str | list[str]]) -> None:
+        lines = "".join(f"\n{json.dumps(entry)}" for entry in entries)
+        with self.path.open("a", encoding="utf-8") as file:
+            file.write(lines)
 
 
 @contextmanager
@@ -82,6 +119,15 @@ def belongs_to(folder: Path, path: Path) -> bool:
 
 def is_scratch(path: Path) -> bool:
     return path.name.startswith(".") and path.name.endswith(PARTIAL_SUFFIX)
+
+
+def checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
+
+
+def unused_name(path: Path) -> Path:
+    return next(other for number in count(2) if not (other := path.with_stem(f"{path.stem}-{number}")).exists())
 
 
 def files_below(folder: Path) -> list[Path]:

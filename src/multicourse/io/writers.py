@@ -11,8 +11,8 @@ from itertools import chain, repeat
 from pathlib import Path
 from typing import Any, Self
 
-from multicourse.errors import InputError, MulticourseError, first_line
-from multicourse.io.atomic import new_file, require_free
+from multicourse.errors import InputError
+from multicourse.io.atomic import naming_write_errors, new_file, require_free
 
 Rows = Sequence[Mapping[str, Any]]
 Write = Callable[[Rows], None]
@@ -53,9 +53,7 @@ def require_writable(path: Path, rows: int = 0, longest_cell: int = 0) -> None:
 def require_new_table(path: Path, overwrite: bool, inputs: Iterable[str | Path]) -> None:
     """Check an --out table before any long work."""
     require_writable(path)
-    if path.resolve() in {Path(location).expanduser().resolve() for location in inputs}:
-        raise InputError(f"--out {path} is also the input. Choose another file.")
-    require_free(path, overwrite)
+    require_free(path, overwrite, inputs)
 
 
 @contextmanager
@@ -65,21 +63,6 @@ def table_writer(path: Path, columns: Columns) -> Iterator[Write]:
         path.parent.mkdir(parents=True, exist_ok=True)
         with new_file(path) as partial_file, WRITERS[path.suffix.lower()](partial_file, columns) as write:
             yield write
-
-
-@contextmanager
-def naming_write_errors(path: Path, remedy: str = "") -> Iterator[None]:
-    """Turn a full disk, or another failure to write, into one line that names the file."""
-    try:
-        yield
-    except BrokenPipeError:  # that is the log's, and not the file's
-        raise
-    except Exception as error:
-        # The tokenizers library and lxml report the system's errors in classes of their own.
-        if not (isinstance(error, OSError) or re.search(r"\(os error \d+\)|^IO_E", str(error))):
-            raise
-        reason = getattr(error, "strerror", None) or first_line(error)
-        raise MulticourseError(f"Cannot write {path}: {reason.rstrip('.')}. {remedy}".rstrip()) from error
 
 
 def guarded(text: str) -> str:

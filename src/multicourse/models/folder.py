@@ -1,19 +1,148 @@
-"""Where a model's files are."""
+"""A model's folder: where it is, what it holds, and what is private and stays out of it.
+
+People share the folder. The record of a model's training rows lets its holder test whether a text was among them, so
+it lies in the run's folder, beside the model. A soup or an export has no run around it, and its record goes to the
+user's cache. This module imports torch only to write.
+"""
 
 import json
-from collections.abc import Iterator
+import os
+import shutil
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, Protocol
+
+import xxhash
 
 from multicourse.errors import InputError, first_line
+from multicourse.io.atomic import naming_write_errors, new_file, new_folder, write_text
+from multicourse.io.ledger import checksum
 from multicourse.models.tokenization import optional_file
-from multicourse.runs.folder import is_run, stage_of
+from multicourse.runs.folder import is_run, stage_of, written_files
 
 TASK_MODEL = "model"  # where every stage after pretraining leaves its result
 TASK_RECORD = "task.json"
 TASK_HEADS_RECORD, TASK_HEADS_WEIGHTS = "heads.json", "heads.safetensors"  # beside an encoder that has no stock head
 HEADS_RECORD, HEADS_WEIGHTS = "detection_heads.json", "detection_heads.safetensors"
 WEIGHTS_NAMES = ("model.safetensors", "pytorch_model.bin")  # in order of preference
+PART_FOLDERS = ("encoder", TASK_MODEL)  # where a run keeps its model
+CARD, ONNX_GRAPH, TRAINED_ON = "README.md", "model.onnx", "trained_on.json"
+
+
+class PrivateRecord(Protocol):
+    """The rows that a model has trained on. It is false if there are none."""
+
+    def save(self, path: Path) -> None: ...
+
+
+class SentenceModules(Protocol):
+    @property
+    def limit(self) -> int | None: ...
+
+    def write(self, folder: Path) -> None: ...
+
+
+@dataclass(frozen=True)
+class ModelFolder:
+    """All that a model is saved with."""
+
+    network: Any  # it has a `config` and `save_pretrained`, as transformers' models do
+    tokenizer: Any
+    card: str = ""
+    heads: Sequence[Callable[[Path], object]] = ()  # each writes a task's description, or heads, into the folder
+    pooling: SentenceModules | None = None  # of a sentence encoder
+    trained_on: PrivateRecord | None = None
+
+    def save(self, path: Path, check: Callable[[Path], None] | None = None) -> None:
+        """The model appears at `path` whole, and only if `check` accepts its files."""
+        with naming_write_errors(path, "The checkpoint is safe."), new_folder(path) as folder:
+            self.write(folder)
+            if check:
+                check(folder)
+            if path.name in PART_FOLDERS and is_run(path.parent):
+                if self.trained_on:
+                    self.trained_on.save(path.parent / TRAINED_ON)
+            else:
+                cache_record(folder, self.trained_on)
+
+    def write(self, folder: Path) -> None:
+        """Write the files that may be shared into a scratch folder."""
+        from multicourse.train.hardware import local_device
+
+        local_device()  # saving a model imports DeepSpeed, which warns unless it has been told the device
+        folder.mkdir(exist_ok=True)
+        limit = token_limit(self.network.config, self.tokenizer, self.pooling)
+        self.tokenizer.model_max_length = min(limit, self.tokenizer.model_max_length) if self.pooling else limit
+        with quiet_transformers():
+            self.tokenizer.save_pretrained(folder)
+            self.network.save_pretrained(folder)
+        for write_heads in self.heads:
+            write_heads(folder)
+        if self.pooling:
+            self.pooling.write(folder)
+        if self.card:
+            write_card(folder, self.card)
+
+
+def write_card(model: Path, card: str) -> None:
+    """A card that has the saved model's scores is written after the model."""
+    write_text(model / CARD, card)
+
+
+def token_limit(config: Any, tokenizer: Any, pooling: SentenceModules | None = None) -> int:
+    """Where a model's texts are cut. A sentence encoder may cut them before its positions run out."""
+    from multicourse.models.packed import longest_input
+
+    stated = min(tokenizer.model_max_length, 1 << 20)  # transformers writes 1e30 for none
+    positions = longest_input(config) if getattr(config, "max_position_embeddings", None) else stated
+    return min(pooling.limit or stated, positions) if pooling else positions
+
+
+def copy_model(run: Path, to_run: Path) -> None:
+    """Give another run this run's task model, and its record."""
+    ours, source = written_files(run), run / TASK_MODEL
+    with new_folder(to_run / TASK_MODEL) as copy:
+        for file in (file for file in ours if file.parent == source and file.name != TRAINED_ON):
+            shutil.copyfile(file, copy / file.name)
+        if found := find_record(str(source)):
+            with new_file(to_run / TRAINED_ON) as partial:
+                shutil.copyfile(found, partial)
+
+
+def find_record(model: str) -> Path | None:
+    """The record of a located model's training rows. Models of the first release hold it themselves."""
+    if inside := model_file(model, TRAINED_ON):
+        return inside
+    folder = Path(model).resolve()
+    if folder.name in PART_FOLDERS and (folder.parent / TRAINED_ON).is_file():
+        return folder.parent / TRAINED_ON
+    if folder.is_dir() and _records_cache().is_dir() and (cached := _cached_record(folder)).is_file():
+        return cached
+    return None
+
+
+def cache_record(folder: Path, trained_on: PrivateRecord | None) -> None:
+    """Keep the record of a model that has no run around it. It is found by the weights, wherever those are moved."""
+    if trained_on:
+        with naming_write_errors(_records_cache(), "Set MULTICOURSE_CACHE to another folder."):
+            _records_cache().mkdir(mode=0o700, parents=True, exist_ok=True)
+            trained_on.save(_cached_record(folder))
+
+
+def cache_root() -> Path:
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "multicourse"
+    return Path(os.environ.get("MULTICOURSE_CACHE") or usual).expanduser()
+
+
+def _records_cache() -> Path:
+    return cache_root() / "trained-on"
+
+
+def _cached_record(folder: Path) -> Path:
+    weights = sorted([*folder.glob("*.safetensors"), *folder.glob(f"{ONNX_GRAPH}*")])
+    return _records_cache() / f"{xxhash.xxh3_128_hexdigest(''.join(map(checksum, weights)).encode())}.json"
 
 
 def locate(location: str, part: str = "encoder") -> str:
@@ -44,6 +173,8 @@ def _why_no_model(run: Path, part: str) -> str:
 
 def model_file(model: str, name: str) -> Path | None:
     """A file of a located model, fetched if that is on the hub."""
+    if Path(model).is_dir():  # without transformers, which takes seconds to import
+        return Path(model, name) if Path(model, name).is_file() else None
     with explaining_load_errors(model):
         found = optional_file(model, name)
     return Path(found) if found else None

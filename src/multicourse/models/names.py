@@ -4,9 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path, PureWindowsPath
 
-from multicourse.models.folder import TASK_MODEL
-
-PART_FOLDERS = ("encoder", TASK_MODEL)  # where a run keeps its model. The run's own name says more
+from multicourse.models.folder import PART_FOLDERS
 
 
 def short_names(locations: Sequence[str]) -> list[str]:

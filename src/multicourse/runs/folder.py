@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import xxhash
 from filelock import FileLock, Timeout
@@ -16,13 +16,16 @@ from multicourse.io.atomic import (
     DamagedFileError,
     read_versioned_json,
     removed_if_empty,
+    require_free_folder,
     unused_run_path,
     write_json,
     write_text,
 )
 from multicourse.io.ledger import LEDGER, Ledger, is_scratch, remove_files
-from multicourse.runs.checkpoints import Checkpoints
 from multicourse.runs.migrations import unlisted_entries, unrecorded_command
+
+if TYPE_CHECKING:
+    from multicourse.runs.checkpoints import Checkpoints
 
 FORMAT = 2
 RECORD, CONFIG, SUMMARY, LOCK = "run.json", "config.yaml", "summary.json", ".lock"
@@ -70,7 +73,9 @@ class RunFolder:
     path: Path
 
     @property
-    def checkpoints(self) -> Checkpoints:
+    def checkpoints(self) -> "Checkpoints":
+        from multicourse.runs.checkpoints import Checkpoints  # torch takes seconds to import
+
         return Checkpoints(self.path / CHECKPOINTS)
 
     @property
@@ -150,8 +155,8 @@ def claim_run_folder(out: str | None, command: str, *, wait: bool = False) -> It
     path = Path(out).expanduser() if out else unused_run_path(command)
     is_free = (path / LEDGER).is_file() and not Ledger(path).entries()  # a run was removed, and other files stayed
     is_ours = is_run(path) or is_free or unrecorded_command(path) == command
-    if path.is_file() or (any(path.glob("[!.]*")) and not is_ours):
-        raise InputError(f"--out {path} holds something other than a run. Choose a new or empty folder.")
+    if not is_ours:  # whether a run is resumed or replaced is the driver's to say
+        require_free_folder(path, "a run", overwrite=False, holds_result=False)
     if (other := stage_of(path)) not in (None, command):
         raise InputError(f"--out {path} holds a run of `multicourse {other}`. Choose a new or empty folder.")
     with removed_if_empty(path), ExitStack() as stack:
@@ -205,6 +210,7 @@ def clear_folder(folder: Path, inputs: Iterable[str] = ()) -> None:
             remove_files([part / LEDGER], up_to=folder)
     # The record goes last, so that a kill leaves a folder that is still known to be ours.
     files = sorted((path for path in ledger.entries() if not _is_part(path)), key=lambda path: path.name == RECORD)
+    ledger.set_aside_edited(files)
     remove_files(files, up_to=folder)
     ledger.path.write_bytes(b"")
 

@@ -16,9 +16,10 @@ from safetensors import SafetensorError
 
 from multicourse.console import say
 from multicourse.errors import InputError, MulticourseError, first_line
-from multicourse.io.atomic import checksum, new_file, write_json, write_text
+from multicourse.io.atomic import checksum, move_files, require_free_folder, write_json, write_text
 from multicourse.io.hub import FILE_ENDING
 from multicourse.io.ledger import PARTIAL_SUFFIX, files_below, recording
+from multicourse.models.folder import cache_record
 from multicourse.models.loading import load_any_config, load_model
 from multicourse.models.names import short_names
 from multicourse.runs.driver import Job, Plan, Run, execute
@@ -91,8 +92,8 @@ class SoupJob(Job[SoupSettings]):
     def prepare(self, run: Run) -> None:
         """The first merge reads all weights, so it is done here, where a refusal leaves an earlier soup as it is."""
         settings, out = self.settings, run.folder.path
-        if (out / RECIPE).is_file() and not (is_run(out) or settings.overwrite):  # from before soups were runs
-            raise InputError(f"{out} already holds a soup. Choose another --out, or pass --overwrite.")
+        if (out / RECIPE).is_file() and not is_run(out):  # from before soups were runs
+            require_free_folder(out, "a soup", settings.overwrite, holds_result=True)
         self._scratch = scratch = out / SCRATCH
         shutil.rmtree(scratch, ignore_errors=True)
         scratch.mkdir()
@@ -124,7 +125,8 @@ class SoupJob(Job[SoupSettings]):
                 plot_scores(recipe, soup / PLOT)
             write_text(soup / "README.md", model_card(recipe, load_any_config(str(soup))))
             write_json(soup / RECIPE, {"format": RECIPE_FORMAT, **recipe})
-        _move_files(soup, out)
+        cache_record(soup, self._merger.trained_on)
+        move_files(soup, out, last=["config.json", RECIPE])
         (out / TRIALS).unlink(missing_ok=True)
         return {"finished": True, **recipe}
 
@@ -147,6 +149,7 @@ def _content(location: str) -> list[str]:
 def _make_scorer(settings: SoupSettings, merger: ModelMerger, uniform: Path) -> Scorer:
     """The uniform soup is written first, and shows the scorer what kind of model the trials will be."""
     merger.write(uniform, in_proportion([1] * len(merger.members)), DTYPES["fp32"])
+    merger.trained_on.write(uniform)
     try:
         if settings.names_a_task:
             from multicourse.soup.scorers.task import task_scorer
@@ -179,12 +182,3 @@ def _recipe(
         "warnings": merger.warnings,
         "scores": search.comparison(soup) if search else None,
     }
-
-
-def _move_files(soup: Path, out: Path) -> None:
-    """config.json and the recipe come last, so that a kill leaves nothing that passes for a model or a soup."""
-    for file in sorted(files_below(soup), key=lambda file: (file == soup / RECIPE, file == soup / "config.json")):
-        target = out / file.relative_to(soup)
-        target.parent.mkdir(exist_ok=True)
-        with new_file(target) as partial:
-            file.replace(partial)

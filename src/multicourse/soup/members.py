@@ -13,6 +13,7 @@ from multicourse.io.atomic import DamagedFileError, checksum, read_versioned_jso
 from multicourse.models.folder import (
     HEADS_RECORD,
     HEADS_WEIGHTS,
+    PART_FOLDERS,
     TASK_HEADS_RECORD,
     TASK_HEADS_WEIGHTS,
     TASK_MODEL,
@@ -22,7 +23,6 @@ from multicourse.models.folder import (
     weight_files,
 )
 from multicourse.models.loading import MEAN_POOLED, load_stored_config
-from multicourse.models.names import PART_FOLDERS
 from multicourse.runs import checkpoints
 from multicourse.runs.folder import CHECKPOINTS, RunFolder, checkpoint_at, is_run, stage_of
 from multicourse.soup.settings import MOST_MEMBERS

@@ -2,7 +2,8 @@
 
 import copy
 from collections.abc import Sequence
-from functools import reduce
+from dataclasses import dataclass
+from functools import partial, reduce
 from operator import or_
 from pathlib import Path
 from statistics import fmean
@@ -13,8 +14,8 @@ import torch
 
 from multicourse.console import say, warn
 from multicourse.errors import InputError, first_line
-from multicourse.finetune.model.heads import read_trained_on
-from multicourse.finetune.task.leakage import NOTHING
+from multicourse.finetune.model.base import shared_record
+from multicourse.finetune.task.leakage import read_trained_on
 from multicourse.io.atomic import write_json
 from multicourse.models.folder import (
     HEADS_RECORD,
@@ -22,11 +23,12 @@ from multicourse.models.folder import (
     TASK_HEADS_RECORD,
     TASK_HEADS_WEIGHTS,
     TASK_RECORD,
-    quiet_transformers,
+    ModelFolder,
 )
 from multicourse.models.loading import MEAN_POOLED, without_pooling
 from multicourse.soup import checks
 from multicourse.soup.members import GENERATOR, Heads, Member, Model
+from multicourse.soup.modules import common_modules, merged_modules
 from multicourse.soup.scorers.base import Gradients
 from multicourse.soup.tensors import WEIGHTS, ParameterLayout, TensorMerger, TensorReader
 
@@ -51,6 +53,7 @@ class ModelMerger:
             self.model.keep_only_required()
         checks.require_common_start(members, self.model.body_correlations())
         checks.require_related_heads(members, self.model.head_correlations())
+        self.modules = common_modules(models, body_only=self.body_only)
         self.trained_on = reduce(or_, (read_trained_on(model.folder) for model in models))
 
         self.warnings: list[str] = []
@@ -69,21 +72,13 @@ class ModelMerger:
     def write(self, folder: Path, weights: Sequence[float], dtype: torch.dtype | None) -> None:
         """Write a Hugging Face folder. Without a `dtype`, it has the members' type."""
         first = self.members[0]
-        self._write_model(folder, first.model, self.model, weights, dtype)
+        network = MergedNetwork.of(first.model, self.model, weights, dtype)
+        pooling = merged_modules(self.modules, weights) if self.modules else None
+        heads = [partial(self._write_heads, weights)]
+        ModelFolder(network, self.tokenizer, heads=heads, pooling=pooling).write(folder)
         if self.generator and first.generator:
-            self._write_model(folder / GENERATOR, first.generator, self.generator, weights, dtype)
-        if self.detection_heads and first.detection_heads:
-            self.detection_heads.write(folder / HEADS_WEIGHTS, weights, torch.float32)
-            write_json(folder / HEADS_RECORD, first.detection_heads.record)
-        tasks = [(member.task, weight) for member, weight in zip(self.members, weights, strict=True) if member.task]
-        if tasks and not self.body_only:
-            write_json(folder / TASK_RECORD, _merged_task(tasks))
-        if self.task_heads:
-            self.task_heads.write(folder / TASK_HEADS_WEIGHTS, weights, torch.float32)
-            records = [member.task_heads.record for member in self.members if member.task_heads]
-            write_json(folder / TASK_HEADS_RECORD, _merged_heads(records, weights))
-        if self.trained_on != NOTHING:
-            self.trained_on.write(folder)
+            generator = MergedNetwork.of(first.generator, self.generator, weights, dtype)
+            ModelFolder(generator, copy.deepcopy(self.tokenizer)).write(folder / GENERATOR)
 
     def check_unused(self, weights: Sequence[float]) -> None:
         """Merging finds the values that are not finite, but does not read a member of weight 0."""
@@ -138,19 +133,39 @@ class ModelMerger:
         titles = (f"a head of {member.model.title}" for member in self.members)
         return TensorMerger([TensorReader(title, [head.weights]) for title, head in zip(titles, heads, strict=True)])
 
-    def _write_model(
-        self, folder: Path, first: Model, merger: TensorMerger, weights: Sequence[float], dtype: torch.dtype | None
-    ) -> None:
-        folder.mkdir(exist_ok=True)
+    def _write_heads(self, weights: Sequence[float], folder: Path) -> None:
+        if self.detection_heads and (first := self.members[0].detection_heads):
+            self.detection_heads.write(folder / HEADS_WEIGHTS, weights, torch.float32)
+            write_json(folder / HEADS_RECORD, first.record)
+        tasks = [(member.task, weight) for member, weight in zip(self.members, weights, strict=True) if member.task]
+        if tasks and not self.body_only:
+            write_json(folder / TASK_RECORD, shared_record(_merged_task(tasks)))
+        if self.task_heads:
+            self.task_heads.write(folder / TASK_HEADS_WEIGHTS, weights, torch.float32)
+            records = [member.task_heads.record for member in self.members if member.task_heads]
+            write_json(folder / TASK_HEADS_RECORD, _merged_heads(records, weights))
+
+
+@dataclass(frozen=True)
+class MergedNetwork:
+    """A weighted mean of networks, which is computed as it is saved."""
+
+    config: Any
+    merger: TensorMerger
+    weights: Sequence[float]
+
+    @staticmethod
+    def of(first: Model, merger: TensorMerger, weights: Sequence[float], dtype: torch.dtype | None) -> "MergedNetwork":
         config = without_pooling(first.config) if merger.body_only else copy.deepcopy(first.config)
         config.dtype = dtype or merger.dtype
         if merger.body_only:
             config.architectures, config.problem_type = [merger.layout.body_class], None
             config.id2label, config.label2id = {0: "LABEL_0", 1: "LABEL_1"}, {"LABEL_0": 0, "LABEL_1": 1}
-        merger.write(folder / WEIGHTS, weights, config.dtype)
-        with quiet_transformers():
-            config.save_pretrained(folder)
-            self.tokenizer.save_pretrained(folder)
+        return MergedNetwork(config, merger, weights)
+
+    def save_pretrained(self, folder: Path) -> None:
+        self.merger.write(folder / WEIGHTS, self.weights, self.config.dtype)
+        self.config.save_pretrained(folder)
 
 
 def _model_merger(models: Sequence[Model], *, body_only: bool) -> TensorMerger:

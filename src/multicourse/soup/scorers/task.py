@@ -126,10 +126,10 @@ class FinetuningScorer(LabelledScorer):
         inputs = TaskInputs(settings := self._settings.replace(model=model, out=out))
         inputs.labelled = self._data
         with hushed():
-            if not execute(job := FinetuneJob(settings, inputs, is_trial=True))["finished"]:
+            if not execute(FinetuneJob(settings, inputs, is_trial=True))["finished"]:
                 raise KeyboardInterrupt
         saved = SavedModel.open(str(out / TASK_MODEL))
-        return saved.load(job.learner.kind.usage, self.task.labels, self.precision, self.cluster, as_stored=True)
+        return saved.load(saved.usage, self.task.labels, self.precision, self.cluster, as_stored=True)
 
     def gradient(self, model: Path) -> tuple[float, Gradients]:
         """Fine-tuning cannot be differentiated, so each trial gets the change that it made to the uniform soup."""
