@@ -41,8 +41,8 @@ class InferenceConfig:
 
 @dataclass
 class Kind(ABC):
-    encoder: Featurizer
-    usage: InferenceConfig
+    featurizer: Featurizer
+    inference_config: InferenceConfig
     labels: list[str] = field(default_factory=list)  # one for each of the model's outputs; two may share a name
 
     # The network is trained on (target - mean) / spread, and saving folds both into its head.
@@ -50,6 +50,14 @@ class Kind(ABC):
     spread: float = 1.0
 
     head: ClassVar[str] = "SequenceClassification"  # as in AutoModelFor...
+
+    @property
+    def encoder(self) -> Featurizer:
+        return self.featurizer
+
+    @property
+    def usage(self) -> InferenceConfig:
+        return self.inference_config
 
     def fit(self, train: Sequence[Example]) -> None:
         """Take what is needed from the training examples, before any feature is made."""
@@ -107,12 +115,12 @@ class Kind(ABC):
     def tune(self, task: Task, evaluation: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
         """Take the threshold that did best on dev, if the task has one, and return `threshold_facts`."""
         if (name := f"{prefix}best_{task.scored_by[0]}_thresh") in evaluation:
-            self.usage = replace(self.usage, threshold=evaluation[name])
+            self.inference_config = replace(self.inference_config, threshold=evaluation[name])
         return self.threshold_facts()
 
     def threshold_facts(self) -> dict[str, Any]:
         """For a run's summary."""
-        threshold = self.usage.threshold
+        threshold = self.inference_config.threshold
         return {} if threshold is None else {"threshold": threshold, "threshold_tuned_on_dev": True}
 
     def threshold_note(self) -> str:
@@ -124,16 +132,16 @@ class WholeText(Kind):
     """One row of outputs for a text or a pair. That of a long text is pooled from the logits of its windows."""
 
     def features(self, examples: Sequence[Example]) -> list[Feature]:
-        is_cut = self.usage.long_texts == "cut"
-        read = self.encoder.ids if is_cut else self.encoder.all_ids
-        ids: Any = read(text for example in examples for text in example.texts)
+        is_cut = self.inference_config.long_texts == "cut"
+        tokenize = self.featurizer.ids if is_cut else self.featurizer.all_ids
+        ids: Any = tokenize(text for example in examples for text in example.texts)
         features = []
         for number, example in enumerate(examples):
             texts, target = [next(ids) for _ in example.texts], self.target(example)
             if is_cut:
-                features.append(self.encoder.framed(number, *texts, target=target))
+                features.append(self.featurizer.framed(number, *texts, target=target))
             else:
-                features += self.encoder.windowed(number, texts, self.usage.overlap, target)
+                features += self.featurizer.windowed(number, texts, self.inference_config.overlap, target)
         return features
 
     @abstractmethod

@@ -155,13 +155,15 @@ class Answering(Kind):
 
     def features(self, examples: Sequence[Example]) -> list[Feature]:
         passages = list(dict.fromkeys(example.texts[1] for example in examples))
-        contexts = dict(zip(passages, self.encoder.tokens(passages), strict=True))
-        room, features = self.encoder.room(2), []
-        for number, whole in enumerate(self.encoder.ids(example.texts[0] for example in examples)):
+        contexts = dict(zip(passages, self.featurizer.tokens(passages), strict=True))
+        room, features = self.featurizer.room(2), []
+        for number, whole in enumerate(self.featurizer.ids(example.texts[0] for example in examples)):
             question, context = whole[: min(LONGEST_QUESTION, room // 2)], contexts[examples[number].texts[1]]
             answer = _answer_tokens(examples[number], context)
-            for window in windows(len(context.ids), room - len(question), self.usage.overlap):
-                feature = self.encoder.framed(number, question, context.ids[window.start : window.stop], target=(0, 0))
+            for window in windows(len(context.ids), room - len(question), self.inference_config.overlap):
+                feature = self.featurizer.framed(
+                    number, question, context.ids[window.start : window.stop], target=(0, 0)
+                )
                 if answer and answer[0] in window and answer[1] in window:
                     feature.target = tuple(feature.start + token - window.start for token in answer)
                 feature.places, feature.is_cut = context.offsets[window.start : window.stop], len(whole) > len(question)
@@ -169,14 +171,14 @@ class Answering(Kind):
         return features
 
     def check(self, examples: Sequence[Example], features: Sequence[Feature], findings: Findings) -> None:
-        longest = self.usage.max_answer_tokens
+        longest = self.inference_config.max_answer_tokens
         fitting = {row.example for row in features if row.target[0] and row.target[1] - row.target[0] < longest}
         long = [example for number, example in enumerate(examples) if example.target and number not in fitting]
         fault = f"with an answer of over --max-answer-tokens {longest}, or that no window of --seq-len holds whole"
         findings.about("long_answers", long, fault)
 
     def threshold_note(self) -> str:
-        threshold = self.usage.threshold
+        threshold = self.inference_config.threshold
         return "" if threshold is None else f" It gives no answer where the no-answer score is above {threshold:.3f}."
 
     def logits(self, output: Any) -> Tensor:
@@ -201,7 +203,9 @@ class Answering(Kind):
             normaliser = float(np.logaddexp.reduce(np.concatenate([row[:1], text])).sum())
             # A span must not start or end on a token that covers no character.
             text = np.where((feature.places[:, 1] > feature.places[:, 0])[:, None], text, NO_SPAN)
-            spans.append(Span(*best_span(text, self.usage.max_answer_tokens), float(row[0].sum()), normaliser))
+            spans.append(
+                Span(*best_span(text, self.inference_config.max_answer_tokens), float(row[0].sum()), normaliser)
+            )
         return spans
 
     def predictions(
@@ -218,7 +222,9 @@ class Answering(Kind):
         text = context[start:end].strip()  # some tokenizers count the space before a word
         start = context.index(text, start)
         margin = none.none_score - best.score
-        abstains = not text or (self.usage.threshold is not None and margin > self.usage.threshold)
+        abstains = not text or (
+            self.inference_config.threshold is not None and margin > self.inference_config.threshold
+        )
         details = {
             "confidence": math.exp(none.none_score - none.normaliser if abstains else best.score - best.normaliser),
             "start": None if abstains else start,

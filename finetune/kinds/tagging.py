@@ -227,7 +227,7 @@ class Tagging(Kind):
     def features(self, examples: Sequence[Example]) -> list[Feature]:
         numbers = {label: number for number, label in enumerate(self.labels)}
         features = []
-        for number, text in enumerate(self.encoder.tokens(example.texts[0] for example in examples)):
+        for number, text in enumerate(self.featurizer.tokens(example.texts[0] for example in examples)):
             example = examples[number]
             # A word that the tokenizer erases is read at the token after it, and is not trained on.
             starts, ends = np.array(example.words, int).reshape(-1, 2).T
@@ -235,9 +235,9 @@ class Tagging(Kind):
             tags = np.array([numbers.get(tag, IGNORED) for tag in example.target or [None] * len(starts)], int)
             spans = text.offsets[firsts] if len(text.ids) else np.zeros((len(starts), 2))
             tags[(spans[:, 0] >= ends) | (spans[:, 1] <= starts)] = IGNORED
-            for window in windows(len(text.ids), self.encoder.room(1), self.usage.overlap):
+            for window in windows(len(text.ids), self.featurizer.room(1), self.inference_config.overlap):
                 first, end = np.searchsorted(firsts, [window.start, max(window.stop, 1)])
-                feature = self.encoder.framed(number, text.ids[window.start : window.stop], target=tags[first:end])
+                feature = self.featurizer.framed(number, text.ids[window.start : window.stop], target=tags[first:end])
                 inside = firsts[first:end] - window.start
                 feature.places = Words(first, feature.start + inside, np.minimum(inside, len(window) - 1 - inside))
                 features.append(feature)

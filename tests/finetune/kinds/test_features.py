@@ -24,15 +24,15 @@ TOKENIZER = toy_tokenizer()
 WORDS = st.sampled_from([*FILLERS, "Adabruno", "中", "文", "unheard", "É", "[SEP]"])
 
 
-def kind_of(kind, seq_len, labels=(), tokenizer=TOKENIZER, **usage):
-    encoder = Featurizer.for_model(tokenizer, SimpleNamespace(type_vocab_size=2), seq_len)
-    return kind(encoder, InferenceConfig(seq_len, **usage), list(labels))
+def kind_of(kind, seq_len, labels=(), tokenizer=TOKENIZER, **options):
+    featurizer = Featurizer.for_model(tokenizer, SimpleNamespace(type_vocab_size=2), seq_len)
+    return kind(featurizer, InferenceConfig(seq_len, **options), list(labels))
 
 
 def perfect_answer(kind, example):
     """What a model that had learned its targets would say."""
     features = kind.features([example])
-    logits = torch.zeros(len(features), kind.usage.seq_len, 2)
+    logits = torch.zeros(len(features), kind.inference_config.seq_len, 2)
     for row, feature in zip(logits, features, strict=True):
         row[feature.target[0], 0] = row[feature.target[1], 1] = 9
     return kind.predictions([example], features, kind.outputs(logits.numpy(), features))[0]
@@ -60,7 +60,7 @@ def test_every_context_token_is_read_and_answers_come_back_by_offset(words, ques
     kind = kind_of(Answering, seq_len, threshold=0)
 
     features = kind.features([example])
-    (whole,) = kind.encoder.tokens([context])
+    (whole,) = kind.featurizer.tokens([context])
     read = {
         (*offset, token)
         for own in features
@@ -107,7 +107,7 @@ def test_every_word_of_a_long_text_gets_its_own_tag(pairs, seq_len):
 )
 def test_inputs_equal_the_stock_tokenizers(texts, seq_len, count):
     kind, texts = kind_of(Classification, seq_len), texts[:count]
-    ours = kind.encoder.padded(kind.features([Example(tuple(texts)), Example(("soup",) * count)]))
+    ours = kind.featurizer.padded(kind.features([Example(tuple(texts)), Example(("soup",) * count)]))
     columns = ([text, "soup"] for text in texts)
     stock = TOKENIZER(*columns, truncation=True, max_length=seq_len, padding=True, return_tensors="pt")
     torch.testing.assert_close(ours, dict(stock))
