@@ -125,7 +125,7 @@ class FinetuneJob(TrainingJob[FinetuneSettings]):
         """The scores are those of the saved files, as `evaluate` would find them, unless dev was trained on since."""
         data, learner, path = self.inputs.data, self.learner, run.folder.path
         saved = SavedModel.open(str(path / TASK_MODEL))
-        model = saved.load(learner.kind.usage, data.task.labels, self.precision, run.cluster)
+        model = saved.load(learner.kind.inference_config, data.task.labels, self.precision, run.cluster)
         baselines = Baselines(
             data.task, learner.train, data.dev["dev"], partial(self.inputs.frozen.vectors, model.kind)
         )

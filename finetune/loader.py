@@ -48,7 +48,7 @@ class TaskLoader:
         self.kind, self.task, self.dev, self._vary = kind, task, dev, vary
         features = kind.features(train)
         kind.check(train, features, findings)
-        findings.truncated(cut_examples(features), len(train), "training rows", kind.usage.seq_len)
+        findings.truncated(cut_examples(features), len(train), "training rows", kind.inference_config.seq_len)
         self.inputs, self.units, self.dev_features = len(features), kind.units(train, features), kind.features(dev)
         lengths = np.array([max(len(feature.ids) for feature in unit) for unit in self.units])
         self.epochs, self._seed, self._candidates = Epochs(lengths, batch_size, seed), seed, candidates
@@ -91,7 +91,7 @@ class TaskLoader:
 
     def _batch(self, features: list[Feature], held_out: list[int] | None = None) -> TaskBatch:
         counts, tokens = {LOSS: self.kind.count(features)}, sum(len(feature.ids) for feature in features)
-        return TaskBatch(self.kind.encoder.padded(features), features, counts, tokens, held_out)
+        return TaskBatch(self.kind.featurizer.padded(features), features, counts, tokens, held_out)
 
 
 def dev_scores(kind: Kind, task: Task, dev: Sequence[Example], predictions: Sequence[Prediction]) -> Metrics:

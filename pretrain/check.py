@@ -41,7 +41,7 @@ def read_labelled(settings: PretrainSettings) -> list[Example]:
         advice = " Such options do not reach this file: give it only the columns text and label, spelled alike."
         names_option = any(option in str(error) for option in ("-field", "--kind", "--similar", "--sheet", "--decimal"))
         raise InputError(f"--check: {error}{advice * names_option}") from None
-    if not reader.task.spec.has_labels:
+    if not reader.task.spec.labels_in(examples):
         raise InputError(
             f"--check {settings.check} is for {reader.task.kind}. Give texts with labels, or tagged words."
         )

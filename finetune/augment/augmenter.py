@@ -1,7 +1,7 @@
 """Edited copies of an example, with its label or its answers intact: for a file, or as fine-tuning draws it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from random import Random
 
 from multicourse.console import say
@@ -12,7 +12,7 @@ from multicourse.finetune.augment.synonyms import load_synonyms
 from multicourse.finetune.kinds.base import Kind
 from multicourse.finetune.kinds.features import Feature
 from multicourse.finetune.task.examples import Example
-from multicourse.finetune.task.kind import kind_spec, kind_specs
+from multicourse.finetune.task.kind import kind_spec
 from multicourse.finetune.task.task import Task
 
 NEED_SYNONYMS = {"replace", "insert"}
@@ -48,17 +48,10 @@ class Augmenter:
         return example, None
 
     def _edited(self, example: Example, kind: str, operation: str, rng: Random) -> Example:
-        def edit(text: str, kept: Sequence[Span] = ()) -> tuple[str, list[Span]]:
+        def edit(text: str, kept: Sequence[Span]) -> tuple[str, list[Span]]:
             return edited(text, kept, operation, self.alpha, self._synonyms_of_content, rng)
 
-        if not kind_spec(kind).has_answers:
-            return replace(example, texts=tuple(edit(text)[0] for text in example.texts))
-        question, context = example.texts
-        spans = [answer.span for answer in example.target if answer.span]
-        context, moved = edit(context, spans)
-        places = dict(zip(spans, moved, strict=True))
-        answers = tuple(answer._replace(span=places.get(answer.span)) for answer in example.target)
-        return replace(example, texts=(question, context), target=answers)
+        return kind_spec(kind).edited(example, edit)
 
     def _synonyms_of_content(self, text: str, words: Sequence[Span]) -> list[list[str]]:
         """As in the paper, stop words have none. Nor have numbers."""
@@ -88,20 +81,8 @@ class OnTheFlyAugmenter:
         if (rng := Random(key)).random() >= self.share:
             return feature
         copy, _ = self.augmenter.copy(self.examples[feature.example], self.task.kind, rng.getrandbits(64))
-        inputs = self.kind.features([copy])
-        if not self.task.spec.has_answers:
-            window = inputs[min(feature.places or 0, len(inputs) - 1)]
-            return replace(window, example=feature.example, places=feature.places)
-        # The copy's windows are cut elsewhere. Take the nearest that, like this one, holds the answer or does not.
-        alike = [window for window in inputs if bool(window.target[0]) == bool(feature.target[0])]
-        return min(alike, key=lambda window: abs(_offset(window) - _offset(feature)), default=feature)
-
-
-def _offset(window: Feature) -> int:
-    return int(window.places[0, 0]) if len(window.places) else 0
+        return self.kind.counterpart(feature, self.kind.features([copy]))
 
 
 def require_editable(kind: str) -> None:
-    if not kind_spec(kind).is_editable:
-        editable = [spec.name for spec in kind_specs() if spec.is_editable]
-        raise InputError(f"Augmentation is for {', '.join(editable)}, and this task is {kind}.")
+    kind_spec(kind).editable([])

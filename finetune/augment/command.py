@@ -9,11 +9,10 @@ from typing import Any
 
 from multicourse.console import progress_bar, say
 from multicourse.errors import InputError
-from multicourse.finetune.augment.augmenter import Augmenter, require_editable
+from multicourse.finetune.augment.augmenter import Augmenter
 from multicourse.finetune.augment.settings import AugmentSettings
 from multicourse.finetune.data.labelled import LabelledReader, given_task
 from multicourse.finetune.data.names import IDS, named
-from multicourse.finetune.data.squad import exactly_placed, write_squad
 from multicourse.finetune.task.examples import COPY_MARK, Example
 from multicourse.finetune.task.task import Task
 from multicourse.io.writers import require_new_table, require_writable, table_writer
@@ -30,18 +29,14 @@ def augment_file(settings: AugmentSettings) -> dict[str, Any]:
     rows = reader.read(reader.open([settings.input]))
     examples = _with_ids([example for example in rows if example.target is not None])
     task = reader.task
-    require_editable(task.kind)
-    if task.spec.has_answers:
-        if out.suffix.lower() != ".json":
-            raise InputError(f"Questions are written as SQuAD JSON, so --out {out} should end in .json.")
-        examples = list(map(exactly_placed, examples))
+    examples, write = task.spec.editable(examples), task.spec.file_writer(out)
     copies = len(examples) * settings.copies
     require_writable(out, len(examples) + copies, max(len(text) for row in examples for text in row.texts))
 
     augmenter, counts = Augmenter.load(settings), Counter[str | None]()
     every = _with_copies(examples, task.kind, augmenter, settings, counts)
-    if task.spec.has_answers:
-        write_squad(out, every)
+    if write:
+        write(every)
     else:
         _write_table(out, task, every)
     same = counts.pop(None, 0)

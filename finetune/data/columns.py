@@ -41,7 +41,7 @@ def find_columns(
     asked = [_asked(table, "--label-field", name) for name in _listed(options.label_field, columns)]
     label = asked[0] if len(asked) == 1 else None
     flags = asked if len(asked) > 1 else _flag_columns(table, text, task, spec) if labelled and not label else []
-    if flags and spec and not spec.has_label_sets:
+    if flags and spec and "a column a label" not in spec.layouts:
         raise _ask(table, f"{spec.name} takes one column of labels, and not {_quoted(flags)}", "--label-field")
     if task:
         expected = [_of_task(table, choices) for choices in task.text]
@@ -56,7 +56,7 @@ def find_columns(
         label = label or named(columns, *spec.label_columns)
     elif not (label or flags):
         label = _named_label(table, text, strict=labelled)
-    text = text or _text_columns(table, [label, *flags], task, has_queries=bool(spec and spec.has_candidates))
+    text = text or _text_columns(table, [label, *flags], task, needs_pair=bool(spec and spec.text_count == 2))
     if labelled and not (label or flags):
         if spec and spec.label_columns:
             raise _ask(table, "found no labels", "--label-field")
@@ -91,7 +91,7 @@ def _listed(asked: str | None, columns: list[str]) -> list[str]:
 
 def _flag_columns(table: Table, text: list[str], task: Task | None, spec: KindSpec | None) -> list[str]:
     """Where rows are known to have several labels: a column for each, unless one column lists them."""
-    if not (spec and spec.has_label_sets) or (task and _of_task(table, task.label)):
+    if not (spec and "a column a label" in spec.layouts) or (task and _of_task(table, task.label)):
         return []
     if task and task.labels and all(of_task := [named(table.columns, label) for label in task.labels]):
         return list(filter(None, of_task))
@@ -132,15 +132,15 @@ def _named_label(table: Table, text: list[str], *, strict: bool) -> str | None:
     return None
 
 
-def _text_columns(table: Table, labels: Sequence[str | None], task: Task | None, *, has_queries: bool) -> list[str]:
-    may_be_pair = has_queries or not task or len(task.text) != 1
+def _text_columns(table: Table, labels: Sequence[str | None], task: Task | None, *, needs_pair: bool) -> list[str]:
+    may_be_pair = needs_pair or not task or len(task.text) != 1
     free = [column for column in table.columns if column not in labels]
     for first, second in names.PAIRS:
         if len(pair := list(filter(None, (named(free, first), named(free, second))))) == 2:
             return pair
     worded = [column for column in free if _holds_words(table, column)]
     prose = [column for column in worded if _holds_prose(table, column)]
-    if has_queries:  # a query is repeated for each of its candidates
+    if needs_pair:  # a query is repeated for each of its candidates
         prose = [column for column in worded if column in prose or _mean_words(table, column) >= 2]
     else:
         for tier in names.TEXTS:

@@ -9,7 +9,7 @@ from typing import Any
 from multicourse.errors import InputError
 from multicourse.finetune.data.names import named
 from multicourse.finetune.data.settings import ReadingSettings
-from multicourse.finetune.kinds.tagging import has_entities, is_entity_tag
+from multicourse.finetune.task.entities import has_entities, is_entity_tag
 from multicourse.io.cells import as_list, as_text, is_blank
 from multicourse.io.records import Record, folded, numbered
 from multicourse.io.text import BadLineError, BadLineHandler, InputFile, is_unicode

@@ -17,7 +17,6 @@ from multicourse.finetune.data.layouts import class_folders
 from multicourse.finetune.data.names import LABELS, cell, named
 from multicourse.finetune.data.settings import LabelledSettings, ReadingSettings
 from multicourse.finetune.data.sources import Splits, find_splits
-from multicourse.finetune.data.squad import SUBSET
 from multicourse.finetune.data.table import Table, open_file
 from multicourse.finetune.kinds import multilabel, qa
 from multicourse.finetune.task.examples import Example
@@ -45,21 +44,20 @@ class ExampleReader:
     def example(self, record: Record, parse_target: TargetParser | None = None) -> Example:
         line, values = record
         identifier = cell(values, self.columns.id)
-        source = f"{self.source}: {values[SUBSET]}" if self.spec.has_answers and SUBSET in values else self.source
-        origin = source, line, None if is_blank(identifier) else str(identifier).strip()
+        source, name = self.spec.source(self.source, values), None if is_blank(identifier) else str(identifier).strip()
         try:
             if absent := [name for name in self.columns.text if name not in values and not named(list(values), name)]:
                 raise CellError(f'has no "{absent[0]}"')
             label = self.columns.label_cell(values)
-            texts, words = self.spec.inputs([cell(values, name) for name in self.columns.text], label, self.task)
-            if not all(map(is_unicode, texts)):
+            example = self.spec.example([cell(values, column) for column in self.columns.text], label, self.task)
+            if not all(map(is_unicode, example.texts)):
                 raise CellError("holds text that is not valid Unicode")
-            example = Example(texts, None, *origin, words)
-            return Example(texts, parse_target(label, example, values), *origin, words) if parse_target else example
+            example = Example(example.texts, None, source, line, name, example.words, example.raw_words)
+            return self.spec.with_target(example, parse_target(label, example, values)) if parse_target else example
         except AmbiguousCellError as error:
-            raise InputError(f"{Example((), None, *origin).place}: {error}.") from None
+            raise InputError(f"{Example((), None, source, line, name).place}: {error}.") from None
         except CellError as error:
-            raise BadLineError(Example((), None, *origin).place, str(error)) from None
+            raise BadLineError(Example((), None, source, line, name).place, str(error)) from None
 
 
 class LabelledReader:
@@ -113,13 +111,11 @@ class LabelledReader:
             examples = [example for table in tables for example in self._read(table)]
         except BadLineError as error:
             raise InputError(f"{error} Mend it, or pass --skip-bad-lines.") from None
-        if self.task.has_labels:
+        if self.task.spec.labels_in(examples):
             examples = self._with_settled_labels(examples)
         if (bounds := self.task.bounds) and all(example.target == HIDDEN < bounds[0] for example in examples):
             examples = []
-        if all(example.target is None for example in examples) or (
-            self.task.spec.has_answers and not self.task.unanswerable and not any(row.target for row in examples)
-        ):
+        if not self.task.spec.is_labelled(self.task, examples):
             raise InputError(f"{tables[0].name} has no labels. For a test set, use `multicourse predict`.")
         unlabelled = [example for example in examples if example.target is None]
         self.findings.about("unlabelled", unlabelled, "without a label, left out")
@@ -132,7 +128,8 @@ class LabelledReader:
         skipped: list[BadLineError] = []
         on_bad_line = skipped.append if options.skip_bad_lines or (task and task.ragged) else refuse
         spec = task.spec if task else kind_spec(options.kind) if options.kind else None
-        by_sentence = bool(spec and spec.has_candidates and not options.label_field and _has_only_answers(table))
+        takes_questions = bool(spec and "questions" in spec.layouts)
+        by_sentence = takes_questions and not options.label_field and _has_only_answers(table)
         columns = find_columns(table, options, *((None, qa.SPEC) if by_sentence else (task, spec)))
         records = _without_long_unused_cells(table.read(on_bad_line), columns)
         column = self._label_column(table, columns, records)
@@ -145,8 +142,6 @@ class LabelledReader:
                 examples.append(reader.example(record, parse_target))
             except BadLineError as error:
                 on_bad_line(error)
-        for (key, fault), remarked in column.remarks.items():
-            self.findings.about(key, remarked, fault)
         if by_sentence:
             say(f"{table.name}: each of {len(examples):,} questions is to rank the sentences of its context.")
             examples = list(as_candidates(examples))
@@ -174,6 +169,7 @@ class LabelledReader:
             (self._task and self._task.labels) or self._model_labels,
             bounds=self._task.bounds if self._task else None,
             is_kind_stated=bool(self.options.kind) or self._is_declared,
+            offsets=self.options.offsets,
         )
 
     def _recognised(self, column: LabelColumn) -> KindSpec:

@@ -22,6 +22,8 @@ class ReadingSettings(Settings):
     """The encoding of files that are not Unicode, such as cp1252."""
     decimal: Literal["auto", "point", "comma"] = "auto"
     """The decimal mark, for a column in which every number looks like 1,234 or 1.234."""
+    offsets: Literal["auto", "characters", "utf-16"] = "auto"
+    """Whether the offsets of spans count an emoji as one, like Python, or as two, like tools in a browser."""
     similar_labels: Literal["ask", "merge", "keep"] = "ask"
     """Whether labels such as CO and Co, or 250 and 250.0, are one (merge) or two (keep). Rare ones merge unasked."""
     sheet: str | None = None

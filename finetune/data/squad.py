@@ -1,20 +1,13 @@
 """SQuAD and MRQA files as rows of one question each, and the many ways in which a row gives its answers."""
 
-import json
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import replace
-from itertools import groupby
-from pathlib import Path
 from typing import Any
 
 from multicourse.errors import InputError
 from multicourse.finetune.data.names import LABELS, TEXTS
-from multicourse.finetune.kinds.qa import QUESTIONS, located, transposed
-from multicourse.finetune.task.examples import Answer, Example
-from multicourse.io.atomic import new_file
+from multicourse.finetune.kinds.qa import QUESTIONS, SUBSET, transposed
 from multicourse.io.records import Record
 
-SUBSET = "subset"  # the column in which the hub's MRQA names the data set that a question is from
 MOST_STRIPPED = 32
 ROW_KEYS = {*TEXTS[0], *TEXTS[1], *LABELS[0], *QUESTIONS} - {"description"}  # with one, "data" is only a column
 
@@ -65,34 +58,3 @@ def _unshifted(start: int, end: int, text: str, context: str) -> tuple[int, int]
         if context[start - shift : end - shift].casefold() == text.casefold():
             return start - shift, end - shift
     return start, end
-
-
-def exactly_placed(example: Example) -> Example:
-    """With answers that equal their stretch of the context, as SQuAD's must. MRQA's may be only like it."""
-    context, answers = example.texts[1], []
-    for text, span in example.target:
-        if span and context[slice(*span)] != text:
-            span = located(text, span[0], context) or span
-        answers.append(Answer(context[slice(*span)] if span else text, span))
-    return replace(example, target=tuple(dict.fromkeys(answers)))
-
-
-def write_squad(path: Path, examples: Iterable[Example]) -> None:
-    """Questions without an id, or with another's, are numbered. An answer that has no place starts at -1."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    ids: set[str] = set()
-
-    def entry(example: Example) -> dict[str, Any]:
-        name = example.id or str(len(ids))
-        while name in ids:
-            name += f"-{len(ids)}"
-        ids.add(name)
-        answers = [{"text": text, "answer_start": span[0] if span else -1} for text, span in example.target]
-        return {"id": name, "question": example.texts[0], "answers": answers, "is_impossible": not answers}
-
-    with new_file(path) as partial, partial.open("w", encoding="ascii") as file:
-        file.write('{"version": "v2.0", "data": [')
-        for number, (context, questions) in enumerate(groupby(examples, lambda example: example.texts[1])):
-            article = {"title": str(number), "paragraphs": [{"context": context, "qas": list(map(entry, questions))}]}
-            file.write(f"{',' if number else ''}\n{json.dumps(article)}")
-        file.write("\n]}\n")

@@ -16,7 +16,7 @@ from multicourse.finetune.data.conll import WordRows, conll_records, looks_like_
 from multicourse.finetune.data.names import USUAL
 from multicourse.finetune.data.settings import ReadingSettings
 from multicourse.finetune.data.squad import flattened
-from multicourse.finetune.kinds import tagging
+from multicourse.finetune.task.kind import kind_spec
 from multicourse.finetune.task.task import Task
 from multicourse.io.cells import is_blank
 from multicourse.io.records import Hints, Record, folded, numbered
@@ -106,10 +106,14 @@ def open_file(
     if table.is_grid and table.has_header and table.first_line > 2:
         tell = say if hints.known(table.columns) else warn
         tell(f"{path}: the rows start at line {table.first_line}. What is above them is a title or the header.")
-    may_be_words = (options.kind or (task and task.kind)) in (None, tagging.SPEC.name)
-    if may_be_words and (words := WordRows.find(table.name, table.first_records)):
+    if _may_be_words(options, task) and (words := WordRows.find(table.name, table.first_records)):
         return Table.from_reader(table.name, lambda on_bad_line: words.records(table.read(on_bad_line)))
     return table
+
+
+def _may_be_words(options: ReadingSettings, task: Task | None) -> bool:
+    kind = options.kind or (task.kind if task else None)
+    return kind is None or "a word a line" in kind_spec(kind).layouts
 
 
 def _hints(options: ReadingSettings, task: Task | None) -> Hints:
@@ -133,7 +137,7 @@ def _text_reader(
     # Without B- and I- tags to go by, it takes a tagging task, and short lines in blocks.
     most_fields = 4 if labelled or all("\t" in line for line in lines) else 1
     in_blocks = "\n\n" in file.head.strip() and all(len(line.split()) <= most_fields for line in lines)
-    if kind in (None, tagging.SPEC.name) and (looks_like_conll(file) or (kind and in_blocks and file.suffix != ".csv")):
+    if _may_be_words(options, task) and (looks_like_conll(file) or (kind and in_blocks and file.suffix != ".csv")):
         return partial(conll_records, options)
     return _text_lines if not labelled and _is_lines(file, lines, hints) else None
 

@@ -125,7 +125,7 @@ def with_metric(task: Task, metric: str | None) -> Task:
 
 
 def _report(task: Task, train: Sequence[Example], dev: Sequence[Example], findings: Findings) -> None:
-    if task.has_labels:
+    if task.labels:
         counts = Counter(labels_of(train))
         say(f"{len(task.labels):,} labels: {shown([f'{label} ({counts[label]:,})' for label in task.labels])}.")
         if counts.keys().isdisjoint(labels_of(dev)):

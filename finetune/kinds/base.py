@@ -37,6 +37,7 @@ class InferenceConfig:
     threshold: float | None = None  # of the no-answer score, or of a label's probability
     bounds: tuple[float, float] | None = None  # of a predicted number
     long_texts: LongTexts = "cut"
+    tags_tokens: bool = False  # a tagger tags every token, and not only the first of each word
 
 
 @dataclass
@@ -79,12 +80,12 @@ class Kind(ABC):
         """The sum over the features, which may be none."""
 
     def count(self, features: Sequence[Feature]) -> int:
-        """What the loss is a sum of."""
+        """The number of terms in `loss`, which it is divided by."""
         return len(features)
 
     @abstractmethod
     def outputs(self, logits: np.ndarray, features: Sequence[Feature]) -> list[Any]:
-        """For each feature, the little that `predictions` needs."""
+        """Reduce each feature's logits to what `predictions` needs."""
 
     @abstractmethod
     def predictions(
@@ -97,19 +98,28 @@ class Kind(ABC):
         return
 
     def units(self, examples: Sequence[Example], features: Sequence[Feature]) -> list[list[Feature]]:
-        """What an epoch shuffles, and --batch-size counts."""
+        """Group the features that go into a batch together. --batch-size counts these groups."""
         return [[feature] for feature in features]
 
     def drawn(self, unit: list[Feature], most: int, key: int) -> list[Feature]:
         """The features of a unit that one step trains on."""
         return unit
 
+    def counterpart(self, feature: Feature, edited: Sequence[Feature]) -> Feature:
+        """Among the features of an edited copy of its example, the one that takes this feature's place."""
+        window = edited[min(feature.places or 0, len(edited) - 1)]
+        return replace(window, example=feature.example, places=feature.places)
+
+    def standardiser(self) -> tuple[float, float] | None:
+        """The factor and the shift that take a saved head from the user's units to those that training uses."""
+        return None
+
     def held_out_loss(self, examples: Sequence[Example], predictions: Sequence[Prediction]) -> float | None:
         """For a loss that is not a sum over single features."""
         return None
 
     def tuning(self, task: Task, dev: Sequence[Example], predictions: Sequence[Prediction]) -> dict[str, float]:
-        """What an evaluation records for `tune`, and the scores that then replace the untuned ones."""
+        """The thresholds that are best on dev, for `tune`, and the scores that they give."""
         return {}
 
     def tune(self, task: Task, evaluation: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +14,7 @@ from multicourse.finetune.kinds.base import IGNORED, WholeText, by_example
 from multicourse.finetune.kinds.features import Feature
 from multicourse.finetune.task.examples import Example, Prediction
 from multicourse.finetune.task.findings import Findings, text_key
-from multicourse.finetune.task.kind import KindSpec, LabelColumn, Scores, TargetParser
+from multicourse.finetune.task.kind import LabelColumn, LabelledSpec, Scores, TargetParser
 from multicourse.finetune.task.labels import joined_labels, joined_numbers, labels_of, shown
 from multicourse.finetune.task.tallies import Counts, Tally
 from multicourse.finetune.task.task import Task
@@ -28,11 +28,13 @@ NONE_OF_THESE = "none of these"  # the answer where the confidence is below --th
 USUAL_THRESHOLDS = (0, 0.3, 0.5, 0.7, 0.8, 0.9, 0.95, 0.99)
 
 
-class ClassificationSpec(KindSpec):
+class ClassificationSpec(LabelledSpec):
     metrics = ("accuracy", "f1", "mcc")
     priority = 90
     options = ("probabilities", "label_map", "similar_labels", "threshold", "long_texts", "overlap")
-    has_labels = has_classes = is_editable = is_votable = True
+    recipe_parts = ("mean_pooling", "fitted_head", "temperature", "soft_labels", "self_training", "baselines")
+    abstention = NONE_OF_THESE
+    has_classes = is_editable = is_votable = True
 
     def recognises(self, column: LabelColumn) -> bool:
         return True
@@ -57,6 +59,18 @@ class ClassificationSpec(KindSpec):
             return label if is_exact else as_label(label)
 
         return parse
+
+    def classes(self, labels: Sequence[str]) -> list[str]:
+        return list(labels)
+
+    def class_sizes(self, examples: Iterable[Example]) -> Counter[str]:
+        return Counter(labels_of(examples))
+
+    def luck(self, dev: Sequence[Example]) -> float:
+        return 1.5 / len(dev)  # one row
+
+    def require_votable(self) -> None:
+        pass
 
     def strata(self, examples: Sequence[Example]) -> list[str]:
         return [example.target for example in examples]
@@ -211,7 +225,7 @@ class Classification(WholeText):
         for row in powers / powers.sum(1, keepdims=True):
             merged = row if len(names) == len(owners) else np.bincount(owners, row)
             label, confidence = names[merged.argmax()], float(merged.max())
-            answer = NONE_OF_THESE if confidence < (self.usage.threshold or 0) else label
+            answer = NONE_OF_THESE if confidence < (self.inference_config.threshold or 0) else label
             predictions.append(Prediction(answer, {"confidence": confidence, "best_label": label}, merged))
         return predictions
 

@@ -15,7 +15,7 @@ from multicourse.finetune.kinds.base import WholeText
 from multicourse.finetune.kinds.features import Feature
 from multicourse.finetune.task.examples import Example, Prediction
 from multicourse.finetune.task.findings import Findings
-from multicourse.finetune.task.kind import KindSpec, LabelColumn, Scores, TargetParser
+from multicourse.finetune.task.kind import LabelColumn, LabelledSpec, Scores, TargetParser
 from multicourse.finetune.task.labels import LIST_SEPARATORS, NAME_SEPARATORS, labels_of, shown
 from multicourse.finetune.task.tallies import Counts, Tally
 from multicourse.finetune.task.task import Task
@@ -31,11 +31,13 @@ TRIED_THRESHOLDS = 200
 SURE_LOGIT = 16.0  # single precision has no probability beyond it
 
 
-class MultilabelSpec(KindSpec):
+class MultilabelSpec(LabelledSpec):
     metrics = ("macro_f1", "micro_f1", "accuracy")
     priority = 30
     options = ("probabilities", "label_map", "similar_labels", "threshold", "long_texts", "overlap")
-    has_labels = has_label_sets = is_editable = True
+    layouts = ("a column a label",)
+    recipe_parts = ("mean_pooling", "baselines")
+    has_label_sets = is_editable = True
 
     def recognises(self, column: LabelColumn) -> bool:
         """Joined labels settle it only where they also stand alone. Classification asks about the rest."""
@@ -84,6 +86,9 @@ class MultilabelSpec(KindSpec):
     def prediction_parser(self, column: LabelColumn) -> TargetParser:
         parse = self.target_parser(column)
         return lambda cell, *_: parse(cell, *_) or ()
+
+    def head_key(self, task: Task, texts: int) -> object:
+        return task.name  # its thresholds are saved in the head
 
     def strata(self, examples: Sequence[Example]) -> list[str]:
         """Each row's rarest label, so that a draw loses none of those."""
@@ -235,7 +240,7 @@ class Multilabel(WholeText):
 
         logits, names = self.example_logits(features, outputs), list(self._outputs_of)
         chances = expit(np.stack([logits[:, columns].max(1) for columns in self._outputs_of.values()], 1))
-        threshold, predictions = 0.5 if self.usage.threshold is None else self.usage.threshold, []
+        threshold, predictions = 0.5 if self.inference_config.threshold is None else self.inference_config.threshold, []
         for row in chances:
             chosen = sorted(np.flatnonzero(row > threshold), key=lambda at: -row[at])
             predictions.append(Prediction([names[at] for at in chosen], {"confidences": row[chosen].tolist()}, row))

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import json
 import math
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from itertools import groupby
-from typing import TYPE_CHECKING, Any, NamedTuple
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -16,10 +19,12 @@ from multicourse.finetune.kinds.base import Kind
 from multicourse.finetune.kinds.features import Feature, Tokens, windows
 from multicourse.finetune.task.examples import Answer, Example, Prediction
 from multicourse.finetune.task.findings import Findings
-from multicourse.finetune.task.kind import KindSpec, LabelColumn, Scores, TargetParser
+from multicourse.finetune.task.kind import KindSpec, LabelColumn, Scores, TargetParser, TextEdit
+from multicourse.finetune.task.offsets import located
 from multicourse.finetune.task.squad_scores import answer_scores
 from multicourse.finetune.task.task import Task
-from multicourse.io.cells import CellError, as_label, as_text, is_blank, parsed
+from multicourse.io.atomic import new_file
+from multicourse.io.cells import CellError, as_text, is_blank, parsed
 from multicourse.io.records import folded
 from multicourse.io.writers import unguarded
 
@@ -29,6 +34,7 @@ if TYPE_CHECKING:
 QUESTIONS, CONTEXTS = ("question", "query"), ("context", "passage", "paragraph", "document", "text")
 ANSWERS = ("answers", "answer", "answer_text")
 FEWEST_ANSWERS = 20  # different ones, in a column of another name: fewer may be labels that the texts mention
+SUBSET = "subset"  # the column in which the hub's MRQA names the data set that a question is from
 LONGEST_QUESTION = 64  # tokens
 NO_SPAN = -1e9  # the score of a window without text
 
@@ -41,6 +47,7 @@ class AnsweringSpec(KindSpec):
     seq_len = 384
     text_names, text_count = ("question", "context"), 2
     text_columns, label_columns = (QUESTIONS, CONTEXTS), ANSWERS
+    official_files: ClassVar = {"confidence": "confidences", "no_answer_score": "no-answer"}
     has_answers = is_editable = is_votable = True
 
     def recognises(self, column: LabelColumn) -> bool:
@@ -54,6 +61,9 @@ class AnsweringSpec(KindSpec):
         inside = [str(cell) for cell, context in pairs if str(cell).strip().casefold() in str(context).casefold()]
         return len(inside) > 0.7 * len(pairs) and (name in ANSWERS or len(set(inside)) > FEWEST_ANSWERS)
 
+    def source(self, table: str, row: Mapping[str, Any]) -> str:
+        return f"{table}: {row[SUBSET]}" if SUBSET in row else table
+
     def target_parser(self, column: LabelColumn) -> TargetParser:
         def parse(cell: Any, example: Example, row: Mapping[str, Any]) -> tuple[Answer, ...]:
             cells = {folded(name): value for name, value in row.items()}
@@ -63,6 +73,12 @@ class AnsweringSpec(KindSpec):
 
     def prediction_parser(self, column: LabelColumn) -> TargetParser:
         return lambda cell, *_: unguarded(as_text(cell))
+
+    def is_other_text(self, written: str, example: Example) -> bool:
+        return False  # answers are matched by id
+
+    def is_labelled(self, task: Task, examples: Sequence[Example]) -> bool:
+        return any(example.target or (task.unanswerable and example.target is not None) for example in examples)
 
     def split_texts(self, example: Example) -> Sequence[str]:
         return example.texts[1:]
@@ -82,6 +98,29 @@ class AnsweringSpec(KindSpec):
     def completed(self, task: Task, train: Sequence[Example], dev: Sequence[Sequence[Example]]) -> Task:
         lacks_answer = any(not example.target for examples in (train, *dev) for example in examples)
         return task.replace(unanswerable=bool(task.unanswerable) or lacks_answer)
+
+    def for_scoring(self, task: Task, given: Task | None, examples: Sequence[Example]) -> Task:
+        return task.replace(unanswerable=bool(given and given.unanswerable) or any(not row.target for row in examples))
+
+    def require_votable(self) -> None:
+        pass
+
+    def editable(self, examples: Sequence[Example]) -> list[Example]:
+        return list(map(exactly_placed, examples))
+
+    def edited(self, example: Example, edit: TextEdit) -> Example:
+        """Only the context is edited, around its answers."""
+        question, context = example.texts
+        spans = [answer.span for answer in example.target if answer.span]
+        context, moved = edit(context, spans)
+        places = dict(zip(spans, moved, strict=True))
+        answers = tuple(answer._replace(span=places.get(answer.span)) for answer in example.target)
+        return replace(example, texts=(question, context), target=answers)
+
+    def file_writer(self, path: Path) -> Callable[[Iterable[Example]], None]:
+        if path.suffix.lower() != ".json":
+            raise InputError(f"Questions are written as SQuAD JSON, so --out {path} should end in .json.")
+        return partial(write_squad, path)
 
     def describe(self, task: Task, train: Sequence[Example], findings: Findings) -> None:
         if task.unanswerable:
@@ -127,17 +166,35 @@ def as_answers(cell: Any, start: Any, context: str) -> tuple[Answer, ...]:
     return tuple(answers)
 
 
-def located(text: str, start: Any, context: str) -> tuple[int, int] | None:
-    """Where the file says, or else the nearest place that has the text: offsets shift when a file is edited."""
-    stated = int(number) if (number := as_label(start) or "").isdecimal() else None
-    if stated is not None and context.startswith(text, stated):
-        return stated, stated + len(text)
-    words = r"\s+".join(map(re.escape, text.split()))
-    whole = rf"(?<!\w){words}(?!\w)"
-    for pattern in (whole, f"(?i){whole}", f"(?i){words}"):
-        if spans := [match.span() for match in re.finditer(pattern, context)]:
-            return min(spans, key=lambda span: abs(span[0] - (stated or 0)))
-    return None
+def exactly_placed(example: Example) -> Example:
+    """With answers that equal their stretch of the context, as SQuAD's must. MRQA's may be only like it."""
+    context, answers = example.texts[1], []
+    for text, span in example.target:
+        if span and context[slice(*span)] != text:
+            span = located(text, span[0], context) or span
+        answers.append(Answer(context[slice(*span)] if span else text, span))
+    return replace(example, target=tuple(dict.fromkeys(answers)))
+
+
+def write_squad(path: Path, examples: Iterable[Example]) -> None:
+    """Questions without an id, or with another's, are numbered. An answer that has no place starts at -1."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    ids: set[str] = set()
+
+    def entry(example: Example) -> dict[str, Any]:
+        name = example.id or str(len(ids))
+        while name in ids:
+            name += f"-{len(ids)}"
+        ids.add(name)
+        answers = [{"text": text, "answer_start": span[0] if span else -1} for text, span in example.target]
+        return {"id": name, "question": example.texts[0], "answers": answers, "is_impossible": not answers}
+
+    with new_file(path) as partial, partial.open("w", encoding="ascii") as file:
+        file.write('{"version": "v2.0", "data": [')
+        for number, (context, questions) in enumerate(groupby(examples, lambda example: example.texts[1])):
+            article = {"title": str(number), "paragraphs": [{"context": context, "qas": list(map(entry, questions))}]}
+            file.write(f"{',' if number else ''}\n{json.dumps(article)}")
+        file.write("\n]}\n")
 
 
 class Span(NamedTuple):
@@ -176,6 +233,15 @@ class Answering(Kind):
         long = [example for number, example in enumerate(examples) if example.target and number not in fitting]
         fault = f"with an answer of over --max-answer-tokens {longest}, or that no window of --seq-len holds whole"
         findings.about("long_answers", long, fault)
+
+    def counterpart(self, feature: Feature, edited: Sequence[Feature]) -> Feature:
+        """The copy's windows are cut elsewhere. Take the nearest that, like this one, holds the answer or does not."""
+
+        def offset(window: Feature) -> int:
+            return int(window.places[0, 0]) if len(window.places) else 0
+
+        alike = [window for window in edited if bool(window.target[0]) == bool(feature.target[0])]
+        return min(alike, key=lambda window: abs(offset(window) - offset(feature)), default=feature)
 
     def threshold_note(self) -> str:
         threshold = self.inference_config.threshold

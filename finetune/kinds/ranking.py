@@ -13,8 +13,7 @@ from multicourse.finetune.kinds.base import Kind
 from multicourse.finetune.kinds.features import Feature
 from multicourse.finetune.task.examples import Example, Prediction
 from multicourse.finetune.task.findings import Findings
-from multicourse.finetune.task.kind import KindSpec, LabelColumn, Scores, TargetParser
-from multicourse.finetune.task.subsets import by_query
+from multicourse.finetune.task.kind import KindSpec, LabelColumn, Scores, TargetParser, not_editable_error
 from multicourse.finetune.task.task import Task
 from multicourse.io.cells import as_label, as_number, decimal_mark
 from multicourse.io.records import folded
@@ -31,6 +30,7 @@ class RankingSpec(KindSpec):
     options = ("candidates", "decimal")
     batch_size = 16
     text_names, text_count = ("query", "candidate"), 2
+    layouts = ("questions",)
     has_candidates = True
 
     def recognises(self, column: LabelColumn) -> bool:
@@ -59,11 +59,18 @@ class RankingSpec(KindSpec):
         mark = decimal_mark(column.cells, column.decimal)
         return lambda cell, *_: as_number(cell, mark)
 
+    def unit_key(self, example: Example) -> str:
+        return example.texts[0].strip()
+
+    def editable(self, examples: Sequence[Example]) -> list[Example]:
+        raise not_editable_error(self)
+
     def split_texts(self, example: Example) -> Sequence[str]:
         return example.texts[:1]
 
     def learnable(self, examples: Sequence[Example], findings: Findings) -> list[Example]:
-        lost = {at for group in by_query(examples) if len({examples[at].target for at in group}) < 2 for at in group}
+        queries = self.units(examples)
+        lost = {at for group in queries if len({examples[at].target for at in group}) < 2 for at in group}
         fault = "of queries that lack a relevant or an irrelevant candidate, not trained on"
         findings.about("one_sided_queries", [examples[at] for at in sorted(lost)], fault)
         return [example for at, example in enumerate(examples) if at not in lost]
@@ -71,7 +78,7 @@ class RankingSpec(KindSpec):
     def scores(self, task: Task, examples: Sequence[Example], predictions: Sequence[Prediction]) -> Scores:
         """Over the queries that have a relevant candidate. In a tie it comes last, so a constant earns nothing."""
         ranks = []
-        for group in by_query(examples):
+        for group in self.units(examples):
             ordered = sorted(group, key=lambda at: (-predictions[at].value, examples[at].target))
             if found := [rank for rank, at in enumerate(ordered, 1) if examples[at].target]:
                 ranks.append(found)
@@ -89,13 +96,13 @@ class Ranking(Kind):
     """A softmax over one query's candidates. In a step, each query's features start with its relevant one."""
 
     def features(self, examples: Sequence[Example]) -> list[Feature]:
-        ids = self.encoder.ids(text for example in examples for text in example.texts)
+        ids = self.featurizer.ids(text for example in examples for text in example.texts)
         return [
-            self.encoder.framed(at, next(ids), next(ids), target=bool(row.target)) for at, row in enumerate(examples)
+            self.featurizer.framed(at, next(ids), next(ids), target=bool(row.target)) for at, row in enumerate(examples)
         ]
 
     def units(self, examples: Sequence[Example], features: Sequence[Feature]) -> list[list[Feature]]:
-        queries = [[features[at] for at in group] for group in by_query(examples)]
+        queries = [[features[at] for at in group] for group in SPEC.units(examples)]
         return [query for query in queries if any(feature.target for feature in query)]
 
     def drawn(self, unit: list[Feature], most: int, key: int) -> list[Feature]:
@@ -121,7 +128,7 @@ class Ranking(Kind):
 
     def held_out_loss(self, examples: Sequence[Example], predictions: Sequence[Prediction]) -> float:
         losses = []
-        for group in by_query(examples):
+        for group in SPEC.units(examples):
             scores = np.array([predictions[at].value for at in group])
             if (relevant := np.array([examples[at].target for at in group], bool)).any():
                 losses.append(np.logaddexp.reduce(scores) - np.logaddexp.reduce(scores[relevant]))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from pathlib import Path
 from statistics import fmean, pstdev
 from typing import TYPE_CHECKING, Any
 
@@ -71,6 +72,15 @@ class RegressionSpec(KindSpec):
             mark = "," if any("," in str(cell) for cell in column.cells) else "."
         return lambda cell, *_: as_number(cell, mark)
 
+    def head_fault(self, trained_for: Task, task: Task) -> str | None:
+        return None if trained_for.name == task.name else "is for another quantity"
+
+    def head_key(self, task: Task, texts: int) -> object:
+        return task.name  # its units are saved in the head
+
+    def require_mergeable(self, run: Path) -> None:
+        raise InputError(f"The checkpoints of {run} predict standard scores, and not your units. Merge finished runs.")
+
     def describe(self, task: Task, train: Sequence[Example], findings: Findings) -> None:
         targets = [example.target for example in train]
         say(f"The numbers run from {min(targets):g} to {max(targets):g}.")
@@ -97,6 +107,9 @@ class Regression(WholeText):
         targets = [example.target for example in train]
         self.mean, self.spread = fmean(targets), pstdev(targets) or 1.0
 
+    def standardiser(self) -> tuple[float, float]:
+        return 1 / self.spread, -self.mean / self.spread
+
     def target(self, example: Example) -> float:
         return ((example.target or 0) - self.mean) / self.spread
 
@@ -111,7 +124,7 @@ class Regression(WholeText):
         self, examples: Sequence[Example], features: Sequence[Feature], outputs: Sequence[Any]
     ) -> list[Prediction]:
         scores = self.example_logits(features, outputs)[:, 0].astype(float)
-        values = np.clip(scores * self.spread + self.mean, *self.usage.bounds or (None, None))
+        values = np.clip(scores * self.spread + self.mean, *self.inference_config.bounds or (None, None))
         return [Prediction(value) for value in values.tolist()]
 
 

@@ -1,49 +1,76 @@
-"""A tag for each word, read at the word's first token. A long text is read in windows, so no word goes untagged."""
+"""A tag for each word, read at its first token, or for each token where entities start and end inside words.
+
+A long text is read in windows, so no word goes untagged.
+"""
 
 from __future__ import annotations
 
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
-from itertools import accumulate, pairwise
+from itertools import accumulate
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from multicourse.errors import InputError
-from multicourse.finetune.kinds.base import IGNORED, Kind
-from multicourse.finetune.kinds.features import Feature, windows
-from multicourse.finetune.task.examples import Example, Prediction
-from multicourse.finetune.task.kind import KindSpec, LabelColumn, Scores, Spans, TargetParser, same_label_error
+from multicourse.finetune.kinds.base import IGNORED, Kind, by_example
+from multicourse.finetune.kinds.features import Feature, Tokens, windows
+from multicourse.finetune.task.entities import (
+    UNSPLIT_PAIR,
+    TagScheme,
+    as_written,
+    character_entities,
+    cut_words,
+    entities_of,
+    has_entities,
+    is_entity_tag,
+    needs_token_tags,
+    split_raw_text,
+    split_tag,
+    word_entities,
+)
+from multicourse.finetune.task.examples import Example, Prediction, Spans
+from multicourse.finetune.task.findings import Findings
+from multicourse.finetune.task.kind import (
+    LabelColumn,
+    LabelledSpec,
+    Scores,
+    TargetParser,
+    not_editable_error,
+    same_label_error,
+)
 from multicourse.finetune.task.labels import labels_of
+from multicourse.finetune.task.offsets import likeliest_count, marked_entities, read_marks
 from multicourse.finetune.task.task import Task
 from multicourse.io.cells import CellError, as_label, as_list, as_text, is_missing
+from multicourse.io.records import folded
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-# Begin, inside or middle, end or last, and single, unit or whole: IOB, IOBES, BILOU, BMES and BMEWO.
-ENTITY_TAG = re.compile(r"([BIMELSUW])[-_](.+)")
-BARE_TAGS = {"B", "I", "M", "E", "S", "O"}  # of a set with one type of entity
-CHUNK = re.compile(r"[\u3400-\u9fff]|[\u3040-\u309f]+|[\u30a1-\u30fa\u30fc]+|[^\s\u3040-\u30fa\u30fc\u3400-\u9fff]+")
-POSSESSIVE = re.compile(r"(?<=\w)['\u2019][sS](?!\w)")
-WITHIN_WORDS, WITHIN_NUMBERS = ".'\u2019&@_", ",:/"
-BETWEEN_NAMES = set(",;:/\u2013\u2014\u3001\uff0c")  # a model may tag these, but no entity starts or ends with one
+
+class Tagged(NamedTuple):
+    words: Spans
+    tags: tuple[str, ...]
 
 
-class TaggingSpec(KindSpec):
+class TaggingSpec(LabelledSpec):
     head = "TokenClassification"
     metrics = ("f1", "precision", "recall", "accuracy")
     priority = 20
     options = ("overlap", "label_map", "similar_labels")
     text_count = 1
-    has_labels = has_word_labels = True
+    layouts = ("a word a line",)
+    learning_rates = ((128, 1e-3), (256, 5e-4), (512, 3e-4), (768, 5e-5))  # high, as a step has a label for every word
+    has_word_labels = True
 
     def recognises(self, column: LabelColumn) -> bool:
         if len(column.text_names) != 1:
             return False
-        if any(map(_spans, column.cells)):
+        if any(map(read_marks, column.cells)):
             return True
         rows = [
             (texts[0], cell) for texts, cell in zip(column.texts, column.cells, strict=True) if not is_missing(cell)
@@ -52,23 +79,45 @@ class TaggingSpec(KindSpec):
         has_sentences = any(isinstance(text, list) or len(str(text).split()) > 1 or as_list(text) for text, _ in rows)
         return has_sentences and all(_are_tags(*row) for row in rows[:50])
 
-    def inputs(self, cells: Sequence[Any], label: Any, task: Task | None) -> tuple[tuple[str, ...], Spans]:
+    def example(self, cells: Sequence[Any], label: Any, task: Task | None) -> Example:
         if (listed := as_list(cells[0])) is not None:
             words = list(map(as_text, listed))
             starts = accumulate((len(word) + 1 for word in words), initial=0)
-            return (" ".join(words),), tuple((at, at + len(word)) for at, word in zip(starts, words, strict=False))
-        text = as_text(cells[0])
-        if _spans(label) is not None:  # a span may end at any hyphen
-            return (text,), raw_words(text, split_hyphens=True)
-        if is_missing(label):
-            return (text,), raw_words(text, split_hyphens=bool(task and task.split_hyphens))
-        return (text,), tuple(match.span() for match in re.finditer(r"\S+", text))
+            spans = tuple((at, at + len(word)) for at, word in zip(starts, words, strict=False))
+            return Example((" ".join(words),), words=spans)
+        text, has_spans = as_text(cells[0]), read_marks(label) is not None
+        if not (has_spans or is_missing(label)):
+            return Example((text,), words=tuple(match.span() for match in re.finditer(r"\S+", text)))
+        spans = split_raw_text(text, split_hyphens=has_spans or bool(task and task.split_hyphens))
+        return Example((text,), words=spans, raw_words=spans)
 
     def target_parser(self, column: LabelColumn) -> TargetParser:
         # Among spans an empty list means no entity. Among tags it is a fault.
-        if all(_spans(cell) is not None for cell in column.filled) or any(map(_spans, column.cells)):
-            return partial(_parse_spans, column)
-        return _parse_tags
+        marks = list(map(read_marks, column.filled))
+        if None in marks and not any(marks):
+            return _parse_tags
+        rows = (
+            (str(texts[0]), read_marks(cell) or []) for texts, cell in zip(column.texts, column.cells, strict=False)
+        )
+        return partial(_parse_spans, likeliest_count(rows) if column.offsets == "auto" else column.offsets)
+
+    def with_target(self, example: Example, target: Tagged | None) -> Example:
+        return replace(example, words=target.words, target=target.tags) if target else example
+
+    def prediction_cell(self, row: Mapping[str, Any], cell: Any) -> Any:
+        words = next((as_list(value) for name, value in row.items() if folded(name) == "words"), None)
+        return cell if words is None or is_missing(cell) or read_marks(cell) else {"words": words, "tags": cell}
+
+    def prediction_parser(self, column: LabelColumn) -> TargetParser:
+        if any(isinstance(cell, dict) for cell in column.cells):
+            return _parse_words
+        return self.target_parser(replace(column, offsets="characters"))
+
+    def is_other_text(self, written: str, example: Example) -> bool:
+        return False  # it may be a list of words, and the parser compares those
+
+    def editable(self, examples: Sequence[Example]) -> list[Example]:
+        raise not_editable_error(self)
 
     def require_signal(self, train: Sequence[Example]) -> None:
         if len(tags := set(labels_of(train))) < 2:
@@ -81,6 +130,8 @@ class TaggingSpec(KindSpec):
         if not has_entities(task.labels):
             is_asked = task.metrics and task.metrics[0] != "accuracy"
             return task if is_asked else task.replace(metrics=["accuracy"])
+        if needs_token_tags(train):  # an entity of one word may be several tokens
+            task = task.replace(labels=list(dict.fromkeys([*task.labels, *_every_tag(task.labels)])))
         for examples in dev:
             if task.scored_by[0] != "accuracy" and set(labels_of(examples)) <= {"O"}:
                 raise InputError(
@@ -90,14 +141,22 @@ class TaggingSpec(KindSpec):
         return task
 
     def scores(self, task: Task, examples: Sequence[Example], predictions: Sequence[Prediction]) -> Scores:
-        truth, guesses = [example.target for example in examples], [prediction.value for prediction in predictions]
-        hits = [one == other for pair in zip(truth, guesses, strict=True) for one, other in zip(*pair, strict=True)]
+        """Entities are compared by their words where the file gave words, as seqeval does, and else by characters."""
+        wanted, given, hits = set(), set(), []
+        scheme = TagScheme(task.labels)
+        for row, (example, guess) in enumerate(zip(examples, predictions, strict=True)):
+            text, words, tags = example.texts[0], guess.words or example.words, guess.value
+            if example.raw_words is None and words == example.words:
+                truth, found = word_entities(example.target), word_entities(tags)
+            else:
+                truth, found = entities_of(example), character_entities(text, words, tags)
+                tags = tags if words == example.words else scheme.tags(found, example.words)
+            wanted |= {(row, *entity) for entity in truth}
+            given |= {(row, *entity) for entity in found}
+            hits += [one == other for one, other in zip(example.target, tags, strict=True)]
         accuracy, tags = sum(hits) / max(len(hits), 1), set(labels_of(examples))
         if not task.metrics and (tags <= {"O"} or not has_entities([*tags, *task.labels])):
             return {"accuracy": accuracy}
-        wanted, given = (
-            {(row, *entity) for row, tags in enumerate(rows) for entity in entities(tags)} for rows in (truth, guesses)
-        )
         right = len(wanted & given)
         every = {
             "f1": 2 * right / max(len(wanted) + len(given), 1),
@@ -113,47 +172,6 @@ class TaggingSpec(KindSpec):
         )
 
 
-def is_entity_tag(tag: str) -> bool:
-    return tag == "O" or bool(ENTITY_TAG.fullmatch(tag))
-
-
-def has_entities(tags: Iterable[str]) -> bool:
-    distinct = set(tags)
-    return any(map(ENTITY_TAG.fullmatch, distinct)) or ("B" in distinct and distinct <= BARE_TAGS)
-
-
-def entities(tags: Sequence[str]) -> list[tuple[str, int, int]]:
-    """Type, first word and end. As in CoNLL's scorer, an I- tag that continues nothing opens an entity."""
-    found: list[tuple[str, int, int]] = []
-    is_open = False
-    for position, tag in enumerate(tags):
-        match = ENTITY_TAG.fullmatch(tag)
-        prefix, name = match.groups() if match else (tag, "entity") if tag in BARE_TAGS else ("I", tag)
-        if is_open and prefix in "IMEL" and found[-1][0] == name:
-            found[-1] = (name, found[-1][1], position + 1)
-        elif prefix != "O":
-            found.append((name, position, position + 1))
-        is_open = prefix in "BIM"
-    return found
-
-
-def raw_words(text: str, *, split_hyphens: bool) -> Spans:
-    """Words as tagged corpora have them: punctuation, a possessive and each Chinese character stand alone."""
-    within = WITHIN_WORDS if split_hyphens else WITHIN_WORDS + "-"
-    spans: list[tuple[int, int]] = []
-    for chunk in CHUNK.finditer(text):
-        word = chunk[0]
-        edges = {0, len(word), *(match.start() for match in POSSESSIVE.finditer(word))}
-        for at, character in enumerate(word):
-            if unicodedata.category(character).startswith(("P", "Sc")):
-                around = word[at - 1 : at] + word[at + 1 : at + 2]
-                joins = (character in within and around.isalnum()) or (character in WITHIN_NUMBERS and around.isdigit())
-                if not (joins and len(around) == 2):
-                    edges |= {at, at + 1}
-        spans += pairwise(sorted(chunk.start() + edge for edge in edges))
-    return tuple(spans)
-
-
 def _are_tags(text: Any, label: Any) -> bool:
     words, tags = as_list(text), as_list(label)
     if words is not None:
@@ -164,84 +182,110 @@ def _are_tags(text: Any, label: Any) -> bool:
     return len(tags) == len(str(text).split()) and all(map(is_entity_tag, tags))
 
 
-def _spans(cell: Any) -> list[tuple[int, int, Any]] | None:
-    """Start, end and type, if the cell lists stretches of characters as doccano, Prodigy or Label Studio do."""
-    if (listed := as_list(cell)) is None:
-        return None
-    spans = []
-    for item in listed:
-        match item:
-            case (
-                [int(start), int(end), name]
-                | {"start": int(start), "end": int(end), "label": name}
-                | {"start": int(start), "end": int(end), "labels": [name]}
-                | {"start_offset": int(start), "end_offset": int(end), "label": name}
-            ):
-                spans.append((start, end, name))
-            case _:
-                return None
-    return spans
-
-
-def _parse_tags(cell: Any, example: Example, _: Mapping[str, Any]) -> tuple[str, ...] | None:
+def _parse_tags(cell: Any, example: Example, _: Mapping[str, Any]) -> Tagged | None:
     if is_missing(cell):
         return None
     listed = as_list(cell)
     tags = [as_label(tag) for tag in (as_text(cell).split() if listed is None else listed)]
     if len(tags) != len(example.words) or None in tags:
         raise CellError(f"has {len(example.words)} words and {sum(tag is not None for tag in tags)} tags")
-    return tuple(map(str, tags))
+    return Tagged(example.words, tuple(map(str, tags)))
 
 
-def _parse_spans(column: LabelColumn, cell: Any, example: Example, _: Mapping[str, Any]) -> tuple[str, ...] | None:
-    """A span takes each word that it touches."""
+def _parse_words(cell: Any, example: Example, row: Mapping[str, Any]) -> Tagged | None:
+    """Predicted tags, for words that need not be the example's."""
+    if not isinstance(cell, dict):
+        return _parse_tags(cell, example, row)
+    text, words, end = example.texts[0], list(map(as_text, cell["words"])), 0
+    if "".join("".join(words).split()) != "".join(text.split()):
+        raise CellError(f"has other words than {example.place}. The rows should be in one order")
+    if words != [text[slice(*word)] for word in example.words]:
+        spans = [(start := text.find(word, end), end := start + len(word)) for word in words]
+        example = replace(example, words=tuple(spans))
+    return _parse_tags(cell["tags"], example, row)
+
+
+def _parse_spans(count: str | None, cell: Any, example: Example, _: Mapping[str, Any]) -> Tagged | None:
+    """The words are cut where a span starts or ends, so that their tags say exactly what the spans do."""
     if is_missing(cell):
         return None
-    if (spans := _spans(cell)) is None:
+    if (marks := read_marks(cell)) is None:
         raise CellError(f"has {repr(cell)[:40]}, where other rows have a list of spans")
-    tags, is_widened = ["O"] * len(example.words), False
-    starts, ends = np.array(example.words, int).reshape(-1, 2).T
-    for start, end, name in dict.fromkeys((start, end, as_label(name)) for start, end, name in spans):
-        first, stop = int(np.searchsorted(ends, start, side="right")), int(np.searchsorted(starts, end))
-        if not (name and first < stop and 0 <= start < end <= len(example.texts[0])):
-            raise CellError(f"has a span from {start} to {end} that has no label, or is not in its text")
-        if set(tags[first:stop]) != {"O"}:
-            raise CellError(f"has spans that overlap at character {start}, and a word takes one tag")
-        tags[first:stop] = [f"{'B' if at == first else 'I'}-{name}" for at in range(first, stop)]
-        is_widened |= starts[first] < start or end < ends[stop - 1]
-    if is_widened:
-        fault = "with a span that starts or ends inside a word, widened to whole words"
-        column.remarks.setdefault(("widened_spans", fault), []).append(example)
-    return tuple(tags)
+    entities = marked_entities(example.texts[0], marks, count)
+    words = example.words
+    if example.raw_words is not None:
+        words = cut_words(words, (edge for _, *edges in entities for edge in edges))
+    return Tagged(words, tuple(TagScheme().tags(entities, words)))
 
 
-class Words(NamedTuple):
-    first: int  # the number, in its text, of the window's first word
-    tokens: np.ndarray  # where each word is read, among the feature's ids
+def _every_tag(labels: Sequence[str]) -> list[str]:
+    """Those that an entity of any length needs."""
+    scheme, types = TagScheme(labels), (split_tag(label)[1] for label in labels if label != "O")
+    return [tag for name in dict.fromkeys(types) for size in (1, 3) for tag in scheme.entity_tags(name, size)]
+
+
+class Window(NamedTuple):
+    words: Spans  # all that are tagged in its text
+    first: int  # the number of the window's first word
+    tokens: np.ndarray  # where each of its words is read, among the feature's ids
     margins: np.ndarray  # how far that is from the window's nearer edge
 
 
 class Tagging(Kind):
     head = "TokenClassification"
 
+    def fit(self, train: Sequence[Example]) -> None:
+        if needs_token_tags(train) and set(_every_tag(self.labels)) <= set(self.labels):
+            self.inference_config = replace(self.inference_config, tags_tokens=True)
+
     def features(self, examples: Sequence[Example]) -> list[Feature]:
-        numbers = {label: number for number, label in enumerate(self.labels)}
-        features = []
+        numbers, scheme = {label: number for number, label in enumerate(self.labels)}, TagScheme(self.labels)
+        examples, features = list(map(self._as_read, examples)), []
         for number, text in enumerate(self.featurizer.tokens(example.texts[0] for example in examples)):
             example = examples[number]
+            words, wanted = self._words(example, text), example.target
+            if wanted and words != example.words:
+                wanted = scheme.tags(entities_of(example), words)
             # A word that the tokenizer erases is read at the token after it, and is not trained on.
-            starts, ends = np.array(example.words, int).reshape(-1, 2).T
+            starts, ends = np.array(words, int).reshape(-1, 2).T
             firsts = np.searchsorted(text.offsets[:, 1], starts, side="right").clip(max=max(len(text.ids) - 1, 0))
-            tags = np.array([numbers.get(tag, IGNORED) for tag in example.target or [None] * len(starts)], int)
+            tags = np.array([numbers.get(tag, IGNORED) for tag in wanted or [None] * len(starts)], int)
             spans = text.offsets[firsts] if len(text.ids) else np.zeros((len(starts), 2))
             tags[(spans[:, 0] >= ends) | (spans[:, 1] <= starts)] = IGNORED
             for window in windows(len(text.ids), self.featurizer.room(1), self.inference_config.overlap):
                 first, end = np.searchsorted(firsts, [window.start, max(window.stop, 1)])
                 feature = self.featurizer.framed(number, text.ids[window.start : window.stop], target=tags[first:end])
                 inside = firsts[first:end] - window.start
-                feature.places = Words(first, feature.start + inside, np.minimum(inside, len(window) - 1 - inside))
+                margins = np.minimum(inside, len(window) - 1 - inside)
+                feature.places = Window(words, first, feature.start + inside, margins)
                 features.append(feature)
         return features
+
+    def _as_read(self, example: Example) -> Example:
+        return as_written(example) if self.inference_config.tags_tokens else example
+
+    def _words(self, example: Example, tokens: Tokens) -> Spans:
+        """What the model tags. This never depends on where the example's entities are."""
+        text, starts = example.texts[0], tokens.offsets[:, 0].tolist()
+        if self.inference_config.tags_tokens:
+            words = tuple(match.span() for match in re.finditer(r"\S+", text))
+        elif example.raw_words is not None and UNSPLIT_PAIR.search(text):
+            words, starts = example.raw_words, [at for at in starts if UNSPLIT_PAIR.match(text, at - 1)]
+        else:
+            return example.words if example.raw_words is None else example.raw_words
+        # A vowel sign or an accent stays with its letter.
+        return cut_words(words, (at for at in starts if at < len(text) and unicodedata.category(text[at])[0] != "M"))
+
+    def check(self, examples: Sequence[Example], features: Sequence[Feature], findings: Findings) -> None:
+        widened = []
+        for first in (features[rows.start] for rows in by_example(features)):
+            example, words = self._as_read(examples[first.example]), first.places.words
+            if words != example.words:
+                edges = {edge for word in words for edge in word}
+                widened += [example] * any(not edges.issuperset(span) for _, *span in entities_of(example))
+        unit = "token" if self.inference_config.tags_tokens else "word"
+        fault = f"with an entity that starts or ends inside a {unit}, which the model can only tag whole"
+        findings.about("widened_spans", widened, fault)
 
     def loss(self, logits: Tensor, features: Sequence[Feature]) -> Tensor:
         import torch
@@ -263,31 +307,36 @@ class Tagging(Kind):
         self, examples: Sequence[Example], features: Sequence[Feature], outputs: Sequence[Any]
     ) -> list[Prediction]:
         """Where windows overlap, the one that has the word nearer its middle decides."""
-        tags = [np.zeros(len(example.words), int) for example in examples]
-        margins = [np.full(len(example.words), -np.inf) for example in examples]
-        for feature, output in zip(features, outputs, strict=True):
-            words = slice(feature.places.first, feature.places.first + len(output))
-            better = feature.places.margins > margins[feature.example][words]
-            tags[feature.example][words][better] = output[better]
-            margins[feature.example][words][better] = feature.places.margins[better]
-        finds_entities = has_entities(self.labels)
-        return [
-            _prediction(example, [self.labels[number] for number in numbers], finds_entities)
-            for example, numbers in zip(examples, tags, strict=True)
-        ]
+        predictions, scheme, finds_entities = [], TagScheme(self.labels), has_entities(self.labels)
+        for example, rows in zip(examples, by_example(features), strict=True):
+            words = features[rows.start].places.words
+            numbers, margins = np.zeros(len(words), int), np.full(len(words), -np.inf)
+            for feature, output in zip(features[rows], outputs[rows], strict=True):
+                part = slice(feature.places.first, feature.places.first + len(output))
+                better = feature.places.margins > margins[part]
+                numbers[part][better], margins[part][better] = output[better], feature.places.margins[better]
+            text, tags = example.texts[0], [self.labels[number] for number in numbers]
+            if self.inference_config.tags_tokens:
+                words, tags = _regrouped(example, words, tags, scheme)
+            details: dict[str, Any] = {"words": [text[start:end] for start, end in words]}
+            if finds_entities:
+                details["entities"] = [
+                    {"type": name, "text": text[start:end], "start": start, "end": end}
+                    for name, start, end in character_entities(text, words, tags)
+                ]
+            predictions.append(Prediction(tags, details, words=words))
+        return predictions
 
 
-def _prediction(example: Example, tags: list[str], finds_entities: bool) -> Prediction:
-    text, spans = example.texts[0], example.words
-    words = [text[start:end] for start, end in spans]
-    if not finds_entities:
-        return Prediction(tags, {"words": words})
-    found = []
-    for name, first, stop in entities(tags):
-        if inside := [spans[at] for at in range(first, stop) if words[at] not in BETWEEN_NAMES]:
-            start, end = inside[0][0], inside[-1][1]
-            found.append({"type": name, "text": text[start:end], "start": start, "end": end})
-    return Prediction(tags, {"words": words, "entities": found})
+def _regrouped(example: Example, tokens: Spans, tags: list[str], scheme: TagScheme) -> tuple[Spans, list[str]]:
+    """From tokens' tags to words'. Raw text is cut at the entities, and a given word is tagged as its middle is."""
+    written = as_written(example)
+    entities = character_entities(written.texts[0], tokens, tags)
+    if example.raw_words is None:
+        middles = [(start + end) // 2 for start, end in written.words]
+        return example.words, scheme.tags(entities, [(at, at + 1) for at in middles])
+    words = cut_words(example.raw_words, (edge for _, *edges in entities for edge in edges))
+    return words, scheme.tags(entities, words)
 
 
 SPEC, KIND = TaggingSpec(), Tagging

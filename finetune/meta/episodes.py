@@ -34,7 +34,6 @@ from multicourse.finetune.model.settings import WindowSettings
 from multicourse.finetune.model.task_model import inference_config
 from multicourse.finetune.task.examples import Example
 from multicourse.finetune.task.findings import Findings, text_key
-from multicourse.finetune.task.kind import kind_spec
 from multicourse.finetune.task.labels import shown
 from multicourse.finetune.task.leakage import TrainedOn
 from multicourse.finetune.task.subsets import without_copies
@@ -59,7 +58,7 @@ class Classes:
     @staticmethod
     def read(files: Sequence[str], options: ReadingSettings, *, keep_copies: bool = False) -> "Classes":
         """A text counts once in its class, with its edited copies, or an episode could test on what it was shown."""
-        if options.kind and not kind_spec(options.kind).has_classes:
+        if options.kind not in (None, classification.SPEC.name):
             raise InputError(f"--kind {options.kind}: episodes and few-shot classifiers need classes.")
         reader = LabelledReader(options, None, kinds=[classification.SPEC])
         examples = reader.read([_pooled(table) for table in reader.open(files)])
@@ -179,7 +178,7 @@ def episode_kind(classes: Classes, source: SourceModel, seq_len: int | None) -> 
 def class_features(classes: Classes, labels: Sequence[str], kind: Classification) -> list[list[Feature]]:
     """Each class's inputs."""
     features = kind.features([example for label in labels for example in classes.members[label]])
-    classes.findings.truncated(cut_examples(features), len(features), "rows", kind.usage.seq_len)
+    classes.findings.truncated(cut_examples(features), len(features), "rows", kind.inference_config.seq_len)
     remaining = iter(features)
     return [list(islice(remaining, len(classes.members[label]))) for label in labels]
 

@@ -79,7 +79,9 @@ class Adapter:
     ) -> None:
         """`sizes` are the numbers of examples that the classes will have."""
         self.method, self.ways, self.device = settings.method, len(sizes), device
-        self.kind = _Balanced(kind.encoder, kind.usage, weights=(fmean(sizes) / torch.tensor(sizes)).to(device))
+        self.kind = _Balanced(
+            kind.featurizer, kind.inference_config, weights=(fmean(sizes) / torch.tensor(sizes)).to(device)
+        )
         torch.manual_seed(settings.seed)  # for a pooler that the files lack
         network, _ = new_network(source.location, "mean", kind.head, list(map(str, range(self.ways))), source.tokenizer)
         self.model = SharedEncoder(network.base_model, [as_head(network)])
@@ -104,7 +106,7 @@ class Adapter:
     def embed(self, features: Sequence[Feature]) -> Tensor:
         with autocast(self.functional_model.precision, self.device):
             return require_finite(
-                episodic.embed(self.model.base_model, self.kind.encoder, features), "Try --precision fp32."
+                episodic.embed(self.model.base_model, self.kind.featurizer, features), "Try --precision fp32."
             )
 
     def fitted_head(self, rows: Tensor, targets: Tensor) -> Weights:
@@ -265,7 +267,7 @@ class ClassifierJob(Job[FewshotSettings]):
                 adapter.model.get_parameter(name).copy_(require_finite(weight))
 
         facts = {"method": settings.method, "examples": len(features), "labels": labels, "data": classes.findings}
-        head = Head.from_network(adapter.model.heads[0], classes.task.replace(labels=labels), kind.usage)
+        head = Head.from_network(adapter.model.heads[0], classes.task.replace(labels=labels), kind.inference_config)
         card = CARD.format(**facts, classes=len(labels), parent=source.quoted_name, loading=OWN_LOADING)
         heads, trained_on = SavedHeads({head.task.name: head}), classes.as_trained_on(classes.members)
         export_encoder(folder.path / TASK_MODEL, adapter.model.base_model, heads, source, card, trained_on)

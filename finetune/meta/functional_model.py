@@ -75,7 +75,7 @@ class MicroBatch:
     body_output: Any = None  # kept if no step can change it
 
     def __post_init__(self) -> None:
-        self.inputs = moved(self.problem.kind.encoder.padded(self.features), self.problem.device)
+        self.inputs = moved(self.problem.kind.featurizer.padded(self.features), self.problem.device)
         self.body_inputs = self.inputs
         if (rows := self.problem.rows) is not None:
             self.body_inputs = self.inputs | {"input_ids": torch.searchsorted(rows, self.inputs["input_ids"])}
@@ -121,7 +121,7 @@ class Problem:
         if functional_model.words and units:
             # No step moves a word that the task lacks, and the whole table is most of a small model. The ids up to the
             # padding's keep their numbers, which some models compare with.
-            ids = [np.arange(max(kind.encoder.pad_id, functional_model.model.config.pad_token_id or 0, 1) + 1)]
+            ids = [np.arange(max(kind.featurizer.pad_id, functional_model.model.config.pad_token_id or 0, 1) + 1)]
             ids += [feature.ids for unit in units for feature in unit]
             self.rows = torch.from_numpy(np.unique(np.concatenate(ids))).to(self.device)
             self.weights[functional_model.words] = self.weights[functional_model.words].index_select(0, self.rows)

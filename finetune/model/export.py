@@ -108,12 +108,12 @@ def export_model(
     rescale_output(network, kind.spread, kind.mean)
     if is_pooled := isinstance(network, PooledClassifier):
         pooled, network = network, as_stock(network)
-        require_same_answers(pooled, network, kind.encoder.padded(kind.features(dev[:CHECKED_ROWS])[:CHECKED_ROWS]))
-    abstains, is_stock = kind.usage.threshold is not None, form_of(network) == "stock"
+        require_same_answers(pooled, network, kind.featurizer.padded(kind.features(dev[:CHECKED_ROWS])[:CHECKED_ROWS]))
+    abstains, is_stock = kind.inference_config.threshold is not None, form_of(network) == "stock"
     card = CARD.format(
         task=task,
         summary=summary,
-        usage=kind.usage,
+        usage=kind.inference_config,
         loading=STOCK_LOADING.format(head=kind.head) if is_stock else OWN_LOADING,
         pooling=POOLING if is_pooled and network.config.model_type in LAYOUTS else "",
         history=(ALL_ROWS if "all_rows" in summary else CHOSEN_STEP).format(summary=summary),
@@ -128,7 +128,7 @@ def export_model(
         export_encoder(
             path,
             network.base_model,
-            SavedHeads({task.name: Head.from_network(network, task, kind.usage)}),
+            SavedHeads({task.name: Head.from_network(network, task, kind.inference_config)}),
             source,
             card,
             trained_on,
@@ -136,7 +136,7 @@ def export_model(
         return
     with _model_folder(path, network, source, card, trained_on) as folder:
         parent = {"name": source.public_name, "fingerprint": source.fingerprint, "head_seed": summary["head_seed"]}
-        write_record(folder, task, kind.usage, parent)
+        write_record(folder, task, kind.inference_config, parent)
 
 
 def export_encoder(

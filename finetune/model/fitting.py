@@ -71,7 +71,7 @@ def _mean_states(body: Any, kind: Kind, examples: Sequence[Example]) -> Tensor:
     body.to(device).eval()
     sums = torch.zeros(len(examples), body.config.hidden_size)
     for batch in by_length([len(feature.ids) for feature in features], None, BATCH_TOKENS[device.type]):
-        inputs = moved(kind.encoder.padded([features[at] for at in batch]), device)
+        inputs = moved(kind.featurizer.padded([features[at] for at in batch]), device)
         means = mean_state(body(**inputs).last_hidden_state, inputs["attention_mask"])
         sums.index_add_(0, torch.tensor([features[at].example for at in batch]), means.cpu())
     return sums / torch.tensor([feature.example for feature in features]).bincount()[:, None]

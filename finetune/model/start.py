@@ -43,8 +43,8 @@ def saved_head(source: SourceModel, task: Task, asked: str | None = None) -> Hea
         fault = f"is for {head.task.kind}, and the task is {task.kind}"
     elif head.form == "san" and len(task.text) != 2:
         fault = "reads a pair of texts, and the task has one"
-    elif task.spec.has_scale and not asked and head.task.name != task.name:
-        fault = "is for another quantity"
+    elif not asked and (unfit := task.spec.head_fault(head.task, task)):
+        fault = unfit
     elif not known or not (asked or len(known) == len(task.outputs) == len(head.task.outputs)):
         fault = f"has the labels {shown(head.task.labels)}, and the task {shown(task.labels)}"
     else:
@@ -56,7 +56,7 @@ def saved_head(source: SourceModel, task: Task, asked: str | None = None) -> Hea
 
 def related_head(source: SourceModel, task: Task) -> str | None:
     """Of another task's heads that read as many texts and have all of these labels, the one with the fewest others."""
-    if not task.spec.has_classes or not all(map(_says_what_it_means, task.labels)):
+    if not task.classes or not all(map(_says_what_it_means, task.labels)):
         return None
     related = {
         name: len(head.task.labels)
@@ -86,8 +86,8 @@ def first_network(
         head.copy_into(network, task.outputs)
     elif not is_trained and (bias := kind.first_bias()):
         rescale_output(network, 1, bias)
-    if (head or is_trained) and task.spec.has_scale:
-        rescale_output(network, 1 / kind.spread, -kind.mean / kind.spread)
+    if (head or is_trained) and (standardiser := kind.standardiser()):
+        rescale_output(network, *standardiser)
         if _is_in_other_units(output_layer(network)):
             renew_output(network)
             return network, False

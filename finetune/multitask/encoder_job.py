@@ -163,17 +163,16 @@ class TaskSetJob(EncoderJob[EncoderSettings]):
         heads = {}
         for loader, number in zip(self.mix.loaders, self.mix.heads, strict=True):
             rescale_output(model.heads[number], loader.kind.spread, loader.kind.mean)
-            heads[loader.task.name] = Head.from_network(model.heads[number], loader.task, loader.kind.usage)
+            heads[loader.task.name] = Head.from_network(model.heads[number], loader.task, loader.kind.inference_config)
         return SavedHeads(heads), "on " + ", ".join(f"`{name}`" for name in heads)
 
     def trained_on(self) -> TrainedOn:
         return reduce(or_, (TrainedOn.from_examples(data.task, data.train) for data in self.tasks.values()))
 
     def _head_design(self, data: TrainingData) -> object:
-        """Equal for tasks that share a head. One that is saved with a task's scale or thresholds is never shared."""
+        """Equal for tasks that share a head."""
         task = data.task
-        is_shared = self.settings.share_head and not (task.spec.has_scale or task.spec.has_label_sets)
-        return (task.kind, *task.outputs, len(data.train[0].texts)) if is_shared else task.name
+        return task.spec.head_key(task, len(data.train[0].texts)) if self.settings.share_head else task.name
 
     def _loader(self, data: TrainingData) -> TaskLoader:
         order: dict[str, Any] = self.settings.model_dump(include={"seed", "candidates"})

@@ -40,7 +40,7 @@ class MultitaskJob(TaskSetJob[MultitaskSettings]):
                 raise InputError(f"--task-dropout: {name} is not one of --tasks.{did_you_mean(name, tasks)}")
 
     def new_head_form(self, data: TrainingData) -> Form:
-        is_pair = data.task.spec.has_classes and len(data.train[0].texts) == 2
+        is_pair = data.task.classes and len(data.train[0].texts) == 2
         return "san" if is_pair and self.settings.pair_head == "san" else "stock"
 
     def first_heads(self) -> list[Any]:
@@ -65,7 +65,7 @@ class MultitaskJob(TaskSetJob[MultitaskSettings]):
         tasks, precision = self.task_facts(), trained.summary["precision"]
         for loader, (name, data) in zip(self.mix.loaders, self.tasks.items(), strict=True):
             saved = SavedModel.open(str(run.folder.path / TASK_MODEL), head=name)
-            model = saved.load(loader.kind.usage, data.task.labels, precision, run.cluster)
+            model = saved.load(loader.kind.inference_config, data.task.labels, precision, run.cluster)
             sets = {
                 split: result(data.task, examples, predictions_of(model, examples, self.findings[name]))
                 for split, examples in data.dev.items()

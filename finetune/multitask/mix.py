@@ -59,7 +59,7 @@ def _resembling(tasks: dict[str, TrainingData], settings: MixSettings) -> dict[s
         wanted = [read_training_data(_source(item, settings), _task_name(item)) for item in settings.resemble]
     targets = [data.train_as_read or data.train for data in wanted]
     others = {name: data for name, data in tasks.items() if (data.train_as_read or data.train) not in targets}
-    if not others or any(data.task.spec.has_candidates for data in others.values()):
+    if not others or any(data.task.spec.unit_key(data.train[0]) for data in others.values()):
         raise InputError("--resemble needs other tasks to draw from, and cannot draw a ranking's candidates apart.")
     examples = [example for data in others.values() for example in data.train]
     weights = importance_weights(examples, [row for data in wanted for row in data.train])

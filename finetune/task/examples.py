@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 COPY_MARK = "#copy"  # in the id of an edited copy, after its original's
 
+Spans = tuple[tuple[int, int], ...]  # the start and the end of each, in characters
+
 
 class Answer(NamedTuple):
     text: str
@@ -24,7 +26,8 @@ class Example:
     source: str = ""
     line: int = 0
     id: str | None = None
-    words: tuple[tuple[int, int], ...] = ()  # for tagging: each word's characters in the text
+    words: Spans = ()  # for tagging: what each tag belongs to. Raw text is also cut where its entities start and end
+    raw_words: Spans | None = None  # of a text that came without words: how it splits, whatever its entities are
 
     @property
     def is_copy(self) -> bool:
@@ -40,3 +43,4 @@ class Prediction:
     value: Any  # a label, a number, a score, tags or an answer
     details: Mapping[str, Any] = field(default_factory=dict)  # further columns, such as the confidence
     probabilities: Any = None  # of a classifier: one for each of its different labels
+    words: Spans = ()  # of a tagger: what each tag belongs to

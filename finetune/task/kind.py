@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import pkgutil
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cache
 from importlib import import_module
 from types import ModuleType
@@ -13,9 +14,11 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from multicourse.config.settings import Settings, flag
 from multicourse.errors import InputError
-from multicourse.finetune.task.examples import Example, Prediction
+from multicourse.finetune.task.examples import Example, Prediction, Spans
 from multicourse.finetune.task.findings import Findings
+from multicourse.finetune.task.labels import found_labels
 from multicourse.io.cells import as_text, is_missing
+from multicourse.io.writers import unguarded
 
 PACKAGE, SHARED_MODULES = "multicourse.finetune.kinds", ("base", "features")
 # Listing the modules imports none of them, so `--help` stays quick.
@@ -24,6 +27,8 @@ KIND_NAMES = tuple(
 )
 
 if TYPE_CHECKING:
+    from pathlib import Path
+
     import numpy as np
 
     from multicourse.finetune.task.task import Task
@@ -33,8 +38,12 @@ else:
     KindName = Literal[KIND_NAMES]
 
 LongTexts = Literal["windows", "cut"]
+Layout = Literal["a word a line", "a column a label", "questions"]
+RecipePart = Literal["mean_pooling", "fitted_head", "temperature", "soft_labels", "self_training", "baselines"]
 Scores = dict[str, float]
-Spans = tuple[tuple[int, int], ...]
+Rates = Sequence[tuple[int, float]]  # learning rates, each after the widest encoder that takes it
+# From a text and the spans that must stay intact to the edited text and where those spans now are.
+TextEdit = Callable[[str, Sequence[tuple[int, int]]], tuple[str, list[tuple[int, int]]]]
 # From a label's cell, its example and its whole row to the target. Raises CellError.
 TargetParser = Callable[[Any, Example, Mapping[str, Any]], Any]
 
@@ -52,8 +61,7 @@ class LabelColumn:
     known: Sequence[str] = ()  # the labels of the task or the model, if it has any yet
     bounds: tuple[float, float] | None = None  # of the task's numbers
     is_kind_stated: bool = False  # by --kind or a task file
-    # What a parser noticed, as the arguments of `Findings.about`: by a key and a fault, the examples.
-    remarks: dict[tuple[str, str], list[Example]] = field(default_factory=dict)
+    offsets: str = "auto"
 
     @property
     def filled(self) -> list[Any]:
@@ -70,11 +78,17 @@ class KindSpec(ABC):
     options: ClassVar[tuple[str, ...]] = ()  # the settings that apply to this kind and not to every other
     seq_len: ClassVar[int] = 512
     batch_size: ClassVar[int] = 32
+    learning_rates: ClassVar[Rates] = ()  # if the default recipe should not use its usual ones
+    recipe_parts: ClassVar[tuple[RecipePart, ...]] = ()  # the optional parts of the default recipe that suit it
+    abstention: ClassVar[str | None] = None  # the label that is predicted below --threshold
+    # If predictions have an official form, a JSON object from id to answer: the details written beside it, and where.
+    official_files: ClassVar[Mapping[str, str]] = {}
 
     text_names: ClassVar[tuple[str, ...]] = ("text", "text_pair")  # in the files that we write
     text_count: ClassVar[int | None] = None  # None: one or two
     text_columns: ClassVar[tuple[tuple[str, ...], ...]] = ()  # if its columns are found by name alone
     label_columns: ClassVar[tuple[str, ...]] = ()
+    layouts: ClassVar[tuple[Layout, ...]] = ()  # what it is read from, besides a table with a column of labels
 
     has_labels: ClassVar[bool] = False  # its outputs are named by the data
     has_classes: ClassVar[bool] = False  # a target is one of those labels
@@ -103,8 +117,25 @@ class KindSpec(ABC):
         return None
 
     def inputs(self, cells: Sequence[Any], label: Any, task: Task | None) -> tuple[tuple[str, ...], Spans]:
-        """An example's texts and words."""
-        return tuple(map(as_text, cells)), ()
+        example = self.example(cells, label, task)
+        return example.texts, example.words
+
+    def example(self, cells: Sequence[Any], label: Any, task: Task | None) -> Example:
+        """From the cells of its texts, still without a target. `label` is its label's cell, if it has one."""
+        return Example(tuple(map(as_text, cells)))
+
+    def source(self, table: str, row: Mapping[str, Any]) -> str:
+        """The name under which a row is scored, where a result is broken down by file."""
+        return table
+
+    def with_target(self, example: Example, target: Any) -> Example:
+        """`target` is what one of this kind's parsers returned."""
+        return replace(example, target=target)
+
+    def with_prediction(self, example: Example, prediction: Prediction) -> Example:
+        """The example with a model's prediction as its target."""
+        target = tuple(prediction.value) if isinstance(prediction.value, list) else prediction.value
+        return replace(example, target=target, words=prediction.words or example.words)
 
     @abstractmethod
     def target_parser(self, column: LabelColumn) -> TargetParser:
@@ -113,6 +144,46 @@ class KindSpec(ABC):
     def prediction_parser(self, column: LabelColumn) -> TargetParser:
         """For a file of predictions, as `score` reads it."""
         return self.target_parser(column)
+
+    def prediction_cell(self, row: Mapping[str, Any], cell: Any) -> Any:
+        """What `prediction_parser` gets for a row whose prediction is `cell`."""
+        return cell
+
+    def is_other_text(self, written: str, example: Example) -> bool:
+        """Whether the text beside a prediction shows that it was made for another example."""
+        words = example.texts[0].split()
+        return bool(words) and words not in (written.split(), unguarded(written).split())
+
+    def is_labelled(self, task: Task, examples: Sequence[Example]) -> bool:
+        """False for a test set."""
+        return any(example.target is not None for example in examples)
+
+    def labels_in(self, examples: Iterable[Example]) -> list[str]:
+        """The different labels, in order. Numbers and answers are none."""
+        return []
+
+    def model_labels(self, output_names: Sequence[str]) -> list[str]:
+        """The labels of a model whose config has these names."""
+        return []
+
+    def classes(self, labels: Sequence[str]) -> list[str]:
+        """The labels, if each example has exactly one of them."""
+        return []
+
+    def class_sizes(self, examples: Iterable[Example]) -> Counter[str]:
+        """Empty, unless each example has exactly one label."""
+        return Counter()
+
+    def unit_key(self, example: Example) -> str | None:
+        """Equal for the examples of one unit. None for an example that is a unit by itself."""
+        return None
+
+    def units(self, examples: Sequence[Example]) -> list[list[int]]:
+        """The positions of examples that are drawn, trained on and scored together. --batch-size counts these."""
+        units = defaultdict(list)
+        for position, key in enumerate(map(self.unit_key, examples)):
+            units[position if key is None else key].append(position)
+        return list(units.values())
 
     def split_texts(self, example: Example) -> Sequence[str]:
         """Examples that share these stay on one side of a split."""
@@ -135,11 +206,47 @@ class KindSpec(ABC):
         """The task with what only its examples can tell. Refuses dev sets that cannot be scored."""
         return task
 
+    def for_scoring(self, task: Task, given: Task | None, examples: Sequence[Example]) -> Task:
+        """A model's task as it is scored on these examples. `given` is the user's --task."""
+        return task
+
     def describe(self, task: Task, train: Sequence[Example], findings: Findings) -> None:
         """Tell the user what the training examples hold."""
 
     def output_names(self, labels: Sequence[str]) -> list[str]:
-        return list(labels) if self.has_labels else ["score"]
+        return ["score"]
+
+    def head_fault(self, trained_for: Task, task: Task) -> str | None:
+        """Why a head with the right outputs should not be taken over unasked. It completes "The head ..."."""
+        return None
+
+    def head_key(self, task: Task, texts: int) -> object:
+        """Equal for tasks that can share a head."""
+        return task.kind, *task.outputs, texts
+
+    def require_mergeable(self, run: Path) -> None:
+        """Refuse a soup of the run's checkpoints, if their heads differ from that of its saved model."""
+
+    def require_threshold(self, threshold: float) -> None:
+        """Refuse a --threshold that is out of range."""
+
+    def require_votable(self) -> None:
+        raise InputError(f"A vote is for labels and answers, and this is {self.name}.")
+
+    def editable(self, examples: Sequence[Example]) -> list[Example]:
+        """The examples, ready for `edited`. Refuses a kind whose targets would not survive edits of the words."""
+        return list(examples)
+
+    def edited(self, example: Example, edit: TextEdit) -> Example:
+        return replace(example, texts=tuple(edit(text, ())[0] for text in example.texts))
+
+    def file_writer(self, path: Path) -> Callable[[Iterable[Example]], None] | None:
+        """How examples are written to `path`, if not as a table. Refuses a path of the wrong format."""
+        return None
+
+    def luck(self, dev: Sequence[Example]) -> float:
+        """A difference in dev scores of up to this much is luck."""
+        return 0
 
     @abstractmethod
     def scores(self, task: Task, examples: Sequence[Example], predictions: Sequence[Prediction]) -> Scores: ...
@@ -171,6 +278,25 @@ class KindSpec(ABC):
         return {"label": target}
 
 
+class LabelledSpec(KindSpec):
+    """A kind whose outputs are named by the labels in its data."""
+
+    has_labels = True
+
+    def labels_in(self, examples: Iterable[Example]) -> list[str]:
+        return found_labels(examples)
+
+    def model_labels(self, output_names: Sequence[str]) -> list[str]:
+        return list(output_names)
+
+    def output_names(self, labels: Sequence[str]) -> list[str]:
+        return list(labels)
+
+    def require_threshold(self, threshold: float) -> None:
+        if not 0 <= threshold <= 1:
+            raise InputError(f"--threshold {threshold:g}: for {self.name} it is a probability, from 0 to 1.")
+
+
 def kind_module(name: str) -> ModuleType:
     return import_module(f"{PACKAGE}.{name}")
 
@@ -191,6 +317,10 @@ def require_applicable(settings: Settings, *specs: KindSpec) -> None:
         if users and settings.first_changed(name) and not any(name in spec.options for spec in specs):
             listed = ", ".join([*users[:-2], " and ".join(users[-2:])])
             raise InputError(f"{flag(name)} is for {listed}, and this is {specs[0].name}. Leave it out.")
+
+
+def not_editable_error(spec: KindSpec) -> InputError:
+    return InputError(f"Augmentation is for texts with labels, numbers or answers, and this task is {spec.name}.")
 
 
 def same_label_error(train: Sequence[Example], label: object) -> InputError:

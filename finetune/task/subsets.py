@@ -83,7 +83,7 @@ def by_query(examples: Sequence[Example]) -> list[Group]:
 
 def unit_count(examples: Sequence[Example], kind: str) -> int:
     """How many of what --batch-size counts: queries where there are candidates, and otherwise examples."""
-    return len(_queries(examples)) if kind_spec(kind).has_candidates else len(examples)
+    return len(kind_spec(kind).units(examples))
 
 
 def passage_key(question: Example) -> str:
@@ -104,11 +104,12 @@ def _queries(examples: Sequence[Example]) -> dict[str, Group]:
 
 
 def _units(examples: Sequence[Example], kind: str) -> dict[str, Group]:
-    if kind_spec(kind).has_candidates:
-        return _queries(examples)
+    spec = kind_spec(kind)
     repeats: dict[int, int] = defaultdict(int)
 
     def unique(example: Example) -> str:
+        if (key := spec.unit_key(example)) is not None:
+            return key
         digest = xxhash.xxh3_64_intdigest("\0".join(example.texts).encode())
         repeats[digest] += 1
         return f"{digest} {repeats[digest]}"

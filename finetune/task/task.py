@@ -58,6 +58,11 @@ class Task(Settings):
         return self.spec.has_labels
 
     @property
+    def classes(self) -> list[str]:
+        """Its labels, if each example has exactly one of them."""
+        return self.spec.classes(self.labels)
+
+    @property
     def outputs(self) -> list[str]:
         """The names of its head's outputs."""
         return self.spec.output_names(self.labels)

@@ -49,7 +49,7 @@ def test_a_huge_text_is_read_whole_and_a_step_takes_a_few_of_its_windows():
     units = KIND.units(examples, KIND.features(examples))
     assert [len(KIND.drawn(unit, 2, 0)) for unit in units] == [1, 1, MOST_WINDOWS]
     assert (
-        len(replace(KIND, usage=InferenceConfig(16)).features(examples)) == 3
+        len(replace(KIND, inference_config=InferenceConfig(16)).features(examples)) == 3
     )  # a model that was saved without windows
 
 

@@ -14,7 +14,7 @@ from multicourse.console import counted, hushed, say
 from multicourse.errors import InputError
 from multicourse.finetune.data.labelled import LabelledReader, name_of_file
 from multicourse.finetune.data.settings import ReadingSettings
-from multicourse.finetune.data.squad import exactly_placed, write_squad
+from multicourse.finetune.kinds.qa import exactly_placed, write_squad
 from multicourse.finetune.task.examples import Example
 from multicourse.finetune.task.subsets import hold_out, passage_key, sample
 from multicourse.io.atomic import checksum

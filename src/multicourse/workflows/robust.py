@@ -12,10 +12,10 @@ from multicourse.errors import InputError
 from multicourse.finetune.augment.augmenter import Augmenter
 from multicourse.finetune.augment.settings import EditSettings
 from multicourse.finetune.data.settings import ReadingSettings
-from multicourse.finetune.data.squad import exactly_placed, write_squad
 from multicourse.finetune.inputs import DATA, MODEL
 from multicourse.finetune.job import FREE_TO_CHANGE
 from multicourse.finetune.kinds import qa
+from multicourse.finetune.kinds.qa import exactly_placed, write_squad
 from multicourse.finetune.meta.job import meta_job
 from multicourse.finetune.meta.settings import MetaSettings
 from multicourse.finetune.model.export import SourceModel

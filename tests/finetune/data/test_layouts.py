@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from multicourse import InputError
 from multicourse.finetune.data.settings import TrainingDataSettings
 from multicourse.finetune.data.training_data import read_training_data
-from multicourse.finetune.kinds.tagging import raw_words
+from multicourse.finetune.task.entities import split_raw_text
 from multicourse.finetune.task.examples import Answer
 from multicourse.io.cells import as_list
 from tests.finetune.toys import questions, read, reviews, tagged, write_rows
@@ -120,7 +120,8 @@ def test_character_spans_become_tags(tmp_path, layout):
     ]
     assert read(tmp_path / "a.jsonl")[0].findings == {}
     reader, (example,) = read(write_rows(tmp_path / "c.jsonl", [layout("Osloite firm", [[0, 4, "LOC"]])]))
-    assert (example.target, reader.findings) == (("B-LOC", "O"), {"widened_spans": 1})
+    assert (example.target, reader.findings) == (("B-LOC", "O", "O"), {})
+    assert example.words == ((0, 4), (4, 7), (8, 12))
     with pytest.raises(InputError, match="overlap"):
         read(write_rows(tmp_path / "b.jsonl", [layout("Oslo Hall", [[0, 4, "LOC"], [0, 9, "ORG"]])]))
 
@@ -243,12 +244,14 @@ def test_a_dev_set_without_entities_is_refused_before_training(tmp_path):
 )
 def test_raw_text_is_split_where_entities_end(words):
     text = words.replace("|", "")
-    assert [text[start:end] for start, end in raw_words(text, split_hyphens=False)] == words.replace("|", " ").split()
+    assert [text[start:end] for start, end in split_raw_text(text, split_hyphens=False)] == words.replace(
+        "|", " "
+    ).split()
 
 
 @given(st.text(), st.booleans())
 def test_raw_words_cover_all_but_the_spaces(text, split_hyphens):
-    assert "".join(text[start:end] for start, end in raw_words(text, split_hyphens=split_hyphens)) == "".join(
+    assert "".join(text[start:end] for start, end in split_raw_text(text, split_hyphens=split_hyphens)) == "".join(
         text.split()
     )
 

@@ -125,7 +125,7 @@ def test_first_order_gradients_equal_those_of_plain_sgd_on_the_model(tmp_path, c
     def backward(units):
         model.zero_grad()
         features = [feature for (feature,) in units]
-        (kind.loss(model(0, **kind.encoder.padded(features)).logits, features) / len(features)).backward()
+        (kind.loss(model(0, **kind.featurizer.padded(features)).logits, features) / len(features)).backward()
 
     adapted_parameters = [
         own

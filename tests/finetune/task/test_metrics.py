@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from sklearn import metrics
 
 from multicourse import InputError, ScoreSettings, score_predictions
-from multicourse.finetune.kinds.tagging import entities
+from multicourse.finetune.task.entities import word_entities
 from multicourse.finetune.task.examples import Answer, Example, Prediction
 from multicourse.finetune.task.metrics import scores
 from multicourse.finetune.task.task import Task
@@ -43,8 +43,18 @@ def test_worked_examples():
 
 
 def test_entities_in_each_scheme():
-    assert entities(["I-A", "I-A", "B-A", "I-B", "O", "I-B"]) == [("A", 0, 2), ("A", 2, 3), ("B", 3, 4), ("B", 5, 6)]
-    assert entities(["S-A", "B-A", "E-A", "U-B", "B-B", "L-B"]) == [("A", 0, 1), ("A", 1, 3), ("B", 3, 4), ("B", 4, 6)]
+    assert word_entities(["I-A", "I-A", "B-A", "I-B", "O", "I-B"]) == [
+        ("A", 0, 2),
+        ("A", 2, 3),
+        ("B", 3, 4),
+        ("B", 5, 6),
+    ]
+    assert word_entities(["S-A", "B-A", "E-A", "U-B", "B-B", "L-B"]) == [
+        ("A", 0, 1),
+        ("A", 1, 3),
+        ("B", 3, 4),
+        ("B", 4, 6),
+    ]
 
 
 def test_an_entity_that_is_cut_short_is_wrong_in_every_scheme():
