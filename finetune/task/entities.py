@@ -2,12 +2,11 @@
 
 import re
 import unicodedata
+from bisect import bisect_left, bisect_right
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from itertools import groupby, pairwise
 from typing import NamedTuple
-
-import numpy as np
 
 from multicourse.finetune.task.examples import Example, Spans
 from multicourse.finetune.task.labels import labels_of
@@ -89,12 +88,9 @@ class TagScheme:
 
     def tags(self, entities: Sequence[Entity], words: Sequence[tuple[int, int]]) -> list[str]:
         """Each word is tagged for the first entity that it touches. Both count characters, and are in order."""
-        starts = np.array([start for start, _ in words], int)
-        nearest = np.searchsorted([entity.end for entity in entities], starts, side="right").tolist()
-        owners = (
-            at if at < len(entities) and entities[at].start < end else None
-            for at, (_, end) in zip(nearest, words, strict=True)
-        )
+        ends = [entity.end for entity in entities]
+        nearest = ((bisect_right(ends, start), end) for start, end in words)
+        owners = (at if at < len(entities) and entities[at].start < end else None for at, end in nearest)
         tags: list[str] = []
         for owner, run in groupby(owners):
             size = len(list(run))
@@ -121,13 +117,11 @@ def split_raw_text(text: str, *, split_hyphens: bool) -> Spans:
 
 def cut_words(words: Spans, places: Iterable[int]) -> Spans:
     """The words, each cut at those of the places that lie inside it."""
-    cuts = np.array(sorted(set(places)), int)
-    starts, ends = np.array(words, int).reshape(-1, 2).T
-    inner = zip(np.searchsorted(cuts, starts, side="right"), np.searchsorted(cuts, ends), strict=True)
+    cuts = sorted(set(places))
     return tuple(
         part
-        for (start, end), (first, stop) in zip(words, inner, strict=True)
-        for part in pairwise([start, *cuts[first:stop].tolist(), end])
+        for start, end in words
+        for part in pairwise([start, *cuts[bisect_right(cuts, start) : bisect_left(cuts, end)], end])
     )
 
 
