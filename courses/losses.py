@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn.functional import binary_cross_entropy_with_logits, pad
 
-from multicourse.models import native
+from multicourse.models import fused
 from multicourse.train.compiling import compiled
 
 # Logits that are widened to fp32 at once: what a CPU's cache holds, and what keeps a GPU busy.
@@ -31,7 +31,8 @@ def vocabulary_loss(
 ) -> Guesses:
     """The cross-entropy of logits [tokens, vocabulary] and, given `uniforms` [tokens], a sample from each.
 
-    One sweep over the logits serves both, and a second gives the gradient. No probabilities are kept in between.
+    One sweep over the logits serves both, and a second gives the gradient. No probabilities are kept in between,
+    and the backward pass may overwrite logits that a layer made.
     """
     scores = logits.detach()
     peaks, blocks = _block_sums(scores, 1, compile)
@@ -45,8 +46,9 @@ def vocabulary_loss(
 
 def _block_sums(logits: Tensor, temperature: float, compile: bool) -> tuple[Tensor, Tensor]:
     """Each row's highest logit [tokens, 1], and its sums of exp((logit - highest) / temperature) [tokens, blocks]."""
-    if not compile and native.serves(logits):
-        return native.block_sums(logits, BLOCK, temperature)
+    if not compile and fused.serves(logits):
+        peaks = logits.amax(dim=1, keepdim=True).float()
+        return peaks, fused.block_sums(logits, peaks, BLOCK, temperature)
     # As a tensor, since compiled code would take each new number for a constant.
     divisor = None if temperature == 1 else logits.new_full((), temperature, dtype=torch.float32)
     if compile:
@@ -65,9 +67,12 @@ def _block_sums_at_once(logits: Tensor, temperature: Tensor | None) -> tuple[Ten
 
 def _scaled_exponentials(logits: Tensor, peaks: Tensor, factors: Tensor, compile: bool) -> Tensor:
     if compile:
-        return compiled(_scaled_exponentials_at_once)(logits, peaks, factors)
-    if native.serves(logits):
-        return native.scaled_exponentials(logits, peaks, factors)
+        return compiled(_scaled_exponentials_at_once)(logits.detach(), peaks, factors)
+    if fused.serves(logits):  # in place where it can be, since fresh memory is slower than the arithmetic
+        is_spare = logits.is_contiguous() and not logits.is_leaf
+        target = logits.detach() if is_spare else logits.detach().clone(memory_format=torch.contiguous_format)
+        return fused.scale_exponentials(target, peaks, factors)
+    logits = logits.detach()
     result = logits.new_empty(logits.shape)
     for part in _chunks(logits):
         result[part] = _scaled_exponentials_at_once(logits[part], peaks[part], factors[part])
@@ -119,6 +124,6 @@ class _CrossEntropy(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad_losses: Tensor) -> tuple[Tensor | None, ...]:
         logits, targets, peaks, totals, losses = ctx.saved_tensors
-        gradient = _scaled_exponentials(logits.detach(), peaks, grad_losses[:, None] / totals, ctx.compile)
+        gradient = _scaled_exponentials(logits, peaks, grad_losses[:, None] / totals, ctx.compile)
         at_targets = (-losses).expm1() * grad_losses[:, None]  # the probability, less 1
         return gradient.scatter_(1, targets, at_targets.to(gradient.dtype)), None, None, None, None

@@ -9,16 +9,14 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.nn.functional import cross_entropy
 
 from multicourse.courses.losses import vocabulary_loss
-from multicourse.models import native
+from multicourse.models import fused
 from multicourse.pretrain.monitors import detection_scores, score_histogram
 from tests.support import compiling_with
 
 
-@pytest.fixture(params=["pytorch", "native"])
+@pytest.fixture(params=["pytorch", "fused"])
 def kernels(request, monkeypatch):
-    if request.param == "native" and not native.library():
-        pytest.skip("our CPU kernels need gcc, Linux and AVX2")
-    monkeypatch.setattr(native, "serves", lambda _: request.param == "native")
+    monkeypatch.setattr(fused, "serves", lambda _: request.param == "fused")
 
 
 def assert_is_cross_entropy(logits, **options):
@@ -33,6 +31,15 @@ def assert_is_cross_entropy(logits, **options):
 def test_vocabulary_loss_is_cross_entropy_even_where_probabilities_underflow(kernels, spread, dtype):
     torch.manual_seed(0)
     assert_is_cross_entropy((torch.randn(9, 150) * spread).to(dtype))
+
+
+def test_a_layers_logits_are_reused_for_their_gradient_and_a_second_backward_pass_is_refused():
+    torch.manual_seed(0)
+    layer, states, targets = torch.nn.Linear(4, 300), torch.randn(9, 4), torch.randint(300, (9,))
+    ours, theirs = vocabulary_loss(layer(states), targets).losses.sum(), cross_entropy(layer(states), targets) * 9
+    torch.testing.assert_close(*(torch.autograd.grad(loss, layer.weight, retain_graph=True) for loss in (ours, theirs)))
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        ours.backward()
 
 
 def test_the_compiled_loss_is_whole_graphs_that_a_new_temperature_reuses():

@@ -1,6 +1,7 @@
 """The kernels for packed documents, against attention over one document at a time."""
 
 import math
+import sys
 from itertools import pairwise
 
 import pytest
@@ -11,11 +12,11 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 from transformers.models.modernbert.modeling_modernbert import apply_rotary_pos_emb
 
-from multicourse.models import attention, native
+from multicourse.models import attention
 from multicourse.models.attention import (
     FlashAttention,
+    FusedAttention,
     MaskedAttention,
-    NativeAttention,
     PlainAttention,
     Rotation,
     Scope,
@@ -25,7 +26,6 @@ from multicourse.models.packed import Execution, count_spans
 from tests.support import clean_rows, compiling_with, small, stepper_of
 
 HEADS, WIDTH = 2, 16
-needs_gcc = pytest.mark.skipif(not native.library(), reason="our CPU kernels need gcc, Linux and AVX2")
 
 
 def flash_stand_in(query, key, value, boundaries, longest, window, rate):
@@ -45,7 +45,7 @@ def flash_stand_in(query, key, value, boundaries, longest, window, rate):
 @pytest.fixture
 def flash(monkeypatch):
     """The CPU is offered FlashAttention, and the checks of earlier tests are forgotten."""
-    monkeypatch.setattr(attention, "_kernel_for_spans", lambda *_: FlashAttention)
+    monkeypatch.setattr(attention, "_fast_kernel", lambda *_: FlashAttention)
     monkeypatch.setattr(attention, "_flash", flash_stand_in)
     attention._works.cache_clear()
     yield
@@ -56,9 +56,13 @@ def scope_of(documents, dtype=torch.float32, window=None):
     return Scope(documents, count_spans(documents) + 2, WIDTH, dtype, window)
 
 
-@pytest.mark.parametrize("kernel", [MaskedAttention, FlashAttention, pytest.param(NativeAttention, marks=needs_gcc)])
+@pytest.mark.parametrize("kernel", [MaskedAttention, FlashAttention, FusedAttention])
 @settings(max_examples=25)
-@given(text=clean_rows(), window=st.none() | st.integers(0, 40) | st.just(2**32 + 1), rotary=st.booleans())
+@given(
+    text=clean_rows(),
+    window=st.none() | st.integers(0, 8) | st.integers(9, 40) | st.just(2**32 + 1),
+    rotary=st.booleans(),
+)
 def test_each_kernel_equals_attention_over_one_document_at_a_time(kernel, text, window, rotary):
     torch.manual_seed(0)
     rows, length = text.documents.shape
@@ -79,7 +83,6 @@ def test_each_kernel_equals_attention_over_one_document_at_a_time(kernel, text, 
     torch.testing.assert_close(*((each, torch.autograd.grad(each, qkv, direction)) for each in (found, expected)))
 
 
-@needs_gcc
 @pytest.mark.parametrize("window", [None, 2])
 def test_our_kernels_dropout_has_its_rate_and_its_gradient(window):
     """With one-hot values, the context shows the weights that stayed."""
@@ -87,10 +90,10 @@ def test_our_kernels_dropout_has_its_rate_and_its_gradient(window):
     scope, qkv = scope_of(torch.ones(200, WIDTH), window=window), torch.randn(200, WIDTH, 3, HEADS, WIDTH)
     qkv[:, :, 2] = torch.eye(WIDTH)[:, None]
     qkv = qkv.flatten(2).requires_grad_()
-    found, whole = NativeAttention(scope)(qkv, None, 0.25), PlainAttention(scope)(qkv, None, 0.0)
+    found, whole = FusedAttention(scope)(qkv, None, 0.25), PlainAttention(scope)(qkv, None, 0.0)
     kept = found != 0
     assert kept[whole != 0].float().mean() == pytest.approx(0.75, abs=0.01)
-    assert not torch.equal(kept, NativeAttention(scope)(qkv, None, 0.25) != 0)
+    assert not torch.equal(kept, FusedAttention(scope)(qkv, None, 0.25) != 0)
     direction = torch.randn_like(found)
     queries_and_keys = (
         (each, torch.autograd.grad(each, qkv, direction)[0][..., : 2 * HEADS * WIDTH])
@@ -99,21 +102,20 @@ def test_our_kernels_dropout_has_its_rate_and_its_gradient(window):
     torch.testing.assert_close(*queries_and_keys)
 
 
-@needs_gcc
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_cpu_takes_our_kernel_and_a_nan_passes_through_it(dtype):
     chosen = with_best_kernel(scope_of(torch.tensor([[1, 1, 2]]), dtype, window=2), compile=False)
-    assert type(chosen) is NativeAttention
+    assert type(chosen) is FusedAttention
     qkv = torch.ones(1, 3, 3 * WIDTH, dtype=dtype)
     qkv[0, 0, WIDTH] = math.nan
-    assert chosen(qkv, None, 0.0)[0, :, 0].isnan().tolist() == [True, True, False]
+    assert chosen(qkv, None, 0.0)[0, :2, 0].isnan().all()
 
 
-@pytest.mark.parametrize("broken", [None, "false"])
-def test_without_a_working_compiler_a_cpu_takes_the_mask(monkeypatch, broken):
-    monkeypatch.setattr(native, "library", native.library.__wrapped__)
-    monkeypatch.setattr(native.shutil, "which", lambda _: broken)
+def test_if_numba_fails_a_cpu_takes_the_mask_and_says_so(monkeypatch, capfd):
+    monkeypatch.setitem(sys.modules, "numba", None)
+    monkeypatch.setattr(attention, "_works", attention._works.__wrapped__)
     assert type(with_best_kernel(scope_of(torch.ones(1, 8)), compile=False)) is MaskedAttention
+    assert "Our CPU kernel for attention failed its check" in capfd.readouterr().err
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

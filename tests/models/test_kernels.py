@@ -1,8 +1,12 @@
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 from transformers import AutoConfig, AutoModel
 
-from multicourse.models import kernels, native
+from multicourse.models import fused, kernels
 from multicourse.models.dropout import QuickDropout, add_dropped
 from multicourse.models.kernels import attend, attention, use_fast_kernels
 from multicourse.train.hardware import _Fp32Matmul
@@ -104,8 +108,8 @@ def test_a_gpu_gets_fused_attention_only_if_that_is_right(monkeypatch, error, ch
     check = kernels.fused_attention_works.__wrapped__
     monkeypatch.setattr(kernels, "local_device", lambda: torch.device("cuda"))
     monkeypatch.setattr(kernels, "fused_attention_works", lambda _, width: check(torch.device("cpu"), width))
-    fused = torch.nn.functional.scaled_dot_product_attention
-    monkeypatch.setattr(kernels, "attend", lambda *arguments: error * fused(*arguments[:4], scale=arguments[4]))
+    sdpa = torch.nn.functional.scaled_dot_product_attention
+    monkeypatch.setattr(kernels, "attend", lambda *arguments: error * sdpa(*arguments[:4], scale=arguments[4]))
     use_fast_kernels(model := local_model())
     assert model.config._attn_implementation == chosen
 
@@ -117,11 +121,20 @@ def test_aligned_outputs_have_aligned_rows_off_the_cpu():
     assert (logits.shape, logits.stride(0)) == ((3, 30), 64)
 
 
-@pytest.mark.skipif(not native.library(), reason="our CPU kernels need gcc, Linux and AVX2")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_our_gated_gelu_is_pytorchs(dtype):
-    both = (4 * torch.randn(3, 7, 208, generator=torch.Generator().manual_seed(0))).to(dtype).requires_grad_()
-    assert native.serves(both)
-    signal, gate = both.double().chunk(2, dim=-1)
-    results = native.gated_gelu(both), (torch.nn.functional.gelu(signal) * gate).to(dtype)
+@pytest.mark.parametrize("is_gated", [False, True])
+def test_our_gelu_is_pytorchs(dtype, is_gated):
+    both = (4 * torch.randn(3, 7, 210, generator=torch.Generator().manual_seed(0))).to(dtype).requires_grad_()
+    assert fused.serves(both)
+    signal, gate = both.double().chunk(2, dim=-1) if is_gated else (both.double(), 1)
+    results = (fused.gated_gelu if is_gated else fused.gelu)(both), (torch.nn.functional.gelu(signal) * gate).to(dtype)
     torch.testing.assert_close(*((each, torch.autograd.grad(each.sum(), both)) for each in results))
+
+
+def test_starting_numba_leaves_pytorch_its_number_of_threads():
+    program = (
+        "import torch; from multicourse.models import fused\n"
+        "for n in (2, 1): torch.set_num_threads(n); fused.gelu(torch.ones(2, 2)); print(torch.get_num_threads())"
+    )
+    environment = os.environ | {"NUMBA_NUM_THREADS": "3"}
+    assert subprocess.check_output([sys.executable, "-c", program], env=environment).split() == [b"2", b"1"]

@@ -25,7 +25,7 @@ SHAPES = [
 @pytest.fixture(autouse=True)
 def plain_kernels(monkeypatch):
     """PyTorch cannot count what our own CPU kernels do. They keep less, so the estimate is an upper bound for them."""
-    monkeypatch.setattr("multicourse.models.native.library", lambda: None)
+    monkeypatch.setattr("multicourse.models.fused.DTYPES", ())
 
 
 def full_step(changes):

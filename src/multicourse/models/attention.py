@@ -1,23 +1,25 @@
 """Attention that stays within packed documents and local windows, by the fastest kernel that is right on the device.
 
-FlashAttention on a GPU, and our own kernel on a CPU, are told where each document starts, and skip all else.
-Where neither applies, a dense mask hides the pairs of tokens that may not meet.
+FlashAttention on a GPU is told where each document starts, and skips all else. Our kernel on a CPU skips what lies
+outside a narrow window. Otherwise a dense mask hides the pairs of tokens that may not meet.
 """
 
 from abc import ABC, abstractmethod
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from multicourse.models import native
+from multicourse.models import fused
 from multicourse.models.agreement import passes, random_input, require_agreement, require_close
 from multicourse.models.kernels import additive_mask, attend, fused_attention_works, reference_attention
 from multicourse.models.splitting import split
 from multicourse.train.compiling import compiled
 
-FEW_KEYS = 64  # up to here, attention on a CPU is bound by its element-wise work and not by its arithmetic
+WIDEST_BAND = 8  # tokens on each side. With more, a CPU does better to multiply whole matrices
+NARROWEST_HEAD = 16  # for our CPU kernel. Toy models do not repay the time that it takes to start
 CHECKED_DOCUMENTS = ((1, 3, 70, 246), (200, 120))  # rows of several tiles
 CHECKED_WINDOW = 64  # at most, so that those documents outgrow it
 CHECKED_RATE = 0.25
@@ -89,8 +91,11 @@ class PlainAttention(PackedAttention):
 
     def __call__(self, qkv: Tensor, rotation: Rotation | None, rate: float) -> Tensor:
         query, key, value = [part.transpose(1, 2) for part in self._split(qkv, rotation)]
-        mask = self.mask if self.bias is None else _GradientToBias.apply(self.mask, self.bias)
-        return self._attend(query, key, value, mask, self.head_width**-0.5, rate).transpose(1, 2).flatten(2)
+        context = self._attend(query, key, value, self._mask_with_gradient(), self.head_width**-0.5, rate)
+        return context.transpose(1, 2).flatten(2)
+
+    def _mask_with_gradient(self) -> Tensor:
+        return self.mask if self.bias is None else _GradientToBias.apply(self.mask, self.bias)
 
 
 class MaskedAttention(PlainAttention):
@@ -117,21 +122,43 @@ class FlashAttention(PackedAttention):
         return context.reshape(rows, length, -1)
 
 
-class NativeAttention(PackedAttention):
+class FusedAttention(MaskedAttention):
+    """For a CPU. One sweep splits, rotates and scales the heads, and a narrow window skips the keys outside it."""
+
     title = "Our CPU kernel for attention"
 
     def __init__(self, scope: Scope) -> None:
-        super().__init__(scope)
-        self.boundaries = span_boundaries(scope.documents, int(span_starts(scope.documents).sum()))
+        PackedAttention.__init__(self, scope)
+        self._length = scope.documents.shape[1]
+        self._tables: dict[bool, tuple[Tensor, Tensor]] = {}  # the layers that share a scope share their rotation
+        if self.window is None or self.window > WIDEST_BAND or scope.bias is not None:
+            super().__init__(scope)
+            self._steps = fused.FusedSteps()
+        else:
+            padded = nn.functional.pad(scope.documents, (self.window, self.window), value=-1)
+            allowed = padded.unfold(1, 2 * self.window + 1, 1) == scope.documents[:, :, None]
+            self.mask, self.bias = additive_mask(allowed[:, None], scope.dtype), None
+            self._steps = fused.BandSteps(self.window)
 
     def __call__(self, qkv: Tensor, rotation: Rotation | None, rate: float) -> Tensor:
-        window = qkv.shape[1] if self.window is None else self.window
-        return native.attention(qkv, rotation, self.boundaries, window, self.head_width, rate)
+        query, key, value = fused.split_heads(qkv, *self._tables_for(rotation))
+        return attend(query, key, value, self._mask_with_gradient(), 1, rate, self._steps).transpose(1, 2).flatten(2)
+
+    def _tables_for(self, rotation: Rotation | None) -> tuple[Tensor, Tensor]:
+        if (rotation is None) not in self._tables:
+            half = self.head_width // 2
+            cos, sin = torch.ones(3, self._length, half), torch.zeros(3, self._length, half)
+            if rotation is not None:
+                cos[:2], sin[:2] = (table[0, :, half : 2 * half] for table in rotation)
+            cos[0] *= self.head_width**-0.5
+            sin[0] *= self.head_width**-0.5
+            self._tables[rotation is None] = cos, sin
+        return self._tables[rotation is None]
 
 
 def with_best_kernel(scope: Scope, *, compile: bool) -> PackedAttention:
     device = scope.documents.device
-    kernel = _kernel_for_spans(scope, compile)
+    kernel = _fast_kernel(scope, compile)
     if kernel and _works(kernel, device, scope.dtype, scope.head_width, scope.window, compile):
         return kernel(scope)
     works = device.type != "cuda" or fused_attention_works(device, scope.head_width)
@@ -155,19 +182,13 @@ def span_boundaries(documents: Tensor, max_spans: int) -> Tensor:
     return torch.searchsorted(spans_so_far, torch.arange(1, max_spans + 2, device=documents.device), out_int32=True)
 
 
-def _kernel_for_spans(scope: Scope, compile: bool) -> type[PackedAttention] | None:
-    device, length = scope.documents.device, scope.documents.shape[1]
-    if scope.bias is not None:
-        return None
+def _fast_kernel(scope: Scope, compile: bool) -> type[PackedAttention] | None:
+    device = scope.documents.device
     if device.type == "cuda":
-        fits = scope.max_spans and scope.dtype != torch.float32 and scope.head_width % 8 == 0
+        fits = scope.max_spans and scope.dtype != torch.float32 and scope.head_width % 8 == 0 and scope.bias is None
         return FlashAttention if fits and _has_flash(device) else None
-    if device.type != "cpu" or compile or scope.dtype not in native.DTYPES or scope.head_width % native.TILE:
-        return None
-    # It multiplies in fp32 with AVX2. Over many keys, a CPU that has wider or bf16 instructions does better with those.
-    keys = length if scope.window is None else min(length, 2 * scope.window + 1)
-    gains = keys <= FEW_KEYS or torch.backends.cpu.get_cpu_capability() == "AVX2"
-    return NativeAttention if gains and native.library() else None
+    fits = scope.dtype in fused.DTYPES and scope.head_width % NARROWEST_HEAD == 0
+    return FusedAttention if fits and device.type == "cpu" and not compile else None
 
 
 @cache
@@ -210,7 +231,7 @@ def _works(
         angles = qkv.detach()[:1, :, : head_width // 2].repeat(1, 1, 2)
         rotation = Rotation.for_heads(angles.cos(), angles.sin(), heads=2)
         require_agreement(lambda qkv: run(attention, qkv, rotation, 0.0), lambda qkv: plain(qkv, rotation, 0.0), qkv)
-        _require_correct_dropout(attention, qkv)
+        _require_correct_dropout(partial(run, attention), qkv)
 
     return passes(kernel.title, check, device)
 
@@ -219,7 +240,7 @@ def _run(attention: PackedAttention, qkv: Tensor, rotation: Rotation | None, rat
     return attention(qkv, rotation, rate)
 
 
-def _require_correct_dropout(attention: PackedAttention, qkv: Tensor) -> None:
+def _require_correct_dropout(attention: Callable[..., Tensor], qkv: Tensor) -> None:
     """No other code draws the same mask. But if all values are 1, an output is the sum of the weights that stayed."""
     values_start = qkv.shape[2] * 2 // 3
     qkv = qkv.detach().clone()

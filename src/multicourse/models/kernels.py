@@ -14,6 +14,7 @@ from transformers.masking_utils import sdpa_mask
 
 from multicourse.models.agreement import passes, random_input, require_agreement
 from multicourse.models.dropout import QuickDropout, is_eager_cpu, noise_like
+from multicourse.models.fused import BandSteps, Steps
 from multicourse.train.hardware import has_fast_bf16, local_device
 
 ATTENTION = "multicourse"
@@ -21,6 +22,7 @@ ALIGNMENT = 64
 MASKED = -(2.0**15)  # exact in every precision. A fused kernel's rounding can turn a far lower score into infinity
 LONG_ROW = 256  # tokens. Past it, attention's weights would be a large part of a CPU's activations
 SCORES_AT_ONCE = 1 << 21  # of long rows
+PLAIN_STEPS = Steps()
 
 
 def use_fast_kernels(model: Any, *, twice_differentiable: bool = False) -> None:
@@ -66,17 +68,26 @@ def compute_dtype(weights: torch.dtype, device: torch.device) -> torch.dtype:
     return torch.get_autocast_dtype(device.type) if is_cast else weights
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scaling: float, rate: float) -> Tensor:
+def attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    scaling: float,
+    rate: float,
+    steps: Steps = PLAIN_STEPS,
+) -> Tensor:
     """All are [rows, heads, length, width], but for the mask, which is added to the scores."""
     if not is_eager_cpu(query):  # the fused CPU kernel has no dropout, and a slow backward pass in bf16
         return nn.functional.scaled_dot_product_attention(query, key, value, mask, rate, scale=scaling)
     rows, heads, length, _ = key.shape
-    if length <= LONG_ROW:
-        return _Attention.apply(query, key, value, mask, scaling, rate)
+    query = query if scaling == 1 else query * scaling
+    if length <= LONG_ROW or isinstance(steps, BandSteps):
+        return _Attention.apply(query, key, value, mask, rate, steps)
     size = max(SCORES_AT_ONCE // (heads * length**2), 1)
     masks = repeat(None) if mask is None else mask.expand(rows, -1, -1, -1).split(size)
     groups = zip(query.split(size), key.split(size), value.split(size), masks, strict=False)
-    return torch.cat([_Attention.apply(*group, scaling, rate).transpose(1, 2) for group in groups]).transpose(1, 2)
+    return torch.cat([_Attention.apply(*group, rate, steps).transpose(1, 2) for group in groups]).transpose(1, 2)
 
 
 def attention(
@@ -140,37 +151,33 @@ def _aligned_forward(layer: nn.Linear, inputs: Tensor) -> Tensor:
     return aligned_linear(inputs, layer.weight, layer.bias)
 
 
-def _scores(query: Tensor, key: Tensor, mask: Tensor | None, scaling: float) -> Tensor:
-    scores = query @ key.mT
-    return scores.mul_(scaling) if mask is None else torch.add(mask, scores, alpha=scaling, out=scores)
-
-
 class _Attention(torch.autograd.Function):
-    """Plain matrix multiplications. The weights are kept once or, for long rows, formed again as in a fused kernel."""
+    """The weights are kept once or, for long rows, formed again as in a fused kernel."""
 
     @staticmethod
     def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scaling: float, rate: float
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, rate: float, steps: Steps
     ) -> Tensor:
+        """`query` is already scaled."""
         query, key, value = query.contiguous(), key.contiguous(), value.contiguous()
-        scores = _scores(query, key, mask, scaling)
-        weights = scores.softmax(-1)
+        weights = steps.weights(query, key, mask)
         noise = noise_like(weights, rate) if rate else None
-        ctx.save_for_backward(query, key, value, noise, *((None, mask) if key.shape[2] > LONG_ROW else (weights, None)))
-        ctx.scaling = scaling
-        return (weights if noise is None else torch.mul(weights, noise, out=scores)) @ value
+        is_long = weights.shape[-1] > LONG_ROW
+        ctx.save_for_backward(query, key, value, noise, *((None, mask) if is_long else (weights, None)))
+        ctx.steps = steps
+        return steps.sums(weights if noise is None else weights * noise, value)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value, noise, weights, mask = ctx.saved_tensors
+        (query, key, value, noise, weights, mask), steps = ctx.saved_tensors, ctx.steps
         if weights is None:
-            weights = _scores(query, key, mask, ctx.scaling).softmax(-1)
+            weights = steps.weights(query, key, mask)
         grad = grad.contiguous()
-        grad_value = (weights if noise is None else weights * noise).mT @ grad
-        grad_weights = grad @ value.mT
+        grad_value = steps.sums(weights if noise is None else weights * noise, grad, transposed=True)
+        grad_weights = steps.scores(grad, value)
         if noise is not None:
             grad_weights *= noise
         grad_scores = torch.ops.aten._softmax_backward_data(grad_weights, weights, -1, weights.dtype)
-        grad_query, grad_key = (grad_scores @ key).mul_(ctx.scaling), (grad_scores.mT @ query).mul_(ctx.scaling)
+        grad_query, grad_key = steps.sums(grad_scores, key), steps.sums(grad_scores, query, transposed=True)
         return grad_query, grad_key, grad_value, grad_scores if ctx.needs_input_grad[3] else None, None, None

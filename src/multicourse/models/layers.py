@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers.activations import GELUActivation
 
-from multicourse.models import native
+from multicourse.models import fused
 from multicourse.models.attention import PackedAttention, Rotation
 from multicourse.models.dropout import add_dropped, dropped
 from multicourse.models.splitting import split
@@ -35,7 +35,7 @@ def post_norm_layer(layer: Any, hidden: Tensor, attention: PackedAttention, want
     hidden, context = _picked(hidden, wanted), _picked(context, wanted)
     # CUDA's autocast would widen the norms' outputs, which the next layer only narrows again.
     hidden = parts.first_norm(add_dropped(hidden, parts.merge(context), on_context)).to(dtype)
-    output = parts.narrow(parts.activation(parts.widen(hidden)))
+    output = parts.narrow(_activated(parts.widen(hidden), parts.activation))
     return parts.second_norm(add_dropped(hidden, output, on_output)).to(dtype)
 
 
@@ -50,9 +50,13 @@ def pre_norm_layer(
     return hidden + mlp.Wo(dropped(_gated(mlp.Wi(layer.mlp_norm(hidden)), mlp.act), on_gate))
 
 
+def _activated(values: Tensor, activation: nn.Module) -> Tensor:
+    return fused.gelu(values) if isinstance(activation, GELUActivation) and fused.serves(values) else activation(values)
+
+
 def _gated(both: Tensor, activation: nn.Module) -> Tensor:
-    if isinstance(activation, GELUActivation) and both.shape[-1] % native.TILE == 0 and native.serves(both):
-        return native.gated_gelu(both)
+    if isinstance(activation, GELUActivation) and fused.serves(both):
+        return fused.gated_gelu(both)
     signal, gate = split(both, 2)
     return activation(signal) * gate
 

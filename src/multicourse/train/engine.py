@@ -16,7 +16,7 @@ from multicourse.errors import InputError
 from multicourse.train.cluster import Cluster
 from multicourse.train.graphs import GRAPH_DEVICES, Graphs
 from multicourse.train.hardware import autocast, emulated_matmul
-from multicourse.train.optimizer import MOMENTS, LrPolicy, create_optimizer, first_state, step_if
+from multicourse.train.optimizer import MOMENTS, LrPolicy, clip_and_step, create_optimizer, first_state
 from multicourse.train.stage import Batch, Metrics, Stage, StepOutput, moved
 
 FIRST_LOSS_SCALE_POWER = 12  # fp16 only. The usual 16 overflows for several steps under a loss weighted 50.
@@ -263,8 +263,7 @@ class ReplicatedEngine(Engine):
             if parameter.grad is None:  # as under ZeRO, so that one count of Adam's steps holds for all
                 parameter.grad = torch.zeros_like(parameter)
         self._scaler.unscale_(self.optimizer)
-        norm = nn.utils.clip_grad_norm_(self.trained.values(), self.settings.clip or math.inf, foreach=True)
-        step_if(norm.isfinite(), self.optimizer)
+        norm = clip_and_step(self.optimizer, self.settings.clip or math.inf)
         self._scaler.update()
         self.optimizer.zero_grad(set_to_none=not self._graphs)
         return norm

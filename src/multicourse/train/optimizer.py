@@ -56,13 +56,20 @@ def create_optimizer(
     return optimizer, [policy for policy, _ in members]
 
 
-def step_if(is_finite: Tensor, optimizer: Any) -> None:
-    """A fused optimiser decides on the device, as it does for PyTorch's loss scaler."""
+def clip_and_step(optimizer: Any, limit: float) -> Tensor:
+    """Returns the gradient's norm. If that is not finite, nothing is changed.
+
+    A fused optimiser scales the gradient as it reads it, and decides on the device, as it does for a loss scaler.
+    """
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    norm = nn.utils.get_total_norm([parameter.grad for parameter in parameters], foreach=True)
     if optimizer.defaults.get("fused"):
-        optimizer.found_inf = (~is_finite).float()
+        optimizer.grad_scale, optimizer.found_inf = ((norm + 1e-6) / limit).clamp(min=1), (~norm.isfinite()).float()
         optimizer.step()
-    elif is_finite:
+    elif norm.isfinite():
+        nn.utils.clip_grads_with_norm_(parameters, limit, norm, foreach=True)
         optimizer.step()
+    return norm
 
 
 def first_state(parameter: Tensor, name: str) -> dict[str, Tensor]:
