@@ -17,8 +17,12 @@ from multicourse.finetune.task.task import Task
 from multicourse.io.cells import as_label, as_list, is_number
 from multicourse.io.records import folded, listing
 
-ID_NAME = re.compile(r"(?:.*_)?(?:id|idx|index|no|nr|number|key|uuid|url|date|time|timestamp)|#|unnamed.*|.*_at")
-DATE_OR_CODE = re.compile(r"[\d\W_TZ]*(?:[AP]M)?|[!-~]*[\d@/][!-~]*")
+ID_NAME = re.compile(
+    r"(?:.*_)?(?:id|idx|index|no|nr|number|key|uuid|url|date|time|timestamp)|annotator|agreement|#|unnamed.*|.*_at"
+)
+# A date with its month as a word, in any language: a year or a time, and at most three short words among numbers.
+WORDED_DATE = r"(?=.*(?:(?:19|20)\d\d|\d:\d\d))(?=(?:\D*\d){5})(?:[\d\W]*+[^\W\d]{1,10}+(?![^\W\d])){1,3}[\d\W]*"
+DATE_OR_CODE = re.compile(rf"[\d\W_TZ]*(?:[AP]M)?|[!-~]*[\d@/][!-~]*|{WORDED_DATE}")
 
 
 @dataclass(frozen=True)
@@ -179,6 +183,8 @@ def _unnamed_labels(table: Table, text: list[str], *, may_be_several: bool) -> t
         cells = table.cells(column)
         if column in text or not cells or ID_NAME.fullmatch(folded(column)):
             return False
+        if any(other.startswith(f"{column}.") for other in table.columns) and isinstance(cells[0], dict):
+            return False  # its label has a column of its own
         distinct = len(set(map(str, cells)))
         if sum(map(is_number, cells)) >= 0.7 * len(cells):
             return not _counts_up(cells)

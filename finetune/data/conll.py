@@ -1,9 +1,9 @@
 """Tagged text with a word on each line or row: CoNLL and its relatives, and tables with a column for the sentence."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import groupby, pairwise
+from itertools import filterfalse, groupby, pairwise
 from typing import Any
 
 from multicourse.errors import InputError
@@ -22,6 +22,7 @@ TAG_NAME = re.compile(r"(?:\w+_)?(?:tag|label|ner|ne|pos)s?")
 SENTENCE_NAME = re.compile(r"sent(?:ence)?_?(?:#|id|idx|no|nr|num|number)?")
 CONLL_U = ["id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc"]
 PHRASE_TAG = re.compile(r"[BI]-[NV]P")  # CoNLL-2003 has chunks beside its entities
+SPACE_AS_WORD = re.compile(r"([^\S\t\n])[\t ](O|[A-Z][-_]\S+)\s*")  # in a file with a character on each line
 MOST_FIELDS = 12
 
 Line = tuple[int, list[str]]
@@ -32,6 +33,7 @@ class ConllLayout:
     names: list[str]  # of the fields
     word: int
     tag: int | None
+    attribute: str | None  # if the tag's field has several, as in SpaceAfter=No|name=B-LOC
     has_header: bool
     is_numbered: bool  # whether the first field counts the words, or the sentences
     numbers_sentences: bool
@@ -39,18 +41,25 @@ class ConllLayout:
 
 def looks_like_conll(file: InputFile) -> bool:
     rows = _head_rows(file)
+    if rows and all(len(row) == len(CONLL_U) and WORD_NUMBER.fullmatch(row[0]) for row in rows):
+        return rows[0][0][0] == "1" and "_" in rows[0]
     if rows and any(SENTENCE_NAME.fullmatch(folded(name)) for name in rows[0]):
         return False
     if 2 * sum(len(row[0]) > 1 and row[0].endswith((",", ";")) for row in rows) > len(rows):
         return False  # a table with a space after each separator
-    tagged = sum(1 < len(row) <= MOST_FIELDS and any(map(is_entity_tag, row[1:])) and " " not in row[0] for row in rows)
+    tagged = sum(
+        1 < len(row) <= MOST_FIELDS and any(map(is_entity_tag, row[1:])) and " " not in row[0].strip() for row in rows
+    )
     is_tagged = tagged > 0 and tagged >= min(0.9 * len(rows), len(rows) - 1)
     return file.suffix in SUFFIXES or (is_tagged and any(map(_holds_tags, zip(*rows[1:] or rows, strict=False))))
 
 
-def conll_records(options: ReadingSettings, file: InputFile, on_bad_line: BadLineHandler) -> Iterator[Record]:
-    """A record for each sentence. Its keys are those that the options name, or else tokens and tags."""
-    layout = _layout(file, options)
+def conll_records(
+    options: ReadingSettings, labels: Sequence[str], labelled: bool, file: InputFile, on_bad_line: BadLineHandler
+) -> Iterator[Record]:
+    """A record for each sentence. Its keys are tokens and tags, unless the options or `labels` name a field."""
+    layout = _layout(file, options, labels, labelled)
+    tags = options.label_field or named(layout.names, *labels) or "tags"
     width = len(layout.names)
     for sentence in _sentences(file, layout, on_bad_line):
         if odd := [(number, fields) for number, fields in sentence if len(fields) != width]:
@@ -63,11 +72,14 @@ def conll_records(options: ReadingSettings, file: InputFile, on_bad_line: BadLin
             rows = [fields for _, fields in sentence if not layout.is_numbered or fields[0].isdecimal()]
             values = {next(iter(options.text_field), "tokens"): [fields[layout.word] for fields in rows]}
             if layout.tag is not None:
-                values[options.label_field or "tags"] = [fields[layout.tag] for fields in rows]
+                cells = [fields[layout.tag] for fields in rows]
+                values[tags] = (
+                    [_attributes(cell).get(layout.attribute, "O") for cell in cells] if layout.attribute else cells
+                )
             yield Record(sentence[0][0], values)
 
 
-def _layout(file: InputFile, options: ReadingSettings) -> ConllLayout:
+def _layout(file: InputFile, options: ReadingSettings, labels: Sequence[str], labelled: bool) -> ConllLayout:
     first, *others = _head_rows(file) or [[""]]
     has_header = any(folded(name) in WORD_NAMES for name in first) and bool(TAG_NAME.fullmatch(folded(first[-1])))
     rows = [row for row in (others if has_header else [first, *others]) if len(row) == len(first)]
@@ -84,30 +96,33 @@ def _layout(file: InputFile, options: ReadingSettings) -> ConllLayout:
 
     word_name = next(iter(options.text_field), None) or named(names, *WORD_NAMES)
     word = position("--text-field", word_name) if word_name else int(is_numbered)
-    tagged = [at for at, column in enumerate(columns) if at != word and _holds_tags(column)]
+    attributes = {at: key for at, column in enumerate(columns) if at != word and (key := _tag_attribute(column))}
+    tagged = [at for at, column in enumerate(columns) if at in attributes or (at != word and _holds_tags(column))]
     tagged = [at for at in tagged if not any(map(PHRASE_TAG.fullmatch, columns[at]))] or tagged
+    if is_conll_u and (attributes or not tagged):
+        tagged.insert(0, CONLL_U.index("upos"))
     tag: int | None
-    if options.label_field:
-        tag = position("--label-field", options.label_field)
-    elif len(tagged) > 1:
+    if asked := options.label_field or named(names, *labels):
+        tag = position("--label-field", asked)
+    elif len(tagged) > 1 and labelled:
         choices = " or ".join(f"--label-field {names[at]}" for at in tagged)
         raise InputError(f"{file.path} has {len(tagged)} columns of tags. Choose with {choices}.")
-    elif is_conll_u and not tagged:
-        tag = CONLL_U.index("upos")
     else:
         # A last column of only O may have its first entity further down.
         is_last = not tagged or (set(columns[-1]) == {"O"} and any(map(PHRASE_TAG.fullmatch, columns[tagged[0]])))
         tag = (len(names) - 1 if len(names) > 1 else None) if is_last else tagged[0]
     repeats = sum(one == following for one, following in pairwise(columns[0]))
-    return ConllLayout(names, word, tag, has_header, is_numbered, is_numbered and 2 * repeats > len(rows))
+    return ConllLayout(
+        names, word, tag, attributes.get(tag or 0), has_header, is_numbered, is_numbered and 2 * repeats > len(rows)
+    )
 
 
 def _sentences(file: InputFile, layout: ConllLayout, on_bad_line: BadLineHandler) -> Iterator[list[Line]]:
     sentence: list[Line] = []
-    is_header = layout.has_header
+    is_header, is_comment = layout.has_header, _comment_test(file)
     for number, line in file.lines(on_bad_line):
         fields = _fields(line)
-        if COMMENT.match(line) or (layout.is_numbered and line.startswith("#")):
+        if is_comment(line) or (layout.is_numbered and line.startswith("#")):
             continue
         if sentence and (not fields or (layout.numbers_sentences and fields[0] != sentence[0][1][0])):
             yield sentence
@@ -121,12 +136,41 @@ def _sentences(file: InputFile, layout: ConllLayout, on_bad_line: BadLineHandler
 
 def _head_rows(file: InputFile) -> list[list[str]]:
     """Where words are numbered, any line that starts with # is a comment. Elsewhere it may be a word."""
-    rows = [_fields(line) for line in file.head_lines if line.strip() and not COMMENT.match(line)]
+    rows = [_fields(line) for line in filterfalse(_comment_test(file), file.head_lines) if line.strip()]
     plain = [row for row in rows if not row[0].startswith("#")]
     return plain if all(WORD_NUMBER.fullmatch(row[0]) for row in plain[1:]) else rows
 
 
+def _comment_test(file: InputFile) -> Callable[[str], bool]:
+    """A line that starts with # may be a word, such as a hashtag. It is a comment if it has no word's shape."""
+    others = [line for line in file.head_lines if line.strip() and line[0] != "#"]
+    has_tabs = 2 * sum("\t" in line for line in others) > len(others)
+    has_tags = 2 * sum(any(map(is_entity_tag, line.split()[1:])) for line in others) > len(others)
+
+    def is_comment(line: str) -> bool:
+        if line[0] != "#" or COMMENT.match(line):
+            return bool(COMMENT.match(line))
+        if has_tabs:
+            return "\t" not in line or " " in line.partition("\t")[0].strip()
+        return not any(map(is_entity_tag, line.split())) if has_tags else line.startswith("## ")
+
+    return is_comment
+
+
+def _attributes(field: str) -> dict[str, str]:
+    return {key: value for key, _, value in (part.partition("=") for part in field.split("|")) if value}
+
+
+def _tag_attribute(column: Sequence[str]) -> str | None:
+    """The key under which a column such as CoNLL-U's last has entity tags."""
+    cells = [_attributes(field) for field in column if "=" in field]
+    keys = dict.fromkeys(key for cell in cells for key, value in cell.items() if is_entity_tag(value))
+    return next((key for key in keys if _holds_tags([cell[key] for cell in cells if key in cell])), None)
+
+
 def _fields(line: str) -> list[str]:
+    if space := SPACE_AS_WORD.fullmatch(line):
+        return list(space.groups())
     return [field.strip() for field in line.strip(" \t\n").split("\t")] if "\t" in line.strip() else line.split()
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from multicourse.finetune.data import label_studio
 from multicourse.io.records import Record
 from multicourse.io.tables import BINARY_SUFFIXES, TEXT_SUFFIXES
 from multicourse.io.text import ABOUT_THE_DATA, BadLineError, BadLineHandler, InputFile, open_input
@@ -16,15 +17,11 @@ UNLABELLED_FOLDERS = ("unsup", "unlabelled", "unlabeled")
 SPLIT_FOLDERS = ("train", "training", "dev", "valid", "validation", "val", "test")
 
 
-def from_labelling_tools(records: Iterable[Record], source: str, on_bad_line: BadLineHandler) -> Iterator[Record]:
+def from_labelling_tools(records: Iterable[Record]) -> Iterator[Record]:
     """Other records pass as they are. A label is a name, a list of names or a list of character spans."""
     for line, values in records:
-        if isinstance(values.get("data"), dict) and isinstance(values.get("annotations"), list):
-            try:
-                yield Record(line, _label_studio(values))
-            except (KeyError, TypeError, AttributeError, ValueError) as error:
-                fault = str(error) if isinstance(error, ValueError) else "is not in Label Studio's layout"
-                on_bad_line(BadLineError(f"{source}, task {values.get('id', line)}", fault))
+        if label_studio.is_flat_row(values):
+            yield Record(line, {name: label_studio.plain_cell(cell) for name, cell in values.items()})
         elif values.get("answer") in PRODIGY_ANSWERS and not PRODIGY_KEYS.isdisjoint(values):
             yield Record(line, _prodigy(values))
         elif isinstance(values.get("cats"), dict) and "label" not in values:
@@ -33,17 +30,13 @@ def from_labelling_tools(records: Iterable[Record], source: str, on_bad_line: Ba
             yield Record(line, values)
 
 
-def _label_studio(task: Mapping[str, Any]) -> dict[str, Any]:
-    def label(annotation: Mapping[str, Any]) -> list[Any]:
-        found = [result["value"] for result in annotation["result"] if "value" in result]  # a relation has none
-        spans = [[value["start"], value["end"], name] for value in found for name in value.get("labels", ())]
-        return sorted(spans or [name for value in found for name in value.get("choices", ())])
-
-    done = [annotation for annotation in task["annotations"] if not annotation.get("was_cancelled")]
-    labels = list(map(label, [annotation for annotation in done if annotation.get("ground_truth")] or done))
-    if any(other != labels[0] for other in labels):
-        raise ValueError("has annotations that disagree, and none is marked as the ground truth")
-    return {"id": task.get("id"), **task["data"], "label": labels[0] if labels else None}
+def inner_cells(values: Mapping[str, Any], levels: int = 3) -> dict[str, Any]:
+    """What a row's objects hold, under names such as meta.label."""
+    cells = {}
+    for outer, value in values.items():
+        if levels and isinstance(value, dict):
+            cells |= {f"{outer}.{name}": cell for name, cell in (value | inner_cells(value, levels - 1)).items()}
+    return cells
 
 
 def _prodigy(row: Mapping[str, Any]) -> dict[str, Any]:
@@ -68,8 +61,12 @@ def looks_like_fasttext(lines: list[str]) -> bool:
 
 
 def fasttext_row(line: str) -> dict[str, Any]:
+    """doccano puts a row's comments after its text."""
     labels = FASTTEXT_LABEL.findall(line)
-    return {"text": FASTTEXT_LABEL.sub("", line).strip(), "label": labels if len(labels) > 1 else "".join(labels)}
+    return {
+        "text": FASTTEXT_LABEL.sub("", line).partition(" __comment__")[0].strip(),
+        "label": labels if len(labels) > 1 else "".join(labels),
+    }
 
 
 def class_folders(folder: Path) -> list[Path]:

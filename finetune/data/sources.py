@@ -9,7 +9,7 @@ from pathlib import Path
 from multicourse.errors import InputError
 from multicourse.finetune.data.layouts import class_folders
 from multicourse.finetune.data.settings import ReadingSettings
-from multicourse.finetune.data.table import Table, open_file
+from multicourse.finetune.data.table import Table, open_file, unnested
 from multicourse.finetune.task.task import Task, is_built_in, load_task
 from multicourse.io.hub import HubDataSet, could_be_on_hub, data_set_records, has_hub_layout
 from multicourse.io.text import no_such_path
@@ -50,16 +50,18 @@ def find_splits(task: Task | None, data: str | None, options: ReadingSettings, h
     hub_name, _, config = ((task and task.hub) or "").partition(":")
     if data is None:
         assert task
-        return _hub_splits(task, hub_name, config) if hub_name else _folder_splits(task, home or Path(), options)
+        return (
+            _hub_splits(task, hub_name, config, options) if hub_name else _folder_splits(task, home or Path(), options)
+        )
     name, _, asked = (data, "", "") if Path(data).expanduser().exists() else data.rpartition(":")
     name, config = (name, asked or config) if name else (data, config)
     path = Path(name).expanduser()
     if path.is_dir():
         found = _folder_splits(task, path, options)
         is_original = bool(task and task.files and found.openers)
-        return _hub_splits(task, str(path), config) if has_hub_layout(path) and not is_original else found
+        return _hub_splits(task, str(path), config, options) if has_hub_layout(path) and not is_original else found
     if could_be_on_hub(name):
-        return _hub_splits(task, name, config)
+        return _hub_splits(task, name, config, options)
     if path.is_file():
         raise InputError(f"--data {data} is a file, where a folder is wanted. To train on a file, pass --train.")
     raise no_such_path(data, "--data")
@@ -112,7 +114,7 @@ def _matching(folder: Path, pattern: str) -> list[Path]:
     return [path for path in found if path.is_file() and not path.name.startswith((".", "~$"))]
 
 
-def _hub_splits(task: Task | None, name: str, config: str) -> Splits:
+def _hub_splits(task: Task | None, name: str, config: str, options: ReadingSettings) -> Splits:
     data_set = HubDataSet(name, config or None, "--data")
     try:
         splits = data_set.splits()
@@ -122,11 +124,13 @@ def _hub_splits(task: Task | None, name: str, config: str) -> Splits:
         raise InputError(f"{error} If you have its files, name their folder with --data.") from error
     ours = dict.fromkeys(HUB_DEV, "dev")
     ours |= {theirs: split for split, theirs in task.hub_splits.items()} if task else {}
-    openers: dict[str, Opener] = {ours.get(split, split): partial(_open_split, data_set, split) for split in splits}
+    openers: dict[str, Opener] = {
+        ours.get(split, split): partial(_open_split, data_set, split, options, task) for split in splits
+    }
     return Splits(name, openers, {}, _is_built_in(task) or not data_set.is_local)
 
 
-def _open_split(data_set: HubDataSet, split: str) -> list[Table]:
+def _open_split(data_set: HubDataSet, split: str, options: ReadingSettings, task: Task | None) -> list[Table]:
     name, rows = f"{data_set.location} ({split})", data_set.load(split)
     columns = [column for column in rows.column_names if not column.endswith("_tokens")]  # MRQA's are huge
-    return [Table.from_reader(name, lambda _: data_set_records(rows, name, columns))]
+    return [unnested(Table.from_reader(name, lambda _: data_set_records(rows, name, columns)), options, task)]

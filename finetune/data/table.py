@@ -11,9 +11,9 @@ from typing import Any
 
 from multicourse.console import say, warn
 from multicourse.errors import InputError
-from multicourse.finetune.data import layouts
+from multicourse.finetune.data import label_studio, layouts
 from multicourse.finetune.data.conll import WordRows, conll_records, looks_like_conll
-from multicourse.finetune.data.names import USUAL
+from multicourse.finetune.data.names import LABELS, USUAL, named
 from multicourse.finetune.data.settings import ReadingSettings
 from multicourse.finetune.data.squad import flattened
 from multicourse.finetune.task.kind import kind_spec
@@ -40,7 +40,7 @@ class Table:
     @staticmethod
     def from_reader(name: str, read: Reader, *, is_grid: bool = False) -> "Table":
         def rows(on_bad_line: BadLineHandler) -> Any:
-            return layouts.from_labelling_tools(flattened(read(on_bad_line), name), name, on_bad_line)
+            return layouts.from_labelling_tools(flattened(read(on_bad_line), name))
 
         faults: list[InputError] = []  # whoever reads the whole table decides what to do about them
         with closing(rows(faults.append)) as records:
@@ -103,12 +103,44 @@ def open_file(
         return read_table(path, encoding=options.encoding, hints=hints, on_bad_line=on_bad_line)
 
     table = Table.from_reader(str(path), records, is_grid=form in ("CSV", "xlsx", None))
+    table = unnested(table, options, task, labelled=labelled)
     if table.is_grid and table.has_header and table.first_line > 2:
         tell = say if hints.known(table.columns) else warn
         tell(f"{path}: the rows start at line {table.first_line}. What is above them is a title or the header.")
     if _may_be_words(options, task) and (words := WordRows.find(table.name, table.first_records)):
         return Table.from_reader(table.name, lambda on_bad_line: words.records(table.read(on_bad_line)))
     return table
+
+
+def unnested(table: Table, options: ReadingSettings, task: Task | None, *, labelled: bool = True) -> Table:
+    """The table with a column for what lies inside its rows: Label Studio's answers, or a label in an object."""
+    wanted = _wanted_labels(options, task)
+    if label_studio.is_task(table.sample[0]):
+        tasks = table.read
+        question = label_studio.chosen_question(tasks(lambda _: None), table.name, wanted, labelled=labelled)
+        column = question.name if question and named([question.name], *wanted) else "label"
+        table = Table.from_reader(
+            table.name, lambda on_bad: label_studio.task_records(tasks(on_bad), table.name, question, column, on_bad)
+        )
+    inner = list(dict.fromkeys(name for row in table.sample for name in layouts.inner_cells(row)))
+    texts = options.text_field or [name for choices in (task.text if task else ()) for name in choices]
+    lifted = [name for name in inner if named([name], *wanted, *texts, *",".join(texts).split(","))]
+    usual = {name for tier in LABELS for name in tier}
+    if labelled and not named(table.columns + inner, *wanted) and usual.isdisjoint(map(folded, table.columns)):
+        lifted += [name for name in inner if folded(name.rpartition(".")[2]) in usual]
+    if not lifted:
+        return table
+
+    def records(on_bad_line: BadLineHandler) -> Iterator[Record]:
+        for line, values in table.read(on_bad_line):
+            cells = layouts.inner_cells(values)
+            yield Record(line, values | {name: cells.get(name) for name in lifted})
+
+    return Table.from_reader(table.name, records)
+
+
+def _wanted_labels(options: ReadingSettings, task: Task | None) -> list[str]:
+    return [options.label_field] if options.label_field else task.label if task else []
 
 
 def _may_be_words(options: ReadingSettings, task: Task | None) -> bool:
@@ -138,7 +170,7 @@ def _text_reader(
     most_fields = 4 if labelled or all("\t" in line for line in lines) else 1
     in_blocks = "\n\n" in file.head.strip() and all(len(line.split()) <= most_fields for line in lines)
     if _may_be_words(options, task) and (looks_like_conll(file) or (kind and in_blocks and file.suffix != ".csv")):
-        return partial(conll_records, options)
+        return partial(conll_records, options, task.label if task else [], labelled)
     return _text_lines if not labelled and _is_lines(file, lines, hints) else None
 
 

@@ -90,7 +90,8 @@ def read_training_data(
         data.findings.about("published_overlap", shared, "in dev with the same text as in train, kept as published")
     elif is_checked:
         data = data.without(chain(*dev.values()), "dev")
-    _report(task, data.train, dev["dev"], reader.findings)
+    _report_labels(task, data.train, dev["dev"], reader.findings)
+    spec.describe(task, [*data.train, *dev["dev"]] if held_out else data.train, reader.findings)
     return data
 
 
@@ -124,11 +125,10 @@ def with_metric(task: Task, metric: str | None) -> Task:
     return task.replace(metrics=list(dict.fromkeys([metric, *task.scored_by]))) if metric else task
 
 
-def _report(task: Task, train: Sequence[Example], dev: Sequence[Example], findings: Findings) -> None:
+def _report_labels(task: Task, train: Sequence[Example], dev: Sequence[Example], findings: Findings) -> None:
     if task.labels:
         counts = Counter(labels_of(train))
         say(f"{len(task.labels):,} labels: {shown([f'{label} ({counts[label]:,})' for label in task.labels])}.")
         if counts.keys().isdisjoint(labels_of(dev)):
             raise InputError(f"{dev[0].source} has none of the training labels, only {shown(found_labels(dev))}.")
         findings.unknown_labels(dev, list(counts), "train lacks")
-    task.spec.describe(task, train, findings)

@@ -14,7 +14,7 @@ from multicourse.finetune.kinds.base import IGNORED, WholeText, by_example
 from multicourse.finetune.kinds.features import Feature
 from multicourse.finetune.task.examples import Example, Prediction
 from multicourse.finetune.task.findings import Findings, text_key
-from multicourse.finetune.task.kind import LabelColumn, LabelledSpec, Scores, TargetParser
+from multicourse.finetune.task.kind import LabelColumn, LabelledSpec, Scores, TargetParser, report_lone_labels
 from multicourse.finetune.task.labels import joined_labels, joined_numbers, labels_of, shown
 from multicourse.finetune.task.tallies import Counts, Tally
 from multicourse.finetune.task.task import Task
@@ -84,10 +84,7 @@ class ClassificationSpec(LabelledSpec):
             )
 
     def describe(self, task: Task, train: Sequence[Example], findings: Findings) -> None:
-        counts = Counter(labels_of(train))
-        lone = [example for example in train if counts[example.target] == 1]
-        names = shown(list(labels_of(lone)))
-        findings.about("lone_labels", lone, f"with a label that no other has, perhaps a slip: {names}")
+        report_lone_labels(train, findings)
         labels = defaultdict(set)
         for example in train:
             labels[text_key(example)].add(example.target)
@@ -179,6 +176,9 @@ def _require_one_label(column: LabelColumn) -> None:
             f"{where} has several labels in a row, such as {str(listed)[:60]}, and a classifier gives one. "
             "Train with --kind multilabel, or keep one label in each row."
         )
+    if inner := next((cell for cell in cells if isinstance(cell, dict) and cell), None):
+        choices = " or ".join(f"--label-field {column.name}.{key}" for key in list(inner)[:4])
+        raise InputError(f"{where} holds objects. Choose the label in them with {choices}.")
     if column.is_kind_stated:
         return
     labels = [label for cell in cells if not isinstance(cell, list | dict) and (label := exact_label(cell))]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -15,8 +15,14 @@ from multicourse.finetune.kinds.base import WholeText
 from multicourse.finetune.kinds.features import Feature
 from multicourse.finetune.task.examples import Example, Prediction
 from multicourse.finetune.task.findings import Findings
-from multicourse.finetune.task.kind import LabelColumn, LabelledSpec, Scores, TargetParser
-from multicourse.finetune.task.labels import LIST_SEPARATORS, NAME_SEPARATORS, labels_of, shown
+from multicourse.finetune.task.kind import LabelColumn, LabelledSpec, Scores, TargetParser, report_lone_labels
+from multicourse.finetune.task.labels import (
+    LIST_SEPARATORS,
+    label_separator,
+    labels_of,
+    proven_separator,
+    split_labels,
+)
 from multicourse.finetune.task.tallies import Counts, Tally
 from multicourse.finetune.task.task import Task
 from multicourse.io.cells import CellError, as_label, as_list, is_blank, is_missing, is_number
@@ -47,8 +53,8 @@ class MultilabelSpec(LabelledSpec):
         if any(len(as_list(cell) or ()) > 1 for cell in cells):
             return True
         labels = {label for cell in cells if isinstance(cell, str | int) and (label := as_label(cell))}
-        return any(
-            _joins(mark, [label for label in labels if not is_number(label)], labels) for mark in LIST_SEPARATORS
+        return bool(
+            proven_separator([label for label in labels if not is_number(label)], labels, LIST_SEPARATORS + "#")
         )
 
     def recognises_model(self, config: Any) -> bool:
@@ -65,7 +71,9 @@ class MultilabelSpec(LabelledSpec):
         are_vectors = len(set(map(len, lists))) == 1 < len(lists[0]) and all(
             isinstance(item, int | float) and item in (0, 1) for listed in lists for item in listed
         )
-        separator = _separator({cell for cell in cells if isinstance(cell, str) and as_list(cell) is None}, known)
+        bare = {cell for cell in cells if isinstance(cell, str) and as_list(cell) is None}
+        # Where several labels are written as a list, a bare cell is one label, commas and all.
+        separator = None if any(len(listed) > 1 for listed in lists) else label_separator(bare, known)
 
         def parse(cell: Any, *_: Any) -> tuple[str, ...] | None:
             if is_missing(cell):
@@ -74,7 +82,9 @@ class MultilabelSpec(LabelledSpec):
             if isinstance(cell, dict):
                 listed = [name for name, flag in cell.items() if _is_set(name, flag)]
             elif listed is None:
-                listed = cell.split(separator) if separator and isinstance(cell, str) and cell not in known else [cell]
+                listed = (
+                    list(split_labels(cell, separator)) if separator and cell in bare and cell not in known else [cell]
+                )
             elif are_vectors:
                 listed = [position for position, flag in enumerate(listed) if flag]
             if any(isinstance(item, float) and not item.is_integer() for item in listed):
@@ -101,11 +111,9 @@ class MultilabelSpec(LabelledSpec):
             raise InputError(f"{train[0].source} has the one label {labels.pop()}. Give the other rows a label too.")
 
     def describe(self, task: Task, train: Sequence[Example], findings: Findings) -> None:
-        counts, sizes = Counter(labels_of(train)), [len(example.target) for example in train]
+        sizes = [len(example.target) for example in train]
         say(f"A row has {np.mean(sizes):.2f} labels on average. With none: {counted(sizes.count(0), 'row')}.")
-        lone = [example for example in train if any(counts[label] == 1 for label in example.target)]
-        names = shown([label for label, count in counts.items() if count == 1])
-        findings.about("lone_labels", lone, f"with a label that no other has, perhaps a slip: {names}")
+        report_lone_labels(train, findings)
 
     def scores(self, task: Task, examples: Sequence[Example], predictions: Sequence[Prediction]) -> Scores:
         every = _scores(_tally(examples, predictions).counts)
@@ -145,17 +153,6 @@ def _is_set(label: str, flag: Any) -> bool:
     if not (is_blank(flag) or is_flag(flag)):
         raise CellError(f'"{label}" is {repr(flag)[:40]}, where 1 or 0 is wanted')
     return FLAGS.get((as_label(flag) or "").lower(), False)
-
-
-def _joins(mark: str, cells: Collection[str], alone: set[str]) -> bool:
-    """Whether one of the cells is several labels that also stand `alone`."""
-    return any(mark in cell and {part.strip() for part in cell.split(mark)} <= alone for cell in cells)
-
-
-def _separator(cells: set[str], known: set[str]) -> str | None:
-    new, alone = cells - known, cells | known
-    listing = (mark for mark in LIST_SEPARATORS if any(mark in cell for cell in new))
-    return next(listing, None) or next((mark for mark in NAME_SEPARATORS if _joins(mark, new, alone)), None)
 
 
 def _tally(examples: Sequence[Example], predictions: Sequence[Prediction]) -> Tally:

@@ -50,6 +50,8 @@ class RegressionSpec(KindSpec):
         if is_repeated and name in CLASS_NAMES and column.decimal == "auto":
             return False
         if not all(re.fullmatch(r"[+-]?\d+", number) for number in numbers):
+            if is_repeated and name not in QUANTITY_NAMES:
+                _require_one_spelling(column, distinct)
             return True
         if is_repeated and (len(distinct) <= MOST_NUMBERED_CLASSES or "label" in name):
             return False
@@ -98,6 +100,16 @@ class RegressionSpec(KindSpec):
             "rmse": np.sqrt(np.mean((truth - guesses) ** 2)),
         }
         return {name: float(every[name]) for name in task.scored_by}
+
+
+def _require_one_spelling(column: LabelColumn, labels: set[str]) -> None:
+    """As numbers, the sections 1.1 and 1.10 would be one."""
+    for longer in sorted(filter(re.compile(r"[.,]\d+0$").search, labels)):
+        if (shorter := longer.rstrip("0")) in labels:
+            raise InputError(
+                f'{column.source}: "{column.name}" has both {shorter} and {longer}, which may be two classes or one '
+                "number. Pass --kind classification or --kind regression."
+            )
 
 
 class Regression(WholeText):

@@ -16,7 +16,7 @@ from multicourse.config.settings import Settings, flag
 from multicourse.errors import InputError
 from multicourse.finetune.task.examples import Example, Prediction, Spans
 from multicourse.finetune.task.findings import Findings
-from multicourse.finetune.task.labels import found_labels
+from multicourse.finetune.task.labels import found_labels, labels_of, shown
 from multicourse.io.cells import as_text, is_missing
 from multicourse.io.writers import unguarded
 
@@ -211,7 +211,7 @@ class KindSpec(ABC):
         return task
 
     def describe(self, task: Task, train: Sequence[Example], findings: Findings) -> None:
-        """Tell the user what the training examples hold."""
+        """Tell the user what the training files hold, with any rows that were held out from them."""
 
     def output_names(self, labels: Sequence[str]) -> list[str]:
         return ["score"]
@@ -317,6 +317,14 @@ def require_applicable(settings: Settings, *specs: KindSpec) -> None:
         if users and settings.first_changed(name) and not any(name in spec.options for spec in specs):
             listed = ", ".join([*users[:-2], " and ".join(users[-2:])])
             raise InputError(f"{flag(name)} is for {listed}, and this is {specs[0].name}. Leave it out.")
+
+
+def report_lone_labels(examples: Sequence[Example], findings: Findings) -> None:
+    """A label with one row stands out only where another has at least three."""
+    counts = Counter(labels_of(examples))
+    if max(counts.values()) > 2 and (lone := dict.fromkeys(label for label in counts if counts[label] == 1)):
+        rows = [example for example in examples if any(label in lone for label in labels_of([example]))]
+        findings.about("lone_labels", rows, f"with a label that no other has, perhaps a slip: {shown(list(lone))}")
 
 
 def not_editable_error(spec: KindSpec) -> InputError:

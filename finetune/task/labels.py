@@ -20,6 +20,7 @@ SYNONYMS = {
 LABELS_SHOWN = 12
 STRAY_SHARE = 0.1  # a spelling that is this much rarer than another is a slip
 LIST_SEPARATORS, NAME_SEPARATORS = "|;,", " /+&"  # the latter are also usual within one name
+HASH = re.compile(r"(?<=\S)#(?=[^#\s])")  # as doccano joins labels, and not as in C#, #1 or C# developer
 
 
 def labels_of(examples: Iterable[Example]) -> Iterator[str]:
@@ -162,17 +163,45 @@ def _meaning(label: str) -> str:
     return SYNONYMS.get(label_key(label), label_key(label))
 
 
+def split_labels(cell: str, separator: str) -> set[str]:
+    return {part.strip() for part in (HASH.split(cell) if separator == "#" else cell.split(separator))} - {""}
+
+
+def proven_separator(cells: Collection[str], alone: Collection[str], separators: str) -> str | None:
+    """The first that splits one of the cells into labels which also stand `alone`."""
+
+    def joins(separator: str, cell: str) -> bool:
+        return len(parts := split_labels(cell, separator)) > 1 and all(part in alone for part in parts)
+
+    return next((mark for mark in separators if any(joins(mark, cell) for cell in cells if mark in cell)), None)
+
+
+def label_separator(cells: set[str], known: set[str]) -> str | None:
+    """What joins the labels of a column that is known to have several in a row."""
+    new, alone = cells - known, cells | known
+    used = (mark for mark in LIST_SEPARATORS + "#" if any(len(split_labels(cell, mark)) > 1 for cell in new))
+    return (
+        proven_separator(new, alone, LIST_SEPARATORS + "#")
+        or next(used, None)
+        or proven_separator(new, alone, NAME_SEPARATORS)
+    )
+
+
 def joined_labels(labels: Collection[str]) -> str | None:
     """One of a column's different labels that looks like several of the others, joined."""
     alone = set(labels)
-    for separator in LIST_SEPARATORS + NAME_SEPARATORS:
-        split = {label: {part.strip() for part in label.split(separator)} - {""} for label in labels}
+    for separator in LIST_SEPARATORS + "#" + NAME_SEPARATORS:
+        split = {label: split_labels(label, separator) for label in labels}
         uses = Counter(part for parts in split.values() for part in parts)
         for label, parts in split.items():
             if len(parts) < 2 or is_number(label):
                 continue
-            is_list = separator in LIST_SEPARATORS and (parts & alone or all(uses[part] > 1 for part in parts))
-            if is_list or parts <= alone:
+            has_lone_part = separator not in NAME_SEPARATORS and parts & alone
+            if (
+                has_lone_part
+                or parts <= alone
+                or (separator in LIST_SEPARATORS and min(map(uses.__getitem__, parts)) > 1)
+            ):
                 return label
     return None
 

@@ -203,3 +203,14 @@ def test_prose_is_not_taken_for_a_table(tmp_path, prose):
     (tmp_path / "notes").write_text(prose)
     with open_input(tmp_path / "notes") as file:
         assert table_kind(file, ["text"]) is None
+
+
+@pytest.mark.parametrize("layout", ["[{}]", "{}\n", "[\n{}\n]"])
+def test_deep_nesting_is_refused_and_brackets_in_strings_are_text(tmp_path, monkeypatch, layout):
+    path, text = tmp_path / "a.json", '\\"[{\\' * 200
+    path.write_text(layout.format('{"text": "a", "x": ' + "[" * 101 + "]" * 101 + "}"))
+    with pytest.raises(InputError, match="nested too deeply"):
+        list(read_table(path))
+    monkeypatch.setattr("multicourse.io.text.FRAGMENT_CHARACTERS", 7)
+    path.write_text(layout.format(json.dumps({"text": text, "x": [[1]] * 200})))
+    assert [record.values["text"] for record in read_table(path)] == [text]

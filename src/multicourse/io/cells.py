@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterable
 from contextlib import suppress
 from typing import Any
 
+from multicourse.io.json_rows import is_too_deep
 from multicourse.io.writers import unguarded
 
 NUMBER = re.compile(r"[+-]?(?:\d[\d.,]*|[.,]\d+)(?:e[+-]?\d+)?", re.IGNORECASE | re.ASCII)
@@ -88,7 +89,7 @@ def as_list(cell: Any) -> list[Any] | None:
 
 def parsed(text: str) -> Any:
     """The list or object that a cell spells, or else the text."""
-    for parse in (json.loads, _literal):
+    for parse in () if is_too_deep(text) else (json.loads, _literal):
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             return parse(text.strip())
     return text

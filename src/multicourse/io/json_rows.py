@@ -16,6 +16,31 @@ JSON_START = re.compile(rf"\s*(?:\[\s*)?\{{\s*{STRING}\s*:|\s*\[\s*{STRING}\s*(?
 ARRAY_START = re.compile(r'\s*\[\s*(?:[][{"\d-]|$)')
 OBJECT_LINE = re.compile(rf"\{{\s*{STRING}\s*:.*\}}\s*$")
 NAN_VALUE = re.compile(r'(?<=\w"):\s*NaN\b')  # Python writes it for a missing cell, but it is not JSON
+ESCAPE, BRACKET = re.compile(r"\\.", re.DOTALL), re.compile(r"[][{}]")
+MAX_DEPTH = 100
+TOO_DEEP = f"nested too deeply, over {MAX_DEPTH} levels"
+
+
+class Nesting:
+    """Follows the depth of JSON text, ahead of the parser: ijson's memory grows with the square of the depth."""
+
+    def __init__(self) -> None:
+        self._depth, self._in_string, self._pending = 0, 0, ""
+
+    def is_too_deep(self, fragment: str) -> bool:
+        text = ESCAPE.sub("", self._pending + fragment) if self._pending or "\\" in fragment else fragment
+        self._pending = "\\" * text.endswith("\\")
+        parts = text.split('"')
+        for bracket in BRACKET.findall("".join(parts[self._in_string :: 2])):
+            self._depth += 1 if bracket in "[{" else -1
+            if self._depth > MAX_DEPTH:
+                return True
+        self._in_string ^= (len(parts) - 1) % 2
+        return False
+
+
+def is_too_deep(text: str) -> bool:
+    return text.count("[") + text.count("{") > MAX_DEPTH and Nesting().is_too_deep(text)
 
 
 def looks_like_json(file: InputFile) -> bool:
@@ -71,10 +96,12 @@ def _line_values(file: InputFile, on_bad_line: BadLineHandler) -> Iterator[tuple
         if line.isspace():
             continue
         try:
+            if is_too_deep(line):
+                raise ValueError(TOO_DEEP)
             value = decoder.decode(line)
-        except (ValueError, RecursionError) as error:
-            reason = "nested too deeply" if isinstance(error, RecursionError) else getattr(error, "msg", str(error))
-            on_bad_line(BadLineError(file.place(number), f"not valid JSON ({reason.removesuffix(' starting at')})"))
+        except ValueError as error:
+            reason = getattr(error, "msg", str(error)).removesuffix(" starting at")
+            on_bad_line(BadLineError(file.place(number), f"not valid JSON ({reason})"))
         else:
             yield number, value
 
@@ -84,9 +111,11 @@ def _streamed_values(file: InputFile) -> Iterator[tuple[int, Any]]:
     values = ijson.sendable_list()
     prefix = "item" if file.head.lstrip().startswith("[") else ""
     parser = ijson.items_coro(values, prefix, use_float=True, multiple_values=True)
-    line, pending = 1, 0
+    line, pending, nesting = 1, 0, Nesting()
     try:
         for line, fragment in file.fragments():
+            if nesting.is_too_deep(fragment):
+                raise InputError(f"{file.place(line)}: not valid JSON ({TOO_DEEP}).")
             parser.send((NAN_VALUE.sub(": null", fragment) if "NaN" in fragment else fragment).encode())
             pending = 0 if values else pending + len(fragment)
             if pending > MAX_RECORD_CHARACTERS:
