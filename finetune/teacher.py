@@ -12,7 +12,7 @@ from multicourse.finetune.data.training_data import TrainingData, with_metric
 from multicourse.finetune.model.networks import body_fingerprint
 from multicourse.finetune.model.task_model import SavedModel
 from multicourse.finetune.predict.evaluate import predictions_of
-from multicourse.finetune.predict.inference import usage_for
+from multicourse.finetune.predict.inference import choose_inference_config
 from multicourse.finetune.predict.settings import InferenceSettings
 from multicourse.finetune.settings import FinetuneSettings
 from multicourse.finetune.task.examples import Example, Prediction
@@ -94,7 +94,7 @@ class Teacher:
 
     def _predict(self, task: Task, rows: Sequence[Example]) -> list[Prediction]:
         """Each rank answers all rows by itself, since the ranks meet only once the data has been read."""
-        usage = usage_for(InferenceSettings(model=self._saved.location), self._saved, task)
+        usage = choose_inference_config(InferenceSettings(model=self._saved.location), self._saved, task)
         return predictions_of(self._saved.load(usage, self._outputs, self.settings.precision), rows, Findings())
 
     def _spelled_as(self, labels: Sequence[str], trained: Sequence[str]) -> list[str]:

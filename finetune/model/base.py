@@ -63,7 +63,7 @@ class StoredModel(ABC):
 
     location: str
     task: Task  # for a model that is not ours, only its kind
-    usage: InferenceConfig | None
+    inference_config: InferenceConfig | None
     labels: list[str]  # of its outputs
     possible_kinds: list[KindSpec]  # someone else's may serve several: a number is a quantity, or a score to rank by
     longest_input: int
@@ -72,13 +72,15 @@ class StoredModel(ABC):
     def trained_on(self) -> TrainedOn: ...
 
     @abstractmethod
-    def load(self, usage: InferenceConfig, labels: Sequence[str], precision: str) -> LoadedModel:
+    def load(self, inference_config: InferenceConfig, labels: Sequence[str], precision: str) -> LoadedModel:
         """For this process alone. `labels` name its outputs."""
 
     @contextmanager
-    def running(self, usage: InferenceConfig, labels: Sequence[str], precision: str) -> Iterator[LoadedModel]:
+    def load_on_ranks(
+        self, inference_config: InferenceConfig, labels: Sequence[str], precision: str
+    ) -> Iterator[LoadedModel]:
         """For a command, whose ranks share the work under a launcher."""
-        yield self.load(usage, labels, precision)
+        yield self.load(inference_config, labels, precision)
 
 
 def shared_task(task: Task, name: str | None = None) -> dict[str, Any]:
@@ -108,7 +110,9 @@ def task_of_kind(task: Task, kind: KindName | None, location: str) -> Task:
     return Task(name=task.name, kind=kind)
 
 
-def usage_within(limit: int, settings: WindowSettings, task: Task, saved: InferenceConfig | None) -> InferenceConfig:
+def inference_config_within(
+    limit: int, settings: WindowSettings, task: Task, saved: InferenceConfig | None
+) -> InferenceConfig:
     """The user's options, over what was saved with the model, over the task's."""
     if settings.seq_len and settings.seq_len > limit:
         raise InputError(f"--seq-len {settings.seq_len} is more than the {limit} tokens that the model takes.")

@@ -31,12 +31,12 @@ Form = Literal["stock", "san", "mean"]
 class Head:
     form: Form
     task: Task
-    usage: InferenceConfig
+    inference_config: InferenceConfig
     weights: Mapping[str, Tensor]
 
     @staticmethod
-    def from_network(network: Any, task: Task, usage: InferenceConfig) -> "Head":
-        return Head(form_of(network), task, usage, head_parameters(network))
+    def from_network(network: Any, task: Task, inference_config: InferenceConfig) -> "Head":
+        return Head(form_of(network), task, inference_config, head_parameters(network))
 
     def is_same(self, other: Any) -> bool:
         alike = (self.task.outputs, self.weights.keys()) == (other.task.outputs, other.weights.keys())
@@ -110,7 +110,11 @@ class SavedHeads:
 
     def write(self, folder: Path, parent: Mapping[str, Any]) -> None:
         heads = {
-            name: {"form": head.form, "task": shared_task(head.task, head.task.name), "usage": asdict(head.usage)}
+            name: {
+                "form": head.form,
+                "task": shared_task(head.task, head.task.name),
+                "usage": asdict(head.inference_config),
+            }
             for name, head in self.heads.items()
         }
         record = {"heads": heads, "seen_classes": list(self.seen_classes)}

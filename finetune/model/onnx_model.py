@@ -18,7 +18,6 @@ from multicourse.finetune.task.kind import KindName, kind_spec
 from multicourse.finetune.task.leakage import TrainedOn, read_record
 from multicourse.finetune.task.task import Task
 from multicourse.io.atomic import DamagedFileError, read_versioned_json, write_json
-from multicourse.models.tokenization import described_encoder
 from multicourse.train.launcher import world_size
 
 GRAPH, TOKENIZER, RECORD, FORMAT = "model.onnx", "tokenizer.json", "onnx.json", 1
@@ -44,7 +43,7 @@ class OnnxModel(LoadedModel):
         return shared_out(features, batch_size or (1 if self.precision == "int8" else None), BATCH_TOKENS["cpu"], 0, 1)
 
     def logits(self, features: Sequence[Feature]) -> np.ndarray:
-        return self.network.run(None, self.kind.encoder.arrays(features))[0]
+        return self.network.run(None, self.kind.featurizer.arrays(features))[0]
 
 
 @dataclass(frozen=True)
@@ -58,28 +57,30 @@ class OnnxFolder(StoredModel):
         if "task" not in record:
             raise InputError(f"{location} is an encoder with no head for a task. Fine-tune the model, and export that.")
         try:
-            task, usage = Task(**record["task"]), record["usage"] and InferenceConfig(**record["usage"])
+            task, inference_config = Task(**record["task"]), record["usage"] and InferenceConfig(**record["usage"])
             labels, kinds = list(map(str, record["labels"])), list(map(kind_spec, record["kinds"]))
             sizes = int(record["longest_input"]), record["weights"], int(record["pad_id"])
         except (ImportError, KeyError, TypeError, ValueError) as error:
             raise DamagedFileError(f"{path} is damaged ({first_line(error)}).") from None
         if head not in (None, task.name):
             raise InputError(f"--head {head}: {location} has only the head for {task.name}.")
-        return OnnxFolder(location, task_of_kind(task, kind, location), usage, labels, kinds, *sizes)
+        return OnnxFolder(location, task_of_kind(task, kind, location), inference_config, labels, kinds, *sizes)
 
     def trained_on(self) -> TrainedOn:
-        return read_record(str(Path(self.location).expanduser()), is_ours=self.usage is not None)
+        return read_record(str(Path(self.location).expanduser()), is_ours=self.inference_config is not None)
 
-    def load(self, usage: InferenceConfig, labels: Sequence[str], precision: str) -> OnnxModel:
+    def load(self, inference_config: InferenceConfig, labels: Sequence[str], precision: str) -> OnnxModel:
         if precision not in ("auto", self.weights):
             raise InputError(f"{self.location} runs in {self.weights}, as it was exported. Leave out --precision.")
-        session, encoder = open_session(Path(self.location).expanduser(), usage.seq_len, self.pad_id)
-        return OnnxModel(session, kind_class(self.task.kind)(encoder, usage, list(labels)), self.weights, OneProcess())
+        session, featurizer = open_session(Path(self.location).expanduser(), inference_config.seq_len, self.pad_id)
+        return OnnxModel(
+            session, kind_class(self.task.kind)(featurizer, inference_config, list(labels)), self.weights, OneProcess()
+        )
 
-    def running(self, usage: InferenceConfig, labels: Sequence[str], precision: str) -> Any:
+    def load_on_ranks(self, inference_config: InferenceConfig, labels: Sequence[str], precision: str) -> Any:
         if world_size() > 1:
             raise InputError(f"{self.location} is an ONNX model, which runs in one process. Leave out the launcher.")
-        return super().running(usage, labels, precision)
+        return super().load_on_ranks(inference_config, labels, precision)
 
 
 def is_onnx_folder(location: str) -> bool:
@@ -92,7 +93,10 @@ def write_record(
     """An encoder has no `model`."""
     record = {"format": FORMAT, "weights": weights, "pad_id": pad_id, "longest_input": longest_input}
     if model:
-        record |= {"task": shared_task(model.task, head), "usage": model.usage and asdict(model.usage)}
+        record |= {
+            "task": shared_task(model.task, head),
+            "usage": model.inference_config and asdict(model.inference_config),
+        }
         record |= {"labels": model.labels, "kinds": [spec.name for spec in model.possible_kinds]}
     write_json(folder / RECORD, record)
 

@@ -165,7 +165,7 @@ def from_stock(stock: Any, inputs: dict[str, Tensor]) -> Any:
     return network if (ours - theirs).abs().max() <= MOST_DIFFERENCE else stock
 
 
-def export_checkpoint(weights: Path, model: str, folder: Path) -> None:
+def write_checkpoint_as_stock(weights: Path, model: str, folder: Path) -> None:
     """Write a checkpoint's weights in the form of `model`, which is the export of the same run."""
     network, _ = pooled_network(model, output_names(load_any_config(model)))
     load_weights(network, load_file(weights))

@@ -13,7 +13,7 @@ from torch import Tensor
 from multicourse.errors import InputError, first_line
 from multicourse.finetune.kinds.base import InferenceConfig, Kind, kind_class
 from multicourse.finetune.kinds.features import Feature, Featurizer
-from multicourse.finetune.model.base import LoadedModel, StoredModel, shared_task, task_of_kind, usage_within
+from multicourse.finetune.model.base import LoadedModel, StoredModel, inference_config_within, shared_task, task_of_kind
 from multicourse.finetune.model.batching import BATCH_TOKENS, shared_out, unit_batches
 from multicourse.finetune.model.heads import Head, SavedHeads, new_network
 from multicourse.finetune.model.networks import (
@@ -67,25 +67,31 @@ class SavedModel(StoredModel):
     ) -> "SavedModel":
         """`kind` is what the caller wants of the model, if it knows. `head`, or else a task's `name`, picks a head."""
         config, folder, beside = load_stored_config(location), locate(location), SavedHeads.read(location)
-        usage: InferenceConfig | None
+        inference_config: InferenceConfig | None
         if chosen := beside.chosen(location, head, name):
-            task, usage = chosen.task, chosen.usage
+            task, inference_config = chosen.task, chosen.inference_config
             config = labelled_config(location, task.spec.head, task.outputs)
         elif beside.heads:
             raise InputError(f"{location} has heads for {shown(list(beside.heads))}. Choose one with --head.")
         else:
-            task, usage = _saved(folder) or (Task(name="task", kind=_kinds_of(config, location)[-1].name), None)
+            task, inference_config = _saved(folder) or (
+                Task(name="task", kind=_kinds_of(config, location)[-1].name),
+                None,
+            )
         task, tokenizer = task_of_kind(task, kind, location), load_tokenizer(folder)
         labels = output_names(config) if task.has_labels else []
-        kinds, longest = [task.spec] if usage else _kinds_of(config, location), longest_input(config, tokenizer)
-        return SavedModel(location, task, usage, labels, kinds, longest, config, tokenizer, chosen)
+        kinds, longest = (
+            [task.spec] if inference_config else _kinds_of(config, location),
+            longest_input(config, tokenizer),
+        )
+        return SavedModel(location, task, inference_config, labels, kinds, longest, config, tokenizer, chosen)
 
     def trained_on(self) -> TrainedOn:
         return read_trained_on(self.location)
 
     def load(
         self,
-        usage: InferenceConfig,
+        inference_config: InferenceConfig,
         labels: Sequence[str],
         precision: str,
         cluster: Cluster | None = None,
@@ -94,19 +100,21 @@ class SavedModel(StoredModel):
     ) -> "TaskModel":
         """Only `as_stored` do the network's parameters always have their files' names and precision."""
         cluster = cluster or Cluster(local_device())
-        encoder = Featurizer.for_model(self.tokenizer, self.config, usage.seq_len)
-        kind = kind_class(self.task.kind)(encoder, usage, list(labels))
+        featurizer = Featurizer.for_model(self.tokenizer, self.config, inference_config.seq_len)
+        kind = kind_class(self.task.kind)(featurizer, inference_config, list(labels))
         precision, network = choose_precision(precision, cluster.device), self._network(kind.head)
         if hasattr(self.config, MEAN_POOLED) and not as_stored:
-            network = from_stock(network, encoder.padded([encoder.framed(0, next(encoder.ids([PROBE_TEXT])))]))
+            network = from_stock(network, featurizer.padded([featurizer.framed(0, next(featurizer.ids([PROBE_TEXT])))]))
         if precision != "fp32" and not as_stored:
             cast_body(network, DTYPES[precision])
         return TaskModel.ready(network, kind, precision, cluster)
 
     @contextmanager
-    def running(self, usage: InferenceConfig, labels: Sequence[str], precision: str) -> Iterator["TaskModel"]:
+    def load_on_ranks(
+        self, inference_config: InferenceConfig, labels: Sequence[str], precision: str
+    ) -> Iterator["TaskModel"]:
         with explaining_memory_errors("Lower --batch-size or --seq-len."), join_cluster() as cluster:
-            yield self.load(usage, labels, precision, cluster)
+            yield self.load(inference_config, labels, precision, cluster)
 
     def _network(self, head: str) -> Any:
         if self.head:
@@ -155,7 +163,7 @@ class TaskModel(LoadedModel):
     def _logits(self, features: Sequence[Feature]) -> Tensor:
         device = self.cluster.device
         with autocast(self.precision, device):
-            return logits_of(self.network, self.kind, moved(self.kind.encoder.padded(features), device), features)
+            return logits_of(self.network, self.kind, moved(self.kind.featurizer.padded(features), device), features)
 
 
 def logits_of(network: Any, kind: Kind, inputs: dict[str, Tensor], features: Sequence[Feature]) -> Tensor:
@@ -165,12 +173,14 @@ def logits_of(network: Any, kind: Kind, inputs: dict[str, Tensor], features: Seq
 def inference_config(
     settings: WindowSettings, task: Task, saved: InferenceConfig | None, config: Any, tokenizer: Any
 ) -> InferenceConfig:
-    return usage_within(longest_input(config, tokenizer), settings, task, saved)
+    return inference_config_within(longest_input(config, tokenizer), settings, task, saved)
 
 
-def write_record(folder: Path, task: Task, usage: InferenceConfig, parent: dict[str, Any]) -> None:
+def write_record(folder: Path, task: Task, inference_config: InferenceConfig, parent: dict[str, Any]) -> None:
     described = shared_task(task)
-    write_json(folder / TASK_RECORD, {"format": FORMAT, "task": described, "usage": asdict(usage), "parent": parent})
+    write_json(
+        folder / TASK_RECORD, {"format": FORMAT, "task": described, "usage": asdict(inference_config), "parent": parent}
+    )
 
 
 def _saved(folder: str) -> tuple[Task, InferenceConfig] | None:

@@ -10,7 +10,7 @@ from multicourse.finetune.data.labelled import LabelledReader, given_task
 from multicourse.finetune.kinds.classification import NONE_OF_THESE
 from multicourse.finetune.model.base import LoadedModel, StoredModel
 from multicourse.finetune.predict.files import PredictionFile, row_of
-from multicourse.finetune.predict.inference import described, running
+from multicourse.finetune.predict.inference import load_on_ranks, open_model
 from multicourse.finetune.predict.settings import EvaluateSettings
 from multicourse.finetune.task.examples import Example, Prediction
 from multicourse.finetune.task.findings import Findings
@@ -47,12 +47,12 @@ def evaluate_model(settings: EvaluateSettings) -> dict[str, Any]:
     if out:
         out.require_free(settings.overwrite, *{example.source for example in examples})
         expect_all(out, examples)
-    with running(settings, model, task, labels) as ready:
+    with load_on_ranks(settings, model, task, labels) as ready:
         predictions = predictions_of(ready, examples, findings, settings.batch_size)
         if out:
             ready.cluster.on_main(lambda: write_all(out, examples, predictions))
     facts = {"precision": ready.precision, "world_size": ready.cluster.size, "data": findings}
-    threshold = {"threshold": ready.kind.usage.threshold} if "threshold" in task.spec.options else {}
+    threshold = {"threshold": ready.kind.inference_config.threshold} if "threshold" in task.spec.options else {}
     named = {"task": task.name, "kind": task.kind, "metric": task.scored_by[0]}
     return named | result(task, examples, predictions) | threshold | facts
 
@@ -60,14 +60,14 @@ def evaluate_model(settings: EvaluateSettings) -> dict[str, Any]:
 def read_eval_set(settings: EvaluateSettings, also_seen: TrainedOn = NOTHING) -> EvalSet:
     """Without the rows that the model has trained on, or that other models to be scored have `also_seen`."""
     given = given_task(settings.task)
-    model = described(settings, given, settings.kind)
+    model = open_model(settings, given, settings.kind)
     is_open = not (given or settings.kind) and len(model.possible_kinds) > 1
     hint = given or (None if is_open else model.task.as_hint())
     reader = LabelledReader(settings, hint, declared=bool(given), model_labels=model.labels, kinds=model.possible_kinds)
     examples = reader.chosen(settings)
     require_applicable(settings, reader.task.spec)
     if is_open:
-        model = described(settings, None, reader.task.kind)
+        model = open_model(settings, None, reader.task.kind)
     seen = model.trained_on() | also_seen
     examples = seen.unseen(reader.task, examples, reader.findings, OTHER_DATA, is_published=reader.is_published)
     if settings.sample:
@@ -92,7 +92,7 @@ def predictions_of(
 ) -> list[Prediction]:
     with progress_bar("evaluating", visible=model.cluster.is_main) as show:
         predictions, cut = model.predict(examples, batch_size, show)
-    findings.truncated(cut, len(examples), "rows", model.kind.usage.seq_len)
+    findings.truncated(cut, len(examples), "rows", model.kind.inference_config.seq_len)
     return predictions
 
 

@@ -7,14 +7,14 @@ from pathlib import Path
 
 from multicourse.errors import InputError
 from multicourse.finetune.kinds.base import InferenceConfig
-from multicourse.finetune.model.base import LoadedModel, StoredModel, usage_within
+from multicourse.finetune.model.base import LoadedModel, StoredModel, inference_config_within
 from multicourse.finetune.model.onnx_model import OnnxFolder, is_onnx_folder
 from multicourse.finetune.predict.settings import InferenceSettings
 from multicourse.finetune.task.kind import KindName
 from multicourse.finetune.task.task import Task
 
 
-def described(settings: InferenceSettings, task: Task | None, kind: KindName | None) -> StoredModel:
+def open_model(settings: InferenceSettings, task: Task | None, kind: KindName | None) -> StoredModel:
     kind = task.kind if task else kind
     if is_onnx_folder(settings.model):
         return OnnxFolder.open(settings.model, kind, settings.head)
@@ -23,22 +23,26 @@ def described(settings: InferenceSettings, task: Task | None, kind: KindName | N
     return SavedModel.open(settings.model, kind, settings.head, task.name if task else None)
 
 
-def running(
+def load_on_ranks(
     settings: InferenceSettings, model: StoredModel, task: Task, labels: Sequence[str]
 ) -> AbstractContextManager[LoadedModel]:
     """`labels` name the model's outputs. Under a launcher, the ranks share the work."""
-    return model.running(usage_for(settings, model, task), labels, settings.precision)
+    return model.load_on_ranks(choose_inference_config(settings, model, task), labels, settings.precision)
 
 
-def usage_for(settings: InferenceSettings, model: StoredModel, task: Task) -> InferenceConfig:
-    usage = usage_within(model.longest_input, settings, task, model.usage)
-    if not (model.usage or settings.long_texts):  # someone else's model has learned from cut texts
-        usage = replace(usage, long_texts="cut")
+def choose_inference_config(settings: InferenceSettings, model: StoredModel, task: Task) -> InferenceConfig:
+    inference_config = inference_config_within(model.longest_input, settings, task, model.inference_config)
+    if not (model.inference_config or settings.long_texts):  # someone else's model has learned from cut texts
+        inference_config = replace(inference_config, long_texts="cut")
     if settings.threshold is not None:
         if task.has_labels and not 0 <= settings.threshold <= 1:
             raise InputError(f"--threshold {settings.threshold:g}: for {task.kind} it is a probability, from 0 to 1.")
-        return replace(usage, threshold=settings.threshold)
-    return replace(usage, threshold=0.0) if model.usage is None and task.unanswerable else usage
+        return replace(inference_config, threshold=settings.threshold)
+    return (
+        replace(inference_config, threshold=0.0)
+        if model.inference_config is None and task.unanswerable
+        else inference_config
+    )
 
 
 def run_predictions(model: StoredModel, split: str) -> Path | None:

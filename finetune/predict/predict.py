@@ -17,7 +17,7 @@ from multicourse.finetune.data.table import Table, open_file
 from multicourse.finetune.kinds.classification import NONE_OF_THESE, USUAL_THRESHOLDS, coverage, coverage_rows
 from multicourse.finetune.model.base import StoredModel
 from multicourse.finetune.predict.files import PredictionFile, Row
-from multicourse.finetune.predict.inference import described, run_predictions, running
+from multicourse.finetune.predict.inference import load_on_ranks, open_model, run_predictions
 from multicourse.finetune.predict.settings import PredictSettings
 from multicourse.finetune.task.examples import Example
 from multicourse.finetune.task.findings import Findings
@@ -35,7 +35,7 @@ def predict_file(settings: PredictSettings) -> dict[str, Any]:
         if getattr(settings, name) != ReadingSettings.model_fields[name].default:
             raise InputError(f"{flag(name)} is for labelled data. `predict` reads no label, and predicts every row.")
     given = given_task(settings.task)
-    model = described(settings, given, settings.kind)
+    model = open_model(settings, given, settings.kind)
     task, labels = given or model.task.as_hint(), renamed(model.labels, settings.label_map)
     if given and given.labels:
         labels = match_outputs(labels, given.labels, declared=True)
@@ -51,7 +51,7 @@ def predict_file(settings: PredictSettings) -> dict[str, Any]:
     say(f"{table.name}: {size_and_header}. Text: {', '.join(columns.text)}.")
 
     with (
-        running(settings, model, task, labels) as ready,
+        load_on_ranks(settings, model, task, labels) as ready,
         out.writing() if ready.cluster.is_main else nullcontext() as write,
         progress_bar("predicting", visible=ready.cluster.is_main) as show,
     ):
@@ -66,7 +66,7 @@ def predict_file(settings: PredictSettings) -> dict[str, Any]:
                 write(rows, examples, predictions)
             done, cut = done + len(rows), cut + chunk_cut
             unanswered += sum(prediction.value == NONE_OF_THESE for prediction in predictions)
-    findings.truncated(cut, done, "rows", ready.kind.usage.seq_len)
+    findings.truncated(cut, done, "rows", ready.kind.inference_config.seq_len)
     say(f"Wrote {', '.join(map(str, out.paths))}")
     speed = done / (time.perf_counter() - started)
     result = {"examples": done, "out": str(out.path), "examples_per_second": speed, "data": findings}

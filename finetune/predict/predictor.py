@@ -7,7 +7,7 @@ from typing import Any
 
 from multicourse.errors import InputError
 from multicourse.finetune.predict.files import AddedColumns
-from multicourse.finetune.predict.inference import described, usage_for
+from multicourse.finetune.predict.inference import choose_inference_config, open_model
 from multicourse.finetune.predict.settings import PredictorSettings
 from multicourse.finetune.task.examples import Example
 from multicourse.finetune.task.kind import require_applicable
@@ -28,10 +28,10 @@ class Predictor:
     """A loaded model. A call changes nothing in it, so threads may share one."""
 
     def __init__(self, settings: PredictorSettings) -> None:
-        stored = described(settings, None, None)
+        stored = open_model(settings, None, None)
         self._task, labels = stored.task.as_hint(), renamed(stored.labels, settings.label_map)
         require_applicable(settings, self._task.spec)
-        self._model = stored.load(usage_for(settings, stored, self._task), labels, settings.precision)
+        self._model = stored.load(choose_inference_config(settings, stored, self._task), labels, settings.precision)
         self._columns = AddedColumns(self._task.kind, labels, settings.probabilities)
         self._batch_size, self._text_count = settings.batch_size, self._task.spec.text_count or len(self._task.text)
         self.kind, self.labels = self._task.kind, list(dict.fromkeys(labels))

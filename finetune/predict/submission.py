@@ -101,7 +101,7 @@ def _inputs(run: Path, data: str | None) -> dict[str, tuple[Any, list[Example]]]
 
 
 def _predictions(entry: Entry, model: Any, examples: list[Example], settings: SubmissionSettings) -> str:
-    from multicourse.finetune.predict.inference import running
+    from multicourse.finetune.predict.inference import load_on_ranks
 
     task = load_task(entry.task)
     if model is None:
@@ -111,7 +111,7 @@ def _predictions(entry: Entry, model: Any, examples: list[Example], settings: Su
         labels = match_outputs(model.labels, task.labels, declared=True) if task.labels else []
         options = InferenceSettings(model=model.location, precision=settings.precision)
         with (
-            running(options, model, task, labels) as ready,
+            load_on_ranks(options, model, task, labels) as ready,
             progress_bar(task.title or "", visible=is_main_process()) as show,
         ):
             values = [prediction.value for prediction in ready.predict(examples, show=show)[0]]

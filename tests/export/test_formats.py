@@ -69,7 +69,9 @@ def test_every_kind_answers_and_scores_as_the_original(trained, exported, kind):
 def test_the_cost_of_int8_is_taken_on_the_rows_that_the_run_was_scored_on(trained, exported, kind):
     run = trained(kind)
     stored = onnx_graph.SavedModel.open(str(run.run))
-    lost = onnx_graph.int8_losses(stored, stored.load(stored.usage, stored.labels, "fp32"), exported(kind))["dev"]
+    lost = onnx_graph.int8_losses(stored, stored.load(stored.inference_config, stored.labels, "fp32"), exported(kind))[
+        "dev"
+    ]
     score = pytest.approx(run.summary["metrics"][run.summary["metric"]], abs=1e-3)
     assert (lost["examples"], lost["original"], lost["int8"]) == (run.summary["examples"], score, score)
 

@@ -108,7 +108,7 @@ def _across_inner_loops(encoder: Encoder, settings: SimilaritySettings) -> dict[
 
     @torch.no_grad()
     def logits(model: Any) -> Activations:
-        vectors = episodic.embed(model.base_model, kind.encoder, features)
+        vectors = episodic.embed(model.base_model, kind.featurizer, features)
         return Activations.from_vectors(model.heads[0].classifier(vectors).cpu().numpy())
 
     model, trials = copy.deepcopy(adapter.model), []

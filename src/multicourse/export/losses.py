@@ -21,7 +21,7 @@ MOST_ROWS = 2000
 def int8_losses(stored: StoredModel, original: LoadedModel, folder: Path) -> dict[str, Any]:
     """For dev and test, as far as the run has them: the headline score before and after."""
     task, metric, seen = stored.task, stored.task.scored_by[0], stored.trained_on()
-    export, losses = OnnxFolder.open(str(folder)).load(original.kind.usage, stored.labels, "auto"), {}
+    export, losses = OnnxFolder.open(str(folder)).load(original.kind.inference_config, stored.labels, "auto"), {}
     for split in ("dev", "test"):
         if file := run_predictions(stored, split):
             rows = sample(_labelled_rows(file, task), task.kind, 0, MOST_ROWS)

@@ -20,7 +20,7 @@ from multicourse.export.source import Encoder, is_task_model
 from multicourse.finetune.kinds.features import Featurizer
 from multicourse.finetune.model.onnx_model import GRAPH, TOKENIZER, import_runtime, open_session, write_record
 from multicourse.finetune.model.task_model import SavedModel
-from multicourse.finetune.predict.inference import usage_for
+from multicourse.finetune.predict.inference import choose_inference_config
 from multicourse.finetune.predict.settings import InferenceSettings
 from multicourse.finetune.task.leakage import read_trained_on
 from multicourse.models.folder import cache_record
@@ -46,8 +46,8 @@ def export_onnx(location: str, head: str | None, folder: Path, *, is_int8: bool)
     original: Outputs
     if head or is_task_model(location):
         stored = SavedModel.open(location, head=head)
-        usage = usage_for(InferenceSettings(model=location), stored, stored.task)
-        model = stored.load(usage, stored.labels, "fp32", Cluster(torch.device("cpu")))
+        inference_config = choose_inference_config(InferenceSettings(model=location), stored, stored.task)
+        model = stored.load(inference_config, stored.labels, "fp32", Cluster(torch.device("cpu")))
         graph, output, original = Graph(model.network, model.kind.logits), "logits", model.logits
         tokenizer = stored.tokenizer
         featurizer = Featurizer.for_model(tokenizer, stored.config, stored.longest_input)  # --seq-len may ask for that

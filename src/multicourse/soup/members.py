@@ -111,9 +111,9 @@ def open_member(location: str, name: str, scratch: Path) -> Member:
         if stage_of(run) == "finetune":
             folder, files = _finished_model(run), [path / checkpoints.WEIGHTS]
             if hasattr(load_stored_config(folder), MEAN_POOLED):
-                from multicourse.finetune.model.pooled import export_checkpoint
+                from multicourse.finetune.model.pooled import write_checkpoint_as_stock
 
-                export_checkpoint(files[0], folder, scratch)
+                write_checkpoint_as_stock(files[0], folder, scratch)
                 files = weight_files(str(scratch))
         else:
             from multicourse.pretrain.export import export_models  # slower to import than a plain merge takes

@@ -22,7 +22,7 @@ from multicourse.finetune.model.heads import SavedHeads
 from multicourse.finetune.model.networks import head_parameters
 from multicourse.finetune.model.task_model import SavedModel, TaskModel, has_task_head
 from multicourse.finetune.predict.evaluate import read_eval_set
-from multicourse.finetune.predict.inference import usage_for
+from multicourse.finetune.predict.inference import choose_inference_config
 from multicourse.finetune.predict.settings import EvaluateSettings
 from multicourse.finetune.settings import FinetuneSettings
 from multicourse.finetune.task.examples import Example
@@ -94,8 +94,8 @@ class TaskScorer(LabelledScorer):
 
     def load(self, model: Path) -> TaskModel:
         saved = SavedModel.open(str(model), self.task.kind, name=self._data.model.task.name)
-        usage = usage_for(self._settings, saved, self.task)
-        return saved.load(usage, self._data.labels, self.precision, self.cluster, as_stored=True)
+        inference_config = choose_inference_config(self._settings, saved, self.task)
+        return saved.load(inference_config, self._data.labels, self.precision, self.cluster, as_stored=True)
 
     def gradient(self, model: Path) -> tuple[float, Gradients]:
         loaded = self.load(model)
@@ -129,7 +129,7 @@ class FinetuningScorer(LabelledScorer):
             if not execute(FinetuneJob(settings, inputs, is_trial=True))["finished"]:
                 raise KeyboardInterrupt
         saved = SavedModel.open(str(out / TASK_MODEL))
-        return saved.load(saved.usage, self.task.labels, self.precision, self.cluster, as_stored=True)
+        return saved.load(saved.inference_config, self.task.labels, self.precision, self.cluster, as_stored=True)
 
     def gradient(self, model: Path) -> tuple[float, Gradients]:
         """Fine-tuning cannot be differentiated, so each trial gets the change that it made to the uniform soup."""
