@@ -18,6 +18,7 @@ from multicourse.finetune.task.kind import KindName, kind_spec
 from multicourse.finetune.task.leakage import TrainedOn, read_record
 from multicourse.finetune.task.task import Task
 from multicourse.io.atomic import DamagedFileError, read_versioned_json, write_json
+from multicourse.models.tokenization import described_encoder
 from multicourse.train.launcher import world_size
 
 GRAPH, TOKENIZER, RECORD, FORMAT = "model.onnx", "tokenizer.json", "onnx.json", 1

@@ -79,7 +79,7 @@ class SavedModel(StoredModel):
                 None,
             )
         task, tokenizer = task_of_kind(task, kind, location), load_tokenizer(folder)
-        labels = output_names(config) if task.has_labels else []
+        labels = task.spec.model_labels(output_names(config))
         kinds, longest = (
             [task.spec] if inference_config else _kinds_of(config, location),
             longest_input(config, tokenizer),

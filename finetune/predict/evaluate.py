@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 from multicourse.console import progress_bar
 from multicourse.errors import InputError
 from multicourse.finetune.data.labelled import LabelledReader, given_task
-from multicourse.finetune.kinds.classification import NONE_OF_THESE
 from multicourse.finetune.model.base import LoadedModel, StoredModel
 from multicourse.finetune.predict.files import PredictionFile, row_of
 from multicourse.finetune.predict.inference import load_on_ranks, open_model
@@ -75,15 +74,14 @@ def read_eval_set(settings: EvaluateSettings, also_seen: TrainedOn = NOTHING) ->
         examples = sample(labelled, reader.task.kind, settings.seed, settings.sample)
 
     task, labels = reader.task, renamed(model.labels, settings.label_map)
-    if task.has_labels:
+    if labels:
         labels = match_outputs(labels, task.labels or found_labels(examples), declared=reader.declares_labels)
-        abstains = task.spec.has_classes and settings.threshold
-        fate = f'right only as "{NONE_OF_THESE}"' if abstains else "counted as wrong"
+        abstains = task.spec.abstention and settings.threshold
+        fate = f'right only as "{task.spec.abstention}"' if abstains else "counted as wrong"
         reader.findings.unknown_labels(examples, labels, "the model lacks", fate)
         if not reader.declares_labels and len(set(labels)) > 1:
             task = task.replace(labels=list(dict.fromkeys(labels)))
-    if task.spec.has_answers:
-        task = task.replace(unanswerable=bool(given and given.unanswerable) or any(not row.target for row in examples))
+    task = task.spec.for_scoring(task, given, examples)
     return EvalSet(model, task, labels, examples, reader.findings)
 
 

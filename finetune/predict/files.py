@@ -4,7 +4,7 @@ import heapq
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,58 +14,53 @@ from multicourse.finetune.task.kind import kind_spec
 from multicourse.finetune.task.task import Task
 from multicourse.io.atomic import naming_write_errors, new_file, require_free
 from multicourse.io.records import folded
-from multicourse.io.writers import as_text, require_writable, table_writer
+from multicourse.io.writers import as_text, plain_type, require_writable, table_writer
 
-BESIDE_ANSWERS = {"confidence": "confidences", "no_answer_score": "no-answer"}
 MISTAKES_KEPT = 200
 
 Row = Mapping[str, Any]
 Write = Callable[[Sequence[Row], Sequence[Example], Sequence[Prediction]], None]
 
 
+@dataclass(frozen=True)
 class AddedColumns:
     """What a prediction adds to its row."""
 
-    def __init__(self, kind: str, labels: Sequence[str], with_probabilities: bool) -> None:
-        self._probabilities = [f"probability_{label}" for label in dict.fromkeys(labels) if with_probabilities]
-        self.types = kind_spec(kind).output_columns(labels) | dict.fromkeys(self._probabilities, float)
+    types: Mapping[str, type]  # of "prediction", keys of `Prediction.details`, and the `probabilities`
+    probabilities: Sequence[str] = ()
+
+    @staticmethod
+    def of(kind: str, labels: Sequence[str], with_probabilities: bool = False) -> "AddedColumns":
+        probabilities = [f"probability_{label}" for label in dict.fromkeys(labels) if with_probabilities]
+        return AddedColumns(kind_spec(kind).output_columns(labels) | dict.fromkeys(probabilities, float), probabilities)
 
     def cells(self, prediction: Prediction) -> dict[str, Any]:
         cells = {"prediction": prediction.value, **prediction.details}
-        if self._probabilities:
-            cells |= zip(self._probabilities, prediction.probabilities.tolist(), strict=True)
+        if self.probabilities:
+            cells |= zip(self.probabilities, prediction.probabilities.tolist(), strict=True)
         return {name: cells[name] for name in self.types}
 
 
-@dataclass
 class PredictionFile:
     """Is shown every row before the model runs, so that whatever cannot be written is refused at the start."""
 
-    path: Path
-    kind: str
-    labels: Sequence[str]
-    with_probabilities: bool = False
-    rows: int = 0
-    _columns: dict[str, set[type]] = field(default_factory=dict)
-    _longest: int = 0
-    _ids: set[str] = field(default_factory=set)
+    def __init__(self, path: Path, kind: str, labels: Sequence[str], added: AddedColumns | None = None) -> None:
+        self.path, self.kind, self.rows = path, kind, 0
+        self._added = added or AddedColumns.of(kind, labels)
+        official = kind_spec(kind).official_files if path.suffix.lower() == ".json" else {}
+        self._is_official = bool(official)
+        self._beside = {detail: name for detail, name in official.items() if detail in self._added.types}
+        self.paths = [path, *(path.with_suffix(f".{name}.json") for name in self._beside.values())]
+        self._columns: dict[str, set[type]] = {}
+        self._ids: set[str] = set()
 
-    @property
-    def is_official(self) -> bool:
-        return kind_spec(self.kind).has_answers and self.path.suffix.lower() == ".json"
-
-    @property
-    def paths(self) -> list[Path]:
-        beside = BESIDE_ANSWERS.values() if self.is_official else ()
-        return [self.path, *(self.path.with_suffix(f".{name}.json") for name in beside)]
-
-    def require_free(self, overwrite: bool, *inputs: str) -> None:
+    def require_free(self, overwrite: bool, *inputs: str | Path) -> None:
         require_writable(self.path)
         for path in self.paths:
             require_free(path, overwrite, inputs)
 
     def expect(self, row: Row, example: Example) -> None:
-        if self.is_official:
+        if self._is_official:
             if (name := question_id(example, self.rows)) in self._ids:
                 raise InputError(
                     f"{example.source} has the id {name} twice. Mend that, or write a table, such as .jsonl."
@@ -75,19 +70,19 @@ class PredictionFile:
         for column, value in row.items():
             types = self._columns.setdefault(column, set())
             if value is not None:
-                types.add(str if isinstance(value, int) and abs(value) >= 2**63 else type(value))
+                types.add(str if isinstance(value, int) and abs(value) >= 2**63 else plain_type(value))
         if self.path.suffix.lower() == ".xlsx":
             require_writable(self.path, self.rows, max((len(as_text(value)) for value in row.values()), default=0))
 
     @contextmanager
     def writing(self) -> Iterator[Write]:
         self.path.parent.mkdir(parents=True, exist_ok=True)
-        with self._official() if self.is_official else self._table() as write:
+        with self._official() if self._is_official else self._table() as write:
             yield write
 
     @contextmanager
     def _table(self) -> Iterator[Write]:
-        added, names = AddedColumns(self.kind, self.labels, self.with_probabilities), {}
+        added, names = self._added, {}
         for column in self._columns:  # one that has a name of ours is kept, under another
             names[column] = column
             while folded(names[column]) in map(folded, added.types) or (
@@ -112,7 +107,7 @@ class PredictionFile:
             def write(_: Sequence[Row], examples: Sequence[Example], predictions: Sequence[Prediction]) -> None:
                 nonlocal written
                 for example, prediction in zip(examples, predictions, strict=True):
-                    values = [prediction.value, *(prediction.details[name] for name in BESIDE_ANSWERS)]
+                    values = [prediction.value, *(prediction.details[name] for name in self._beside)]
                     key = json.dumps(question_id(example, written))
                     for file, value in zip(files, values, strict=True):
                         file.write(f"{',' if written else '{'}\n  {key}: {json.dumps(value)}")

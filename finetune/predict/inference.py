@@ -5,7 +5,6 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
 
-from multicourse.errors import InputError
 from multicourse.finetune.kinds.base import InferenceConfig
 from multicourse.finetune.model.base import LoadedModel, StoredModel, inference_config_within
 from multicourse.finetune.model.onnx_model import OnnxFolder, is_onnx_folder
@@ -35,8 +34,7 @@ def choose_inference_config(settings: InferenceSettings, model: StoredModel, tas
     if not (model.inference_config or settings.long_texts):  # someone else's model has learned from cut texts
         inference_config = replace(inference_config, long_texts="cut")
     if settings.threshold is not None:
-        if task.has_labels and not 0 <= settings.threshold <= 1:
-            raise InputError(f"--threshold {settings.threshold:g}: for {task.kind} it is a probability, from 0 to 1.")
+        task.spec.require_threshold(settings.threshold)
         return replace(inference_config, threshold=settings.threshold)
     return (
         replace(inference_config, threshold=0.0)

@@ -14,9 +14,9 @@ from multicourse.finetune.data.columns import find_columns
 from multicourse.finetune.data.labelled import ExampleReader, given_task
 from multicourse.finetune.data.settings import ReadingSettings
 from multicourse.finetune.data.table import Table, open_file
-from multicourse.finetune.kinds.classification import NONE_OF_THESE, USUAL_THRESHOLDS, coverage, coverage_rows
+from multicourse.finetune.kinds.classification import USUAL_THRESHOLDS, coverage, coverage_rows
 from multicourse.finetune.model.base import StoredModel
-from multicourse.finetune.predict.files import PredictionFile, Row
+from multicourse.finetune.predict.files import AddedColumns, PredictionFile, Row
 from multicourse.finetune.predict.inference import load_on_ranks, open_model, run_predictions
 from multicourse.finetune.predict.settings import PredictSettings
 from multicourse.finetune.task.examples import Example
@@ -40,7 +40,8 @@ def predict_file(settings: PredictSettings) -> dict[str, Any]:
     if given and given.labels:
         labels = match_outputs(labels, given.labels, declared=True)
     require_applicable(settings, task.spec)
-    out = PredictionFile(Path(settings.out).expanduser(), task.kind, labels, settings.probabilities)
+    added = AddedColumns.of(task.kind, labels, settings.probabilities)
+    out = PredictionFile(Path(settings.out).expanduser(), task.kind, labels, added)
     out.require_free(settings.overwrite, settings.input)
 
     table = open_file(settings.input, settings, task, labelled=False)
@@ -65,14 +66,14 @@ def predict_file(settings: PredictSettings) -> dict[str, Any]:
             if write:
                 write(rows, examples, predictions)
             done, cut = done + len(rows), cut + chunk_cut
-            unanswered += sum(prediction.value == NONE_OF_THESE for prediction in predictions)
+            unanswered += sum(prediction.value == task.spec.abstention for prediction in predictions)
     findings.truncated(cut, done, "rows", ready.kind.inference_config.seq_len)
     say(f"Wrote {', '.join(map(str, out.paths))}")
     speed = done / (time.perf_counter() - started)
     result = {"examples": done, "out": str(out.path), "examples_per_second": speed, "data": findings}
-    if settings.threshold is None or not task.spec.has_classes:
+    if settings.threshold is None or not task.spec.abstention:
         return result
-    say(f'{counted(unanswered, "row")} ({unanswered / done:.1%}) got "{NONE_OF_THESE}".')
+    say(f'{counted(unanswered, "row")} ({unanswered / done:.1%}) got "{task.spec.abstention}".')
     return result | {"unanswered": unanswered} | _held_out_coverage(settings, model)
 
 

@@ -32,7 +32,7 @@ class Predictor:
         self._task, labels = stored.task.as_hint(), renamed(stored.labels, settings.label_map)
         require_applicable(settings, self._task.spec)
         self._model = stored.load(choose_inference_config(settings, stored, self._task), labels, settings.precision)
-        self._columns = AddedColumns(self._task.kind, labels, settings.probabilities)
+        self._columns = AddedColumns.of(self._task.kind, labels, settings.probabilities)
         self._batch_size, self._text_count = settings.batch_size, self._task.spec.text_count or len(self._task.text)
         self.kind, self.labels = self._task.kind, list(dict.fromkeys(labels))
 
@@ -55,8 +55,7 @@ class Predictor:
         if not is_text or len(cells) not in ([count] if count else [1, 2]):
             wanted = ("a text or a pair", "a text", f"a pair ({', '.join(spec.text_names)})")[count]
             raise InputError(f"Input {number} is {reprlib.repr(item)}, and this model takes {wanted}.")
-        texts, words = spec.inputs(cells, None, self._task)
-        return Example(texts, words=words)
+        return spec.example(cells, None, self._task)
 
     def _named_cells(self, row: Mapping[str, Any]) -> list[Any]:
         """By the names of the columns that the model was trained on, or else by those of its kind."""

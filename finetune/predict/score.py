@@ -1,19 +1,16 @@
 """`multicourse score`: a file of predictions against labelled data. It needs no model, and imports no torch."""
 
+import sys
 from collections import Counter
 from collections.abc import Container, Sequence
-from contextlib import suppress
-from pathlib import Path
-from typing import Any
+from dataclasses import replace
+from itertools import chain, repeat
+from typing import Any, NamedTuple
 
-from multicourse.console import say
 from multicourse.errors import InputError
-from multicourse.finetune.data import names
 from multicourse.finetune.data.labelled import LabelledReader, given_task
 from multicourse.finetune.data.names import cell, named
-from multicourse.finetune.data.settings import ReadingSettings
-from multicourse.finetune.data.table import Table, open_file
-from multicourse.finetune.kinds import classification
+from multicourse.finetune.predict.guesses import Guesses
 from multicourse.finetune.predict.settings import ScoreSettings
 from multicourse.finetune.task.examples import Example, Prediction
 from multicourse.finetune.task.findings import Findings
@@ -21,14 +18,18 @@ from multicourse.finetune.task.kind import LabelColumn, TargetParser, require_ap
 from multicourse.finetune.task.labels import found_labels, labels_of, respelled, shown
 from multicourse.finetune.task.metrics import result
 from multicourse.finetune.task.task import Task
-from multicourse.io.cells import CellError, as_label, decimal_mark
-from multicourse.io.records import Record, UnclearHeaderError, folded, listing
-from multicourse.io.text import refuse
-from multicourse.io.writers import unguarded
+from multicourse.io.cells import CellError, decimal_mark
 
-COLUMNS = ("prediction", "predictions", "predicted", "pred", "prediction_text", "predicted_label", "y_pred")
-LONE_HEADERS = (*COLUMNS, "text", "label", "answer", "score", "tags")
-PREDICTIONS = Task(name="predictions", kind=classification.SPEC.name, label=list(COLUMNS))  # a row is one prediction
+NO_DETAILS: dict[str, Any] = {}  # shared, since a million empty dicts take 64 MB
+
+
+class Written(NamedTuple):
+    """What is kept of a row of predictions."""
+
+    cell: Any
+    id: str | None
+    line: int
+    text: str | None
 
 
 def score_predictions(settings: ScoreSettings) -> dict[str, Any]:
@@ -36,93 +37,65 @@ def score_predictions(settings: ScoreSettings) -> dict[str, Any]:
     reader = LabelledReader(settings, given_task(settings.task))
     examples, task = reader.chosen(settings), reader.task
     require_applicable(settings, task.spec)
-    table = open_predictions(settings.predictions, settings.encoding, settings.prediction_field)
-    guesses = _aligned(examples, _guesses(table, task, settings.prediction_field), task, reader.findings)
+    guesses = Guesses.open(settings.predictions, settings.encoding, settings.prediction_field, task.text)
+    source = guesses.table.name
+    aligned = _aligned(examples, _written(guesses, task, examples), source, task, reader.findings)
+    aligned = [guess for example, guess in zip(examples, aligned, strict=True) if example.target is not None]
+    examples = [example for example in examples if example.target is not None]
 
-    pairs = [(example, guess) for example, guess in zip(examples, guesses, strict=True) if example.target is not None]
-    cells = [guess.target for _, guess in pairs if guess]
+    cells = [guess.cell for guess in aligned if guess]
     # The predictions need not have the data's decimal mark.
     has_commas = any("," in str(cell) for cell in cells)
     decimal = "auto" if decimal_mark(cells, "auto") else settings.decimal if has_commas else "point"
-    column = LabelColumn(table.name, "prediction", cells, decimal=decimal, known=task.labels, is_kind_stated=True)
+    column = LabelColumn(source, "prediction", cells, decimal=decimal, known=task.labels, is_kind_stated=True)
     parse = task.spec.prediction_parser(column)
-    read = [guess and _read(guess, example, task, parse) for example, guess in pairs]
-    if task.has_labels:
-        read = [*_in_the_tasks_spelling(list(filter(None, read)), task, reader)]
-    predictions = [Prediction(guess and guess.target) for guess in read]
-    scores = result(task, [example for example, _ in pairs], predictions)
+    read: list[Any] = aligned  # each row gives way to its example, so that memory never holds both
+    for at, example in enumerate(examples):
+        read[at] = read[at] and _parsed(read[at], source, example, task, parse)
+    if task.spec.labels_in(examples):
+        read = _in_the_tasks_spelling(read, task, reader)
+    for at, guess in enumerate(read):
+        read[at] = Prediction(guess.target, NO_DETAILS, words=guess.words) if guess else Prediction(None)
+    scores = result(task, examples, read)
     return {"task": task.name, "kind": task.kind, "metric": task.scored_by[0]} | scores | {"data": reader.findings}
 
 
-def open_predictions(path: str | Path, encoding: str | None, column: str | None) -> Table:
-    """JSON is always Unicode, so `encoding` is for other files. A lone first line is left to `with_lone_header`."""
-    is_json = Path(path).suffix.lower() in (".json", ".jsonl")
-    options = ReadingSettings(encoding=None if is_json else encoding, label_field=column)
-    with suppress(UnclearHeaderError):
-        table = open_file(path, options, PREDICTIONS, labelled=False)
-        # `predict` heads the columns of a file without a header 1, 2, ..., which looks like a row.
-        if table.has_header or COLUMNS[0] not in table.sample[0].values():
-            return table
-    return open_file(path, options, PREDICTIONS, labelled=False, has_header=True)
-
-
-def _guesses(table: Table, task: Task, asked: str | None) -> list[Example]:
-    """The predictions as examples whose targets are still cells."""
-    records = list(table.read(refuse))
-    if is_one_object(table, records):
-        return [Example((), value, table.name, 0, key) for key, value in records[0].values.items()]
-
-    identity = named(table.columns, *names.IDS)
-    others = [column for column in table.columns if column != identity]
-    column = prediction_column(table, others, task.text, asked)
-    text = named([name for name in others if name != column], *(task.text[0] if task.text else ()), "text")
-    guesses = []
-    for line, values in with_lone_header(table, records):
-        texts = (str(cell(values, text)),) if text else ()
-        guesses.append(Example(texts, cell(values, column), table.name, line, as_label(cell(values, identity))))
-    return guesses
-
-
-def is_one_object(table: Table, records: Sequence[Record]) -> bool:
-    """From id to value."""
-    return len(records) == 1 and not (table.is_grid or named(table.columns, *COLUMNS))
-
-
-def with_lone_header(table: Table, records: list[Record]) -> list[Record]:
-    """In a file with a label on each line, what was taken for a header is the first."""
-    name, *others = table.columns
-    is_label = not others and table.has_header and folded(name) not in LONE_HEADERS
-    return [Record(1, {name: name}), *records] if is_label else records
-
-
-def prediction_column(table: Table, columns: list[str], text: Sequence[Sequence[str]], asked: str | None) -> str:
-    """A column called `label` may be the truth, so it counts only where nothing else could be the prediction."""
-    texts = {folded(name) for group in (*text, *names.TEXTS, *names.PAIRS) for name in group}
-    others = [column for column in columns if folded(column) not in texts] or columns
-    column = named(columns, asked) if asked else named(columns, *COLUMNS) or (others[0] if len(others) == 1 else None)
-    if column is None:
-        wanted = asked or "prediction"
-        raise InputError(
-            f'{table.name} has no "{wanted}" among {listing(table.columns)}. Choose with --prediction-field.'
+def _written(guesses: Guesses, task: Task, examples: Sequence[Example]) -> list[Written]:
+    """Equal labels, and a text or an id that equals its example's, share one string."""
+    others = [
+        name for name in guesses.table.columns if guesses.column and name not in (guesses.column, guesses.id_column)
+    ]
+    text_column, written = named(others, *(task.text[0] if task.text else ()), "text"), []
+    for guess, example in zip(guesses, chain(examples, repeat(Example(("",)))), strict=False):
+        value = task.spec.prediction_cell(guess.row, guess.cell)
+        text = str(cell(guess.row, text_column)) if text_column else None
+        written.append(
+            Written(
+                sys.intern(value) if type(value) is str else value,
+                example.id if guess.id == example.id else guess.id,
+                guess.line,
+                example.texts[0] if text == example.texts[0] else text,
+            )
         )
-    if len(table.columns) > 1:
-        say(f'{table.name}: the predictions are those in "{column}".')
-    return column
+    return written
 
 
 def _aligned(
-    examples: Sequence[Example], guesses: Sequence[Example], task: Task, findings: Findings
-) -> list[Example | None]:
-    source = guesses[0].source
+    examples: Sequence[Example], guesses: Sequence[Written], source: str, task: Task, findings: Findings
+) -> list[Written | None]:
+    """Each example's prediction."""
+    if any(guess.id is None for guess in guesses):
+        return _in_order(examples, guesses, source, set())
     ids = [example.id for example in examples]
     if not any(ids):  # the numbers that `predict` and GLUE's own files give
         ids = [str(position) for position in range(len(examples))]
     by_id, known = {guess.id: guess for guess in guesses}, set(ids)
-    has_ids = None not in by_id and None not in ids and len(known) == len(ids)
-    if has_ids and len(by_id) < len(guesses):
+    if None in known or len(known) < len(ids):
+        return _in_order(examples, guesses, source, set())
+    if len(by_id) < len(guesses):
         ((twice, _),) = Counter(guess.id for guess in guesses).most_common(1)
         raise InputError(f"{source} has the id {twice} twice.")
-    if has_ids and task.spec.has_answers:
+    if task.spec.official_files:
         missing = [example for example, key in zip(examples, ids, strict=True) if key not in by_id]
         if len(missing) == len(examples):
             raise InputError(f"None of the ids in {source} is that of a question in {examples[0].source}.")
@@ -130,39 +103,39 @@ def _aligned(
         extra = len(by_id.keys() - known)
         findings.add("extra_predictions", extra, f"{extra:,} predictions are for other questions, and were ignored.")
         return [by_id.get(key) for key in ids]
-    if has_ids and by_id.keys() == known:
-        return [by_id[key] for key in ids]
-    return _in_order(examples, guesses, known if has_ids else set())
+    return [by_id[key] for key in ids] if by_id.keys() == known else _in_order(examples, guesses, source, known)
 
 
-def _in_order(examples: Sequence[Example], guesses: Sequence[Example], ids: Container[object]) -> list[Example | None]:
+def _in_order(
+    examples: Sequence[Example], guesses: Sequence[Written], source: str, ids: Container[object]
+) -> list[Written | None]:
     """Rows without a label may have a prediction, or all lack one."""
     if len(guesses) not in (len(examples), sum(example.target is not None for example in examples)):
-        counts = f"{len(guesses):,} predictions, and {examples[0].source} {len(examples):,} rows"
-        raise InputError(f"{guesses[0].source} has {counts}.")
+        raise InputError(f"{source} has {len(guesses):,} predictions, and {examples[0].source} {len(examples):,} rows.")
     remaining = iter(guesses)
     aligned = [next(remaining) if len(guesses) == len(examples) or row.target is not None else None for row in examples]
     for example, guess in zip(examples, aligned, strict=True):
         if guess and example.id and guess.id != example.id and guess.id in ids:
-            raise InputError(f"{guess.place} has the id {guess.id}, where {example.place} has {example.id}.")
+            raise InputError(f"{_place(guess, source)} has the id {guess.id}, where {example.place} has {example.id}.")
     return aligned
 
 
-def _differ(written: str, original: str) -> bool:
-    return bool(original.strip()) and original.split() not in (written.split(), unguarded(written).split())
-
-
-def _read(guess: Example, example: Example, task: Task, parse: TargetParser) -> Example:
-    is_comparable = not (example.words or task.spec.has_answers)  # words may be listed, and answers go by id
-    if guess.texts and is_comparable and _differ(guess.texts[0], example.texts[0]):
-        raise InputError(f"{guess.place} has another text than {example.place}. The rows should be in one order.")
+def _parsed(guess: Written, source: str, example: Example, task: Task, parse: TargetParser) -> Example:
+    """The example with the prediction as its target, at the prediction's place."""
+    if guess.text is not None and guess.text != example.texts[0] and task.spec.is_other_text(guess.text, example):
+        raise InputError(
+            f"{_place(guess, source)} has another text than {example.place}. The rows should be in one order."
+        )
     try:
-        value = parse(guess.target, example, {})
-        if value is None:
+        if (value := parse(guess.cell, example, {})) is None:
             raise CellError("has no prediction")
     except CellError as error:
-        raise InputError(f"{guess.place}: {error}.") from None
-    return Example((), value, guess.source, guess.line, guess.id)
+        raise InputError(f"{_place(guess, source)}: {error}.") from None
+    return replace(task.spec.with_target(example, value), source=source, line=guess.line, id=guess.id)
+
+
+def _place(guess: Written, source: str) -> str:
+    return Example((), None, source, guess.line, guess.id).place
 
 
 def _in_the_tasks_spelling(guesses: list[Example], task: Task, reader: LabelledReader) -> list[Example]:

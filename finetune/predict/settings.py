@@ -97,8 +97,8 @@ class VoteSettings(ReadingSettings):
 
     @model_validator(mode="after")
     def _check_vote(self) -> Self:
-        if self.kind and not kind_spec(self.kind).is_votable:
-            raise ValueError(f"A vote is for labels and answers, and not for --kind {self.kind}.")
+        if self.kind:
+            kind_spec(self.kind).require_votable()
         if self.beside and not (self.task or self.data):
             raise ValueError("--beside is for comparing scores, so it needs --data or --task.")
         return self

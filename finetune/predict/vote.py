@@ -1,6 +1,5 @@
 """`multicourse vote`: the majority of several files' predictions. It needs no model, and imports no torch."""
 
-import json
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
@@ -17,14 +16,15 @@ from multicourse.finetune.data import names
 from multicourse.finetune.data.labelled import LabelledReader, given_task
 from multicourse.finetune.data.names import cell
 from multicourse.finetune.data.settings import ReadingSettings
-from multicourse.finetune.data.table import Table
 from multicourse.finetune.kinds import classification, qa
 from multicourse.finetune.predict import score
+from multicourse.finetune.predict.files import AddedColumns, PredictionFile
+from multicourse.finetune.predict.guesses import Guesses
 from multicourse.finetune.predict.settings import ScoreSettings, VoteSettings
+from multicourse.finetune.task.examples import Example, Prediction
 from multicourse.finetune.task.kind import kind_spec
 from multicourse.finetune.task.labels import shown
 from multicourse.finetune.task.squad_scores import characters, is_unspaced, normalised
-from multicourse.io.atomic import write_json
 from multicourse.io.cells import (
     CellError,
     are_quantities,
@@ -37,13 +37,12 @@ from multicourse.io.cells import (
     label_key,
 )
 from multicourse.io.records import folded
-from multicourse.io.text import refuse
-from multicourse.io.writers import require_new_table, require_writable, table_writer, unguarded
+from multicourse.io.writers import require_new_table, unguarded
+from multicourse.runs.folder import RunFolder
 
-SUMMARY = "summary.json"  # of a run. `runs.folder` has this name too, but imports torch
 FEW_LABELS = 20
 TAGS = re.compile(r"(?:(?:O|[BIESLU]-\S+) )+(?:O|[BIESLU]-\S+)")
-OF_ONE_MEMBER = ("start", "end", "no_answer_score", "votes")  # columns that say nothing of the winner
+ADDED = AddedColumns({"prediction": str, "confidence": float, "votes": int})
 
 
 class Vote(NamedTuple):
@@ -97,10 +96,14 @@ def vote_predictions(settings: VoteSettings) -> dict[str, Any]:
     """Write the majority's predictions. With labelled data, also score them beside each member's."""
     files, out = _member_files(settings.predictions), Path(settings.out).expanduser()
     scored = [*files, *(Path(path).expanduser() for path in settings.beside)]
-    require_new_table(out, settings.overwrite, [*scored, settings.data or ""])
+    inputs = [*scored, settings.data or ""]
+    require_new_table(out, settings.overwrite, inputs)
     members = [_read_member(path, settings) for path in files]
     _require_matching(members)
     is_qa = _is_qa(settings, members)
+    kind = qa.SPEC if is_qa else classification.SPEC
+    file = PredictionFile(out, kind.name, [], ADDED)
+    file.require_free(settings.overwrite, *inputs)
     say(f"Voting on {'answers, compared as SQuAD does' if is_qa else 'labels'}. --kind changes that.")
 
     ids = list(dict.fromkeys(key for member in members for key in member.votes))
@@ -117,15 +120,8 @@ def vote_predictions(settings: VoteSettings) -> dict[str, Any]:
     scores = {str(path): _scored(path, settings, settings.prediction_field) for path in whole if is_scored}
     label_names = {} if is_qa else _label_names(members, settings.similar_labels)
     outcomes = {key: decide(votes_by_id[key], answer_key if is_qa else label_names.__getitem__) for key in ids}
-    if is_qa and out.suffix.lower() == ".json":
-        out.parent.mkdir(parents=True, exist_ok=True)
-        confidences = {key: outcome.share for key, outcome in outcomes.items()}
-        write_json(out.with_suffix(".confidences.json"), confidences)
-        write_json(out, {key: outcome.value for key, outcome in outcomes.items()})
-    else:
-        _write_table(out, outcomes, votes_by_id, any(member.has_ids for member in members))
+    _write(file, outcomes, members)
 
-    kind = qa.SPEC if is_qa else classification.SPEC
     result = {"examples": len(ids), "members": list(map(str, files)), "kind": kind.name}
     result |= {"agreement": _agreement(list(outcomes.values())), "missing": missing, "out": str(out)}
     return result | ({"metrics": _scored(out, settings, None), "others": scores} if is_scored else {})
@@ -139,10 +135,9 @@ def _is_qa(settings: VoteSettings, members: Sequence[Member]) -> bool:
         with hushed():
             reader.chosen(ScoreSettings.load(**_scoring(settings), predictions=members[0].name))
         kind = reader.task.kind
-        if not reader.task.spec.is_votable:
-            raise InputError(f"The data is for {kind}, and a vote is for labels and answers.")
+        reader.task.spec.require_votable()
     if kind:
-        return kind_spec(kind).has_answers
+        return kind_spec(kind) is qa.SPEC
     if any(member.holds_answers for member in members):
         return True
     for member in members:
@@ -220,18 +215,26 @@ def _agreement(outcomes: Sequence[Outcome]) -> dict[str, float]:
     }
 
 
-def _write_table(out: Path, outcomes: dict[str, Outcome], votes_by_id: dict[str, list[Vote]], has_ids: bool) -> None:
-    rows, columns = [], defaultdict[str, set[type]](set)
-    for key, outcome in outcomes.items():
-        cells = votes_by_id[key][0].row
-        row = {name: value for name, value in cells.items() if name not in OF_ONE_MEMBER and "probability_" not in name}
-        row = ({"id": key} if has_ids and not names.named(list(row), *names.IDS) else {}) | row
-        rows.append(row | {"prediction": outcome.value, "confidence": outcome.share, "votes": outcome.votes})
-        for name, value in rows[-1].items():
-            columns[name].update([] if value is None else [type(value)])
-    require_writable(out, len(rows))
-    with table_writer(out, columns) as write:
-        write(rows)
+def _write(file: PredictionFile, outcomes: dict[str, Outcome], members: Sequence[Member]) -> None:
+    """Each row keeps the members' other columns, but for what a model wrote of its own prediction."""
+    outputs = kind_spec(file.kind).output_columns([])
+    all_cells = [[member.votes[key].row for member in members if key in member.votes] for key in outcomes]
+    differing = {
+        name for own in all_cells for row in own for name in row if any(row[name] != each.get(name) for each in own)
+    }
+    left_out = {name for name in differing if name in outputs or name.startswith("probability_")}
+    has_ids, rows = any(member.has_ids for member in members), []
+    for key, own in zip(outcomes, all_cells, strict=True):
+        row: dict[str, Any] = {}
+        for cells in own:
+            row |= {name: cells[name] for name in cells if name not in left_out and not names.named(list(row), name)}
+        rows.append(({"id": key} if has_ids and not names.named(list(row), *names.IDS) else {}) | row)
+    examples = [Example((), id=key) for key in outcomes]
+    for row, example in zip(rows, examples, strict=True):
+        file.expect(row, example)
+    with file.writing() as write:
+        winners = [Prediction(own.value, {"confidence": own.share, "votes": own.votes}) for own in outcomes.values()]
+        write(rows, examples, winners)
 
 
 def _scoring(settings: VoteSettings) -> dict[str, Any]:
@@ -251,12 +254,12 @@ def _member_files(locations: Sequence[str]) -> list[Path]:
         if not path.is_dir():
             files.append(path)
             continue
-        summary = json.loads((path / SUMMARY).read_text(encoding="utf-8")) if (path / SUMMARY).is_file() else {}
-        if not (summary.get("finished") and (path / "predictions").is_dir()):
+        summary = RunFolder(path).summary
+        if not (summary and (path / "predictions").is_dir()):
             raise InputError(f"{path} is not a finished fine-tuning run of one task, so it has no predictions.")
         files += [path / run / "predictions/dev.jsonl" for run in summary.get("runs", [""])]
     # A glob such as seed-*.json also takes what `predict` wrote beside the answers.
-    beside = {path.with_suffix(f".{name}.json") for path in files for name in ("confidences", "no-answer")}
+    beside = {path.with_suffix(f".{name}.json") for path in files for name in qa.SPEC.official_files.values()}
     files = [path for path in files if path not in beside]
     if len({path.resolve() for path in files}) < len(files):
         raise InputError("The same file is given twice, and would get two votes.")
@@ -266,22 +269,29 @@ def _member_files(locations: Sequence[str]) -> list[Path]:
 
 
 def _read_member(path: Path, settings: VoteSettings) -> Member:
-    table = score.open_predictions(path, settings.encoding, settings.prediction_field)
-    records = list(table.read(refuse))
-    try:
-        if score.is_one_object(table, records):
-            return _member_from_object(path, records[0].values)
-        return _member_from_table(str(path), table, score.with_lone_header(table, records), settings.prediction_field)
-    except CellError as error:
-        raise InputError(f"{path}: a prediction or a confidence {error}.") from None
-
-
-def _member_from_object(path: Path, values: dict[str, Any]) -> Member:
-    beside = path.with_suffix(".confidences.json")
-    confidences = score.open_predictions(beside, None, None).sample[0] if beside.is_file() else {}
-    votes = {key: Vote(_value(value), as_number(confidences.get(key), "."), {}) for key, value in values.items()}
-    has_texts = all(isinstance(value, str) for value in values.values())
-    return Member(str(path), votes, True, beside.is_file() or (has_texts and _are_answers(list(values.values()))))
+    file = Guesses.open(path, settings.encoding, settings.prediction_field)
+    guesses, columns, beside = (
+        list(file),
+        file.table.columns if file.column else [],
+        path.with_suffix(".confidences.json"),
+    )
+    confidence_column, has_beside = names.named(columns, "confidence"), not file.column and beside.is_file()
+    by_id = {guess.id: guess.cell for guess in Guesses.open(beside)} if has_beside else {}
+    confidences = [by_id.get(guess.id, cell(guess.row, confidence_column)) for guess in guesses]
+    mark, votes = decimal_mark(confidences, "auto") or ".", dict[str, Vote]()
+    for number, (guess, confidence) in enumerate(zip(guesses, confidences, strict=True)):
+        if (key := guess.id if file.has_ids else str(number)) is None or key in votes:
+            raise InputError(f"{path}, line {guess.line}: {f'the id {key} is there twice' if key else 'has no id'}.")
+        row = {name: value for name, value in guess.row.items() if name not in (file.column, confidence_column)}
+        try:
+            votes[key] = Vote(_value(guess.cell), as_number(confidence, mark), row)
+        except CellError as error:
+            raise InputError(f"{path}: a prediction or a confidence {error}.") from None
+    has_questions = names.named(columns, *qa.QUESTIONS) and names.named(columns, *qa.CONTEXTS)
+    may_be_answers = has_questions or (not file.column and all(isinstance(guess.cell, str) for guess in guesses))
+    holds_answers = has_beside or names.named(columns, "no_answer_score", "prediction_text", "answers")
+    holds_answers = holds_answers or (may_be_answers and _are_answers([vote.value for vote in votes.values()]))
+    return Member(str(path), votes, file.has_ids, bool(holds_answers))
 
 
 def _are_answers(texts: Sequence[str]) -> bool:
@@ -290,25 +300,6 @@ def _are_answers(texts: Sequence[str]) -> bool:
     different = set(given)
     are_words = len(different) <= FEW_LABELS and all(len(text.split()) == 1 for text in texts)
     return not given or (2 * len(different) > len(given) and not are_words)
-
-
-def _member_from_table(name: str, table: Table, records: Sequence[Any], asked: str | None) -> Member:
-    identity, confidence = names.named(table.columns, *names.IDS), names.named(table.columns, "confidence")
-    others = [title for title in table.columns if title not in (identity, confidence)]
-    column = score.prediction_column(table, others, (), asked)
-    mark = decimal_mark((cell(values, confidence) for _, values in records), "auto") or "."
-    votes: dict[str, Vote] = {}
-    for number, (line, values) in enumerate(records):
-        key = as_label(cell(values, identity)) if identity else str(number)
-        if key is None or key in votes:
-            fault = f"the id {key} is there twice" if key else "has no id"
-            raise InputError(f"{table.name}, line {line}: {fault}.")
-        row = {title: value for title, value in values.items() if title not in (column, confidence)}
-        votes[key] = Vote(_value(cell(values, column)), as_number(cell(values, confidence), mark), row)
-    holds_answers = names.named(table.columns, "no_answer_score", "prediction_text", "answers") is not None
-    if names.named(table.columns, *qa.QUESTIONS) and names.named(table.columns, *qa.CONTEXTS):
-        holds_answers |= _are_answers([vote.value for vote in votes.values()])
-    return Member(name, votes, identity is not None, holds_answers)
 
 
 def _require_labels(member: Member) -> None:

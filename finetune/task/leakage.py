@@ -13,8 +13,7 @@ from multicourse.console import warn
 from multicourse.errors import InputError, first_line
 from multicourse.finetune.task.examples import Example
 from multicourse.finetune.task.findings import Findings, text_key
-from multicourse.finetune.task.labels import labels_of
-from multicourse.finetune.task.subsets import by_query, family
+from multicourse.finetune.task.subsets import family
 from multicourse.finetune.task.task import Task
 from multicourse.io.atomic import DamagedFileError, read_versioned_json, write_json
 from multicourse.io.cells import is_number
@@ -36,7 +35,7 @@ class TrainedOn:
     @staticmethod
     def from_examples(task: Task, examples: Sequence[Example]) -> "TrainedOn":
         """Classes that are only numbers are left out, since every data set has a class 0."""
-        labels = set(labels_of(examples)) if task.spec.has_classes else set()
+        labels = task.spec.class_sizes(examples)
         return TrainedOn(frozenset(map(text_key, examples)), frozenset(name for name in labels if not is_number(name)))
 
     @staticmethod
@@ -74,8 +73,8 @@ class TrainedOn:
             fault = "that the model has trained on, scored all the same, as the split was published"
             findings.about("published_overlap", [examples[at] for at in sorted(seen)], fault)
             return list(examples)
-        if task.spec.has_candidates:  # a query without some of its candidates would be easier
-            seen = {at for group in by_query(examples) if not seen.isdisjoint(group) for at in group}
+        if seen:  # a query without some of its candidates would be easier
+            seen = {at for unit in task.spec.units(examples) if not seen.isdisjoint(unit) for at in unit}
         kept = [example for at, example in enumerate(examples) if at not in seen]
         if seen and all(example.target is None for example in kept):
             raise InputError(

@@ -13,7 +13,7 @@ from multicourse.errors import InputError, did_you_mean, first_line
 from multicourse.io.header import ROWS_ABOVE_HEADER, ROWS_SAMPLED, Row, expecting, find_header
 from multicourse.io.records import Hints, Record, folded
 from multicourse.io.text import InputFile
-from multicourse.io.writers import FormattedCell
+from multicourse.io.writers import FormattedCell, formatted_number
 
 MAX_UNPACKED_BYTES = 4 << 30
 ZERO_PADDED = re.compile(r"0{2,}")  # the number format of a postcode or an article number
@@ -107,6 +107,8 @@ def _value(cell: Any, formula: Any) -> Any:
         return FormattedCell.showing(str(value).removesuffix(" 00:00:00"), value, cell.number_format)
     if isinstance(value, int) and ZERO_PADDED.fullmatch(cell.number_format):
         return FormattedCell.showing(str(value).zfill(len(cell.number_format)), value, cell.number_format)
+    if type(value) in (int, float) and cell.number_format != "General":
+        return formatted_number(value, cell.number_format)
     return unescape(value) if isinstance(value, str) else value
 
 

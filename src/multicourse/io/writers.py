@@ -4,12 +4,14 @@ import csv
 import datetime
 import json
 import re
+import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 from itertools import chain, repeat
 from pathlib import Path
 from typing import Any, Self
+from zipfile import ZIP_DEFLATED, ZipFile
 
 from multicourse.errors import InputError
 from multicourse.io.atomic import naming_write_errors, new_file, require_free
@@ -37,6 +39,30 @@ class FormattedCell(str):
         cell = cls(text)
         cell.value, cell.number_format = value, number_format
         return cell
+
+
+class Vector(list[float]):
+    """Parquet holds it as numbers, and other formats as a JSON list."""
+
+
+class FormattedFloat(float):
+    """A workbook's percentage, price or the like. It reads as the number, and goes back with its format."""
+
+    number_format: str
+
+
+class FormattedInt(int):
+    number_format: str
+
+
+def formatted_number(value: float, number_format: str) -> FormattedInt | FormattedFloat:
+    number = FormattedInt(value) if isinstance(value, int) else FormattedFloat(value)
+    number.number_format = number_format
+    return number
+
+
+def plain_type(value: Any) -> type:
+    return int if isinstance(value, FormattedInt) else float if isinstance(value, FormattedFloat) else type(value)
 
 
 def require_writable(path: Path, rows: int = 0, longest_cell: int = 0) -> None:
@@ -119,6 +145,7 @@ def _parquet(path: Path, columns: Columns) -> Iterator[Write]:
         ({int}, pyarrow.int64()),
         ({int, float}, pyarrow.float64()),
         ({datetime.date}, pyarrow.date32()),
+        ({Vector}, pyarrow.list_(pyarrow.float32())),
     ]
     kept = {
         name: next((arrow for kinds, arrow in plain if types and types <= kinds), None)
@@ -139,19 +166,20 @@ def _parquet(path: Path, columns: Columns) -> Iterator[Write]:
 def _workbook(path: Path, columns: Columns) -> Iterator[Write]:
     from openpyxl import Workbook
     from openpyxl.cell import WriteOnlyCell
+    from openpyxl.writer.excel import ExcelWriter
 
     book = Workbook(write_only=True)
     sheet = book.create_sheet("predictions")
 
     def cell(value: Any) -> Any:
+        if isinstance(value, FormattedCell | FormattedInt | FormattedFloat):
+            formatted = WriteOnlyCell(sheet, value.value if isinstance(value, str) else plain_type(value)(value))
+            formatted.number_format = value.number_format
+            return formatted
         if value is None or (isinstance(value, int | float) and abs(value) < 1e15):  # Excel rounds longer numbers
             return value
         if isinstance(value, datetime.date) and not getattr(value, "tzinfo", None):
             return value
-        if isinstance(value, FormattedCell):
-            formatted = WriteOnlyCell(sheet, value.value)
-            formatted.number_format = value.number_format
-            return formatted
         text = WriteOnlyCell(sheet, NOT_XML.sub(lambda match: f"_x{ord(match[0]):04X}_", as_text(value)))
         text.data_type = "s"
         return text
@@ -160,11 +188,21 @@ def _workbook(path: Path, columns: Columns) -> Iterator[Write]:
         for row in rows:
             sheet.append([cell(row.get(name)) for name in columns])
 
-    write([{name: name for name in columns}])
+    # The first row makes a temporary file for all rows. In our scratch folder, a killed job's is removed later.
+    usual_place, tempfile.tempdir = tempfile.tempdir, str(path.parent)
+    try:
+        write([{name: name for name in columns}])
+    finally:
+        tempfile.tempdir = usual_place
     try:
         yield write
-    finally:
-        book.save(path)  # also removes openpyxl's temporary file
+        sheet.close()
+        with ZipFile(path, "w", ZIP_DEFLATED) as archive:
+            ExcelWriter(book, archive).write_data()
+    except BaseException:
+        with suppress(Exception):  # or it would fail again as it is collected, with a traceback
+            sheet.close()
+        raise
 
 
 WRITERS: dict[str, Callable[[Path, Columns], AbstractContextManager[Write]]] = {

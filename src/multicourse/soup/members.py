@@ -190,8 +190,7 @@ def _finished_model(run: Path) -> str:
     """A fine-tuning checkpoint has only weights. The finished run's model has the config and the tokenizer."""
     if not (summary := RunFolder(run).summary):
         raise InputError(f"The checkpoints of {run} can be merged once that run is finished.")
-    if kind_spec(summary["kind"]).has_scale:
-        raise InputError(f"The checkpoints of {run} predict standard scores, and not your units. Merge finished runs.")
+    kind_spec(summary["kind"]).require_mergeable(run)
     if (run / TASK_MODEL / TASK_HEADS_RECORD).is_file():
         raise InputError(f"The checkpoints of {run} have a head that transformers lacks. Merge finished runs.")
     return str(run / TASK_MODEL)

@@ -163,3 +163,20 @@ def test_a_vote_is_scored_without_ids_or_with_a_member_that_lacks_one(tmp_path, 
     data = write_rows(tmp_path / "dev.csv", rows)
     result = vote_predictions(VoteSettings(predictions=files, data=data, out=tmp_path / "out.csv"))
     assert (result["metrics"]["accuracy"], len(result["others"])) == (1, 2 - has_ids)
+
+
+def test_the_users_columns_stay_whatever_their_names(tmp_path):
+    own = {"text": "a text", "start": "Monday", "end": "Friday", "votes": 7, "probability_of_rain": 0.5}
+    rows = [[own | {"prediction": "a", "probability_a": chance}] for chance in (0.6, 0.9)]
+    rows[1][0]["note"] = "only here"
+    files = [write_rows(tmp_path / f"{number}.jsonl", member) for number, member in enumerate(rows)]
+    vote_predictions(VoteSettings(predictions=files, out=tmp_path / "out.jsonl"))
+    added = {"input_votes": 7, "note": "only here", "prediction": "a", "confidence": 1, "votes": 2}
+    assert json_lines(tmp_path / "out.jsonl") == [own | added]
+
+
+def test_the_file_beside_the_answers_is_replaced_only_with_overwrite(tmp_path):
+    for name in ("a.json", "b.json", "vote.confidences.json"):
+        (tmp_path / name).write_text('{"q1": "the old tower", "q2": "in 1889"}')
+    with pytest.raises(InputError, match=r"vote\.confidences\.json exists"):
+        vote_predictions(VoteSettings(predictions=sorted(tmp_path.glob("?.json")), out=tmp_path / "vote.json"))
