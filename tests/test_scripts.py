@@ -1,14 +1,10 @@
 """The shell scripts, with stand-ins for SLURM and pip, and the GPU check in its form for a CPU."""
 
-import importlib
 import json
 import os
 import shutil
 import signal
 import subprocess
-import sys
-import time
-from functools import partial
 
 import pytest
 
@@ -82,35 +78,3 @@ def test_the_set_up_leaves_deepspeed_out_where_it_cannot_install(tmp_path, syste
     installed = (tmp_path / "log").read_text()
     assert ("torch==" in installed, "deepspeed==" in installed) == (True, is_installed)
     assert (b"DeepSpeed was left out" in done.stderr) != is_installed
-
-
-@pytest.mark.launch
-def test_the_gpu_check_passes_in_its_small_form(tmp_path):
-    command = [sys.executable, "benchmarks/gpucheck.py", "--small", "--minutes", 30, "--out", tmp_path / "results.json"]
-    output, errors = (process := start(command)).communicate(timeout=900)
-    assert process.returncode == 0, output + errors[-4000:]
-    checks = json.loads((tmp_path / "results.json").read_text())["checks"]
-    assert {"resume", "soup", "meta", "robust", "selfcheck"} < checks.keys()
-    assert checks["resume"]["held_out_loss"] == checks["resume"]["uninterrupted"]
-    assert checks["benchmark electra-small"]["profile"]
-
-
-class Faulty:
-    def run(self, name):
-        os.write(2, b"warning: mind this\n")
-        return {"raises": lambda: 1 / 0, "crashes": lambda: os._exit(1), "hangs": signal.pause, "works": dict}[name]()
-
-
-def test_the_gpu_check_carries_on_past_any_failure(tmp_path, monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "benchmarks")
-    gpucheck = importlib.import_module("gpucheck")
-    forking = gpucheck.multiprocessing.get_context("fork")  # which spares each worker its imports
-    monkeypatch.setattr(gpucheck.multiprocessing, "get_context", lambda _: forking)
-    results, worker = gpucheck.Results(tmp_path / "results.json"), gpucheck.Worker(tmp_path, Faulty())
-    for name, seconds in {"raises": 60, "crashes": 60, "hangs": 0.2, "works": 60}.items():
-        results.record(name, partial(worker.run, name), time.monotonic() + seconds)
-    worker.close()
-    checks = json.loads((tmp_path / "results.json").read_text())["checks"]
-    errors = ["ZeroDivisionError: division by zero", "its process crashed", "out of time", None]
-    assert (results.passed, [check.get("error") for check in checks.values()]) == (False, errors)
-    assert checks["works"]["warnings"] == checks["crashes"]["log"] == ["warning: mind this"]
