@@ -9,7 +9,9 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from multicourse import InputError
 from multicourse.train.cluster import TIMEOUT, Cluster, join_cluster
+from multicourse.train.layout import Layout
 from tests.train.toy import Regression, plain_gradients, toy_stepper
 
 ZERO = ["zero1", "zero2", "zero3"]
@@ -75,6 +77,27 @@ def test_a_step_that_is_not_finite_changes_nothing(cluster, deepspeed):
     after = stepper.engine.snapshot()
     torch.testing.assert_close((after.weights, after.moments), (before.weights, before.moments), rtol=0, atol=0)
     assert after.notes["updates"] == 1
+
+
+@pytest.mark.parametrize("deepspeed", ZERO)
+def test_ranks_sum_their_gradients_in_fp32(cluster, deepspeed):
+    engine = toy_stepper(cluster, deepspeed=deepspeed, precision="bf16").engine
+    assert engine._zero.communication_data_type == torch.float32
+
+
+def test_the_internals_of_deepspeed_that_we_override_exist():
+    from deepspeed import DeepSpeedEngine
+    from deepspeed.runtime.fp16.loss_scaler import DynamicLossScaler
+
+    assert callable(DeepSpeedEngine._do_optimizer_sanity_check)
+    assert {"cur_scale", "cur_iter", "last_overflow_iter"} <= set(DynamicLossScaler.update_scale.__code__.co_names)
+
+
+@pytest.mark.parametrize("version", ["0.20.2", "0.21.0"])
+def test_a_release_of_deepspeed_that_is_not_tested_is_refused(monkeypatch, version):
+    monkeypatch.setattr("multicourse.train.layout.metadata.version", lambda _: version)
+    with pytest.raises(InputError, match="tested release of DeepSpeed"):
+        Layout.of_batch(1, deepspeed="zero2")
 
 
 def test_deepspeed_waits_for_a_slow_rank_as_long_as_we_do(cluster):

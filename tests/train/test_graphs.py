@@ -1,8 +1,11 @@
 """A CPU has no CUDA graphs. Its stand-in, like them, repeats the work on the recorded batch whatever came since."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
+from multicourse import MulticourseError
 from multicourse.train import engine, graphs
 from multicourse.train.graphs import Graphs
 from tests.support import compiling_with, small, stepper_of
@@ -17,11 +20,21 @@ RUNS = {
 
 
 @pytest.fixture
-def replays(monkeypatch):
+def card(monkeypatch):
+    """Its memory as CUDA's allocator reports it: recording reserves the activations a second time, for good."""
+    card = SimpleNamespace(total=80, activations=10, has_pool=False)
+    monkeypatch.setattr(graphs, "device_memory", lambda _: card.total)
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: card.activations * (1 + card.has_pool))
+    return card
+
+
+@pytest.fixture
+def replays(monkeypatch, card):
     """Returns a list that grows with each replay."""
     made = []
 
     def record(self, work):
+        card.has_pool = True
         parameters = list(self._work.__self__.trained.values())
         gradients = [None if each.grad is None else each.grad.clone() for each in parameters]
         output, places = work(), [each.grad for each in parameters]
@@ -37,7 +50,6 @@ def replays(monkeypatch):
         return replay, output
 
     monkeypatch.setattr(Graphs, "_record", record)
-    monkeypatch.setattr(Graphs, "_has_room", lambda self: True)
     return made
 
 
@@ -60,6 +72,22 @@ def test_replayed_steps_equal_plain_ones(corpus, replays, changes):
     torch.testing.assert_close(weights, expected_weights, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize(("activations", "has_room"), [(20, True), (30, False)])
+def test_the_graphs_own_memory_does_not_stop_further_ones(corpus, card, replays, activations, has_room):
+    card.activations = activations
+    train(small(corpus, compile=True), ("cpu",))
+    assert {bool(output.tallies) for output in replays} == ({True, False} if has_room else set())
+
+
+def test_a_recording_that_fails_names_the_way_out(corpus, card, monkeypatch):
+    def record(self, work):
+        raise RuntimeError("operation not permitted when stream is capturing")
+
+    monkeypatch.setattr(Graphs, "_record", record)
+    with pytest.raises(MulticourseError, match=r"stream is capturing\. Add --no-graphs"):
+        train(small(corpus, compile=True), ("cpu",))
+
+
 def test_only_so_many_graphs_are_kept(corpus, replays, monkeypatch):
     monkeypatch.setattr(graphs, "MOST_GRAPHS", 1)
     train(small(corpus, compile=True), ("cpu",))
@@ -67,7 +95,7 @@ def test_only_so_many_graphs_are_kept(corpus, replays, monkeypatch):
     assert not any(output.tallies for output in replays)  # the first step was not measured
 
 
-@pytest.mark.parametrize("changes", [{"temperature": 2}, {"recompute_activations": True}], ids=str)
+@pytest.mark.parametrize("changes", [{"temperature": 2}, {"recompute_activations": True}, {"graphs": False}], ids=str)
 def test_a_step_that_a_graph_cannot_hold_is_not_recorded(corpus, replays, changes):
     train(small(corpus, compile=True, **changes), ("cpu",))
     assert not replays

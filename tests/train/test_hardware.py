@@ -11,8 +11,7 @@ from multicourse.config.training import TrainingSettings
 from multicourse.pretrain.corpus.vocabulary import numbered_tokenizer
 from multicourse.pretrain.estimates import plan_layout
 from multicourse.pretrain.start import StartModels, blueprint_of
-from multicourse.train import hardware, launcher
-from multicourse.train.gpus import GPUS, gpu_called
+from multicourse.train import cluster, hardware, launcher
 from multicourse.train.layout import Layout
 
 
@@ -26,11 +25,11 @@ def fresh_process():
 
 @pytest.fixture
 def gpu(monkeypatch):
-    def install(capability=(9, 0), gigabytes=80):
+    def install(capability=(9, 0), gigabytes=80, has_bf16=True):
         answers = {
             "is_available": True,
             "device_count": 1,
-            "is_bf16_supported": True,
+            "is_bf16_supported": has_bf16,
             "get_arch_list": ["sm_75", "sm_90a", "sm_120", "compute_120"],
             "get_device_name": "Some card",
             "get_device_capability": capability,
@@ -75,10 +74,25 @@ def test_a_card_that_pytorch_cannot_see_is_named_unless_it_was_hidden(tmp_path, 
     assert capfd.readouterr().err.count("(NVIDIA A100-SXM4-80GB, driver 535.104.05) that PyTorch") == warnings
 
 
-def test_a_card_is_known_by_its_drivers_name():
-    names = {"NVIDIA H100 80GB HBM3": "h100", "NVIDIA H100 PCIe": "h100-pcie", "NVIDIA A100-SXM4-40GB": "a100-40gb"}
-    names |= {"NVIDIA A10": "a10", "NVIDIA A10G": None, "NVIDIA H100 NVL": None, "cpu": None}
-    assert [gpu_called(name) for name in names] == [GPUS.get(key) for key in names.values()]
+def test_a_card_without_bf16_is_never_given_it(gpu, monkeypatch, capfd):
+    gpu(capability=(7, 5), has_bf16=False)
+    device = hardware.local_device()
+    assert hardware.choose_precision("auto", device, configured="bf16") == "fp16"
+    assert "bf16 is not supported on this device, so this runs in fp16" in capfd.readouterr().err
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "bf16")
+    assert hardware.choose_precision("auto", device) == "fp16"
+    with pytest.raises(InputError, match="no bf16"):
+        hardware.choose_precision("bf16", device)
+
+
+@pytest.mark.parametrize(("has_nccl", "backend"), [(True, "nccl"), (False, "gloo")])
+def test_gpus_meet_over_gloo_where_there_is_no_nccl(monkeypatch, has_nccl, backend):
+    asked = []
+    monkeypatch.setattr(torch.cuda, "set_device", lambda _: None)
+    monkeypatch.setattr(cluster.dist, "is_nccl_available", lambda: has_nccl)
+    monkeypatch.setattr(cluster.dist, "init_process_group", lambda name, **_: asked.append(name))
+    cluster._create_group(torch.device("cuda", 0))
+    assert asked == [backend]
 
 
 @pytest.mark.parametrize(("gigabytes", "rows"), [(6, 4), (24, 16), (96, 64)])

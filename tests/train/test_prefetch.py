@@ -64,6 +64,24 @@ def test_the_worker_outlasts_a_request_to_stop_and_training_outlasts_the_worker(
 
 
 @forks
+def test_training_outlasts_a_worker_that_hangs(monkeypatch, capfd):
+    monkeypatch.setattr(prefetch, "LONGEST_WAIT", 0.2)
+    lock = threading.Lock()
+
+    def make(positions):
+        with lock:
+            return os.getpid()
+
+    prefetcher = Prefetcher(make, CUDA)
+    with lock:  # the forked process inherits it as held, for good
+        prefetcher.expect([range(1)])
+    (worker,) = prefetcher._worker._processes.values()
+    assert prefetcher.take(range(1)) == os.getpid()
+    assert "makes batches is lost" in capfd.readouterr().err
+    wait_for(lambda: not worker.is_alive(), seconds=60)
+
+
+@forks
 def test_the_worker_ends_with_its_prefetcher():
     prefetcher = Prefetcher(where_made, CUDA)
     prefetcher.expect([range(1)])

@@ -101,7 +101,7 @@ def join_cluster(*, even_alone: bool = False) -> Iterator[Cluster]:
             _create_group(device)
         yield Cluster(device, dist.get_rank(), size) if size > 1 else Cluster(device)
         if creates_group:
-            dist.barrier(device_ids=[device.index] if device.type == "cuda" else None)
+            dist.barrier(device_ids=[device.index] if dist.get_backend() == "nccl" else None)
     finally:
         for name in os.environ.keys() - environment:  # ours and DeepSpeed's, which would bind the caller's next run
             del os.environ[name]
@@ -120,7 +120,7 @@ def _leave_group() -> None:
 def _create_group(device: torch.device) -> None:
     backend = "gloo"
     if device.type == "cuda":
-        backend = "nccl"
+        backend = "nccl" if dist.is_nccl_available() else backend  # Windows has none
         torch.cuda.set_device(device)
         if launcher.option("CPU_AFFINITY"):
             from accelerate.utils import set_numa_affinity

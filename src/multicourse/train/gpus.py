@@ -16,16 +16,13 @@ GPUS = {
     "a100": Gpu(312, 80),
     "a100-40gb": Gpu(312, 40),
     "l40s": Gpu(362, 48),
+    "l4": Gpu(121, 24),
     "a10": Gpu(125, 24),
     "v100": Gpu(125, 32, "fp16"),
+    "t4": Gpu(65, 16, "fp16"),
+    "rtx-4090": Gpu(165, 24),  # these two with sums in fp32, as training has them
+    "rtx-3090": Gpu(71, 24),
 }
-
-
-def gpu_called(device_name: str) -> Gpu | None:
-    """By the name that its driver gives, such as `NVIDIA H100 80GB HBM3`."""
-    words = set(device_name.lower().replace("-", " ").split())
-    keys = [key for key in GPUS if set(key.split("-")) <= words]
-    return GPUS[max(keys, key=len)] if keys and "nvl" not in words else None  # the NVL cards are slower
 
 
 def known_gpu(name: str) -> str:

@@ -1,11 +1,13 @@
 """CUDA graphs. A small model's kernels take less time to run than to queue, so they are recorded once and replayed."""
 
 from collections.abc import Callable, Hashable
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from multicourse.errors import MulticourseError, first_line
 from multicourse.train.hardware import device_memory
 from multicourse.train.stage import Batch, StepOutput, tensors_of, with_tensors
 
@@ -40,13 +42,19 @@ class Graphs:
             graph.replay()
             return graph.output
         output = self._work(batch, factors, measure)  # which also compiles, checks and tunes the kernels
-        if len(self._graphs) < MOST_GRAPHS and self._has_room():
+        if len(self._graphs) < MOST_GRAPHS and self._has_room:
             batch, factors = with_tensors(batch, lambda tensor: tensor.to(self._device, copy=True)), factors.clone()
-            replay, recorded_output = self._record(lambda: self._work(batch, factors, measure))
+            try:
+                replay, recorded_output = self._record(lambda: self._work(batch, factors, measure))
+            except RuntimeError as error:
+                advice = "Add --no-graphs, and run it again."
+                raise MulticourseError(f"Recording a CUDA graph failed: {first_line(error)}. {advice}") from error
             self._graphs[key] = Graph(replay, [*tensors_of(batch), factors], recorded_output)
         return output
 
+    @cached_property
     def _has_room(self) -> bool:
+        """Decided before the first recording. From then on the reserved memory includes the graphs' shared pool."""
         return torch.cuda.memory_reserved(self._device) < LARGEST_SHARE * device_memory(self._device)
 
     def _record(self, work: Callable[[], StepOutput]) -> tuple[Callable[[], None], StepOutput]:

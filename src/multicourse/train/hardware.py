@@ -84,12 +84,15 @@ def choose_precision(asked: str, device: torch.device, configured: str | None = 
     """`auto` follows accelerate's configuration, then what a DeepSpeed file has `configured`, then the hardware."""
     if asked == "fp16" and device.type != "cuda":
         raise InputError("--precision fp16 needs a GPU. Use auto, fp32 or bf16.")
+    fastest = _fastest_precision(device)
+    lacks_bf16 = device.type == "cuda" and fastest != "bf16"  # PyTorch would emulate it slowly, and not compile it
+    if asked == "bf16" and lacks_bf16:
+        raise InputError(f"This GPU has no bf16. Leave out --precision, and it runs in {fastest}.")
     if asked != "auto":
         return asked
-    fastest = _fastest_precision(device)
     wanted = launcher.wanted_precision() or configured or fastest
-    if wanted not in DTYPES or (wanted == "fp16" and device.type != "cuda"):
-        launcher.warn_once(f"The launcher's {wanted} is not supported on this device, so this runs in {fastest}.")
+    if wanted not in DTYPES or (wanted == "fp16" and device.type != "cuda") or (wanted == "bf16" and lacks_bf16):
+        launcher.warn_once(f"The configured {wanted} is not supported on this device, so this runs in {fastest}.")
         return fastest
     if wanted == "fp32" != fastest:
         launcher.warn_once(

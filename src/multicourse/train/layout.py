@@ -7,7 +7,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from packaging.version import Version
+from packaging.specifiers import SpecifierSet
 
 from multicourse.config.settings import packaged_files, read_mapping
 from multicourse.config.training import TrainingSettings
@@ -19,7 +19,9 @@ from multicourse.train.hardware import choose_precision, device_memory, local_de
 MICRO_BATCH_TOKENS = {"cpu": 2048, "cuda": 8192}
 USUAL_GPU_MEMORY = 24e9  # other cards take more tokens, or fewer, in proportion
 
-OLDEST_DEEPSPEED = "0.20.3"  # earlier ones give wrong ZeRO-2 gradients when an encoder runs twice in a step
+# Earlier ones give wrong ZeRO-2 gradients when an encoder runs twice in a step. Later ones may rename the internals
+# that zero.py overrides, which would pass in silence.
+DEEPSPEED_VERSIONS = ">=0.20.3,<0.21"
 OUR_DEEPSPEED_KEYS = {
     "train_batch_size": "--batch-size",
     "train_micro_batch_size_per_gpu": "--micro-batch-size",
@@ -141,8 +143,8 @@ def _without_auto(config: dict[str, Any]) -> dict[str, Any]:
 
 def _require_deepspeed() -> None:
     try:
-        recent = Version(metadata.version("deepspeed")) >= Version(OLDEST_DEEPSPEED)
+        is_suitable = SpecifierSet(DEEPSPEED_VERSIONS).contains(metadata.version("deepspeed"), prereleases=True)
     except metadata.PackageNotFoundError:
-        recent = False
-    if not recent:
-        raise InputError(f"ZeRO needs DeepSpeed {OLDEST_DEEPSPEED} or later: pip install --upgrade deepspeed")
+        is_suitable = False
+    if not is_suitable:
+        raise InputError(f"ZeRO needs a tested release of DeepSpeed: pip install 'deepspeed{DEEPSPEED_VERSIONS}'")

@@ -26,6 +26,8 @@ from multicourse.train.stage import with_tensors
 
 Made = TypeVar("Made")
 
+LONGEST_WAIT = 120  # seconds. A process that is forked after NCCL has started can inherit a held lock
+
 _shared: WeakValueDictionary[int, object] = WeakValueDictionary()  # by id, which a forked process has alike
 _workers_make: Callable[[range], Any]
 
@@ -53,8 +55,8 @@ class Prefetcher(Generic[Made]):
     def take(self, positions: range) -> Made:
         coming = self._expected.pop(positions, None)
         try:
-            made = coming.result() if coming else self._make(positions)
-        except BrokenExecutor as error:
+            made = coming.result(LONGEST_WAIT if self._forks else None) if coming else self._make(positions)
+        except (BrokenExecutor, TimeoutError) as error:
             self._go_on_with_a_thread(error)
             made = self._make(positions)
         return _pinned(ForkingPickler.loads(made) if isinstance(made, bytes) else made, self._device)
@@ -66,9 +68,10 @@ class Prefetcher(Generic[Made]):
         return ThreadPoolExecutor(1, "prefetch")
 
     def _go_on_with_a_thread(self, error: Exception) -> None:
-        warn(f"The process that makes batches is lost, so training goes on more slowly without it: {error}")
+        warn(f"The process that makes batches is lost, so training goes on more slowly without it: {error!r}")
         self._forks, self._expected = False, {}
-        vars(self).pop("_worker", None)
+        for process in list((getattr(vars(self).pop("_worker", None), "_processes", None) or {}).values()):
+            process.kill()  # or Python would wait for a stuck one as it exits
 
 
 def _pinned(batch: Any, device: torch.device) -> Any:

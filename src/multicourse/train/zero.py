@@ -125,13 +125,22 @@ def _completed(layout: Layout, settings: TrainingSettings, cluster: Cluster) -> 
     defaults = {"overlap_comm": True} if cluster.device.type == "cuda" else {}
     # Stages 1 and 2 keep the weights in one buffer, and compiled kernels assume that each starts at an aligned address.
     alignment = {} if layout.zero_stage == 3 else {"parameter_alignment": True}
-    return given | {
-        "zero_optimization": defaults | given["zero_optimization"] | alignment,
-        "data_types": {"grad_accum_dtype": "fp32"},  # in bf16, a sum of many micro-batches drifts
-        "train_micro_batch_size_per_gpu": layout.micro_batch_size,
-        "gradient_accumulation_steps": layout.micro_batches,
-        "gradient_clipping": settings.clip,
-        "bf16": {"enabled": layout.precision == "bf16", "check_grad_overflow": True},
-        "fp16": {"enabled": layout.precision == "fp16", "initial_scale_power": FIRST_LOSS_SCALE_POWER, "hysteresis": 1},
-        "zero_force_ds_cpu_optimizer": False,  # torch's fused AdamW also runs on the CPU, and needs no build
-    }
+    # DeepSpeed would sum over the ranks in half precision, where DDP sums in fp32.
+    return (
+        {"communication_data_type": "fp32"}
+        | given
+        | {
+            "zero_optimization": defaults | given["zero_optimization"] | alignment,
+            "data_types": {"grad_accum_dtype": "fp32"},  # in bf16, a sum of many micro-batches drifts
+            "train_micro_batch_size_per_gpu": layout.micro_batch_size,
+            "gradient_accumulation_steps": layout.micro_batches,
+            "gradient_clipping": settings.clip,
+            "bf16": {"enabled": layout.precision == "bf16", "check_grad_overflow": True},
+            "fp16": {
+                "enabled": layout.precision == "fp16",
+                "initial_scale_power": FIRST_LOSS_SCALE_POWER,
+                "hysteresis": 1,
+            },
+            "zero_force_ds_cpu_optimizer": False,  # torch's fused AdamW also runs on the CPU, and needs no build
+        }
+    )
