@@ -24,6 +24,8 @@ FLAT_STD, FLAT_SHARE = 0.03, 0.1  # logits are flat below this standard deviatio
 SMALLEST_PEAK = 0.01  # under this, the histogram is too coarse to show a fall
 FLAT_PROGRESS, FEWEST_FLAT, MOST_FLAT = 0.1, 3, 50  # how long they must stay flat: a share of the run, in logged steps
 LATE_PROGRESS, LATE_STEP = 0.5, 1000  # a run that is past both should do better than guessing
+EARLY_STEPS = 100  # in which an evaluation decides nothing, since the logits may still be settling at their prior
+FLAT = "it gives all tokens the same score"
 
 SCORE, BASELINE = "matching/encoder", "matching/random_vectors"
 CHECK_SCORE, CHECK_START = "check/score", "check/start"
@@ -66,7 +68,7 @@ class CollapseWatch:
     """Notices a discriminator that is of no use, though its loss looks calm. Its alarm ends the run.
 
     An AUC at chance is not enough, since a healthy run starts there and a short one may end there. A collapsed
-    discriminator has also come to give every token the same logit.
+    discriminator has also come to give every token the same logit, or once did far better.
     """
 
     def __init__(self, courses: list[str]) -> None:
@@ -74,29 +76,49 @@ class CollapseWatch:
         self._aucs: deque[float] = deque(maxlen=WINDOW)
         self._peak_std = 0.0
         self._flat_since: list[float] = []  # the progress at each logged step of the present flat stretch
+        self._has_learned = self._is_lost = False
 
     def look(self, line: Mapping[str, float | None], progress: float) -> str | None:
-        """`line` holds the figures of a logged step, and its number as `step`."""
+        """`line` holds the figures of a logged step or, after `eval/`, of an evaluation. And its number, as `step`."""
+        is_evaluation = any(name.startswith("eval/") for name in line)
+        symptom = self._in_evaluation(line, progress) if is_evaluation else self._in_training(line, progress)
+        return symptom and (
+            f"The discriminator has collapsed: {symptom}, and its AUC is at chance. Start again in a new --out, with "
+            "a third of the --lr, a longer --warmup or a weaker generator (fewer --generator-layers)."
+        )
+
+    def _in_training(self, line: Mapping[str, float | None], progress: float) -> str | None:
         if aucs := self._figures(line, "auc"):
             self._aucs.append(fmean(aucs))
+            self._has_learned |= len(self._aucs) == WINDOW and fmean(self._aucs) >= LEARNED
         if stds := self._figures(line, "logit_std"):
-            self._peak_std = max(self._peak_std, *stds)
-            is_flat = self._peak_std > SMALLEST_PEAK and max(stds) < min(FLAT_STD, FLAT_SHARE * self._peak_std)
-            self._flat_since = [*self._flat_since, progress] if is_flat else []
+            self._flat_since = [*self._flat_since, progress] if self._are_flat(stds) else []
 
         flat = len(self._flat_since)
         stays_flat = flat >= MOST_FLAT or (flat >= FEWEST_FLAT and progress - self._flat_since[0] >= FLAT_PROGRESS)
         is_late = progress > LATE_PROGRESS and (line.get("step") or 0) >= LATE_STEP and len(self._aucs) == WINDOW
         if not (self._aucs and (stays_flat or is_late) and fmean(self._aucs) < (CHANCE if stays_flat else GUESSING)):
             return None
-        return (
-            f"The discriminator has collapsed: {'it gives all tokens the same score' if stays_flat else 'it guesses'}, "
-            "and its AUC is at chance. Start again in a new --out, with a third of the --lr, a longer --warmup or a "
-            "weaker generator (fewer --generator-layers)."
-        )
+        return FLAT if stays_flat else "it guesses"
 
-    def _figures(self, line: Mapping[str, float | None], name: str) -> list[float]:
-        return [value for course in self._courses if (value := line.get(f"{course}/{name}")) is not None]
+    def _in_evaluation(self, line: Mapping[str, float | None], progress: float) -> str | None:
+        """Dropout's noise hides flat logits in training, and a run may log few steps. Neither affects this."""
+        aucs, stds = self._figures(line, "auc", "eval/"), self._figures(line, "logit_std", "eval/")
+        if not aucs or (line.get("step") or 0) < EARLY_STEPS:
+            return None
+        is_flat, was_lost = self._are_flat(stds), self._is_lost
+        self._is_lost = max(aucs) < CHANCE and (is_flat or self._has_learned)
+        self._has_learned |= fmean(aucs) >= LEARNED
+        if not (self._is_lost and (was_lost or progress == 1)):
+            return None
+        return FLAT if is_flat else "it has lost what it had learned"
+
+    def _are_flat(self, stds: list[float]) -> bool:
+        self._peak_std = max(self._peak_std, *stds)
+        return self._peak_std > SMALLEST_PEAK and max(stds) < min(FLAT_STD, FLAT_SHARE * self._peak_std)
+
+    def _figures(self, line: Mapping[str, float | None], name: str, prefix: str = "") -> list[float]:
+        return [value for course in self._courses if (value := line.get(f"{prefix}{course}/{name}")) is not None]
 
 
 class Pair(NamedTuple):

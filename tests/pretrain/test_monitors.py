@@ -134,3 +134,22 @@ def test_the_alarm_tells_a_collapse_from_a_healthy_run(stretches, steps, is_coll
     watch, shares = CollapseWatch(["rtd"]), np.linspace(0, 1, len(lines))
     alarms = [watch.look(line | {"step": share * steps}, share) for line, share in zip(lines, shares, strict=True)]
     assert any(alarms) == is_collapsed
+
+
+@pytest.mark.parametrize(
+    ("evaluations", "is_collapsed"),
+    [
+        pytest.param([(0.5, 0.001)], True, id="flat at the end"),
+        pytest.param([(0.7, 1), (0.5, 0.2), (0.51, 0.2), (0.7, 1)], True, id="a lasting fall"),
+        pytest.param([(0.7, 1), (0.7, 1), (0.5, 0.2)], True, id="a fall at the end"),
+        pytest.param([(0.7, 1), (0.5, 0.001), (0.7, 1)], False, id="a spike"),
+        pytest.param([(0.5, 0.1), (0.51, 0.1), (0.52, 0.1)], False, id="a slow start"),
+    ],
+)
+def test_evaluations_show_a_collapse_that_dropout_hides_in_training(evaluations, is_collapsed):
+    watch = CollapseWatch(["rtd"])
+    alarms = [watch.look({"rtd/auc": 0.5, "rtd/logit_std": 0.07, "step": 1}, 0)]
+    for number, (auc, std) in enumerate(evaluations, 1):
+        line = {"eval/rtd/auc": auc, "eval/rtd/logit_std": std, "step": 100 * number}
+        alarms.append(watch.look(line, number / len(evaluations)))
+    assert any(alarms) == is_collapsed

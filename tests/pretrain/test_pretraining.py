@@ -225,6 +225,13 @@ def test_a_collapsed_discriminator_stops_the_run_and_a_short_one_at_chance_does_
     assert fmean(line["rtd/auc"] for line in logged(tmp_path / "short")[-20:]) < 0.53
 
 
+def test_a_collapse_is_noticed_under_dropout_and_with_few_logged_steps(corpus, tmp_path):
+    changes = {"courses": "rtd", "architecture": "mpnet", "dropout": 0.1, "log_every": 100, "steps": 120, "lr": 0.3}
+    with pytest.raises(MulticourseError, match="has collapsed"):
+        pretrain_encoder(small(corpus, **changes, out=tmp_path / "run"))
+    assert not (tmp_path / "run/encoder").exists()
+
+
 def test_running_out_of_memory_names_the_option(corpus, tmp_path, monkeypatch):
     monkeypatch.setattr(Pretraining, "forward", lambda *_, **__: torch.empty(2**60, dtype=torch.uint8))
     with pytest.raises(MulticourseError, match=r"Out of memory\. Lower --micro-batch-size"):

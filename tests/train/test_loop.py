@@ -2,6 +2,7 @@
 
 import math
 import signal
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -51,6 +52,22 @@ def test_a_signal_saves_after_the_step_and_resuming_is_exact(name):
     assert (summary["finished"], list(loop.recorder.saved), loop.interrupted) == (False, [3], True)
     resumed, whole = finished(resumed=loop.recorder.saved[3])[0], finished()[0]
     torch.testing.assert_close(resumed.engine.weights(), whole.engine.weights(), rtol=0, atol=0)
+
+
+def test_compiling_does_not_use_up_the_warm_up_of_a_run_by_the_clock(monkeypatch):
+    clock = SimpleNamespace(now=0.0)
+    monkeypatch.setattr(loop_module, "time", SimpleNamespace(monotonic=lambda: clock.now))
+
+    class Compiling(Regression):
+        compiles = True
+
+        def batches(self, parts, progress):
+            clock.now += 1 if clock.now else 120
+            return super().batches(parts, progress)
+
+    loop, summary = finished(stage=Compiling(), train_minutes=1, log_every=1, lr=0.06, warmup=0.1)
+    assert summary["steps"] == 61
+    assert [loop.recorder.lines[step]["lr"] for step in (3, 4, 8)] == pytest.approx([0.01, 0.02, 0.06])
 
 
 def test_a_run_under_nohup_outlives_its_terminal():

@@ -92,11 +92,14 @@ class Loop:
             progress_bar("training", visible=self.cluster.is_main) as show,
         ):
             last_save = time.monotonic()
-            clock_start = last_save - position.seconds
+            # Compiling would use up the warm-up of a run by the clock, which therefore starts after that step.
+            clock_start = None if self.engine.stage.compiles else last_save - position.seconds
 
             def poll() -> dict[str, float]:
                 """Clocks and signals differ between ranks, which must still all do the same thing next."""
+                nonlocal clock_start
                 now = time.monotonic()
+                clock_start = now - position.seconds if clock_start is None else clock_start
                 return {
                     "seconds": now - clock_start if self.cluster.is_main else 0,
                     "stop": signalled.is_set() or is_closed() or now > deadline,
@@ -107,14 +110,17 @@ class Loop:
             while not (self.finished or stop):
                 before = self.progress
                 figures, polled = self._take_step(poll)
-                position.seconds, stop = polled["seconds"], bool(polled["stop"]) or position.failed
+                position.seconds = polled["seconds"]
                 if self._evaluates and self._evaluation_is_due(before):
                     position.evaluation = finite_or_none(self.stepper.evaluate())
                     self._keep_if_best()
-                    figures |= {f"eval/{name}": value for name, value in position.evaluation.items()}
+                    held_out = {f"eval/{name}": value for name, value in position.evaluation.items()}
+                    figures |= held_out
+                    self._watch(held_out, self.progress)
                 if figures:
                     self._write(figures)
                 self._require_finite_steps()
+                stop = bool(polled["stop"]) or position.failed
                 if stop or polled["save"] or self.finished or _is_multiple(position.step, settings.save_every):
                     self._save()
                     last_save = time.monotonic()
@@ -141,9 +147,14 @@ class Loop:
             warn(f"Step {step} was skipped: its gradient is not finite.")
             return figures | {"skipped": True}, result.polled
         self._skips_in_a_row = 0
-        if logged and (alarm := self.engine.stage.alarm(result.metrics, progress)):
-            position.alarms, position.failed = [*position.alarms, alarm], True
+        if logged:
+            self._watch(result.metrics, progress)
         return figures if logged else {}, result.polled
+
+    def _watch(self, figures: Metrics, progress: float) -> None:
+        position = self.position
+        if not position.failed and (alarm := self.engine.stage.alarm(figures, progress)):
+            position.alarms, position.failed = [*position.alarms, alarm], True
 
     def _require_no_failure(self) -> None:
         if self.position.failed:

@@ -45,6 +45,7 @@ class Stage(ABC, Generic[StageBatch]):
     patience: int = 0  # evaluations in a row without a better `merit` that end the run; 0 for no limit
     optimizer: str = "adamw"
     decay: str = "linear"  # of the learning rate, after the warm-up
+    compiles: bool = False  # in its first step, which then takes minutes
     can_replay: bool = False  # as CUDA graphs: its batches have few shapes, and `forward` never waits for the device
 
     @abstractmethod
@@ -94,7 +95,7 @@ class Stage(ABC, Generic[StageBatch]):
         return ()
 
     def alarm(self, metrics: Metrics, progress: float) -> str | None:
-        """Sees each logged step, and returns a message if the model is useless. That ends the run with an error."""
+        """Sees each logged step and each evaluation. A message says that the model is useless, and ends the run."""
         return None
 
 
