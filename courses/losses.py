@@ -47,8 +47,8 @@ def vocabulary_loss(
 def _block_sums(logits: Tensor, temperature: float, compile: bool) -> tuple[Tensor, Tensor]:
     """Each row's highest logit [tokens, 1], and its sums of exp((logit - highest) / temperature) [tokens, blocks]."""
     if not compile and fused.serves(logits):
-        peaks = logits.amax(dim=1, keepdim=True).float()
-        return peaks, fused.block_sums(logits, peaks, BLOCK, temperature)
+        highest = logits.amax(dim=1, keepdim=True).float()
+        return highest, fused.block_sums(logits, highest, BLOCK, temperature)
     # As a tensor, since compiled code would take each new number for a constant.
     divisor = None if temperature == 1 else logits.new_full((), temperature, dtype=torch.float32)
     if compile:

@@ -1,4 +1,4 @@
-"""What a run with --init-from takes from the model and the corpus, for the settings that the user left open."""
+"""What a run with --init-from takes from the model and the corpus, for the settings that nothing states."""
 
 from typing import Any
 
@@ -32,7 +32,7 @@ DETECTION_OPTIONS = (
 def with_objective(settings: PretrainSettings) -> PretrainSettings:
     """An encoder goes on with the kind of training that made it."""
     source = str(settings.init_from)
-    if "courses" not in settings.left_open or settings.generator or settings.freeze_generator or trained_heads(source):
+    if "courses" not in settings.unresolved or settings.generator or settings.freeze_generator or trained_heads(source):
         return settings
     course = (NeighbourSmoothing if Pooling.read(source) else MaskedLanguageModelling).name
     if option := settings.first_changed(*DETECTION_OPTIONS):
@@ -46,18 +46,18 @@ def with_objective(settings: PretrainSettings) -> PretrainSettings:
 def with_sizes(settings: PretrainSettings, start: StartModels, corpus: Corpus) -> PretrainSettings:
     """Each value follows from those before it, whether they were given or not."""
     config, curriculum = start.encoder.config, Curriculum.from_settings(settings)
-    if "lr" in settings.left_open and curriculum.has_one_network:
+    if "lr" in settings.unresolved and curriculum.has_one_network:
         settings = settings.replace(lr=float(f"{NARROW_LR * min(NARROW_WIDTH / config.hidden_size, 1) ** 1.5:.1e}"))
-    if "seq_len" in settings.left_open:
+    if "seq_len" in settings.unresolved:
         limits = [longest_input(model.config) for model in (start.encoder, start.generator)]
         settings = settings.replace(seq_len=min(_length(corpus), *limits))
-    if "batch_size" in settings.left_open:
+    if "batch_size" in settings.unresolved:
         tokens = MASKED_TOKENS_A_STEP if curriculum.is_masked_only else TOKENS_A_STEP
         settings = settings.replace(batch_size=max(tokens // settings.seq_len, 1))
-    if "steps" in settings.left_open:
+    if "steps" in settings.unresolved:
         steps = _tokens(corpus, config, curriculum) / (settings.batch_size * settings.seq_len)
         settings = settings.replace(steps=max(int(float(f"{steps:.1e}")), FEWEST_STEPS))
-    return settings.settled()
+    return settings.completed()
 
 
 def _length(corpus: Corpus) -> int:

@@ -15,11 +15,10 @@ from multicourse.pretrain.defaults import with_objective, with_sizes
 from multicourse.pretrain.model.blueprint import Blueprint, shape_of
 from multicourse.pretrain.model.networks import Networks
 from multicourse.pretrain.settings import PretrainSettings
-from multicourse.pretrain.sizes import fitted_to_time
+from multicourse.pretrain.sizes import sized, with_vocabulary
 from multicourse.pretrain.start import StartModels, blueprint_of
-from multicourse.train.gpus import GPUS, Gpu, gpu_called
-from multicourse.train.hardware import DTYPES, device_memory, local_device, use_idle_cores
-from multicourse.train.launcher import world_size
+from multicourse.train.gpus import GPUS, Gpu
+from multicourse.train.hardware import DTYPES, device_memory, local_device
 from multicourse.train.layout import Layout
 
 ENGINES = {"ddp": 0, "zero1": 1, "zero2": 2, "zero3": 3}
@@ -35,9 +34,6 @@ MOST_MICRO_BATCH_TOKENS = 65536  # more would gain no speed
 # The slow and the fast end of the range. The shares are about those of the base presets on an H200.
 SHARES_OF_PEAK = 0.14, 0.28
 SECONDS_TO_QUEUE_A_LAYER = 2e-3, 0.5e-3  # forward and backward. A small model waits for the host, whatever the GPU.
-CORE_SPEED = 70e9  # one thread's operations a second
-CORE_SCALING = 0.75  # the speed grows with the threads to this power
-USUAL_GPU = "a10"  # stands in for a card that is not in the list
 
 
 @dataclass(frozen=True)
@@ -57,15 +53,6 @@ def plan_layout(settings: PretrainSettings, blueprint: Blueprint) -> Layout:
     return layout.fitted(_fitting(blueprint, settings, devices, layout.zero_stage or 0), settings.micro_batch_size)
 
 
-def usual_speed(precision: str) -> float:
-    """The operations a second of this launch. A timing would differ between its ranks, and from one day to the next."""
-    if local_device().type == "cuda":
-        gpu = gpu_called(torch.cuda.get_device_name(0)) or GPUS[USUAL_GPU]
-        return SHARES_OF_PEAK[0] * _peak(gpu, world_size(), precision)
-    use_idle_cores()
-    return CORE_SPEED * world_size() * torch.get_num_threads() ** CORE_SCALING
-
-
 def _peak(gpu: Gpu, count: int, precision: str) -> float:
     """In operations a second."""
     fp32_slowdown = 2 if gpu.precision == "bf16" else 8  # with TF32, or without
@@ -73,17 +60,18 @@ def _peak(gpu: Gpu, count: int, precision: str) -> float:
 
 
 def estimate_for_gpus(settings: PretrainSettings) -> dict[str, Any]:
-    """`--dry-run --gpu NAME`. It makes no weights of its own, and reads text only for settings that are left open."""
-    settings = with_objective(settings)
+    """`--dry-run --gpu NAME`. It makes no weights of its own, and reads text only for settings that are unresolved."""
+    settings = with_vocabulary(with_objective(settings), "cuda")
     start, gpu = StartModels.load(settings), GPUS[settings.gpu or ""]
     tokenizer = known_tokenizer(settings, start.tokenizer) or numbered_tokenizer(settings.vocab_size)
     precision = gpu.precision if settings.precision == "auto" else settings.precision
     peak = _peak(gpu, settings.gpu_count, precision)
-    if settings.left_open and settings.init_from:
+    if settings.unresolved and settings.init_from:
         settings = with_sizes(settings, start, open_corpus(settings, tokenizer=start.tokenizer))
-    elif settings.left_open:
-        corpus_size = open_corpus(settings).size if settings.corpus and "width" in settings.left_open else math.inf
-        settings = fitted_to_time(settings, start, tokenizer, corpus_size, SHARES_OF_PEAK[0] * peak)
+    elif settings.unresolved:
+        needs_size = settings.corpus and settings.unresolved != ["batch_size"]
+        size = open_corpus(settings, tokenizer=start.tokenizer).size if needs_size else math.inf
+        settings = sized(settings, start, tokenizer, size, "cuda", lambda _: SHARES_OF_PEAK[0] * peak).settings
     blueprint = blueprint_of(settings, start, tokenizer)
     devices = Devices("cuda", settings.gpu_count, precision, gpu.gigabytes * 2**30)
     fitting = _fitting(blueprint, settings, devices, ENGINES.get(settings.deepspeed or "ddp", 0))

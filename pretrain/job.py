@@ -19,20 +19,22 @@ from multicourse.pretrain.corpus.prepare import corpus_has_changed, open_corpus
 from multicourse.pretrain.corpus.settings import TOKENIZER_RECIPE, CorpusSettings
 from multicourse.pretrain.corpus.store import Corpus
 from multicourse.pretrain.defaults import with_objective, with_sizes
-from multicourse.pretrain.estimates import Devices, estimate_for_gpus, plan_layout, report_memory, usual_speed
-from multicourse.pretrain.export import export_models
+from multicourse.pretrain.estimates import Devices, estimate_for_gpus, plan_layout, report_memory
+from multicourse.pretrain.export import export_models, save_inherited
 from multicourse.pretrain.guard import Guard, Weights, load_start, save_start
 from multicourse.pretrain.model.blueprint import Blueprint
 from multicourse.pretrain.model.networks import Networks
 from multicourse.pretrain.report import announce, conclude
 from multicourse.pretrain.sentences import SentenceTraining
 from multicourse.pretrain.settings import EstimateSettings, PretrainSettings
-from multicourse.pretrain.sizes import fitted_to_time
+from multicourse.pretrain.sizes import sized, with_vocabulary
 from multicourse.pretrain.stage import Pretraining, compiles
 from multicourse.pretrain.start import StartModels, check_new_run, networks_for
+from multicourse.pretrain.timing import timed_speed
 from multicourse.runs.driver import Plan, Run, execute
 from multicourse.runs.folder import CONFIG, RunFolder, Summary
 from multicourse.runs.training import Trained, Training, TrainingJob
+from multicourse.train.cluster import join_cluster
 from multicourse.train.engine import load_weights
 from multicourse.train.hardware import local_device
 from multicourse.train.layout import Layout
@@ -50,7 +52,7 @@ class PretrainJob(TrainingJob[PretrainSettings]):
     free_to_change = (
         TrainingJob.free_to_change
         | (CorpusSettings.model_fields.keys() - TOKENIZER_RECIPE)
-        | {*EstimateSettings.model_fields, "eval_sequences", "compile", "recipe"}
+        | {*EstimateSettings.model_fields, "eval_sequences", "compile", "graphs", "recipe"}
     )
     keeps_best = False
 
@@ -59,7 +61,7 @@ class PretrainJob(TrainingJob[PretrainSettings]):
     start_models: StartModels | None = None
     _saved: RunFolder | None = None
     _start: Weights | None = None  # of a new run, until they are written
-    _derived: Sequence[str] = ()
+    _resolved: Sequence[str] = ()
 
     @property
     def curriculum(self) -> Curriculum:
@@ -82,29 +84,29 @@ class PretrainJob(TrainingJob[PretrainSettings]):
         if saved and not saved.summary and "parent" in saved.record():
             raise InputError(f"{saved.path} is an ingredient. Resume it with its `multicourse ingredients` command.")
         if saved:  # training a tokenizer again may give other ids, and --init-from may be gone
-            self.blueprint, self.settings, self._saved = Blueprint.load(saved.path), self.settings.settled(), saved
+            self.blueprint, self.settings, self._saved = Blueprint.load(saved.path), self.settings.completed(), saved
             if saved.summary and self._names_its_corpus_unchanged(saved):
                 return Plan(self._start_fingerprints(saved))  # which spares preparing it again
             self.corpus = open_corpus(self.settings, tokenizer=self.blueprint.tokenizer)
         else:
             check_new_run(self.settings)
-            self._derived, self.settings = self.settings.left_open, with_objective(self.settings)
+            self._resolved = self.settings.unresolved
+            self.settings = with_vocabulary(with_objective(self.settings), local_device().type)
             self.start_models = StartModels.load(self.settings)
             self.corpus = open_corpus(self.settings, tokenizer=self.start_models.tokenizer)
             if self.settings.init_from:
                 self.settings = with_sizes(self.settings, self.start_models, self.corpus)
-            elif self.settings.left_open:
-                tokenizer, size = self.corpus.tokenizer, self.corpus.size
-                speed = usual_speed(Layout.plan(self.settings).precision)
-                self.settings = fitted_to_time(self.settings, self.start_models, tokenizer, size, speed)
+            elif self.corpus.is_demo and not self.settings.train_minutes:
+                self.settings = self.settings.completed()
         return Plan(corpus_fingerprints(self.corpus) | self._start_fingerprints(saved))
 
-    def prepare(self, run: Run) -> None:
-        run.cluster.require_same(
-            f"{self.settings.width} {self.settings.batch_size}",
-            "The machines differ, so --train-minutes gives them different sizes. Give --config and --batch-size.",
-        )
-        super().prepare(run)
+    def _fit_to_devices(self, start: StartModels) -> None:
+        """The last part of resolving the settings, for which the ranks must have met."""
+        with join_cluster() as cluster:
+            speed = timed_speed(cluster, Layout.plan(self.settings).precision)
+            fitted = sized(self.settings, start, self.corpus.tokenizer, self.corpus.size, cluster.device.type, speed)
+        say(fitted.describe(self._resolved))
+        self.settings = fitted.settings
 
     def training(self, *, resumed: bool) -> Training:
         if self._saved and self._saved.record().get("keeps_start"):
@@ -113,7 +115,10 @@ class PretrainJob(TrainingJob[PretrainSettings]):
         elif resumed:
             networks = Networks(self.blueprint)
         else:
-            networks = networks_for(self.corpus, self.settings, self.start_models or StartModels.load(self.settings))
+            start = self.start_models or StartModels.load(self.settings)
+            if self.settings.unresolved:
+                self._fit_to_devices(start)
+            networks = networks_for(self.corpus, self.settings, start)
             self.blueprint, self.start_models = networks.blueprint, None
             if (self.settings.init_from or self.settings.check) and not self._saved:
                 self._start = {name: weight.detach().clone() for name, weight in networks.named_parameters()}
@@ -134,11 +139,16 @@ class PretrainJob(TrainingJob[PretrainSettings]):
 
     def begin(self, folder: RunFolder) -> dict[str, Any]:
         self.blueprint.save(folder.path)
-        record = {"corpus_stamp": self.corpus.stamp, "derived": list(self._derived)}
+        self.record_trained_rows(folder)
+        record = {"corpus_stamp": self.corpus.stamp, "resolved": list(self._resolved)}
         if not self._start:
             return record
         save_start(self._start, folder.path)
         return record | {"keeps_start": True}
+
+    def record_trained_rows(self, folder: RunFolder) -> None:
+        """The labelled rows that its starting model has trained on, which no later score may count."""
+        save_inherited(folder.path, self.settings.init_from)
 
     def run(self, run: Run) -> Summary:
         self._start = None

@@ -1,6 +1,6 @@
 """The options of the pretraining commands. Imports nothing heavy, so `--help` is quick."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import cache
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -13,12 +13,14 @@ from multicourse.pretrain.corpus.settings import TRAIN, CorpusSettings
 from multicourse.pretrain.model.settings import Depth, ShapeSettings
 from multicourse.train.gpus import known_gpu
 
-# What --init-from changes in the defaults and presets, which are made for random weights.
-CONTINUING = {"lr": 1e-4, "sharing": "auto", "generator_layers": None}
-FROM_THE_START = ("courses", "lr", "seq_len", "batch_size", "steps")  # with --init-from: see defaults.py
-# With --train-minutes and no shape: see sizes.py.
-FROM_THE_TIME = ("layers", "width", "heads", "seq_len", "sharing", "weight_decay", "embedding_lr_scale")
-FROM_THE_WIDTH = ("lr", "init_std", "local_window")
+# What a run derives, unless a preset or the user states it: with --init-from in defaults.py, and otherwise in sizes.py.
+FROM_THE_START = ("courses", "lr", "seq_len", "batch_size", "steps")
+FROM_THE_MACHINE = (
+    *("layers", "width", "heads", "global_every", "local_window", "init_std", "vocab_size", "sharing"),
+    *("seq_len", "batch_size", "steps", "train_minutes", "lr", "embedding_lr_scale", "weight_decay"),
+)
+WHOLE_RUN = {"layers", "width", "steps"}  # every preset states them
+CONTINUING_LR, HEAD_WIDTH = 1e-4, 64
 NARROW = 128  # up to this width, the demo's attention window, initialisation and learning rate apply
 WIDEST_MEASURED = 512  # see docs/results.md
 LR_TIMES_WIDTH, STD_TIMES_ROOT_WIDTH = 0.384, 0.9
@@ -30,20 +32,38 @@ def _recipes() -> dict[str, dict[str, Any]]:
     return {name: read_mapping(path) for name, path in packaged_files("multicourse.configs.recipes", ".yaml").items()}
 
 
-def _recipe_defaults(name: str, presets: Sequence[str] = ()) -> dict[str, Any]:
-    values = dict(_recipes().get(name, {}))  # an unknown name is reported when the settings are checked
-    by_preset = values.pop("with_preset", {})
-    for preset in presets:
-        values |= by_preset.get(preset, {})
-    return values
+def _recipe_defaults(name: str) -> dict[str, Any]:
+    return dict(_recipes().get(name, {}))  # an unknown name is reported when the settings are checked
+
+
+def _whole_number(values: Mapping[str, Any], name: str) -> int:
+    """0 if it is missing or bad. A bad one is reported when the settings are checked."""
+    try:
+        return max(int(float(values.get(name, 0))), 0)
+    except (TypeError, ValueError, OverflowError):
+        return 0
+
+
+def width_for(heads: int, width: int) -> int:
+    """That width, or the nearest that gives so many heads a multiple of 16 each."""
+    return width if width % (2 * heads) == 0 else 16 * heads * max(round(width / (16 * heads)), 1)
+
+
+def _shape_defaults(values: Mapping[str, Any]) -> dict[str, Any]:
+    layers, width, heads = (_whole_number(values, name) for name in ("layers", "width", "heads"))
+    implied = {}
+    if heads and not width:
+        implied["width"] = width_for(heads, ShapeSettings.model_fields["width"].default)
+    if width >= NARROW and width % HEAD_WIDTH == 0:
+        implied["heads"] = 4 if width == NARROW else width // HEAD_WIDTH
+    if (layers, width, values.get("recipe")) == (4, NARROW, "paper"):
+        implied["global_every"] = 4  # as tuned for its courses, which have no `rep` to use a global first layer
+    return implied
 
 
 def _width_defaults(values: Mapping[str, Any]) -> dict[str, Any]:
     """Ours where they were measured, and otherwise those of the published encoders."""
-    try:
-        width = int(float(values.get("width", NARROW)))
-    except (TypeError, ValueError, OverflowError):  # a bad width is reported when the settings are checked
-        return {}
+    width = _whole_number(values, "width")
     if width <= NARROW:
         return {}
     is_modern = values.get("architecture", "modernbert") == "modernbert"
@@ -59,6 +79,8 @@ class CompileSettings(Settings):
 
     compile: bool | None = None
     """Run the layers through torch.compile, which takes minutes to start. Without it, only in a long run on a GPU."""
+    graphs: bool = True
+    """On one GPU, record the step as a CUDA graph and replay it, if there is memory for that."""
 
 
 class EstimateSettings(Settings):
@@ -66,7 +88,7 @@ class EstimateSettings(Settings):
 
     gpu: Annotated[str, AfterValidator(known_gpu)] | None = None
     """With --dry-run: time nothing, and estimate memory and hours on this GPU: h200, h100, h100-pcie, a100,
-    a100-40gb, l40s, a10 or v100."""
+    a100-40gb, l40s, l4, a10, v100, t4, rtx-4090 or rtx-3090."""
     gpu_count: Annotated[int, Field(gt=0, le=1 << 20)] = 1
     """How many of --gpu."""
 
@@ -77,6 +99,7 @@ class PretrainSettings(
     """The recipe, starting weights and the generator."""
 
     preset_package: ClassVar[str | None] = "multicourse.configs.pretrain"
+    overrules_presets: ClassVar[dict[str, set[str]]] = {"init_from": {"lr", "sharing", "generator_layers"}}
 
     recipe: Literal["default", "paper"] = "default"
     """The defaults of the method. paper has --courses rtd,std,itd,re-rtd,re-std, --auxiliary-losses none, --schedule
@@ -118,36 +141,24 @@ class PretrainSettings(
         return [name for name in SELF_CORRECTION_OPTIONS if getattr(self, name) != fields[name].default]
 
     @property
-    def left_open(self) -> list[str]:
-        """The settings that are still to be taken from the model of --init-from, or from --train-minutes."""
-        stated = set(self._given.values)
+    def unresolved(self) -> list[str]:
+        stated = self.stated
         if self.init_from:
-            stated = (stated - CONTINUING.keys()) | self.given
             implied = {"courses": self.recipe != "default", "steps": self.train_minutes}
             return [name for name in FROM_THE_START if name not in stated and not implied.get(name)]
-        if not self.train_minutes:
-            return []
-        shape = () if self._has_shape else (*FROM_THE_TIME, *FROM_THE_WIDTH)
-        return [name for name in (*shape, "batch_size") if name not in stated]
+        if stated >= WHOLE_RUN or not (self.corpus or self.train_minutes):
+            return ["batch_size"] if self.train_minutes and "batch_size" not in stated else []
+        return [name for name in FROM_THE_MACHINE if name not in stated]
 
-    @property
-    def _has_shape(self) -> bool:
-        """From a preset, or from an option that would not suit every size."""
-        others = "architecture", "feed_forward_width", "embedding_width", "generator_width", "max_positions"
-        is_sized = self.given & {"layers", "width", "heads"}
-        return bool(self._given.presets or is_sized or self.first_changed(*others, "generator", "generator_layers"))
-
-    def settled(self) -> Self:
-        """With the present values in place of any that were left open."""
-        return self.replace(**self.model_dump(include=set(self.left_open)))
-
-    @classmethod
-    def defaults_for(cls, values: Mapping[str, Any], presets: Sequence[str]) -> dict[str, Any]:
-        return _recipe_defaults(str(values.get("recipe", "default")), presets) | _width_defaults(values)
+    def completed(self) -> Self:
+        """With the present values in place of any that are unresolved."""
+        values = self.model_dump(include=set(self.unresolved), exclude_none=True)
+        return self.replace(**values | {"train_minutes": self.train_minutes}) if values else self
 
     @classmethod
     def implied_by(cls, values: Mapping[str, Any]) -> dict[str, Any]:
-        return CONTINUING if values.get("init_from") else {}
+        implied = _recipe_defaults(str(values.get("recipe", "default"))) | _shape_defaults(values)
+        return implied | _width_defaults(values) | ({"lr": CONTINUING_LR} if values.get("init_from") else {})
 
     @classmethod
     def upgraded(cls, values: Mapping[str, Any]) -> dict[str, Any]:

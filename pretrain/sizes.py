@@ -1,17 +1,25 @@
-"""The shape and the batch that suit --train-minutes, for a new encoder whose user left them open."""
+"""The vocabulary, shape, batch and length of a new encoder's run, as far as no preset or option states them."""
 
 import math
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
+from multicourse.config.settings import flag
+from multicourse.console import duration
+from multicourse.errors import InputError
+from multicourse.models.packed import longest_input
+from multicourse.pretrain.corpus.sources import Demo, RawSource, find_sources, size_of
 from multicourse.pretrain.cost import operations_per_token
-from multicourse.pretrain.settings import PretrainSettings
+from multicourse.pretrain.settings import PretrainSettings, width_for
 from multicourse.pretrain.start import StartModels, blueprint_of
+
+Speed = Callable[[Any], float]  # an encoder's config -> the operations a second of all devices together
 
 
 class Size(NamedTuple):
     layers: int
     width: int
-    heads: int
     seq_len: int
     fewest_tokens: float = 0  # to read in the time. With fewer, the size before it does as well
     smallest_corpus: float = 0  # about a token for each weight of its layers
@@ -19,39 +27,105 @@ class Size(NamedTuple):
 
 
 SIZES = (
-    Size(3, 64, 2, 64),
-    Size(4, 128, 4, 64, fewest_tokens=1e6, smallest_corpus=5e5),
-    Size(4, 256, 4, 64, fewest_tokens=5e6, smallest_corpus=2e6),
-    Size(6, 256, 4, 128, fewest_tokens=2e7, smallest_corpus=4e6, weight_decay=0.3),
+    Size(3, 64, 64),
+    Size(4, 128, 64, fewest_tokens=1e6, smallest_corpus=5e5),
+    Size(4, 256, 64, fewest_tokens=5e6, smallest_corpus=2e6),
+    Size(6, 256, 128, fewest_tokens=2e7, smallest_corpus=4e6, weight_decay=0.3),
     # These are not measured. Each reads at least 20 tokens for each weight of its layers.
-    Size(8, 384, 6, 128, fewest_tokens=2e8, smallest_corpus=1e7, weight_decay=0.2),
-    Size(12, 512, 8, 256, fewest_tokens=1e9, smallest_corpus=3e7, weight_decay=0.1),
-    Size(22, 768, 12, 512, fewest_tokens=5e9, smallest_corpus=1e8, weight_decay=0.1),
+    Size(8, 384, 128, fewest_tokens=2e8, smallest_corpus=1e7, weight_decay=0.2),
+    Size(12, 512, 256, fewest_tokens=1e9, smallest_corpus=3e7, weight_decay=0.1),
+    Size(22, 768, 512, fewest_tokens=5e9, smallest_corpus=1e8, weight_decay=0.1),
 )
-SMALLEST_BATCH = 16
+SMALLEST_BATCH, FEWEST_STEPS = 16, 20
 WORD_VECTOR_LR_SCALE = 0.4
+USUAL_MINUTES = {"cpu": 30, "cuda": 60}
+PASSES = 20  # over a corpus that is too small to fill those minutes
+SURE_SHARE = 2 / 3  # of the minutes. A run that may come nearer to them than this goes by the clock
+# On a GPU, from so many bytes of text. On a CPU, logits over 8,192 tokens are already a third of a step.
+VOCABULARIES = {2e7: 16384, 2e8: 32768}
+BYTES_A_TOKEN = 4
 
 
-def fitted_to_time(
-    settings: PretrainSettings, start: StartModels, tokenizer: Any, corpus_tokens: float, speed: float
-) -> PretrainSettings:
-    """`speed` is the operations a second of all devices together."""
+class Sized(NamedTuple):
+    settings: PretrainSettings
+    tokens: float  # that the run is expected to read
+    seconds: float
+
+    def describe(self, names: Sequence[str]) -> str:
+        """With the options that give these `names` their values."""
+        values = self.settings.model_dump(exclude={"steps" if self.settings.train_minutes else "train_minutes"})
+        options = " ".join(f"{flag(name)} {values[name]}" for name in names if name in values)
+        return (
+            f"Sized for this corpus and hardware: expect {duration(self.seconds)}, and about "
+            f"{float(f'{self.tokens:.2g}'):,.0f} tokens. To repeat these choices, add\n  {options}"
+        )
+
+
+def with_vocabulary(settings: PretrainSettings, device: str) -> PretrainSettings:
+    """It is settled before the corpus is read, and so by the size of its files."""
+    if device == "cpu" or "vocab_size" not in settings.unresolved:
+        return settings
+    sources = [source.inputs for source in find_sources(settings) if isinstance(source, RawSource)]
+    most = BYTES_A_TOKEN * (settings.max_tokens or math.inf)
+    size = sum(min(sum(size_of(each) for each in inputs if each != Demo()), most) for inputs in sources)
+    fitting = [tokens for smallest, tokens in VOCABULARIES.items() if size >= smallest]
+    return settings.replace(vocab_size=fitting[-1]) if fitting else settings
+
+
+def sized(
+    settings: PretrainSettings, start: StartModels, tokenizer: Any, corpus_tokens: float, device: str, speed: Speed
+) -> Sized:
+    """The largest size that the corpus and the time are enough for, and then its batch and its length."""
+    unresolved, minutes = settings.unresolved, settings.train_minutes or USUAL_MINUTES[device]
+    has_steps = "steps" not in unresolved and not settings.train_minutes
+
+    def tokens_a_second(candidate: PretrainSettings) -> float:
+        blueprint = blueprint_of(candidate, start, tokenizer)
+        return speed(blueprint.encoder) / operations_per_token(blueprint, candidate)
 
     def tokens_read(candidate: PretrainSettings) -> float:
-        operations = 60 * (settings.train_minutes or 0) * speed
-        return operations / operations_per_token(blueprint_of(candidate, start, tokenizer), candidate)
+        in_time = 60 * minutes * tokens_a_second(candidate)
+        if has_steps:
+            a_step = settings.steps if "batch_size" in unresolved else settings.batch_size * candidate.seq_len
+            return min(settings.steps * a_step, in_time)
+        is_small = not settings.train_minutes and PASSES * corpus_tokens < SURE_SHARE * in_time
+        return PASSES * corpus_tokens if is_small else in_time
 
-    if "width" in settings.left_open:
-        shaped = {size: _shaped(settings, size) for size in SIZES if corpus_tokens >= size.smallest_corpus}
-        settings = [each for size, each in shaped.items() if tokens_read(each) >= size.fewest_tokens][-1]
-    if "batch_size" in settings.left_open:
-        sequences = tokens_read(settings) ** 0.5 / settings.seq_len  # as many steps as a step has tokens
-        settings = settings.replace(batch_size=2 ** round(math.log2(max(sequences, SMALLEST_BATCH))))
-    return settings
+    chosen = settings
+    for size, candidate in _candidates(settings, start):
+        if chosen is not settings and (
+            corpus_tokens < size.smallest_corpus or tokens_read(candidate) < size.fewest_tokens
+        ):
+            break
+        chosen = candidate
+
+    tokens, rate, changes = tokens_read(chosen), tokens_a_second(chosen), dict[str, Any]()
+    if "batch_size" in unresolved:
+        a_step = tokens / settings.steps if has_steps else tokens**0.5  # as many steps as a step has tokens
+        changes["batch_size"] = 2 ** round(math.log2(max(a_step / chosen.seq_len, SMALLEST_BATCH)))
+    a_step = changes.get("batch_size", chosen.batch_size) * chosen.seq_len
+    if not (has_steps or settings.train_minutes):
+        steps = max(int(float(f"{tokens / a_step:.2g}")), FEWEST_STEPS)
+        changes |= {"steps": steps} if tokens == PASSES * corpus_tokens else {"train_minutes": minutes}
+    chosen = chosen.replace(**chosen.model_dump(include=set(unresolved) - {"steps"}) | changes).completed()
+    tokens = tokens if chosen.train_minutes else chosen.steps * a_step
+    return Sized(chosen, tokens, tokens / rate)
 
 
-def _shaped(settings: PretrainSettings, size: Size) -> PretrainSettings:
-    values = size._asdict() | {"sharing": "disentangled"}
-    if settings.start_at_word_vectors:
-        values["embedding_lr_scale"] = WORD_VECTOR_LR_SCALE
-    return settings.replace(**{name: values[name] for name in settings.left_open if name in values})
+def _candidates(settings: PretrainSettings, start: StartModels) -> list[tuple[Size, PretrainSettings]]:
+    """Each size, with all that the user stated in place of its own values."""
+    longest = min(settings.max_positions, longest_input(start.generator.config) if start.generator else math.inf)
+    found = []
+    for size in SIZES:
+        values = size._asdict() | {"seq_len": min(size.seq_len, longest)}
+        if "heads" in settings.stated:
+            values["width"] = width_for(settings.heads, size.width)
+        if not start.generator:
+            values["sharing"] = "disentangled"
+        if settings.start_at_word_vectors:
+            values["embedding_lr_scale"] = WORD_VECTOR_LR_SCALE
+        with suppress(InputError):  # such as a --generator-width that does not suit this size's heads
+            found.append(
+                (size, settings.replace(**{name: values[name] for name in settings.unresolved if name in values}))
+            )
+    return found

@@ -98,11 +98,12 @@ class Pretraining(Stage[CourseBatch]):
         )
         self._prefetcher = Prefetcher(self._training_batch, device, shared=self.courses)
         networks.speed_up(Execution(settings.recompute_activations, compile))
+        self.compiles = compile
         self._first_temperature = settings.temperature or (2.0 if settings.freeze_generator else 1.0)
         # A user's course, DeBERTa's own layers and recomputation may wait for the device.
         is_built_in = curriculum.has_one_network or all(course in BUILT_IN for course in curriculum.courses)
         never_waits = is_built_in and not (networks.has_deberta or settings.recompute_activations)
-        self.can_replay = never_waits and self._static_shapes and self._first_temperature == 1
+        self.can_replay = settings.graphs and never_waits and self._static_shapes and self._first_temperature == 1
 
     def batch(self, positions: range, progress: float) -> CourseBatch:
         self._steps_done, self._progress = positions.start // self.settings.batch_size, progress

@@ -208,7 +208,7 @@ def _require_positions(settings: PretrainSettings, models: list[tuple[str | None
     if not settings.init_from:
         limits["--max-positions"] = settings.max_positions
     for owner, limit in limits.items():
-        if settings.seq_len > limit and "seq_len" not in settings.left_open:
+        if settings.seq_len > limit and "seq_len" not in settings.unresolved:
             raise InputError(f"--seq-len {settings.seq_len} is longer than the {limit} positions of {owner}. Lower it.")
 
 

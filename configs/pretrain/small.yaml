@@ -1,4 +1,4 @@
-# About two hours on two CPU cores. It is what `--train-minutes 120` chooses there, with a fixed number of steps.
+# About two hours on two CPU cores. It is what `--train-minutes 120` chooses at 118 GFLOPS, with fixed steps.
 layers: 6
 width: 256
 heads: 4

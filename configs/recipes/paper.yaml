@@ -4,5 +4,3 @@ auxiliary_losses: []
 schedule: full
 discriminator_weight: 50
 start_at_word_vectors: false
-with_preset:
-  tiny: {global_every: 4}  # as tuned for these courses, which have no `rep` to use a global first layer

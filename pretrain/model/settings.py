@@ -16,11 +16,12 @@ class ShapeSettings(Settings):
     architecture: Literal["modernbert", "electra", "mpnet"] = "modernbert"
     """The transformers body. mpnet is BERT's layers with a relative position bias."""
     layers: Depth = 3
-    """The encoder's depth."""
+    """The encoder's depth. With --corpus or --train-minutes, the defaults of the shape follow from the corpus and the
+    hardware."""
     width: Width = 64
     """The encoder's hidden size. Above 128, it changes the defaults of --lr, --init-std and --local-window."""
     heads: PositiveInt = 2
-    """Attention heads."""
+    """Attention heads. From --width 128 on, the default follows the width."""
     feed_forward_width: Width | None = None
     """The feed-forward layers' width. Without it, 4 times --width, or 1.5 times for ModernBERT's gated layers."""
     embedding_width: Width | None = None

@@ -44,7 +44,7 @@ def ingredient_settings(
         raise InputError(f"{settings.from_} has a frozen generator. Pass --only re-rtd,re-std,re-rtd+re-std.")
     possible = [loss for loss, course in COURSE_OF.items() if course in courses]
 
-    changes = settings.model_dump(include={*RunSettings.model_fields, "compile"}) | {"overwrite": False}
+    changes = settings.model_dump(include={*RunSettings.model_fields, "compile", "graphs"}) | {"overwrite": False}
     changes |= settings.model_dump(include=OVERRIDES, exclude_defaults=True)
     changes |= {
         "courses": [*courses, *(f"re-{course}" for course in ("rtd", "std") if course in courses)],

@@ -13,8 +13,9 @@ from multicourse.errors import InputError, MulticourseError
 from multicourse.models.loading import set_dropout
 from multicourse.models.packed import longest_input
 from multicourse.pretrain.corpus.store import Corpus
-from multicourse.pretrain.export import pretraining_run
+from multicourse.pretrain.export import TRAINED_ON, pretraining_run, read_inherited
 from multicourse.pretrain.job import PretrainJob, corpus_fingerprints
+from multicourse.pretrain.model.blueprint import FOLDER as BLUEPRINT
 from multicourse.pretrain.model.blueprint import Blueprint
 from multicourse.pretrain.model.networks import Networks
 from multicourse.pretrain.report import conclude_ingredients
@@ -38,7 +39,7 @@ def train_ingredients(settings: IngredientsSettings) -> dict[str, Any]:
 
 class IngredientsJob(Job[IngredientsSettings]):
     command = "ingredients"
-    free_to_change = Job.free_to_change | {"from_", "step", "only", "corpus", "compile"}
+    free_to_change = Job.free_to_change | {"from_", "step", "only", "corpus", "compile", "graphs"}
     shares_folder = True
 
     def __init__(self, settings: IngredientsSettings, parent_settings: PretrainSettings | None = None) -> None:
@@ -175,6 +176,10 @@ class IngredientJob(PretrainJob):
 
     def begin(self, folder: RunFolder) -> dict[str, Any]:
         return super().begin(folder) | self._lineage
+
+    def record_trained_rows(self, folder: RunFolder) -> None:
+        if trained_on := read_inherited(self.branch.run.path):
+            trained_on.save(folder.path / BLUEPRINT / TRAINED_ON)
 
     def score(self, run: Run, trained: Trained) -> Summary:
         return {}

@@ -147,3 +147,10 @@ def test_help_fits_a_screen_with_an_example_that_parses_and_the_rest_is_in_help_
         assert field.description
         assert name == command.settings.positional or flag(name) in (short if field.is_required() else whole)
     assert command.run([*shlex.split(command.example), "--print-config"]) == 0
+
+
+@pytest.mark.parametrize("name", ["deep.yaml", "deep.json"])
+def test_deep_nesting_is_refused(tmp_path, name):
+    (tmp_path / name).write_text('{"corpus": ' + "[" * 5000 + "]" * 5000 + "}")
+    with pytest.raises(InputError, match="nested too deeply"):
+        PretrainSettings.load(tmp_path / name)

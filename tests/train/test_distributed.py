@@ -108,10 +108,10 @@ def test_two_nodes_on_loopback(corpus, finished_run, tmp_path):
     assert_same_training(tmp_path / "run", finished_run)
 
 
-def test_machines_that_would_choose_different_sizes_are_refused(corpus, tmp_path):
-    script = "from multicourse import cli; from multicourse.pretrain import job; job.usual_speed = lambda _: {}; "
-    script += "raise SystemExit(cli.main())"
-    job = ["pretrain", "--corpus", corpus, "--train-minutes", 0.1, "--out", tmp_path / "run"]
+def test_machines_of_different_speeds_size_the_run_for_the_slower(corpus, tmp_path):
+    script = "from multicourse import cli; from multicourse.pretrain import timing; "
+    script += "timing.seconds_an_operation = lambda *_: 1 / {}; raise SystemExit(cli.main())"
+    job = ["pretrain", "--corpus", corpus, "--train-minutes", 1, "--max-minutes", 1e-9, "--out", tmp_path]
     meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2", "LOCAL_RANK": "0"}
     machines = [
         start([sys.executable, "-c", script.format(speed), *job], env=meeting | {"RANK": str(rank)})
@@ -122,8 +122,8 @@ def test_machines_that_would_choose_different_sizes_are_refused(corpus, tmp_path
     finally:
         for machine in machines:
             machine.terminate()
-    assert all(machine.returncode for machine in machines)
-    assert "gives them different sizes" in errors
+    assert not any(machine.returncode for machine in machines), errors
+    assert yaml.safe_load((tmp_path / "config.yaml").read_text())["batch_size"] == 16  # the faster alone would take 256
 
 
 def test_selfcheck_fails_on_wrongly_scaled_gradients(monkeypatch):

@@ -162,12 +162,12 @@ def test_an_empty_command_points_to_the_demo(capfd):
 
 
 def test_ingredients_ask_a_continued_encoder_for_detection(tmp_path):
-    def left_open(**sections):
+    def unresolved(**sections):
         (tmp_path / "pipeline.yaml").write_text(yaml.safe_dump({"model": "a/b", "pretrain": None} | sections))
         return (
             Chain(PipelineSettings.load(tmp_path / "pipeline.yaml"), tmp_path, tmp_path)
             .stages["pretrain"]
-            .settings.left_open
+            .settings.unresolved
         )
 
-    assert set(left_open()) - set(left_open(ingredients=None)) == {"courses"}
+    assert set(unresolved()) - set(unresolved(ingredients=None)) == {"courses"}

@@ -5,8 +5,7 @@ import json
 import keyword
 import os
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Set
 from functools import partial
 from importlib import resources
 from pathlib import Path
@@ -81,20 +80,11 @@ def spelled_as_field(key: Any) -> str:
     return name + "_" * keyword.iskeyword(name)  # the field of --from is from_
 
 
-@dataclass(frozen=True)
-class _Given:
-    """What presets and the user said, before any default is filled in. It plays no part in comparing settings."""
-
-    values: Mapping[str, Any] = field(default_factory=dict, compare=False)
-    by_user: frozenset[str] = field(default=frozenset(), compare=False)  # in a file, a flag or a keyword
-    presets: tuple[str, ...] = field(default=(), compare=False)
-
-
 class Settings(BaseModel):
     """A command's options. Each field is a flag and a YAML key, and its docstring is its help.
 
-    From weakest to strongest, a value comes from the field's default, `defaults_for`, a preset, `implied_by`, a file,
-    and a flag or keyword. The constructor, `load` and `replace` all resolve them in `_resolve`.
+    From weakest to strongest, a value comes from its default, a preset, a file, and a flag or keyword. A default may
+    follow from other options, through `implied_by`.
     """
 
     model_config = ConfigDict(
@@ -110,28 +100,42 @@ class Settings(BaseModel):
     preset_package: ClassVar[str | None] = None
     positional: ClassVar[str | None] = None  # the field that the command line takes without a flag
     supersedes: ClassVar[dict[str, str]] = {}  # giving the key unsets what an earlier layer gave for the value
+    overrules_presets: ClassVar[dict[str, set[str]]] = {}  # with the key, a preset's values for these do not apply
 
-    _given: _Given = _Given()
+    _stated: dict[str, Any] = {}  # by a preset, a file, a flag or a keyword
+    _given: frozenset[str] = frozenset()  # those of them that are not a preset's
 
     def __init__(self, **values: Any) -> None:
-        self._resolve(_Given(values, frozenset(values)))
+        self._build(values, set(values))
 
     @classmethod
     def load(cls, *configs: str | os.PathLike[str], **overrides: Any) -> Self:
         """Layer presets and YAML files, in order, with keyword overrides on top."""
-        presets, given = cls.presets(), _Given()
+        presets, stated, given = cls.presets(), dict[str, Any](), set[str]()
         for config in (os.fspath(config) for config in configs):
-            given = cls._with_layer(given, cls._read_layer(config, presets), config if config in presets else None)
-        return cls.__new__(cls)._resolve(cls._with_layer(given, overrides))
+            layer = cls._read_layer(config, presets)
+            stated = cls._layered(stated, layer)
+            given = given - layer.keys() if config in presets else given | layer.keys()
+        return cls.__new__(cls)._build(cls._layered(stated, overrides), given | overrides.keys())
 
     def replace(self, **changes: Any) -> Self:
         """A checked copy, as if these had been the last flags."""
-        return self.__new__(type(self))._resolve(self._with_layer(self._given, changes))
+        return self.__new__(type(self))._build(self._layered(self._stated, changes), {*self._given, *changes})
+
+    def __eq__(self, other: object) -> bool:
+        """By value, wherever each came from."""
+        return type(other) is type(self) and vars(other) == vars(self)
 
     @property
     def given(self) -> frozenset[str]:
         """The fields that the user gave in a file, a flag or a keyword, and not those of a preset or a default."""
-        return self._given.by_user
+        return self._given
+
+    @property
+    def stated(self) -> set[str]:
+        """The fields that have a value from the user or from a preset."""
+        values = self._applying(self._stated, self._given)
+        return {name for name, value in values.items() if value not in (None, [])}
 
     def first_changed(self, *names: str) -> str | None:
         """The flag of the first of these fields that does not have its default."""
@@ -152,18 +156,13 @@ class Settings(BaseModel):
         return options
 
     @property
-    def left_open(self) -> list[str]:
-        """The fields whose values only stand in until the job has read its inputs. A run keeps what they came to."""
+    def unresolved(self) -> list[str]:
+        """The fields whose values only stand in until the job has read its inputs."""
         return []
 
     @classmethod
-    def defaults_for(cls, values: Mapping[str, Any], presets: Sequence[str]) -> dict[str, Any]:
-        """Defaults that follow from the given values, which are still unchecked. A preset beats them."""
-        return {}
-
-    @classmethod
     def implied_by(cls, values: Mapping[str, Any]) -> dict[str, Any]:
-        """The same, for what a preset cannot have foreseen. They beat it, and lose to the user's files and flags."""
+        """Defaults that follow from the stated values, which are still unchecked."""
         return {}
 
     @classmethod
@@ -176,7 +175,9 @@ class Settings(BaseModel):
         return packaged_files(cls.preset_package, ".yaml") if cls.preset_package else {}
 
     def to_yaml(self) -> str:
-        values = {name.removesuffix("_"): value for name, value in self.model_dump(exclude=set(self.left_open)).items()}
+        values = {
+            name.removesuffix("_"): value for name, value in self.model_dump(exclude=set(self.unresolved)).items()
+        }
         return yaml.safe_dump({"format": CONFIG_FORMAT, **values}, sort_keys=False, allow_unicode=True)
 
     @field_validator("*", mode="before")
@@ -190,22 +191,21 @@ class Settings(BaseModel):
             raise ValueError("it takes a value, and is not a switch")  # `dropout: yes` would otherwise be 1
         return value
 
-    def _resolve(self, given: _Given) -> Self:
-        implied = {name: value for name, value in self.implied_by(given.values).items() if name not in given.by_user}
+    def _build(self, stated: Mapping[str, Any], given: Set[str]) -> Self:
+        values = self._applying(stated, given)
         try:
-            super().__init__(**{**self.defaults_for(given.values, given.presets), **given.values, **implied})
+            super().__init__(**self.implied_by(values) | values)
         except ValidationError as error:
             raise InputError("\n".join(self._explain(fault) for fault in error.errors())) from None
+        self._given = frozenset(given & stated.keys())
         # The checked values are kept, since the caller may go on to change a list that it passed.
-        checked = self.model_dump(include=set(given.by_user))
-        self._given = _Given({**given.values, **checked}, given.by_user, given.presets)
+        self._stated = {**stated, **self.model_dump(include=set(self._given))}
         return self
 
     @classmethod
-    def _with_layer(cls, below: _Given, layer: Mapping[str, Any], preset: str | None = None) -> _Given:
-        values = cls._layered(below.values, layer)
-        by_user = below.by_user.difference(layer) if preset else below.by_user.union(layer)
-        return _Given(values, by_user.intersection(values), (*below.presets, preset) if preset else below.presets)
+    def _applying(cls, stated: Mapping[str, Any], given: Set[str]) -> dict[str, Any]:
+        overruled = {name for key, names in cls.overrules_presets.items() if stated.get(key) for name in names}
+        return {name: value for name, value in stated.items() if name in given or name not in overruled}
 
     @classmethod
     def _layered(cls, below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
@@ -282,6 +282,8 @@ def read_mapping(path: Path) -> dict[str, Any]:
             content = json.loads(path.read_bytes(), object_pairs_hook=partial(_without_repeats, path))
         else:
             content = yaml.load(path.read_bytes(), _UniqueKeyLoader)
+    except RecursionError:
+        raise InputError(f"{path} is nested too deeply for a settings file.") from None
     except json.JSONDecodeError as error:
         raise InputError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}).") from None
     except yaml.MarkedYAMLError as error:

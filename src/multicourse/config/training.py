@@ -60,7 +60,7 @@ class OptimiserSettings(RunSettings):
     """Decides the initial weights, the data order, any corruptions and dropout."""
     train_minutes: PositiveFloat | None = None
     """Replaces --steps: the whole schedule is fitted to this much time. So are the batch and the shape of a new
-    encoder, if no preset or option gives them."""
+    encoder, as far as no preset or option gives them."""
     warmup: Share = 0.1
     """The share of the run over which the learning rate rises."""
     weight_decay: NonNegativeFloat = 0.01

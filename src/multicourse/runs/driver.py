@@ -92,7 +92,7 @@ class Job(ABC, Generic[JobSettings]):
         """Do the work that is left. The summary says under `finished` whether that was all."""
 
     def dry_run(self) -> Summary:
-        """In place of all but `check`."""
+        """With --dry-run, the driver calls only `check` and then this."""
         raise NotImplementedError
 
 
@@ -139,8 +139,8 @@ def execute(job: Job[Any], parent: Run | None = None) -> Summary:
 
         lock = stack.enter_context(ExitStack())
         folder = _claim(job, lock, parent)
-        asked, job = job, with_saved_defaults(job, folder)
-        if job is not asked and migrations.changed_defaults(folder.record()):
+        asked, job = job, with_saved_settings(job, folder)
+        if job is not asked and "resolved" not in folder.record():
             say(f"The run in {folder.path} is from an earlier release, and keeps the defaults that it began with.")
         job.check()
         if is_resumed := job.resumes(folder):
@@ -177,25 +177,25 @@ def execute(job: Job[Any], parent: Run | None = None) -> Summary:
     return summary
 
 
-def with_saved_defaults(job: Job[JobSettings], folder: RunFolder) -> Job[JobSettings]:
-    """The command that began a run must resume it, even if a default has changed since."""
+def with_saved_settings(job: Job[JobSettings], folder: RunFolder) -> Job[JobSettings]:
+    """The job, with the saved run's values for the settings that it derived, so that the same command resumes it."""
     if not folder.has_work or getattr(job.settings, "overwrite", False):
         return job
-    settings, saved = job.settings, folder.record()
-    then, now = migrations.upgraded_settings(saved, type(settings)), job.decisive_settings()
-    given = {name for name in settings.given if getattr(settings, name) not in (None, [])}
-    derived = set(saved.get("derived", ())).intersection(settings.left_open)
-    open_names = (migrations.changed_defaults(saved) | derived).intersection(now) - given
-    if all(then[name] == now[name] for name in open_names):
+    saved = folder.record()
+    then, now = migrations.upgraded_settings(saved, type(job.settings)), job.decisive_settings()
+    names = migrations.kept_settings(saved, job.settings).intersection(now)
+    if all(then[name] == now[name] for name in names):
         return job
     job = copy.copy(job)
-    job.settings = settings.replace(**{name: then[name] for name in open_names})
+    supersedes = job.settings.supersedes  # a kept value must not unset what the user has given
+    untouched = {supersedes[name]: getattr(job.settings, supersedes[name]) for name in names & supersedes.keys()}
+    job.settings = job.settings.replace(**untouched | {name: then[name] for name in names})
     return job
 
 
 def differences(job: Job[Any], folder: RunFolder) -> list[str]:
     """Why the job, once checked, could not go on with the run in `folder`."""
-    job = with_saved_defaults(job, folder)
+    job = with_saved_settings(job, folder)
     try:
         return _changed_settings(job, folder) or _changed_inputs(job.plan(folder), folder)
     except ChangedError as error:  # in one of its members
@@ -204,12 +204,12 @@ def differences(job: Job[Any], folder: RunFolder) -> list[str]:
 
 def has_result(job: Job[Any], folder: RunFolder) -> bool:
     """Whether a run that has no differences from the job leaves it nothing to do."""
-    job = with_saved_defaults(job, folder)
+    job = with_saved_settings(job, folder)
     return job.is_done(folder) and not _new_members(job.plan(folder), folder)
 
 
 def _changed_settings(job: Job[Any], folder: RunFolder) -> list[str]:
-    """One that has a fingerprint in the record names an input, and may move."""
+    """A setting that names an input is left out. The input is compared by its fingerprint, so that it may move."""
     saved = folder.record()
     then = job.comparable(migrations.upgraded_settings(saved, type(job.settings)))
     return [

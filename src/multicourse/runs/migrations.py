@@ -20,6 +20,14 @@ CHANGED_DEFAULTS = {
     "meta": {"long_texts"},
     "robust": {"recipe", "synonyms"},
 }
+# These were fixed numbers, and are now derived. Such a record has no `resolved`.
+FIXED_DEFAULTS = {
+    "pretrain": {
+        *("layers", "width", "heads", "global_every", "local_window", "init_std", "vocab_size", "sharing"),
+        *("seq_len", "batch_size", "steps", "train_minutes", "lr", "embedding_lr_scale", "weight_decay"),
+        "tokenizer_kind",
+    },
+}
 
 _TOKENIZER = [
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "vocab.txt"),
@@ -71,8 +79,16 @@ def upgraded_settings(record: Mapping[str, Any], kind: type[Settings]) -> dict[s
     return {name: field.default for name, field in kind.model_fields.items()} | settings
 
 
-def changed_defaults(record: Mapping[str, Any]) -> set[str]:
-    return CHANGED_DEFAULTS.get(record["stage"], set()) if record["format"] == 1 else set()
+def kept_settings(record: Mapping[str, Any], settings: Settings) -> set[str]:
+    """The settings that a saved run derived, or took from a default that has changed, and that are not stated now."""
+    stated = settings.stated
+    stated |= {settings.supersedes[name] for name in stated & settings.given if name in settings.supersedes}
+    if "resolved" in record:
+        return set(record["resolved"]) - stated
+    kept = {*record.get("derived", ()), *FIXED_DEFAULTS.get(record["stage"], ())} - stated
+    if record["format"] == 1:  # some presets had other values too
+        kept |= CHANGED_DEFAULTS.get(record["stage"], set()) - (stated & settings.given)
+    return kept
 
 
 def unrecorded_command(folder: Path) -> str | None:

@@ -5,11 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from multicourse.errors import InputError
-from multicourse.finetune.meta.learner import frozen_layers
+from multicourse.finetune.meta.functional_model import frozen_layers
 from multicourse.finetune.model.export import SourceModel
 from multicourse.finetune.model.networks import longest_input
 from multicourse.finetune.task.task import is_built_in, task_names
 from multicourse.pretrain.corpus.settings import CorpusSettings, PrepareSettings
+from multicourse.pretrain.sizes import SIZES
 from multicourse.pretrain.start import StartModels, check_new_run
 from multicourse.pretrain.tools.ingredient_settings import chosen
 from multicourse.runs.folder import RunFolder
@@ -56,7 +57,7 @@ class Chain:
 
     def _pretrain(self) -> tuple[Any, list[str]]:
         settings = self._load("pretrain", corpus=self.pipeline.corpus, init_from=self.pipeline.model)
-        if "ingredients" in self.pipeline.sections and "courses" in settings.left_open:
+        if "ingredients" in self.pipeline.sections and "courses" in settings.unresolved:
             settings = settings.replace(courses=settings.courses)  # they need detection, whatever the model
         if not self._prepared:
             return settings, []
@@ -117,6 +118,7 @@ class Chain:
         pretraining = self.stages["pretrain"].settings if "pretrain" in self.stages else None
         if pretraining and not pretraining.init_from:
             layers, positions = pretraining.layers, pretraining.max_positions
+            layers = SIZES[-1].layers if "layers" in pretraining.unresolved else layers
         else:
             source = SourceModel.load(str(pretraining.init_from if pretraining else self.pipeline.model))
             layers, positions = source.config.num_hidden_layers, longest_input(source.config, source.tokenizer)

@@ -32,7 +32,7 @@ from multicourse.pretrain.job import PretrainJob
 from multicourse.pretrain.settings import PretrainSettings
 from multicourse.pretrain.tools.ingredients import IngredientsJob
 from multicourse.pretrain.tools.settings import IngredientsSettings
-from multicourse.runs.driver import Job, Run, differences, has_result, with_saved_defaults
+from multicourse.runs.driver import Job, Run, differences, has_result, with_saved_settings
 from multicourse.runs.folder import RunFolder, Summary, is_run
 from multicourse.runs.migrations import is_soup_of, unrecorded_command
 from multicourse.soup.command import SoupJob, recipe_options
@@ -107,7 +107,7 @@ class Stage:
             run.member(job)
             return
         record(self.path)
-        settings = with_saved_defaults(job, RunFolder(self.path)).settings
+        settings = with_saved_settings(job, RunFolder(self.path)).settings
         launch(launcher, self.name, settings.replace(max_minutes=run.deadline.minutes_left), self.is_finished)
 
     def _checked_job(self) -> Job[Any]:
