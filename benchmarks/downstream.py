@@ -56,7 +56,8 @@ def jobs_of(options: argparse.Namespace) -> dict[str, Job]:
                 suite.scores, model, seed=seed, with_tfidf=(arm, seed) == (options.arms[0], options.seeds[0])
             )
             for task in options.tasks:
-                jobs[job_name(arm, task, seed)] = Job(partial(work, options.out / "suite" / task), after)
+                name = job_name(arm, task, seed)
+                jobs[name] = Job(partial(work, options.out / "suite" / task, options.out / "tasks" / name), after)
     return jobs
 
 

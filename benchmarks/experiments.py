@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 from workers import worker_pool
 
@@ -21,6 +22,10 @@ BERT_TINY = "google/bert_uncased_L-2_H-128_A-2"
 class Job(NamedTuple):
     work: Callable[[], Any]  # gives what JSON can hold
     after: str | None = None  # the job whose files it needs
+
+
+class StoppedError(Exception):
+    """A run was saved before its end."""
 
 
 class Measured(NamedTuple):
@@ -45,15 +50,14 @@ def parser_for(description: str | None, *, with_model: bool = True) -> argparse.
 
 
 def results_of(jobs: Mapping[str, Job], options: argparse.Namespace) -> dict[str, Any]:
-    """Jobs start in the order given, as far as `after` allows."""
+    """Jobs start in the order given, as far as `after` allows. It exits if they are stopped or run out of time."""
     folder = options.out / "results"
     folder.mkdir(parents=True, exist_ok=True)
-    if options.jobs > 1:
-        os.environ |= {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
     done = {name: json.loads(path.read_text()) for name in jobs if (path := folder / f"{name}.json").exists()}
     running: dict[Future[Any], str] = {}
     deadline = time.monotonic() + 60 * options.max_minutes
-    with worker_pool(options.jobs) as pool:
+    threads = {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"} if options.jobs > 1 else {}
+    with mock.patch.dict(os.environ, threads), worker_pool(options.jobs) as pool:
         while len(done) < len(jobs):
             waiting = (name for name in jobs if name not in done and name not in running.values())
             ready = [name for name in waiting if jobs[name].after in (None, *done) and time.monotonic() < deadline]
@@ -62,6 +66,9 @@ def results_of(jobs: Mapping[str, Job], options: argparse.Namespace) -> dict[str
             running |= {pool.submit(_timed, jobs[name].work): name for name in ready[: options.jobs - len(running)]}
             for future in wait(running, return_when=FIRST_COMPLETED).done:
                 name = running.pop(future)
+                if isinstance(future.exception(), StoppedError):
+                    deadline = -math.inf
+                    continue
                 done[name] = future.result()
                 (folder / f"{name}.json").write_text(json.dumps(done[name]))
                 print(f"{len(done)} of {len(jobs)}: {name} {done[name]}", file=sys.stderr)
@@ -72,7 +79,7 @@ def results_of(jobs: Mapping[str, Job], options: argparse.Namespace) -> dict[str
 def finished(summary: Mapping[str, Any]) -> Mapping[str, Any]:
     """A run that is told to stop saves and returns, and must not count as a result."""
     if not summary["finished"]:
-        raise KeyboardInterrupt
+        raise StoppedError
     return summary
 
 

@@ -3,8 +3,7 @@
 import json
 import random
 import shutil
-import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -53,22 +52,27 @@ def write_suite(data: Path, suite: Path) -> None:
             _write_halves(dev, folder)
 
 
-def scores(model: str, folder: Path, seed: int, *, with_tfidf: bool = False) -> dict[str, float]:
-    """Of `finetune` with no options, by part. The baselines would take longer than the rest, so one run has them."""
+def finetuned(model: str, run: Path, *, with_tfidf: bool = False, **settings: Any) -> Mapping[str, Any]:
+    """`finetune`'s summary. Its baselines would take longer than the rest. `run` is kept only until it is finished."""
     from multicourse.finetune.task.baselines import Baselines
 
+    with nullcontext() if with_tfidf else mock.patch.object(Baselines, "beside", return_value={}):
+        summary = finished(
+            multicourse.finetune_model(multicourse.FinetuneSettings.load(model=model, out=run, **settings))
+        )
+    shutil.rmtree(run)
+    return summary
+
+
+def scores(model: str, folder: Path, run: Path, **settings: Any) -> dict[str, float]:
+    """On the task in `folder`, by part."""
     files = {file.stem: file for file in folder.iterdir()}
     if folder.name == "blimp":
         evaluations = {
             part: multicourse.EvaluateSettings.load(model=model, task="blimp", data=files[part]) for part in PARTS
         }
         return {part: multicourse.evaluate_model(each)["metrics"]["accuracy"] for part, each in evaluations.items()}
-    baselines = nullcontext() if with_tfidf else mock.patch.object(Baselines, "beside", return_value={})
-    with tempfile.TemporaryDirectory() as run, baselines:
-        data = {"train": files["train"], "dev": files["tune"], "test": files["report"]}
-        summary = finished(
-            multicourse.finetune_model(multicourse.FinetuneSettings.load(model=model, seed=seed, out=run, **data))
-        )
+    summary = finetuned(model, run, train=files["train"], dev=files["tune"], test=files["report"], **settings)
     found, metric = {}, summary["metric"]
     for part, result in zip(PARTS, (summary, summary["test"]), strict=True):
         found[part] = result["metrics"][metric]
