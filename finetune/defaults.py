@@ -1,7 +1,6 @@
-"""The fine-tuning recipe: what a run does, and what it gets for the settings that the user left open."""
+"""Which parts of the recipe suit a run, and the values of the options that the user did not give."""
 
 import math
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,16 +15,13 @@ from multicourse.finetune.model.start import saved_head
 from multicourse.finetune.model.task_model import inference_config
 from multicourse.finetune.settings import FinetuneSettings
 from multicourse.finetune.task.examples import Example
+from multicourse.finetune.task.kind import Rates
 from multicourse.finetune.task.subsets import unit_count
 from multicourse.finetune.task.task import Task
-
-Rates = Sequence[tuple[int, float]]  # learning rates, each after the widest encoder that takes it
 
 LEARNING_RATES: Rates = ((256, 3e-4), (512, 1e-4), (768, 5e-5))
 # A fitted head has no random gradients to send down, so it bears higher rates.
 RATES_UNDER_FITTED_HEAD: Rates = ((128, 1e-3), (256, 4e-4), (512, 1.5e-4), (768, 5e-5))
-# So does tagging, whose step has a label for every word.
-TAGGING_RATES: Rates = ((128, 1e-3), (256, 5e-4), (512, 3e-4), (768, 5e-5))
 LR_OF_LARGE_MODELS = 2e-5
 USUAL_EPOCHS, MOST_EPOCHS, FEWEST_STEPS = 3, 20, 300
 FITTED_EPOCHS, FEWEST_FITTED_STEPS, ENOUGH_FITTED_ROWS = 8, 60, 20_000  # the last is over all epochs
@@ -45,60 +41,70 @@ class RecipeParts:
     pools: bool  # the head reads the mean of the states
     fits_head: bool = False
     minds_rare_classes: bool = False
+    soft_labels: bool = False  # a teacher's probabilities are learned, and not only its labels
+    chooses_step: bool = True  # by dev. Otherwise the last is kept
     checks_start: bool = False
+    self_trains: bool = False
+    refits: bool = False  # on train and dev together
     calibrates: bool = False
-    learns_from_all: bool = False
+    has_baselines: bool = False
 
     @staticmethod
     def choose(
         settings: FinetuneSettings, data: TrainingData, train: Sequence[Example], source: SourceModel, *, is_trial: bool
     ) -> "RecipeParts":
-        task, headline, classifies = data.task, data.task.scored_by[0], data.task.spec.has_classes
-        labels_texts = classifies or task.spec.has_label_sets
-        keeps_head = labels_texts and bool(kept_outputs(source.config, HEAD, task.outputs))
+        task, headline, suits = data.task, data.task.scored_by[0], data.task.spec.recipe_parts
+        keeps_head = "mean_pooling" in suits and bool(kept_outputs(source.config, HEAD, task.outputs))
         keeps_pooled_head = keeps_head and is_pooled_export(source.location)
+        has_baselines = "baselines" in suits and not is_trial
         if settings.recipe == "plain":
-            return RecipeParts([headline], keeps_pooled_head)
+            return RecipeParts([headline], keeps_pooled_head, has_baselines=has_baselines)
 
         is_new = not (keeps_head or saved_head(source, task, settings.head))
         # For a pair of texts, the first token does as well as the mean.
-        suits_mean = is_new and labels_texts and len(train[0].texts) == 1 and can_be_pooled(source.config)
+        suits_mean = is_new and "mean_pooling" in suits and len(train[0].texts) == 1 and can_be_pooled(source.config)
         is_few = bool(settings.teacher) or len(train) < max(FEW_ROWS, FEW_OF_A_CLASS * len(task.labels))
-        fits_head = suits_mean and classifies and is_few
-        sizes = Counter(row.target for row in train).values() if classifies and not settings.teacher else [1]
+        fits_head = suits_mean and "fitted_head" in suits and is_few
+        sizes = [*task.spec.class_sizes([] if settings.teacher else train).values()] or [1]
         # A task or a user that names another metric gets what is best by that.
         minds_rare_classes = max(sizes) > RARE * min(sizes) and (not task.metrics or headline == "f1")
         is_limited = settings.shots or settings.fraction or settings.steps or settings.train_minutes or is_trial
         has_true_dev = not (settings.teacher and data.held_out)
         is_scarce = unit_count([*train, *data.dev["dev"]], task.kind) < SCARCE_ROWS
+        refits = data.held_out and has_true_dev and is_scarce and not is_limited
         return RecipeParts(
             chosen_by=[headline, "f1"] if minds_rare_classes else [headline],
-            pools=keeps_pooled_head or fits_head or (suits_mean and not classifies),
+            pools=keeps_pooled_head or fits_head or (suits_mean and "fitted_head" not in suits),
             fits_head=fits_head,
             minds_rare_classes=minds_rare_classes,
+            soft_labels="soft_labels" in suits,
+            # Among a few held-out rows the best epoch is luck. A user who sets --patience wants it all the same.
+            chooses_step=not refits or bool(settings.patience and settings.first_changed("patience")),
             checks_start=True,
-            calibrates=classifies and has_true_dev,
-            learns_from_all=data.held_out and has_true_dev and is_scarce and not is_limited,
+            self_trains=bool(settings.unlabelled and not settings.teacher),
+            refits=refits,
+            calibrates="temperature" in suits and has_true_dev,
+            has_baselines=has_baselines,
         )
 
 
-def with_defaults(
+def resolve_settings(
     settings: FinetuneSettings,
-    recipe: RecipeParts,
+    parts: RecipeParts,
     task: Task,
     train: Sequence[Example],
     source: SourceModel,
     head_seed: int,
 ) -> FinetuneSettings:
-    """The settings of one run, with nothing left open."""
+    """The settings of one run, with a value for each option that depends on its data or its model."""
     size, epochs = unit_count(train, task.kind), task.epochs or USUAL_EPOCHS
-    is_small = size < SMALL_SET and not recipe.fits_head
+    is_small = size < SMALL_SET and not parts.fits_head
     batch_size = settings.batch_size or task.batch_size or (SMALL_BATCH if is_small else task.spec.batch_size)
-    rates = TAGGING_RATES if task.spec.has_word_labels and settings.recipe == "default" else LEARNING_RATES
+    rates = (task.spec.learning_rates if settings.recipe == "default" else ()) or LEARNING_RATES
     fewest_steps = FEWEST_STEPS
     if settings.teacher:
-        rates, epochs = RATES_UNDER_FITTED_HEAD if recipe.fits_head else rates, max(epochs, TAUGHT_EPOCHS)
-    elif recipe.fits_head and size < FEW_ROWS:
+        rates, epochs = RATES_UNDER_FITTED_HEAD if parts.fits_head else rates, max(epochs, TAUGHT_EPOCHS)
+    elif parts.fits_head and size < FEW_ROWS:
         rates, fewest_steps = RATES_UNDER_FITTED_HEAD, FEWEST_FITTED_STEPS
         epochs = max(epochs, min(math.ceil(ENOUGH_FITTED_ROWS / size), FITTED_EPOCHS))
     reading = inference_config(settings, task, None, source.config, source.tokenizer)

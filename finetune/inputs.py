@@ -12,20 +12,40 @@ from multicourse.finetune.augment.augmenter import Augmenter, require_editable
 from multicourse.finetune.data.labelled import LabelledReader, given_task
 from multicourse.finetune.data.training_data import TrainingData, read_training_data
 from multicourse.finetune.defaults import without_window_defaults
+from multicourse.finetune.model.base import shared_task
 from multicourse.finetune.model.export import SourceModel
-from multicourse.finetune.model.fitting import FrozenEncoder
-from multicourse.finetune.model.heads import read_trained_on
-from multicourse.finetune.model.start import saved_head
+from multicourse.finetune.model.fitting import FrozenVectors
+from multicourse.finetune.model.start import require_readable, saved_head
 from multicourse.finetune.settings import FinetuneSettings
 from multicourse.finetune.task.examples import Example
 from multicourse.finetune.task.kind import require_applicable
-from multicourse.finetune.task.leakage import NOTHING, TrainedOn
+from multicourse.finetune.task.leakage import NOTHING, TrainedOn, read_trained_on
+from multicourse.finetune.task.task import Task, is_built_in, load_task
 from multicourse.finetune.teacher import Teacher
 from multicourse.finetune.unlabelled import read_unlabelled
 from multicourse.runs.training import check_devices
 
 MODEL, DATA = "--model", "task or data"  # the inputs of every run that starts from a model and labelled data
+TASK_FILE = "task file"
 OTHER_TEST = "Give --test with rows that are in neither the training nor the dev data."
+
+
+def task_file_settings(name: str | None) -> dict[str, Any] | None:
+    """What a user's task file says that changes a result and does not show in the rows."""
+    if not name or is_built_in(name):
+        return None
+    keys = {
+        "positive",
+        "bounds",
+        "unanswerable",
+        "split_hyphens",
+        "long_texts",
+        "epochs",
+        "lr",
+        "batch_size",
+        "seq_len",
+    }
+    return load_task(name).model_dump(include=keys, mode="json", exclude_defaults=True)
 
 
 def trained_on(model: str) -> TrainedOn:
@@ -46,8 +66,8 @@ class TaskInputs:
         return self.load_source()
 
     @cached_property
-    def frozen(self) -> FrozenEncoder:
-        return FrozenEncoder(self.source)
+    def frozen(self) -> FrozenVectors:
+        return FrozenVectors()
 
     @cached_property
     def teacher(self) -> Teacher | None:
@@ -68,6 +88,11 @@ class TaskInputs:
     def data(self) -> TrainingData:
         return self.teacher.taught(self.labelled, self.unlabelled) if self.teacher else self.labelled
 
+    @property
+    def public_task(self) -> Task:
+        """The task as the summary has it. One that has only a file is named for its label column, as in the model."""
+        return self.data.task if self._task_name else self.data.task.replace(name=shared_task(self.data.task)["name"])
+
     @cached_property
     def test(self) -> list[Example]:
         """Without the rows that train or choose the model."""
@@ -77,7 +102,7 @@ class TaskInputs:
         reader = LabelledReader(self.settings, data.task, declared=bool(given and given.labels))
         reader.findings = data.findings
         rows = [row for row in reader.read(reader.open(self.settings.test)) if row.target is not None]
-        if data.task.has_labels:
+        if data.task.labels:
             data.findings.unknown_labels(rows, data.task.labels, "train lacks")
         used = TrainedOn.from_examples(data.task, [*data.train, *data.dev["dev"]]) | self.seen
         return used.unseen(data.task, rows, data.findings, OTHER_TEST)
@@ -107,11 +132,18 @@ class TaskInputs:
             self.augmenter(settings)
         self._further_files()
 
+    def require_readable(self) -> None:
+        require_readable(self.source, self.data.train)
+
     def fingerprints(self) -> dict[str, Any]:
-        """Not of a teacher's answers, which may round otherwise on another machine."""
+        """A teacher counts by its weights, since its answers may round differently on another machine."""
         saved_head(self.source, self.labelled.task, self.settings.head)  # checks --head
         models = {MODEL: self.source.fingerprint, "--teacher": self.teacher and self.teacher.fingerprint}
-        return models | {DATA: self.labelled.fingerprint} | self._further_files()
+        return (
+            models
+            | {DATA: self.labelled.fingerprint, TASK_FILE: task_file_settings(self._task_name)}
+            | self._further_files()
+        )
 
     def _further_files(self) -> dict[str, str | None]:
         return {"--test": _fingerprint(self.test), "--unlabelled": _fingerprint(self.unlabelled)}

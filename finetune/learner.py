@@ -1,8 +1,7 @@
-"""The networks of one fine-tuning run: where each starts, how it is trained, and what it predicts."""
+"""What the recipe works with: one run's rows, its networks, and what each of its loops trains on."""
 
+import copy
 import math
-import re
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -12,22 +11,28 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from multicourse.console import counted, hushed, say
 from multicourse.finetune.augment.augmenter import OnTheFlyAugmenter
 from multicourse.finetune.defaults import MICRO_BATCH_SCALE, RecipeParts, loop_settings
 from multicourse.finetune.inputs import TaskInputs
 from multicourse.finetune.kinds.base import Kind, WholeText
+from multicourse.finetune.label_names import named_classes, names_fit_their_rows
 from multicourse.finetune.loader import TaskLoader
-from multicourse.finetune.model.fitting import fit_head
+from multicourse.finetune.model.fitting import FittedHead, Vectors, frozen_classifier
 from multicourse.finetune.model.heads import Head
 from multicourse.finetune.model.networks import rescale_output
 from multicourse.finetune.model.start import first_network, saved_head, training_kind
+from multicourse.finetune.model.task_model import TaskModel
 from multicourse.finetune.settings import FinetuneSettings
-from multicourse.finetune.stage import LOGIT_SCALE, Finetuning
+from multicourse.finetune.stage import Finetuning, evaluation_of
+from multicourse.finetune.task.baselines import Baselines
 from multicourse.finetune.task.examples import Example, Prediction
 from multicourse.finetune.task.findings import Findings, text_key
+from multicourse.finetune.task.subsets import sample
 from multicourse.finetune.task.task import Task
-from multicourse.finetune.unlabelled import soft_targets, with_dropped_tokens
+from multicourse.finetune.unlabelled import SoftTargets, with_dropped_tokens
 from multicourse.runs.training import Training
+from multicourse.train.cluster import Cluster
 from multicourse.train.engine import load_weights
 from multicourse.train.layout import Layout
 from multicourse.train.stage import Metrics
@@ -35,19 +40,23 @@ from multicourse.train.stage import Metrics
 # Training adds this share of the classes' log frequencies to the logits, so the model learns only the rest of them.
 FREQUENCY_DISCOUNT = 0.5
 SHARPENING = 2  # a model learns its own probabilities to this power, or it would have nothing to learn
+MOST_DEV_LOGITS = 20_000_000  # an evaluation holds them all at once
 
 
 @dataclass
 class Learner:
-    settings: FinetuneSettings  # with nothing left open
-    recipe: RecipeParts
+    settings: FinetuneSettings  # resolved
+    parts: RecipeParts
     inputs: TaskInputs
-    train: list[Example]
-    has_trained_head: bool = False  # known once a network has been made
+    train: list[Example]  # without dev and the labels' names
 
     @property
     def task(self) -> Task:
         return self.inputs.data.task
+
+    @property
+    def has_useful_head(self) -> bool:
+        return self.parts.fits_head or self.has_trained_head
 
     @cached_property
     def kind(self) -> Kind:
@@ -57,77 +66,167 @@ class Learner:
         return training_kind(settings, self.task, self.train, self.inputs.source)
 
     @cached_property
-    def head(self) -> Head | None:
-        return saved_head(self.inputs.source, self.task, self.settings.head)
+    def precision(self) -> str:
+        with hushed():
+            return Layout.of_batch(1, precision=self.settings.precision, deepspeed=self.settings.deepspeed).precision
+
+    @cached_property
+    def findings(self) -> Findings:
+        return Findings(self.inputs.data.findings)
+
+    # Rows
 
     @cached_property
     def rows(self) -> list[Example]:
-        """What the network trains on. Under a fitted head, each label's name is one more row of its class."""
-        names = named_classes(self.task.labels) if self.recipe.fits_head else []
+        return [*self.train, *self.label_names]
+
+    @cached_property
+    def all_rows(self) -> list[Example]:
+        return [*self.train, *self.inputs.data.dev["dev"]]
+
+    @cached_property
+    def dev(self) -> list[Example]:
+        """The rows that make the run's choices: all of dev, unless there are very many labels."""
+        dev, most = self.inputs.data.dev["dev"], MOST_DEV_LOGITS // len(self.task.outputs)
+        return sample(dev, self.task.kind, 0, most) if len(dev) > most else dev
+
+    @cached_property
+    def learns_label_names(self) -> bool:
+        names = named_classes(self.task.labels) if self.parts.fits_head else []
+        return bool(names) and names_fit_their_rows(names, self._fit(self.train), self.frozen_vectors)
+
+    @cached_property
+    def label_names(self) -> list[Example]:
+        """Under a fitted head, each label's name is one more row of its class."""
+        names = named_classes(self.task.labels) if self.parts.fits_head and self.learns_label_names else []
         scored = set(map(text_key, self.inputs.scored_rows))
-        return [*self.train, *(name for name in names if text_key(name) not in scored)]
+        return [name for name in names if text_key(name) not in scored]
 
-    def with_rows(self, more: Sequence[Example]) -> "Learner":
-        """It reads and answers as this one does, with the same scale and threshold."""
-        learner = replace(self, train=[*self.train, *more])
-        learner.kind = self.kind
-        return learner
+    # Networks
 
-    def new_network(self) -> Any:
-        """Before any head is fitted."""
+    @cached_property
+    def _loaded(self) -> tuple[Any, bool]:
+        """The run's one reading of the model's weights. Every network is a copy of this one."""
         torch.manual_seed(self.settings.head_seed)
-        network, self.has_trained_head = first_network(
-            self.inputs.source,
-            self.kind,
-            self.task,
-            self.head,
-            self.settings.dropout,
-            "pooled" if self.recipe.pools else "stock",
-        )
+        form: Any = "pooled" if self.parts.pools else "stock"
+        return first_network(self.inputs.source, self.kind, self.task, self._saved_head, self.settings.dropout, form)
+
+    def encoder(self) -> Any:
+        """As it was before any training."""
+        return self._loaded[0].base_model
+
+    @property
+    def has_trained_head(self) -> bool:
+        return self._loaded[1]
+
+    def network(self, weights: Mapping[str, Tensor] | None = None) -> Any:
+        network = copy.deepcopy(self._loaded[0])
+        if weights:
+            load_weights(network, weights)
         return network
 
-    def describe_head(self) -> str:
-        if self.recipe.fits_head:
-            return "a head fitted to the frozen encoder"
-        if self.head:
-            return f"the head for {self.head.task.name}"
-        return "its own head" if self.has_trained_head else "a new head"
-
-    def start(self) -> Any:
-        network = self.new_network()
-        if self.recipe.fits_head:
-            fit_head(network, self.kind, self.rows, self.inputs.frozen)
-            rescale_output(network, 1, self._log_frequencies(1 - FREQUENCY_DISCOUNT) or 0)
+    def start(self, rows: Sequence[Example]) -> Any:
+        """The network before any step on these rows."""
+        network = self.network()
+        if self.parts.fits_head:
+            self._fit(rows).copy_into(network)
+            rescale_output(network, 1, self._log_frequencies(rows, 1 - FREQUENCY_DISCOUNT) or 0)
         return network
 
-    def network(self, weights: Mapping[str, Tensor], evaluation: Metrics | None = None) -> Any:
-        """With these weights, and calibrated as their `evaluation` says."""
-        network = self.new_network()
-        load_weights(network, weights)
-        rescale_output(network, (evaluation or {}).get(LOGIT_SCALE) or 1, 0)
-        return network
+    @property
+    def frozen_vectors(self) -> Vectors:
+        return partial(self.inputs.frozen.vectors, self.encoder(), self.kind)
 
-    def training(self, network: Any, dev: Sequence[Example], findings: Findings) -> Training:
-        settings, teacher = self.settings, self.inputs.teacher
-        vary: Callable[..., Any] | None = self._token_dropout if teacher and isinstance(self.kind, WholeText) else None
-        if settings.augment:
-            vary = OnTheFlyAugmenter(self.inputs.augmenter(settings), settings.augment, self.kind, self.task, self.rows)
-        loader = self._loader(self.rows, dev, findings, vary)
-        is_soft = teacher and self.task.spec.has_classes
-        targets = soft_targets(self.rows, self.task.labels, teacher.answers, 1) if teacher and is_soft else None
-        offsets = self._log_frequencies(FREQUENCY_DISCOUNT)
-        return self._planned(Finetuning(network, loader, settings, self.recipe, offsets=offsets, targets=targets))
+    def evaluate(self, network: Any, cluster: Cluster) -> Metrics:
+        """As a loop evaluates its steps."""
+        predictions, _ = TaskModel.ready(network, self.kind, self.precision, cluster).predict(self.dev)
+        return evaluation_of(self.kind, self.task, self.dev, predictions, calibrates=self.parts.calibrates)
 
-    def self_training(self, network: Any, answers: Sequence[Prediction], dev: Sequence[Example]) -> Training:
+    def baselines(self) -> Baselines | None:
+        if not self.parts.has_baselines:
+            return None
+        fitted_head = partial(frozen_classifier, self.task.labels, self.frozen_vectors)
+        dev = self.inputs.data.dev["dev"]
+        return Baselines(self.task, self.rows, dev, self.frozen_vectors, fitted_head if self.task.classes else None)
+
+    # Loops
+
+    def first_training(self, network: Any) -> Training:
+        settings, data, teacher = self.settings, self.inputs.data, self.inputs.teacher
+        training = self._training(network, self._first_loader, self.rows, settings)
+        loop, sizes = training.settings, {name: len(rows) for name, rows in data.dev.items()}
+        facts = self.inputs.public_task.facts({"train": len(self.train)} | sizes)
+        facts |= {"held_out": data.held_out, "lr": loop.lr, "batch_size": loop.batch_size, "seed": loop.seed}
+        facts |= {"epochs": None if settings.steps or settings.train_minutes else settings.epochs[0]}
+        facts |= {"taught": len(teacher.answers)} if teacher else {}
+        facts |= {"recipe": settings.recipe, "encoder": self.inputs.source.public_name}
+        return replace(training, facts=facts)
+
+    def repeated_training(self, network: Any, rows: Sequence[Example], steps: int) -> Training:
+        """On other rows, for as many epochs as the first training had taken after `steps`."""
+        settings = self.settings
+        if self.parts.chooses_step:
+            settings = settings.replace(epochs=[steps / self._first_loader.epochs.steps])
+        with hushed():
+            return self._training(network, self._loader(rows, [], Findings(), self._noise(rows)), rows, settings)
+
+    def self_training(
+        self, network: Any, rows: Sequence[Example], answers: Sequence[Prediction], dev: Sequence[Example]
+    ) -> Training:
         """One epoch over the rows and the unlabelled texts, of which these are the calibrated `answers`."""
         answered = list(zip(self.inputs.unlabelled, answers, strict=True))
-        rows = [*self.rows, *(replace(text, target=answer.value) for text, answer in answered)]
-        loader = self._loader(rows, dev, Findings(), self._token_dropout)
+        rows = [*rows, *(replace(text, target=answer.value) for text, answer in answered)]
         settings = self.settings.replace(epochs=[1], steps=None, train_minutes=None, eval_every=None)
-        targets = soft_targets(
-            rows, self.task.labels, {text_key(text): answer for text, answer in answered}, SHARPENING
+        targets = SoftTargets(rows, self.task.labels, {text_key(text): answer for text, answer in answered}, SHARPENING)
+        with hushed():
+            loader = self._loader(rows, dev, Findings(), self._token_dropout)
+            return _planned(Finetuning(network, loader, settings, self.parts, targets=targets))
+
+    @property
+    def steps_between_evaluations(self) -> int:
+        return self.settings.eval_every or self._first_loader.epochs.steps
+
+    def announce(self, training: Training) -> None:
+        loop, loader = training.settings, self._first_loader
+        windows = f" in {loader.inputs:,} windows" if loader.inputs > len(self.rows) else ""
+        length = f"{loop.train_minutes:g} min" if loop.train_minutes else counted(loop.steps, "step")
+        say(
+            f"{self.task.title or self.task.name}: {len(self.train):,} examples{windows}, {length} "
+            f"({loader.epochs.steps:,} an epoch) at a learning rate of {loop.lr:g}, seed {loop.seed}, from "
+            f"{self._describe_head()}. Running on {training.layout.describe()}."
         )
-        return self._planned(Finetuning(network, loader, settings, self.recipe, targets=targets))
+
+    @cached_property
+    def _saved_head(self) -> Head | None:
+        return saved_head(self.inputs.source, self.task, self.settings.head)
+
+    def _describe_head(self) -> str:
+        if self.parts.fits_head:
+            return "a head fitted to the frozen encoder"
+        if self._saved_head:
+            return f"the head for {self._saved_head.task.name}"
+        return "its own head" if self.has_trained_head else "a new head"
+
+    def _fit(self, rows: Sequence[Example]) -> FittedHead:
+        return FittedHead.fit(self.task.labels, self.frozen_vectors, rows)
+
+    @cached_property
+    def _first_loader(self) -> TaskLoader:
+        return self._loader(self.rows, self.dev, self.findings, self._noise(self.rows))
+
+    def _training(
+        self, network: Any, loader: TaskLoader, rows: Sequence[Example], settings: FinetuneSettings
+    ) -> Training:
+        teacher, offsets = self.inputs.teacher, self._log_frequencies(rows, FREQUENCY_DISCOUNT)
+        targets = SoftTargets(rows, self.task.labels, teacher.answers) if teacher and self.parts.soft_labels else None
+        return _planned(Finetuning(network, loader, settings, self.parts, offsets=offsets, targets=targets))
+
+    def _noise(self, rows: Sequence[Example]) -> Callable[..., Any] | None:
+        """What changes a row each time that it is drawn."""
+        settings = self.settings
+        if settings.augment:
+            return OnTheFlyAugmenter(self.inputs.augmenter(settings), settings.augment, self.kind, self.task, rows)
+        return self._token_dropout if self.inputs.teacher and isinstance(self.kind, WholeText) else None
 
     @cached_property
     def _token_dropout(self) -> Callable[..., Any]:
@@ -139,23 +238,16 @@ class Learner:
         order = self.settings.model_dump(include={"batch_size", "seed", "candidates"})
         return TaskLoader(self.kind, self.task, rows, dev, findings, **order, vary=vary)
 
-    def _planned(self, stage: Finetuning) -> Training:
-        loop = loop_settings(stage.settings, stage.loader.epochs.steps, stage.loader.widest)
-        return Training(stage, loop, Layout.plan(loop, MICRO_BATCH_SCALE), {}, evaluates=bool(stage.loader.dev))
-
-    def _log_frequencies(self, factor: float) -> list[float] | None:
+    def _log_frequencies(self, rows: Sequence[Example], factor: float) -> list[float] | None:
         """Of each class, around zero and times `factor`, if some classes are rare."""
-        if not self.recipe.minds_rare_classes:
+        if not self.parts.minds_rare_classes:
             return None
-        counts = Counter(row.target for row in self.train)
+        counts = self.task.spec.class_sizes(rows) - self.task.spec.class_sizes(self.label_names)
         logs = [math.log(counts[label] or 1) for label in self.task.labels]
-        return [factor * (log - fmean(logs)) for log in logs]
+        mean = fmean(logs)
+        return [factor * (log - mean) for log in logs]
 
 
-def named_classes(labels: Sequence[str]) -> list[Example]:
-    """A row for each label, with its name as the text. There are none if the names are codes, such as LABEL_3."""
-    texts = [" ".join(re.sub(r"[_.-]|(?<=[a-z])(?=[A-Z])", " ", label).split()) for label in labels]
-    words = [tuple(re.findall(r"[^\W\d]{2,}", text)) for text in texts]
-    if not all(words) or len(set(words)) <= len(labels) / 2:
-        return []
-    return [Example((text,), label, "the labels' names") for text, label in zip(texts, labels, strict=True)]
+def _planned(stage: Finetuning) -> Training:
+    loop = loop_settings(stage.settings, stage.loader.epochs.steps, stage.loader.widest)
+    return Training(stage, loop, Layout.plan(loop, MICRO_BATCH_SCALE), {}, evaluates=bool(stage.loader.dev))

@@ -1,18 +1,29 @@
 """The tables that the fine-tuning commands print for people."""
 
-from collections.abc import Mapping, Sequence
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from multicourse.console import duration, printable, table
 from multicourse.finetune.kinds.classification import coverage_rows
-from multicourse.finetune.task.baselines import TITLES, defeats
+from multicourse.finetune.task.baselines import TITLES
 from multicourse.finetune.task.kind import kind_spec
+from multicourse.finetune.wording import (
+    defeats,
+    history,
+    interval_of,
+    is_agreement,
+    missing_baselines,
+    scored_sets,
+    set_title,
+)
 
 Result = Mapping[str, Any]
 
 PAPERS_ORDER = ("mnli", "qqp", "qnli", "sst2", "cola", "rte", "mrpc", "stsb")
 LABELS_PRINTED, CONFUSIONS_PRINTED = 15, 5
+SENTENCE_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 def show_scores(result: Result) -> None:
@@ -49,9 +60,12 @@ def show_training(summary: Result) -> None:
         print(f"Expect {duration(summary['expected_seconds'])} of training in all.")
     elif summary["finished"] and "tasks" in summary:
         print_suite(summary)
-        seeds, grid = (len(next(iter(summary["tasks"].values())).get(key, [])) for key in ("seeds", "grid"))
-        chosen = "each checkpoint, the learning rate and the epochs" if grid > 1 else "each checkpoint"
-        print(f"{f'Medians of {seeds} seeds' if seeds > 1 else 'One seed'}. Dev chose {chosen}.")
+        tasks = list(summary["tasks"].values())
+        seeds, grid = (len(tasks[0].get(key, [])) for key in ("seeds", "grid"))
+        choices = ["the step"] * any(task.get("dev_chose_step", True) for task in tasks)
+        choices += ["the learning rate and the epochs"] * (grid > 1)
+        chosen = f"Dev chose {', '.join(choices)}." if choices else "Each run kept its last step."
+        print(f"{f'Medians of {seeds} seeds' if seeds > 1 else 'One seed'}. {chosen}")
     elif summary["finished"]:
         _show_task(summary)
 
@@ -65,38 +79,44 @@ def _show_task(summary: Result) -> None:
         print(f"Chosen on dev: rate {summary['lr']:g}{length}.\n")
     sets = scored_sets(summary)
     last = "test" if "test" in sets else "dev"
-    _print_errors(sets[last], f" on {last}", end="\n")
-    print(table([["", "examples", *names], *(row for name, part in sets.items() for row in _rows(name, part))]))
+    of_seed = f", for {summary['best_run']}" if len(summary.get("seeds", [])) > 1 else ""
+    _print_errors(sets[last], f" on {last}{of_seed}", end="\n")
+    rows = [row for name, part in sets.items() for row in _rows(set_title(summary, name), part)]
+    print(table([["", "examples", *names], *rows]))
     _print_answer_parts(summary)
     for name, part in sets.items():
-        _print_standing(name, part, summary["metric"])
-    if len(summary.get("seeds", [])) > 1:
+        _print_standing("the teacher's labels" if is_agreement(summary, name) else name, part, summary["metric"])
+    if of_seed:
         print(
             f"Medians of {len(summary['seeds'])} seeds, with their ranges. The model is that of {summary['best_run']}."
         )
     if summary["subsets"]:
         print(f"Only a subset of the task's {' and '.join(summary['subsets'])} data was used.")
-    tuned = " and the no-answer threshold" if "best_f1" in summary["metrics"] else ""
-    tuned = " and the thresholds" if kind_spec(summary["kind"]).has_label_sets else tuned
-    step = f"step {summary['best_step']:,} of {summary['steps']:,}" if "best_step" in summary else "each checkpoint"
-    step = "the model as it was before training" if summary.get("best_step") == 0 else step
-    print(
-        f"Dev chose {step}{tuned}"
-        + (". Test chose nothing." if "test" in sets else ", so expect a little less on new data.")
-    )
-    if unlabelled := summary.get("unlabelled"):
-        fate = "were learned from" if unlabelled["kept"] else "did not help, and were left out"
-        change = "{loss_without:.3f} without them, and {loss_with:.3f} with them".format_map(unlabelled)
-        print(f"The {unlabelled['texts']:,} unlabelled texts {fate}: the dev loss is {change}.")
-    if summary.get("taught") and summary["held_out"]:
-        print("Dev is part of the unlabelled texts, so its score only says how well the model agrees with its teacher.")
-    if all_rows := summary.get("all_rows"):
-        print(f"The dev score is of a model that had not seen dev. The saved one learned from all {all_rows:,} rows.")
+    print(*history(summary), *advice(summary, last), sep="\n")
     if (mistakes := Path(summary["out"]) / f"predictions/{last}-mistakes.csv").exists():
         print(printable(f"The most confident mistakes are in {mistakes}"))
     model = Path(summary["out"]) / "model"
     also = "" if (model / "heads.json").exists() else " or transformers"
     print(printable(f"The model is in {model}, for `multicourse predict`{also}."))
+    print_commands("Next:", ["predict", "--model", summary["out"], "--input", "YOUR_FILE", "--out", "labelled.csv"])
+
+
+def advice(summary: Result, split: str) -> Iterator[str]:
+    result = scored_sets(summary)[split]
+    if missing := missing_baselines(result):
+        yield missing
+    elif "baselines" in result and not defeats(result, summary["metric"]):
+        yield f"No baseline does better on {split}."
+    elif "baselines" in result and "taught" not in summary:
+        other = "" if summary.get("encoder") == SENTENCE_ENCODER else f", a sentence encoder such as {SENTENCE_ENCODER}"
+        yield f"Try more rows{other} or a grid of --lr."
+    if "all_rows" in summary and "logit_scale" in summary and not ({"unlabelled", "taught"} & summary.keys()):
+        yield "With so few rows, texts without labels often help. If you have some, add --unlabelled FILE."
+
+
+def print_commands(heading: str, *commands: Sequence[Any]) -> None:
+    """They work as they are printed, once any word in capitals is replaced."""
+    print(printable("\n  ".join([heading, *(shlex.join(["multicourse", *map(str, words)]) for words in commands)])))
 
 
 def print_suite(summary: Result) -> None:
@@ -128,10 +148,6 @@ def print_suite(summary: Result) -> None:
     for task in tasks:
         if lost := defeats(task["sets"]["dev"], task["metric"]):
             print(printable(f"{task['title']}: {lost}"))
-
-
-def scored_sets(summary: Result) -> dict[str, Result]:
-    return summary.get("sets", {}) | ({"test": summary["test"]} if "test" in summary else {})
 
 
 def metric_names(result: Result) -> list[str]:
@@ -169,8 +185,8 @@ def _print_errors(result: Result, where: str, end: str = "") -> None:
 
 
 def _print_standing(name: str, result: Result, metric: str) -> None:
-    if "interval" in result:
-        print("The 95% interval of {} on {} is {:.4f} to {:.4f}.".format(metric, name, *result["interval"]))
+    if interval := interval_of(result):
+        print("The 95% interval of {} on {} is {:.4f} to {:.4f}.".format(metric, name, *interval))
     if lost := defeats(result, metric):
         print(lost)
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from multicourse.finetune.defaults import RecipeParts
-from multicourse.finetune.kinds.base import WholeText
+from multicourse.finetune.kinds.base import Kind, WholeText
 from multicourse.finetune.kinds.features import Feature
 from multicourse.finetune.loader import LOSS, TaskBatch, TaskLoader, dev_scores
 from multicourse.finetune.model.networks import depths, keep_output_exact, speed_up
@@ -19,27 +19,28 @@ from multicourse.finetune.settings import FinetuneSettings
 from multicourse.finetune.summaries import upwards
 from multicourse.finetune.task.examples import Example, Prediction
 from multicourse.finetune.task.task import Task
+from multicourse.finetune.unlabelled import SoftTargets
 from multicourse.train.optimizer import LrPolicy
 from multicourse.train.stage import Metrics, Stage, StepOutput
 
 LOGIT_SCALE, CALIBRATED_LOSS = "logit_scale", "calibrated_loss"  # in a classifier's evaluations
-MOST_LOG_SCALE = 3
+MOST_LOG_SCALE, CELLS_AT_ONCE = 3, 1_000_000
 
 
 class Finetuning(Stage[TaskBatch]):
-    """`offsets` [labels] are added to the logits of training rows. `targets` [rows, labels] replace their labels."""
+    """`offsets` [labels] are added to the logits of training rows. `targets` replace their labels."""
 
     def __init__(
         self,
         network: Any,
         loader: TaskLoader,
         settings: FinetuneSettings,
-        recipe: RecipeParts,
+        parts: RecipeParts,
         *,
         offsets: Sequence[float] | None = None,
-        targets: np.ndarray | None = None,
+        targets: SoftTargets | None = None,
     ) -> None:
-        self.model, self.loader, self.settings, self.recipe = network, loader, settings, recipe
+        self.model, self.loader, self.settings, self.parts = network, loader, settings, parts
         self.loss_weights, self.headline, self.patience = {LOSS: 1.0}, loader.task.scored_by[0], settings.patience
         self._depths, self._offsets, self._targets = depths(network), offsets, targets
         keep_output_exact(network)
@@ -67,13 +68,11 @@ class Finetuning(Stage[TaskBatch]):
     def score_outputs(self, outputs: Mapping[int, Any]) -> Metrics:
         loader = self.loader
         predictions = loader.predictions(outputs)
-        found = dev_scores(loader.kind, loader.task, loader.dev, predictions)
-        found |= calibration(loader.task, loader.dev, predictions) if self.recipe.calibrates else {}
+        found = evaluation_of(loader.kind, loader.task, loader.dev, predictions, calibrates=self.parts.calibrates)
         return found | ({f"loss/{LOSS}": found["loss"]} if "loss" in found else {})
 
     def merit(self, evaluation: Metrics) -> list[float] | None:
-        """Among a few held-out rows the best epoch is luck, and would not be the best for all rows."""
-        return None if self.recipe.learns_from_all else merit(evaluation, self.recipe.chosen_by)
+        return merit(evaluation, self.parts.chosen_by) if self.parts.chooses_step else None
 
     def lr_policy(self, parameter: str) -> LrPolicy:
         return LrPolicy(scale=self.settings.layer_decay ** self._depths[parameter])
@@ -84,8 +83,14 @@ class Finetuning(Stage[TaskBatch]):
             return kind.loss(logits + logits.new_tensor(self._offsets) if self._offsets else logits, features)
         assert isinstance(kind, WholeText)
         logits, features = kind.pooled(logits, features)
-        targets = logits.new_tensor(self._targets[[feature.example for feature in features]])
+        targets = logits.new_tensor(self._targets.of([feature.example for feature in features]))
         return functional.cross_entropy(logits, targets, reduction="sum")
+
+
+def evaluation_of(
+    kind: Kind, task: Task, dev: Sequence[Example], predictions: Sequence[Prediction], *, calibrates: bool
+) -> Metrics:
+    return dev_scores(kind, task, dev, predictions) | (calibration(task, dev, predictions) if calibrates else {})
 
 
 def merit(evaluation: Metrics, names: Sequence[str]) -> list[float]:
@@ -105,11 +110,13 @@ def calibration(task: Task, dev: Sequence[Example], predictions: Sequence[Predic
 
     numbers = {label: number for number, label in enumerate(task.labels)}
     known = [(numbers[row.target], guess) for row, guess in zip(dev, predictions, strict=True) if row.target in numbers]
-    logits = np.log(np.array([guess.probabilities for _, guess in known], float).clip(1e-40))
-    gaps = logits - logits[np.arange(len(known)), [number for number, _ in known]][:, None]
+    gaps = np.array([guess.probabilities for _, guess in known], float)
+    np.log(gaps.clip(1e-40, out=gaps), out=gaps)
+    gaps -= gaps[np.arange(len(known)), [number for number, _ in known]][:, None]
+    pieces = np.array_split(gaps, -(-gaps.size // CELLS_AT_ONCE))
 
     def loss(log_scale: float) -> float:
-        return float(logsumexp(math.exp(log_scale) * gaps, axis=1).sum())
+        return sum(float(logsumexp(math.exp(log_scale) * piece, axis=1).sum()) for piece in pieces)
 
     # The square is a prior, without which a few rows that are all right would ask for certainty.
     best = minimize_scalar(lambda at: loss(at) + at**2, bounds=(-MOST_LOG_SCALE, MOST_LOG_SCALE)).x

@@ -10,7 +10,16 @@ from multicourse.runs.folder import Summary
 
 OF_THE_SAVED_MODEL = (
     *("task", "title", "kind", "labels", "metric", "train_examples", "held_out", "subsets", "data"),
-    *("recipe", "all_rows", "unlabelled", "taught"),
+    *(
+        "recipe",
+        "encoder",
+        "all_rows",
+        "refit_failed",
+        "unlabelled",
+        "taught",
+        "dev_chose_step",
+        "threshold_tuned_on_dev",
+    ),
 )
 
 
@@ -39,10 +48,9 @@ def of_sweep(runs: Mapping[str, Summary]) -> Summary:
     ]
     best = max(grid, key=lambda point: (len(point["runs"]), merit(point)))  # one that lost a seed cannot win
     chosen, best_run = [runs[name] for name in best["runs"]], max(best["runs"], key=lambda name: merit(runs[name]))
-    # What has no median, such as the figures of each class, is that of the saved model.
     saved = runs[best_run]
-    sets = {name: saved["sets"][name] | _over_seeds([run["sets"][name] for run in chosen]) for name in first["sets"]}
-    test = {"test": saved["test"] | _over_seeds([run["test"] for run in chosen])} if "test" in saved else {}
+    sets = {name: _of_set(saved["sets"][name], [run["sets"][name] for run in chosen]) for name in first["sets"]}
+    test = {"test": _of_set(saved["test"], [run["test"] for run in chosen])} if "test" in saved else {}
     return {
         **{key: saved[key] for key in OF_THE_SAVED_MODEL if key in saved},
         **sets["dev"],
@@ -71,6 +79,18 @@ def mean_score(scores: Iterable[tuple[str, str, float]]) -> float | None:
     """Of headline scores, each after its kind of task and its metric, as a fraction."""
     fractions = [score / kind_spec(kind).score_scale for kind, metric, score in scores if metric != "rmse"]
     return fmean(fractions) if fractions else None
+
+
+def _of_set(saved: Summary, seeds: Sequence[Summary]) -> Summary:
+    """Medians, also of the baselines, whose rows may depend on the seed. The errors are those of the saved model."""
+    if len(seeds) == 1:
+        return saved
+    medians = {key: value for key, value in saved.items() if key != "interval"} | _over_seeds(seeds)
+    for name, baseline in saved.get("baselines", {}).items():
+        subset = {key: baseline[key] for key in ("subset",) if key in baseline}
+        own = {name: subset | {"metrics": _over_seeds([seed["baselines"][name] for seed in seeds])["metrics"]}}
+        medians["baselines"] = medians["baselines"] | own
+    return medians
 
 
 def _over_seeds(results: Sequence[Summary]) -> Summary:

@@ -11,13 +11,14 @@ from multicourse.console import say, warn
 from multicourse.errors import InputError
 from multicourse.finetune import summaries
 from multicourse.finetune.inputs import DATA, MODEL, TaskInputs
-from multicourse.finetune.job import FREE_TO_CHANGE, PREDICTIONS, FinetuneJob
+from multicourse.finetune.job import FREE_TO_CHANGE, FinetuneJob
 from multicourse.finetune.model.export import SourceModel
+from multicourse.finetune.recipe import PREDICTIONS
 from multicourse.finetune.settings import FinetuneSettings
 from multicourse.finetune.task.kind import require_applicable
 from multicourse.finetune.task.task import task_names
 from multicourse.io.atomic import new_folder
-from multicourse.models.loading import TASK_MODEL
+from multicourse.models.folder import copy_model
 from multicourse.runs.driver import ChangedError, Job, Plan, Run, differences, execute, has_result, refuse_changes
 from multicourse.runs.folder import CHECKPOINTS, RunFolder, Summary, written_files
 from multicourse.runs.training import join_training_cluster
@@ -67,6 +68,8 @@ class Sweep(_SeveralRuns):
 
     def plan(self, saved: RunFolder | None) -> Plan:
         grid, matched = _grid(self.settings), set()
+        if not saved:
+            self.inputs.require_readable()
         for member in (member for member in saved.members() if member.has_work) if saved else ():
             then = member.record()["settings"]
             rate, epochs, seed = then["lr"][0], then["epochs"][0], then["seed"]
@@ -188,8 +191,7 @@ def _grid(settings: FinetuneSettings) -> dict[Point, str]:
 
 
 def _copy_results(run: Path, to: Path) -> None:
-    ours = written_files(run)
-    for name in (TASK_MODEL, PREDICTIONS):
-        with new_folder(to / name) as copy:
-            for file in ours.intersection((run / name).iterdir()):
-                shutil.copyfile(file, copy / file.name)
+    copy_model(run, to)
+    with new_folder(to / PREDICTIONS) as copy:
+        for file in written_files(run).intersection((run / PREDICTIONS).iterdir()):
+            shutil.copyfile(file, copy / file.name)

@@ -9,7 +9,7 @@ from multicourse.console import counted, say
 from multicourse.errors import InputError
 from multicourse.finetune.data.labelled import LabelledReader, given_task
 from multicourse.finetune.data.training_data import TrainingData, with_metric
-from multicourse.finetune.model.networks import body_fingerprint
+from multicourse.finetune.model.networks import body_fingerprint, load_body
 from multicourse.finetune.model.task_model import SavedModel
 from multicourse.finetune.predict.evaluate import predictions_of
 from multicourse.finetune.predict.inference import choose_inference_config
@@ -34,7 +34,7 @@ class Teacher:
         self.settings, self._task_name, self._given = settings, task_name, given_task(task_name)
         kind, name = (self._given.kind, self._given.name) if self._given else (settings.kind, None)
         self._saved = SavedModel.open(location, kind, name=name)
-        if not self._saved.task.has_labels:
+        if not self._saved.labels:
             raise InputError(
                 f"--teacher is for tasks with labels or tags, and {location} is for {self._saved.task.kind}."
             )
@@ -43,7 +43,7 @@ class Teacher:
 
     @cached_property
     def fingerprint(self) -> str:
-        return body_fingerprint(self._saved.location)
+        return body_fingerprint(load_body(self._saved.location))
 
     def labelled_data(self, seen: TrainedOn) -> TrainingData:
         """The teacher's task, with whatever labelled rows there are. Train and dev may both be empty."""
@@ -76,7 +76,7 @@ class Teacher:
         task, dev = data.task, data.dev["dev"]
         say(f"{self._saved.location} answers {counted(len(texts), 'text')}.")
         self.answers = dict(zip(map(text_key, texts), self._predict(task, texts), strict=True))
-        rows = [replace(text, target=_as_target(self.answers[text_key(text)].value)) for text in texts]
+        rows = [task.spec.with_prediction(text, self.answers[text_key(text)]) for text in texts]
         if not dev:
             dev = sample(rows, task.kind, 0, min(max(round(DEV_SHARE * len(rows)), FEWEST_TEXTS // 2), MOST_DEV_TEXTS))
             held_out = set(map(text_key, dev))
@@ -108,7 +108,3 @@ class Teacher:
                 "labels as the teacher does, or fine-tune a teacher on these rows."
             )
         return outputs
-
-
-def _as_target(answer: Any) -> Any:
-    return tuple(answer) if isinstance(answer, list) else answer

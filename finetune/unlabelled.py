@@ -1,5 +1,6 @@
 """--unlabelled: the trained model or a teacher labels the texts, and its answers are learned from noisy copies."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -20,12 +21,13 @@ from multicourse.io.text import refuse
 
 MOST_TEXTS, MOST_TAUGHT_TEXTS = 20_000, 200_000
 DROPPED_SHARE, FEWEST_TOKENS = 0.15, 3
+LOPSIDED = 5  # how many times rarer all other labels are among the answers than among the labelled rows
 
 
 def read_unlabelled(settings: FinetuneSettings, task: Task, labelled: Sequence[Example]) -> list[Example]:
     """Each text once. Those that are also `labelled` are left out, so that none is trained on and then scored."""
-    if not (task.spec.has_classes or settings.teacher):
-        remedy = "Leave it out, or give a --teacher." if task.has_labels else "Leave it out."
+    if not ("self_training" in task.spec.recipe_parts or settings.teacher):
+        remedy = "Leave it out, or give a --teacher." if task.labels else "Leave it out."
         raise InputError(f"By itself, --unlabelled is for classification, and this is {task.kind}. {remedy}")
     texts, hint = dict[int, Example](), task.as_hint()
     for location in settings.unlabelled:
@@ -41,15 +43,33 @@ def read_unlabelled(settings: FinetuneSettings, task: Task, labelled: Sequence[E
     return drawn
 
 
-def soft_targets(
-    rows: Sequence[Example], labels: Sequence[str], answers: Mapping[int, Prediction], power: float
-) -> np.ndarray:
+def objection_to(answers: Sequence[Prediction], rows: Sequence[Example]) -> str | None:
+    """Why a model should not learn from its own answers. A few dev rows can show a gain by luck, even for these."""
+    ((label, count),) = Counter(answer.value for answer in answers).most_common(1)
+    share, usual = count / len(answers), sum(row.target == label for row in rows) / len(rows)
+    if 1 - share < (1 - usual) / LOPSIDED:
+        return f"{share:.0%} of them got one label, so they may be in another language, or about something else"
+    return None
+
+
+class SoftTargets:
     """A distribution over the labels for each row: its own label, or the probabilities of its answer to a power."""
-    targets = (np.array([row.target for row in rows])[:, None] == np.array(labels)).astype(np.float32)
-    for target, row in zip(targets, rows, strict=True):
-        if answer := answers.get(text_key(row)):
-            target[:] = answer.probabilities**power
-    return targets / targets.sum(1, keepdims=True)
+
+    def __init__(
+        self, rows: Sequence[Example], labels: Sequence[str], answers: Mapping[int, Prediction], power: float = 1
+    ) -> None:
+        self._rows, self._answers, self._power = rows, [answers.get(text_key(row)) for row in rows], power
+        self._numbers = {label: number for number, label in enumerate(labels)}
+
+    def of(self, positions: Sequence[int]) -> np.ndarray:
+        """[positions, labels]"""
+        targets = np.zeros((len(positions), len(self._numbers)), np.float32)
+        for target, at in zip(targets, positions, strict=True):
+            if answer := self._answers[at]:
+                target[:] = np.asarray(answer.probabilities) ** self._power
+            else:
+                target[self._numbers[self._rows[at].target]] = 1
+        return targets / targets.sum(1, keepdims=True)
 
 
 def with_dropped_tokens(feature: Feature, key: int, special: Sequence[int]) -> Feature:

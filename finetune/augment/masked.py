@@ -9,7 +9,8 @@ from transformers import AutoModelForMaskedLM
 from multicourse.errors import InputError
 from multicourse.finetune.augment.edits import Span
 from multicourse.finetune.kinds.features import Featurizer
-from multicourse.models.loading import load_model, locate
+from multicourse.models.folder import locate
+from multicourse.models.loading import load_model
 from multicourse.models.tokenization import load_tokenizer, text_encoder
 from multicourse.train.hardware import local_device
 from multicourse.train.stage import moved

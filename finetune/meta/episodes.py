@@ -27,7 +27,7 @@ from multicourse.finetune.loader import Unit
 from multicourse.finetune.meta.functional_model import MicroBatch
 from multicourse.finetune.meta.gradients import Weights
 from multicourse.finetune.meta.settings import EpisodeSettings
-from multicourse.finetune.model.batching import BATCH_TOKENS, by_length, cut_examples
+from multicourse.finetune.model.batching import cut_examples
 from multicourse.finetune.model.export import SourceModel
 from multicourse.finetune.model.own_heads import FEATURE_LENGTH, mean_features
 from multicourse.finetune.model.settings import WindowSettings
@@ -41,8 +41,8 @@ from multicourse.finetune.task.task import Task
 from multicourse.io.cells import are_quantities, label_key
 from multicourse.io.records import Record
 from multicourse.io.text import BadLineHandler
+from multicourse.models import vectors
 from multicourse.randomness import hashed
-from multicourse.train.stage import moved
 
 DEV_SHARE, TEST_SHARE = 0.16, 0.2
 OUT_OF_SCOPE = "oos_"  # CLINC150's parts that belong to no intent
@@ -202,14 +202,9 @@ class Episodes:
         return [[replace(self.members[label][row], target=label if by_class else way)] for label, row, way in examples]
 
 
-@torch.no_grad()
-def embed(body: Any, encoder: Featurizer, features: Sequence[Feature]) -> Tensor:
+def embed(body: Any, featurizer: Featurizer, features: Sequence[Feature]) -> Tensor:
     """[features, width]: what a `MeanClassifier` reads."""
-    rows = torch.empty(len(features), body.config.hidden_size, device=body.device)
-    for batch in by_length([len(feature.ids) for feature in features], None, BATCH_TOKENS[body.device.type]):
-        inputs = moved(encoder.padded([features[at] for at in batch]), body.device)
-        rows[batch] = mean_features(body(**inputs).last_hidden_state, inputs["attention_mask"])
-    return rows
+    return vectors.embed(body, features, featurizer.padded, mean_features)
 
 
 def nil_weights(support: Tensor, targets: Tensor, ways: int) -> Tensor:

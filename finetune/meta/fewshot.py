@@ -27,11 +27,13 @@ from multicourse.finetune.meta.gradients import InnerLoop, Weights
 from multicourse.finetune.meta.outer import RATE_FOR_EPISODES, USUAL_WAYS
 from multicourse.finetune.meta.settings import BASELINES, FewshotSettings
 from multicourse.finetune.model.export import OWN_LOADING, SourceModel, export_encoder
-from multicourse.finetune.model.heads import Adaptation, Head, SavedHeads, new_network, read_trained_on
+from multicourse.finetune.model.heads import Adaptation, Head, SavedHeads, new_network
 from multicourse.finetune.model.networks import head_parameters, output_names, speed_up
 from multicourse.finetune.multitask.shared_encoder import SharedEncoder, as_head
+from multicourse.finetune.task.leakage import read_trained_on
 from multicourse.io.cells import is_number
-from multicourse.models.loading import TASK_MODEL, load_any_config
+from multicourse.models.folder import TASK_MODEL
+from multicourse.models.loading import load_any_config
 from multicourse.runs.driver import Job, Plan, Run, execute
 from multicourse.runs.folder import RunFolder, Summary
 from multicourse.train.cluster import join_cluster
@@ -106,7 +108,8 @@ class Adapter:
     def embed(self, features: Sequence[Feature]) -> Tensor:
         with autocast(self.functional_model.precision, self.device):
             return require_finite(
-                episodic.embed(self.model.base_model, self.kind.featurizer, features), "Try --precision fp32."
+                episodic.embed(self.model.base_model, self.kind.featurizer, features),
+                "Try --precision fp32.",
             )
 
     def fitted_head(self, rows: Tensor, targets: Tensor) -> Weights:
@@ -269,6 +272,6 @@ class ClassifierJob(Job[FewshotSettings]):
         facts = {"method": settings.method, "examples": len(features), "labels": labels, "data": classes.findings}
         head = Head.from_network(adapter.model.heads[0], classes.task.replace(labels=labels), kind.inference_config)
         card = CARD.format(**facts, classes=len(labels), parent=source.quoted_name, loading=OWN_LOADING)
-        heads, trained_on = SavedHeads({head.task.name: head}), classes.as_trained_on(classes.members)
+        heads, trained_on = SavedHeads.single(head), classes.as_trained_on(classes.members)
         export_encoder(folder.path / TASK_MODEL, adapter.model.base_model, heads, source, card, trained_on)
         return {"finished": True} | facts

@@ -1,5 +1,6 @@
 """`multicourse meta`: an encoder that adapts quickly, learned from data sets or from episodes."""
 
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from multicourse.finetune.model.heads import Adaptation, SavedHeads, new_network
 from multicourse.finetune.model.networks import head_parameters
 from multicourse.finetune.multitask.encoder_job import EncoderJob, TaskSetJob
 from multicourse.finetune.multitask.shared_encoder import SharedEncoder, as_head
+from multicourse.finetune.task.examples import Example
 from multicourse.finetune.task.leakage import TrainedOn
 from multicourse.finetune.task.subsets import unit_count
 from multicourse.finetune.task.task import built_in_spelling, task_names
@@ -144,6 +146,9 @@ class EpisodesJob(EncoderJob[MetaSettings]):
 
     def trained_on(self) -> TrainedOn:
         return self.classes.as_trained_on(self.seen)
+
+    def training_rows(self) -> list[Sequence[Example]]:
+        return [[row for label in self.seen for row in self.classes.members[label]]]
 
     def saved_heads(self, model: SharedEncoder) -> tuple[SavedHeads, str]:
         settings, names = self.settings, adapted_names(model, self.settings)

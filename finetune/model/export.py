@@ -1,26 +1,24 @@
 """Saving a fine-tuned model as a folder that stock transformers loads, with its label names and a model card."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError
-
-from multicourse.errors import InputError, MulticourseError, first_line
+from multicourse.errors import InputError
 from multicourse.finetune.kinds.base import Kind
-from multicourse.finetune.model.heads import Head, SavedHeads, form_of, read_trained_on
-from multicourse.finetune.model.networks import body_fingerprint, longest_input, rescale_output
+from multicourse.finetune.model.heads import Head, SavedHeads, form_of
+from multicourse.finetune.model.networks import body_fingerprint, load_body
 from multicourse.finetune.model.pooled import LAYOUTS, PooledClassifier, as_stock, require_same_answers
 from multicourse.finetune.model.task_model import write_record
 from multicourse.finetune.task.examples import Example
-from multicourse.finetune.task.leakage import TrainedOn
+from multicourse.finetune.task.leakage import TrainedOn, read_trained_on
 from multicourse.finetune.task.task import Task
-from multicourse.io.atomic import new_folder
-from multicourse.models.loading import load_any_config, locate, quiet_transformers
+from multicourse.models.folder import ModelFolder, locate, write_card
+from multicourse.models.loading import load_any_config
+from multicourse.models.pooling import Pooling
 from multicourse.models.tokenization import load_tokenizer
-from multicourse.train.stage import Metrics
 
 CARD = """\
 ---
@@ -28,20 +26,12 @@ library_name: transformers
 tags: [multicourse]
 ---
 
-# A model for {task.kind}
+# A model for {kind}
 
-{parent}, fine-tuned with multicourse on {summary[train_examples]:,} examples of `{task.name}`. Learning rate \
-{summary[lr]:g}, batch size {summary[batch_size]}, seed {summary[seed]}, inputs of up to {usage.seq_len} tokens. \
-{history}
-
-{loading}{pooling}
-
+{parent}, fine-tuned with multicourse. {account}
 `multicourse predict --model FOLDER --input FILE --out FILE` runs it on a file.{threshold}
 
-The dev set chose the step{also}, so new data will score a little lower.
-
-| Dev metric | Value |
-|---|---|
+{loading}
 """
 STOCK_LOADING = """\
 ```python
@@ -49,11 +39,12 @@ from transformers import AutoModelFor{head}, AutoTokenizer
 
 tokenizer = AutoTokenizer.from_pretrained(folder)
 model = AutoModelFor{head}.from_pretrained(folder)
-```"""
-CHOSEN_STEP = "These are the weights of step {summary[best_step]:,} of {summary[steps]:,}."
-ALL_ROWS = """\
-That model gave the dev scores below. This one is from the same recipe on all {summary[all_rows]:,} examples, dev's \
-among them."""
+```
+
+That model and transformers' `pipeline` give the same answers as `predict`, except in two cases. They do not \
+read a text of over {seq_len} tokens as the model did in training, and may fail on it. And they take a special \
+token's name in a text, such as `{separator}`, for that token, unless the tokenizer has `split_special_tokens=True`."""
+NO_MODULES = "Its parent is a sentence encoder, whose pooling, projection, prompts and limit this training replaced."
 POOLING = """
 
 The last layer only takes the mean of the tokens for the classifier, and magnifies any change to its weights. To train \
@@ -62,16 +53,16 @@ CHECKED_ROWS = 8
 OWN_LOADING = "transformers' `AutoModel` loads the encoder alone. What sits on it is in heads.safetensors."
 
 
-@dataclass(frozen=True)
+@dataclass
 class SourceModel:
     """The model that fine-tuning starts from."""
 
     location: str
     config: Any
     tokenizer: Any
-    fingerprint: str
     trained_on: TrainedOn
     beside: SavedHeads
+    _fingerprint: str = ""
 
     @staticmethod
     def load(location: str) -> "SourceModel":
@@ -80,14 +71,26 @@ class SourceModel:
             raise InputError(
                 f"{location} has a tokenizer of {len(tokenizer):,} tokens and embeds only {config.vocab_size:,}."
             )
-        fingerprint, trained_on = body_fingerprint(location), read_trained_on(location)
-        return SourceModel(location, config, tokenizer, fingerprint, trained_on, SavedHeads.read(location))
+        return SourceModel(location, config, tokenizer, read_trained_on(location), SavedHeads.read(location))
+
+    @property
+    def fingerprint(self) -> str:
+        return self.fingerprint_from(lambda: load_body(self.location))
+
+    def fingerprint_from(self, load: Callable[[], Any]) -> str:
+        """For a caller that loads the encoder anyway. It is computed once."""
+        self._fingerprint = self._fingerprint or body_fingerprint(load())
+        return self._fingerprint
 
     @property
     def public_name(self) -> str:
         """A model gets shared, and a local path should not go with it."""
         path = Path(self.location).expanduser()
         return path.resolve().name if path.exists() else self.location
+
+    @property
+    def as_parent(self) -> dict[str, Any]:
+        return {"name": self.public_name, "fingerprint": self.fingerprint}
 
     @property
     def quoted_name(self) -> str:
@@ -100,67 +103,49 @@ def export_model(
     kind: Kind,
     task: Task,
     source: SourceModel,
-    summary: Mapping[str, Any],
-    evaluation: Metrics,
+    head_seed: int | None,
     trained_on: TrainedOn,
     dev: Sequence[Example],
 ) -> None:
-    rescale_output(network, kind.spread, kind.mean)
-    if is_pooled := isinstance(network, PooledClassifier):
+    """Without a card, which `write_task_card` adds once the saved model has been scored."""
+    if form_of(network) != "stock":
+        heads = SavedHeads.single(Head.from_network(network, task, kind.inference_config))
+        export_encoder(path, network.base_model, heads, source, "", trained_on)
+        return
+    if isinstance(network, PooledClassifier):
         pooled, network = network, as_stock(network)
         require_same_answers(pooled, network, kind.featurizer.padded(kind.features(dev[:CHECKED_ROWS])[:CHECKED_ROWS]))
-    abstains, is_stock = kind.inference_config.threshold is not None, form_of(network) == "stock"
-    card = CARD.format(
-        task=task,
-        summary=summary,
-        usage=kind.inference_config,
-        loading=STOCK_LOADING.format(head=kind.head) if is_stock else OWN_LOADING,
-        pooling=POOLING if is_pooled and network.config.model_type in LAYOUTS else "",
-        history=(ALL_ROWS if "all_rows" in summary else CHOSEN_STEP).format(summary=summary),
-        parent=source.quoted_name,
-        threshold=kind.threshold_note(),
-        also=" and that threshold" if abstains else "",
-    )
-    card += "".join(
-        f"| {name} | {evaluation.get(f'best_{name}', evaluation[name]) or 0:.4f} |\n" for name in task.scored_by
-    )
-    if not is_stock:
-        export_encoder(
-            path,
-            network.base_model,
-            SavedHeads({task.name: Head.from_network(network, task, kind.inference_config)}),
-            source,
-            card,
-            trained_on,
-        )
-        return
-    with _model_folder(path, network, source, card, trained_on) as folder:
-        parent = {"name": source.public_name, "fingerprint": source.fingerprint, "head_seed": summary["head_seed"]}
+    parent = source.as_parent | {"head_seed": head_seed}
+
+    def write_task(folder: Path) -> None:
         write_record(folder, task, kind.inference_config, parent)
+
+    ModelFolder(network, source.tokenizer, heads=[write_task], trained_on=trained_on | source.trained_on).save(path)
+
+
+def write_task_card(path: Path, source: SourceModel, network: Any, kind: Kind, task: Task, account: str) -> None:
+    """`account` says how the model was trained, and what it scored."""
+    loading = OWN_LOADING
+    if form_of(network) == "stock":
+        seq_len = kind.inference_config.seq_len
+        loading = STOCK_LOADING.format(head=kind.head, seq_len=seq_len, separator=source.tokenizer.sep_token)
+        loading += POOLING if isinstance(network, PooledClassifier) and network.config.model_type in LAYOUTS else ""
+    card = CARD.format(
+        kind=task.kind, parent=source.quoted_name, account=account, threshold=kind.threshold_note(), loading=loading
+    )
+    write_card(path, _with_parents_modules(card, source))
 
 
 def export_encoder(
     path: Path, body: Any, heads: SavedHeads, source: SourceModel, card: str, trained_on: TrainedOn
 ) -> None:
-    """A bare encoder, with its heads beside it."""
+    """A bare encoder, with its heads beside it. `trained_on` is what this run adds to the source's rows."""
     body.config.id2label, body.config.label2id = {0: "LABEL_0", 1: "LABEL_1"}, {"LABEL_0": 0, "LABEL_1": 1}
     body.config.problem_type = None
-    seen = dict.fromkeys([*heads.seen_classes, *source.beside.seen_classes])
-    heads = replace(heads, seen_classes=list(seen))
-    with _model_folder(path, body, source, card, trained_on) as folder:
-        heads.write(folder, {"name": source.public_name, "fingerprint": source.fingerprint})
+    heads = replace(heads, seen_classes=list(dict.fromkeys([*heads.seen_classes, *source.beside.seen_classes])))
+    card, write_heads = card and _with_parents_modules(card, source), partial(heads.write, parent=source.as_parent)
+    ModelFolder(body, source.tokenizer, card, [write_heads], trained_on=trained_on | source.trained_on).save(path)
 
 
-@contextmanager
-def _model_folder(path: Path, network: Any, source: SourceModel, card: str, trained_on: TrainedOn) -> Iterator[Path]:
-    """`trained_on` is what this run trained on. What `source` had trained on is added."""
-    source.tokenizer.model_max_length = longest_input(source.config, source.tokenizer)
-    try:
-        with quiet_transformers(), new_folder(path) as folder:
-            network.save_pretrained(folder)
-            source.tokenizer.save_pretrained(folder)
-            (folder / "README.md").write_text(card, encoding="utf-8")
-            (trained_on | source.trained_on).write(folder)
-            yield folder
-    except (OSError, SafetensorError) as error:
-        raise MulticourseError(f"Cannot write the model: {first_line(error)}. The checkpoint is safe.") from error
+def _with_parents_modules(card: str, source: SourceModel) -> str:
+    return f"{card}\n{NO_MODULES}\n" if Pooling.read(source.location) else card

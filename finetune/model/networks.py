@@ -146,9 +146,12 @@ def depths(network: Any) -> dict[str, int]:
     }
 
 
-def body_fingerprint(location: str) -> str:
-    """Tells one starting point from another, wherever it is kept. Loading it also checks it."""
-    body, _ = load_model(transformers.AutoModel, location, config=load_any_config(location))
+def load_body(location: str) -> Any:
+    return load_model(transformers.AutoModel, location, config=load_any_config(location))[0]
+
+
+def body_fingerprint(body: Any) -> str:
+    """Tells one starting point from another, wherever it is kept."""
     digest = xxhash.xxh3_128()
     for name, parameter in body.named_parameters():
         if "pooler" not in name:  # some files lack it, and it is then random

@@ -18,9 +18,31 @@ from multicourse.finetune.task.examples import Example
 from multicourse.finetune.task.labels import label_positions, shown
 from multicourse.finetune.task.task import Task
 from multicourse.io.cells import label_key
+from multicourse.models.tokenization import text_encoder
 
 NEW = "new"  # as --head
 FARTHEST_MEAN, WIDEST_SCALE = 10, 100
+MULTILINGUAL_ENCODER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+MOST_UNKNOWN_LETTERS, TEXTS_READ, CHARACTERS_READ = 1 / 3, 1000, 500
+
+
+def require_readable(source: SourceModel, rows: Sequence[Example]) -> None:
+    """Refuse an encoder whose tokenizer does not know the rows' script. All such texts look alike to it."""
+    texts = [text[:CHARACTERS_READ] for row in rows[:: -(-len(rows) // TEXTS_READ)] for text in row.texts]
+    encodings, unknown = text_encoder(source.tokenizer).encode_batch(texts), source.tokenizer.unk_token_id
+    lost = "".join(
+        text[start:end]
+        for text, encoding in zip(texts, encodings, strict=True)
+        for token, (start, end) in zip(encoding.ids, encoding.offsets, strict=True)
+        if token == unknown
+    )
+    share = sum(map(str.isalpha, lost)) / max(sum(map(str.isalpha, "".join(texts))), 1)
+    if share > MOST_UNKNOWN_LETTERS:
+        other = "" if source.location == MULTILINGUAL_ENCODER else f" Try --model {MULTILINGUAL_ENCODER}."
+        raise InputError(
+            f"{source.location} cannot read {rows[0].source}: {share:.0%} of the letters are unknown to its tokenizer."
+            f"{other} For a script that no public encoder knows, train one with `multicourse pretrain`."
+        )
 
 
 def training_kind(settings: WindowSettings, task: Task, train: Sequence[Example], source: SourceModel) -> Kind:

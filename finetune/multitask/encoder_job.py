@@ -2,6 +2,7 @@
 
 import math
 from abc import abstractmethod
+from collections.abc import Sequence
 from functools import cached_property, reduce
 from operator import or_
 from typing import Any, TypeVar
@@ -14,21 +15,24 @@ from multicourse.console import counted, say
 from multicourse.errors import InputError
 from multicourse.finetune.data.training_data import TrainingData
 from multicourse.finetune.defaults import USUAL_BATCH, enough_epochs, usual_lr
-from multicourse.finetune.inputs import DATA, MODEL
+from multicourse.finetune.inputs import DATA, MODEL, TASK_FILE, task_file_settings
 from multicourse.finetune.job import FREE_TO_CHANGE
 from multicourse.finetune.loader import TaskLoader
 from multicourse.finetune.model.export import SourceModel, export_encoder
 from multicourse.finetune.model.heads import Form, Head, SavedHeads
 from multicourse.finetune.model.networks import labelled_config, rescale_output
-from multicourse.finetune.model.start import first_network, saved_head, training_kind
-from multicourse.finetune.multitask.mix import read_mix
+from multicourse.finetune.model.start import first_network, require_readable, saved_head, training_kind
+from multicourse.finetune.multitask.mix import read_mix, task_name
 from multicourse.finetune.multitask.settings import MixSettings
 from multicourse.finetune.multitask.shared_encoder import SharedEncoder, as_head
 from multicourse.finetune.multitask.stage import Mix
+from multicourse.finetune.task.examples import Example
 from multicourse.finetune.task.findings import Findings
 from multicourse.finetune.task.leakage import TrainedOn
-from multicourse.models.loading import TASK_MODEL, load_model
-from multicourse.runs.driver import Plan
+from multicourse.finetune.task.task import task_names
+from multicourse.models.folder import TASK_MODEL
+from multicourse.models.loading import load_model
+from multicourse.runs.driver import Plan, Run
 from multicourse.runs.folder import RunFolder, Summary
 from multicourse.runs.training import Trained, Training, TrainingJob
 from multicourse.train.engine import load_weights
@@ -71,6 +75,14 @@ class EncoderJob(TrainingJob[EncoderSettings]):
     @abstractmethod
     def trained_on(self) -> TrainedOn: ...
 
+    @abstractmethod
+    def training_rows(self) -> list[Sequence[Example]]:
+        """Those of each task."""
+
+    @abstractmethod
+    def score(self, run: Run, trained: Trained) -> Summary:
+        """What the summary says of the exported model. All ranks call this."""
+
     @cached_property
     def source(self) -> SourceModel:
         source = SourceModel.load(self.settings.model)
@@ -79,7 +91,10 @@ class EncoderJob(TrainingJob[EncoderSettings]):
         return source
 
     def plan(self, saved: RunFolder | None) -> Plan:
-        return Plan({MODEL: self.source.fingerprint, DATA: self.data_fingerprint()})
+        for rows in () if saved else self.training_rows():
+            require_readable(self.source, rows)
+        task_files = [task_file_settings(name) for name in map(task_name, task_names(self.settings.tasks))]
+        return Plan({MODEL: self.source.fingerprint, DATA: self.data_fingerprint(), TASK_FILE: task_files})
 
     def first_model(self) -> SharedEncoder:
         torch.manual_seed(HEAD_SEED)
@@ -101,7 +116,11 @@ class EncoderJob(TrainingJob[EncoderSettings]):
         say(f"{length} at a learning rate of {loop.lr:g}, seed {loop.seed}. Running on {devices}.")
         return Training(stage, loop, layout, {"lr": loop.lr, "seed": loop.seed} | facts)
 
-    def export(self, folder: RunFolder, trained: Trained) -> None:
+    def finish(self, run: Run, trained: Trained) -> Summary:
+        run.cluster.on_main(lambda: self._export(run.folder, trained))
+        return self.score(run, trained)
+
+    def _export(self, folder: RunFolder, trained: Trained) -> None:
         model = self.first_model()
         load_weights(model, trained.weights)
         heads, what = self.saved_heads(model)
@@ -154,10 +173,10 @@ class TaskSetJob(EncoderJob[EncoderSettings]):
             tasks[name] = facts | {"subsets": subsets, "held_out": data.held_out, "data": self.findings[name]}
         return tasks
 
-    def conclude(self, trained: Trained) -> Summary:
+    def finish(self, run: Run, trained: Trained) -> Summary:
         for loader in self.mix.loaders:
             loader.kind.tune(loader.task, trained.evaluation, f"{loader.task.name}/")
-        return {}
+        return super().finish(run, trained)
 
     def saved_heads(self, model: SharedEncoder) -> tuple[SavedHeads, str]:
         heads = {}
@@ -168,6 +187,9 @@ class TaskSetJob(EncoderJob[EncoderSettings]):
 
     def trained_on(self) -> TrainedOn:
         return reduce(or_, (TrainedOn.from_examples(data.task, data.train) for data in self.tasks.values()))
+
+    def training_rows(self) -> list[Sequence[Example]]:
+        return [data.train for data in self.tasks.values()]
 
     def _head_design(self, data: TrainingData) -> object:
         """Equal for tasks that share a head."""

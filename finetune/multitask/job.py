@@ -17,7 +17,7 @@ from multicourse.finetune.predict.evaluate import predictions_of
 from multicourse.finetune.summaries import of_suite
 from multicourse.finetune.task.metrics import result
 from multicourse.finetune.task.task import is_built_in
-from multicourse.models.loading import TASK_MODEL
+from multicourse.models.folder import TASK_MODEL
 from multicourse.runs.driver import Run, execute
 from multicourse.runs.folder import Summary
 from multicourse.runs.training import Trained, Training, check_devices

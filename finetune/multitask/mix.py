@@ -33,7 +33,7 @@ def read_mix(settings: MixSettings) -> dict[str, TrainingData]:
     sources = {item: _source(item, settings) for item in items}  # a slip in the last is found before any is read
     tasks, seen = dict[str, TrainingData](), trained_on(settings.model)
     for item, source in sources.items():
-        data = read_training_data(source, _task_name(item), seen)
+        data = read_training_data(source, task_name(item), seen)
         for name, other in tasks.items():
             if name == data.task.name:
                 raise InputError(f"--tasks has two tasks called {name}. Rename a file, or name it in a task file.")
@@ -56,7 +56,7 @@ def read_mix(settings: MixSettings) -> dict[str, TrainingData]:
 def _resembling(tasks: dict[str, TrainingData], settings: MixSettings) -> dict[str, TrainingData]:
     """The examples of all tasks, drawn anew by their importance. A task that is itself a target stays as it is."""
     with hushed():
-        wanted = [read_training_data(_source(item, settings), _task_name(item)) for item in settings.resemble]
+        wanted = [read_training_data(_source(item, settings), task_name(item)) for item in settings.resemble]
     targets = [data.train_as_read or data.train for data in wanted]
     others = {name: data for name, data in tasks.items() if (data.train_as_read or data.train) not in targets}
     if not others or any(data.task.spec.unit_key(data.train[0]) for data in others.values()):
@@ -72,7 +72,7 @@ def _resembling(tasks: dict[str, TrainingData], settings: MixSettings) -> dict[s
     return tasks | others
 
 
-def _task_name(item: str) -> str | None:
+def task_name(item: str) -> str | None:
     """None for the user's plain file or folder."""
     path = Path(item).expanduser()
     return item if is_built_in(item) or not path.exists() or path.suffix.lower() in (".yaml", ".yml") else None
@@ -80,7 +80,7 @@ def _task_name(item: str) -> str | None:
 
 def _source(item: str, settings: MixSettings) -> TrainingDataSettings:
     options = {"dev_share", *ReadingSettings.model_fields}
-    if _task_name(item):
+    if task_name(item):
         shared = settings.model_dump(include=options - COLUMN_OPTIONS)
         return TrainingDataSettings(**shared, data=_folder(item, settings))
     if not settings.has_idle_sheet(item) and Path(item).is_file() and Path(item).suffix.lower() != ".xlsx":

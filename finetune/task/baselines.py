@@ -1,8 +1,8 @@
 """What a classifier has to beat: the commonest label, and a linear model on TF-IDF or on the frozen encoder."""
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -18,13 +18,14 @@ from multicourse.finetune.task.task import Task
 TITLES = {"majority": "the commonest label", "tfidf": "TF-IDF", "frozen": "the frozen encoder"}
 # A linear baseline learns from a subset where the training rows exceed one of these, so that it takes seconds.
 MOST_ROWS, MOST_CHARACTERS, MOST_ROWS_TIMES_LABELS = 20_000, 3_000_000, 2_500_000
-MOST_LABELS, MOST_TUNING_ROWS = 500, 3000
+MOST_LABELS, MOST_TUNING_ROWS, ROWS_AT_ONCE = 500, 3000, 3000
 FROZEN_LENGTH = 3
 MOST_FEATURES = 50_000  # of words, and again of characters
 SVM_COSTS, LOGISTIC_COSTS = (0.02, 0.1, 0.5, 2.5), (0.1, 1, 10, 100)  # scikit-learn's C, tried until dev gets worse
 
 Vectors = Callable[[Sequence[Example]], Any]  # [examples, features]
 Classifier = Callable[[Sequence[Example]], list[Prediction]]
+Fit = Callable[[Sequence[Example]], Classifier]  # from training rows
 
 
 class Linear(NamedTuple):
@@ -35,68 +36,81 @@ class Linear(NamedTuple):
     costs: Sequence[float]
 
 
+class Tuned(NamedTuple):
+    dev_score: float
+    fit: Fit  # with the settings that gave that score
+
+
 @dataclass
 class Baselines:
-    """They learn from the model's training rows, and like it they are tuned on its dev rows."""
+    """They learn from the same rows as the model, and like it they are tuned on its dev rows."""
 
     task: Task
     train: Sequence[Example]
     dev: Sequence[Example]
     embed: Vectors  # the encoder before training
-    _embedded: dict[tuple[str, ...], np.ndarray] = field(default_factory=dict)
+    fit_head: Fit | None = None  # the model's own start, which is another way to classify the frozen vectors
 
-    def beside(self, examples: Sequence[Example], *, with_dev: bool = False) -> dict[str, Any]:
-        """What to add to the model's result on these examples. `with_dev` says that it learned from dev too."""
-        task = self.task
-        if not (task.spec.has_classes or task.spec.has_label_sets):
-            return {}
+    def beside(self, examples: Sequence[Example], train: Sequence[Example] | None = None) -> dict[str, Any]:
+        """What to add to the result on these examples of a model that has learned from `train`, if not ours."""
+        task, train = self.task, train or self.train
         examples = [example for example in examples if example.target is not None]
-        train = [*self.train, *self.dev] if with_dev else self.train
         _, commonest = task.spec.baseline(train) or (None, None)
         found: dict[str, Any] = {
             "majority": {"metrics": scores(task, examples, [Prediction(commonest)] * len(examples))}
         }
-        rows = self._affordable(train)
-        for name, (classify, refitted) in self._tuned.items():
-            predictions = (refitted(rows) if with_dev else classify)(examples)
+        for name in self._tuned:
+            classify, used = self.classifier(name, train), len(self._affordable(train))
+            pieces = (examples[start : start + ROWS_AT_ONCE] for start in range(0, len(examples), ROWS_AT_ONCE))
+            predictions = [prediction for piece in pieces for prediction in classify(piece)]
             interval = task.spec.breakdown(task, examples, predictions)["interval"]
             found[name] = {"metrics": scores(task, examples, predictions), "interval": interval}
-            found[name] |= {"subset": len(rows)} if len(rows) < len(train) else {}
+            found[name] |= {"subset": used} if used < len(train) else {}
         return {"baselines": found}
 
+    def classifier(self, name: str, train: Sequence[Example]) -> Classifier:
+        """The baseline `tfidf` or `frozen`, tuned and then fitted to these rows."""
+        return self._tuned[name].fit(self._affordable(train))
+
     @cached_property
-    def _tuned(self) -> dict[str, tuple[Classifier, Callable[[Sequence[Example]], Classifier]]]:
+    def _tuned(self) -> dict[str, Tuned]:
         from sklearn.linear_model import LogisticRegression
         from sklearn.svm import LinearSVC
 
         if len(self.task.labels) > MOST_LABELS:
             return {}
-        linear = {
-            "tfidf": Linear(_tfidf, LinearSVC, SVM_COSTS),
-            "frozen": Linear(self._frozen, LogisticRegression, LOGISTIC_COSTS),
+        train, dev = self._affordable(self.train), sample(self.dev, self.task.kind, 0, MOST_TUNING_ROWS)
+        frozen = [self._tune(Linear(self._frozen, LogisticRegression, LOGISTIC_COSTS), train, dev)]
+        if self.fit_head:
+            frozen.insert(0, Tuned(self._headline(dev, self.fit_head(train)(dev)), self.fit_head))
+        return {
+            "tfidf": self._tune(Linear(_tfidf, LinearSVC, SVM_COSTS), train, dev),
+            "frozen": max(frozen, key=lambda tuned: tuned.dev_score),
         }
-        return {name: self._tune(baseline) for name, baseline in linear.items()}
 
-    def _tune(self, baseline: Linear) -> tuple[Classifier, Callable[[Sequence[Example]], Classifier]]:
-        """The best on dev, and a way to fit it to other rows with the same settings."""
-        task, train = self.task, self._affordable(self.train)
-        dev, labels = sample(self.dev, task.kind, 0, MOST_TUNING_ROWS), found_labels(train)
+    def _tune(self, baseline: Linear, train: Sequence[Example], dev: Sequence[Example]) -> Tuned:
+        task, labels = self.task, found_labels(train)
         inputs, vectors = baseline.features(train)
         dev_inputs, trials = vectors(dev), []
         for cost in baseline.costs:
             logits = self._fit(baseline, cost, inputs, train, labels)
             rule = task.spec.decision_rule(task, labels, logits(dev_inputs), dev)
-            trials.append((scores(task, dev, rule(logits(dev_inputs)))[task.scored_by[0]], cost, logits, rule))
+            trials.append((self._headline(dev, rule(logits(dev_inputs))), cost, logits, rule))
             if len(trials) > 2 and trials[-1][0] < trials[-2][0]:
                 break
-        _, cost, logits, rule = max(trials, key=lambda trial: trial[:2])
+        score, cost, logits, rule = max(trials, key=lambda trial: trial[:2])
 
-        def refitted(rows: Sequence[Example]) -> Classifier:
-            inputs, vectors = baseline.features(rows)
-            logits = self._fit(baseline, cost, inputs, rows, labels)
-            return lambda examples: rule(_in_chunks(logits, vectors, examples))
+        def fit(rows: Sequence[Example]) -> Classifier:
+            if rows == train:
+                return lambda examples: rule(logits(vectors(examples)))
+            own_inputs, own_vectors = baseline.features(rows)
+            own_logits = self._fit(baseline, cost, own_inputs, rows, labels)
+            return lambda examples: rule(own_logits(own_vectors(examples)))
 
-        return lambda examples: rule(_in_chunks(logits, vectors, examples)), refitted
+        return Tuned(score, fit)
+
+    def _headline(self, examples: Sequence[Example], predictions: Sequence[Prediction]) -> float:
+        return scores(self.task, examples, predictions)[self.task.scored_by[0]]
 
     def _fit(
         self, baseline: Linear, cost: float, inputs: Any, train: Sequence[Example], labels: Sequence[str]
@@ -113,7 +127,7 @@ class Baselines:
                 model = baseline.model(C=cost, class_weight=weights, tol=1e-3, max_iter=300, random_state=0)
                 return model.fit(inputs, targets).decision_function
 
-        if self.task.spec.has_label_sets or len(labels) < 3 or not truth.any(0).all():
+        if not self.task.classes or len(labels) < 3 or not truth.any(0).all():
             each = list(map(fitted, truth.T))
             return lambda rows: np.stack([logits(rows) for logits in each], 1)
         return fitted(truth.argmax(1))
@@ -127,15 +141,10 @@ class Baselines:
         """Centred and of one length, so that the same settings suit every encoder."""
         from sklearn.preprocessing import normalize
 
-        def raw(examples: Sequence[Example]) -> np.ndarray:
-            if new := {example.texts: example for example in examples if example.texts not in self._embedded}:
-                self._embedded.update(zip(new, self.embed(list(new.values())), strict=True))
-            return normalize([self._embedded[example.texts] for example in examples])
-
-        centre = raw(train).mean(0)
+        centre = normalize(self.embed(train)).mean(0)
 
         def vectors(examples: Sequence[Example]) -> np.ndarray:
-            return FROZEN_LENGTH * normalize(raw(examples) - centre)
+            return FROZEN_LENGTH * normalize(normalize(self.embed(examples)) - centre)
 
         return vectors(train), vectors
 
@@ -160,19 +169,3 @@ def _tfidf(train: Sequence[Example]) -> tuple[Any, Vectors]:
         return hstack([rows[::2], rows[1::2], both.sqrt(), csr_matrix(both.sum(1))], "csr")
 
     return vectors(train, union.fit_transform), vectors
-
-
-def _in_chunks(logits: Callable[[Any], np.ndarray], vectors: Vectors, examples: Sequence[Example]) -> np.ndarray:
-    starts = range(0, len(examples), MOST_TUNING_ROWS)
-    return np.concatenate([logits(vectors(examples[start : start + MOST_TUNING_ROWS])) for start in starts])
-
-
-def defeats(result: Mapping[str, Any], metric: str) -> str | None:
-    """A sentence about the baselines that score higher than the model, if any does."""
-    score = result["metrics"][metric]
-    others = {name: baseline["metrics"][metric] for name, baseline in result.get("baselines", {}).items()}
-    if not (better := [f"{TITLES[name]} ({other:.4f})" for name, other in others.items() if other > score]):
-        return None
-    is_close = "interval" in result and max(others.values()) <= result["interval"][1]
-    doubt = ", though within its interval" if is_close else ""
-    return f"With {metric} {score:.4f}, the model loses to {' and '.join(better)}{doubt}."

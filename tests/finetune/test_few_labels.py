@@ -7,14 +7,12 @@ import transformers
 from safetensors.torch import load_file
 
 from multicourse import InputError, PipelineSettings, finetune_model, run_pipeline
-from multicourse.finetune import learner
-from multicourse.finetune.inputs import TaskInputs
-from multicourse.finetune.job import FinetuneJob
-from multicourse.finetune.model.heads import read_trained_on
-from multicourse.finetune.stage import LOGIT_SCALE, calibration
+from multicourse.finetune.label_names import named_classes
+from multicourse.finetune.stage import LOGIT_SCALE, Finetuning, calibration
 from multicourse.finetune.task.examples import Example, Prediction
+from multicourse.finetune.task.leakage import read_trained_on
 from multicourse.finetune.task.task import Task
-from multicourse.runs.driver import execute
+from multicourse.finetune.unlabelled import SoftTargets
 from tests.finetune.toys import DATA, intents, json_lines, quick, reviews, write_rows
 from tests.support import stop_after
 
@@ -48,9 +46,10 @@ def test_a_run_that_only_does_harm_gives_the_fitted_head_on_the_untouched_encode
 
 @pytest.mark.parametrize(("lost_rows", "keeps_start"), [(0, False), (1, False), (2, True)])
 def test_the_start_must_lead_by_two_dev_rows_to_be_kept(encoder, files, tmp_path, monkeypatch, lost_rows, keeps_start):
-    for module, right in (("job", 7), ("stage", 7 - lost_rows)):
-        scores = {"accuracy": right / 9, "f1": right / 9, "mcc": 0}
-        monkeypatch.setattr(f"multicourse.finetune.{module}.dev_scores", lambda *_, scores=scores: dict(scores))
+    right = iter([7, 7 - lost_rows])  # the start's, and then the epoch's
+    monkeypatch.setattr(
+        "multicourse.finetune.stage.dev_scores", lambda *_: dict.fromkeys(("accuracy", "f1", "mcc"), next(right) / 9)
+    )
     summary = finetune_model(quick(encoder, train=files["train"], epochs=1, out=tmp_path / "run"))
     assert (summary["examples"], summary["best_step"] == 0) == (9, keeps_start)
 
@@ -80,11 +79,9 @@ def test_the_test_file_chooses_nothing(encoder, files, tmp_path):
 @pytest.mark.parametrize("is_kept", [True, False])
 def test_unlabelled_texts_count_only_if_dev_confirms_them(encoder, files, tmp_path, monkeypatch, is_kept):
     if not is_kept:  # a student of wrong answers
-        right = learner.soft_targets
-        monkeypatch.setattr(learner, "soft_targets", lambda *given: np.roll(right(*given), 1, axis=1))
-    settings = quick(
-        encoder, train=files["train"], test=files["test"], **({"epochs": 1, "lr": 1e-3} if is_kept else {"epochs": 6})
-    )
+        right = SoftTargets.of
+        monkeypatch.setattr(SoftTargets, "of", lambda *given: np.roll(right(*given), 1, axis=1))
+    settings = quick(encoder, train=files["train"], test=files["test"], **({"epochs": 1} if is_kept else {"epochs": 6}))
     finetune_model(settings.replace(out=tmp_path / "alone"))
     summary = finetune_model(settings.replace(unlabelled=[files["unlabelled"], files["test"]], out=tmp_path / "run"))
     assert (summary["unlabelled"]["texts"], summary["unlabelled"]["kept"]) == (60, is_kept)
@@ -93,7 +90,8 @@ def test_unlabelled_texts_count_only_if_dev_confirms_them(encoder, files, tmp_pa
     assert all(torch.equal(*pair) for pair in pairs) != is_kept
 
 
-def test_a_run_that_is_stopped_in_each_of_its_loops_ends_as_an_unbroken_one(encoder, files, tmp_path):
+def test_a_run_that_is_stopped_in_each_of_its_loops_ends_as_an_unbroken_one(encoder, files, tmp_path, monkeypatch):
+    monkeypatch.setattr("multicourse.finetune.recipe.choose", lambda run, learner, start, trained: trained)
     settings = quick(encoder, train=files["train"], unlabelled=files["unlabelled"], epochs=1, lr=1e-3, dropout=0.1)
     whole = finetune_model(settings.replace(out=tmp_path / "whole"))
     with stop_after(2):
@@ -112,16 +110,25 @@ def test_a_pipeline_takes_the_same_files_and_notices_other_unlabelled_texts(enco
     assert (states, summary["unlabelled"]["texts"], summary["test"]["examples"]) == ([False, True, False], 50, 30)
 
 
-def test_rare_classes_count_in_choosing_and_are_favoured_in_training(encoder, tmp_path):
+@pytest.mark.parametrize(("metric", "best_step"), [(None, 2), ("accuracy", 1)])
+def test_rare_classes_count_in_choosing(encoder, tmp_path, monkeypatch, metric, best_step):
+    steps = iter([{"accuracy": 1, "f1": 0.5}, {"accuracy": 0.99, "f1": 1}, {"accuracy": 0.9, "f1": 0.9}])
+    evaluate = Finetuning.score_outputs
+    monkeypatch.setattr(Finetuning, "score_outputs", lambda *given: evaluate(*given) | next(steps))
+    train = write_rows(tmp_path / "a.csv", [*reviews(9), *reviews(60, 1)[::3]])
+    options = {"dev": write_rows(tmp_path / "b.csv", reviews(9, 2)), "steps": 3, "eval_every": 1, "metric": metric}
+    assert finetune_model(quick(encoder, train=train, **options, out=tmp_path / "run"))["best_step"] == best_step
+
+
+def test_rare_classes_are_favoured_in_training(encoder, tmp_path):
     """Where the text says nothing, plain training ends at the classes' shares, and ours at their square roots."""
     rows = [{"text": f"soup {number}", "label": "rare" if number % 10 == 0 else "common"} for number in range(500)]
     train, dev = write_rows(tmp_path / "a.csv", rows[:400]), write_rows(tmp_path / "b.csv", rows[400:])
     settings = quick(encoder, train=train, dev=dev, epochs=2, batch_size=40, lr=1e-3, out=tmp_path / "run")
-    job = FinetuneJob(settings, TaskInputs(settings))
-    summary = execute(job)
+    summary = finetune_model(settings)
     [answer] = transformers.pipeline("text-classification", str(tmp_path / "run/model"))("soup 7")
     odds = (answer["score"] / (1 - answer["score"])) ** (1 / summary[LOGIT_SCALE])
-    assert (odds, job.learner.recipe.chosen_by) == (pytest.approx(9**0.5, rel=0.1), ["accuracy", "f1"])
+    assert odds == pytest.approx(9**0.5, rel=0.1)
 
 
 def test_calibration_finds_the_temperature_that_the_labels_were_drawn_at():
@@ -143,7 +150,7 @@ def test_calibration_finds_the_temperature_that_the_labels_were_drawn_at():
     ],
 )
 def test_names_are_rows_only_where_they_are_words(labels, texts):
-    assert [row.texts[0] for row in learner.named_classes(labels)] == texts
+    assert [row.texts[0] for row in named_classes(labels)] == texts
 
 
 def test_the_plain_recipe_has_the_stock_head_and_cuts_long_texts(encoder, files, tmp_path):

@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 
 from multicourse import EvaluateSettings, FinetuneSettings, InputError, evaluate_model, finetune_model
 from multicourse.cli import main
-from multicourse.finetune.job import FinetuneJob
+from multicourse.finetune.model.export import SourceModel
 from multicourse.finetune.stage import Finetuning
 from multicourse.train.layout import MICRO_BATCH_TOKENS
 from multicourse.train.stepper import Stepper
@@ -116,8 +116,8 @@ def test_micro_batches_change_nothing(encoder, tmp_path, kind):
 
 def test_one_long_row_splits_only_its_own_batch(encoder, tmp_path, monkeypatch):
     monkeypatch.setitem(MICRO_BATCH_TOKENS, "cpu", 32)
-    rows = [{"text": "good" if at % 2 else "bad", "label": at % 2} for at in range(16)]
-    rows[0]["text"] = "very " * 29 + "bad"
+    rows = [{"text": "lovely" if at % 2 else "awful", "label": at % 2} for at in range(16)]
+    rows[0]["text"] = "quite " * 29 + "awful"
     train, dev = (
         write_rows(tmp_path / "rows.jsonl", rows),
         write_rows(tmp_path / "dev.jsonl", [{"text": "the", "label": 1}]),
@@ -153,18 +153,20 @@ def test_lower_layers_move_less(rows, tmp_path):
     )  # Adam's first step is as long as its rate
 
 
-def test_the_best_step_is_saved_and_patience_ends_the_run(encoder, rows, tmp_path, monkeypatch):
-    accuracies = iter([0.2, 0.9, 0.5, 0.8, 0.95])
-    monkeypatch.setattr(Finetuning, "score_outputs", lambda *_: {"accuracy": next(accuracies), "f1": 0, "mcc": 0})
+@pytest.mark.parametrize("recipe", ["default", "plain"])
+def test_the_best_step_is_saved_and_patience_ends_the_run(encoder, rows, tmp_path, monkeypatch, recipe):
+    accuracies, others = iter([0.2, 1, 0.5, 0.8, 0.95]), {"f1": 0, "mcc": 0, "logit_scale": 1}
+    monkeypatch.setattr(Finetuning, "score_outputs", lambda *_: {"accuracy": next(accuracies)} | others)
     settings = quick(
         encoder, train=rows, steps=10, eval_every=1, patience=2, save_every=1, keep_checkpoints=9, out=tmp_path / "run"
-    ).replace(recipe="plain")
+    ).replace(recipe=recipe)
     with stop_after(3):
         assert not finetune_model(settings)["finished"]
     summary = finetune_model(settings)
     assert (summary["steps"], summary["best_step"], summary["stopped_early"]) == (4, 2, True)
     best = load_file(tmp_path / "run/checkpoints/step-00000002/model.safetensors")
-    torch.testing.assert_close(saved_weights(tmp_path / "run"), best, rtol=0, atol=0)
+    body = {name.replace("body.", "bert."): weight for name, weight in best.items() if ".layer." in name}
+    torch.testing.assert_close({name: saved_weights(tmp_path / "run")[name] for name in body}, body, rtol=0, atol=0)
 
 
 def test_a_stopped_run_resumes_exactly_also_past_a_damaged_checkpoint(encoder, rows, tmp_path):
@@ -255,7 +257,7 @@ def test_the_suite_resumes_where_it_stopped_and_prints_the_papers_table(encoder,
     "architecture", ["roberta", "distilbert", "electra", "mpnet", "deberta-v2", "modernbert", "albert"]
 )
 def test_other_encoders_train_and_reload(rows, tmp_path, monkeypatch, architecture):
-    monkeypatch.setattr(FinetuneJob, "_or_its_start", lambda self, run, trained: trained)
+    monkeypatch.setattr("multicourse.finetune.recipe.choose", lambda run, learner, start, trained: trained)
     own = {"distilbert": {"hidden_dim": 32}, "deberta-v2": {"pooler_hidden_size": 32}}.get(architecture, {})
     start = write_encoder(tmp_path / "encoder", architecture, **own)
     summary = finetune_model(quick(start, train=rows, steps=2, recompute_activations=True, out=tmp_path / "run"))
@@ -267,6 +269,8 @@ def test_other_encoders_train_and_reload(rows, tmp_path, monkeypatch, architectu
     labels = torch.tensor([summary["labels"].index(row["label"]) for row in ours])
     loss = torch.nn.functional.cross_entropy(output.logits / summary["logit_scale"], labels).item()
     assert (summary["best_step"], loss) == (2, pytest.approx(summary["eval"]["loss"], abs=1e-3))
+    parent = json.loads((tmp_path / "run/model/task.json").read_text())["parent"]
+    assert parent["fingerprint"] == SourceModel.load(str(start)).fingerprint
 
 
 def test_our_own_encoder_is_fine_tuned_and_never_overwritten(finished_run, tmp_path):
@@ -309,7 +313,7 @@ def test_truncation_is_reported_and_a_dry_run_writes_nothing(encoder, rows, tmp_
         == cut
     )
     plan = finetune_model(quick(encoder, train=rows, epochs=2, seeds=3, dry_run=True, out=tmp_path / "dry"))
-    assert (plan["steps"], plan["runs"], (tmp_path / "dry").exists()) == (10, 3, False)
+    assert (plan["steps"], plan["runs"], (tmp_path / "dry").exists()) == (8, 3, False)
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,7 @@ def suggested(output):
 def test_finetune_says_how_far_it_got_and_suggests_predicting(printed, tmp_path):
     write_rows(tmp_path / "rows.csv", reviews(30))
     output = printed("finetune --model start --train rows.csv --epochs 1 --lr 1e-9 --out run")
-    assert all(words in output for words in ("Training took dev's accuracy", "loses to TF-IDF", "--unlabelled FILE"))
+    assert all(words in output for words in ("Training took accuracy on dev", "TF-IDF", "--unlabelled FILE"))
     printed(suggested(output)[0].replace("YOUR_FILE", "rows.csv"))
 
 

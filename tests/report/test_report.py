@@ -8,6 +8,9 @@ import pytest
 
 from multicourse import InputError, MulticourseError, ReportSettings, finetune_model, pretrain_encoder, write_report
 from multicourse.cli import main
+from multicourse.finetune.report import advice
+from multicourse.report.answers import comparisons
+from multicourse.report.health import verdict
 from multicourse.report.runs import ReportedRun, read_runs
 from multicourse.report.samples import samples_of
 from multicourse.report.tables import differences
@@ -175,7 +178,10 @@ def test_saved_scores_of_evaluate_join_the_page(trained, tmp_path, capfd, kind):
     (tmp_path / "later.json").write_text(printed := capfd.readouterr().out, encoding="utf-16")  # as PowerShell saves it
     runs, page = reported(tmp_path / "later.json", out=tmp_path / "page.html")
     result = json.loads(printed)
-    assert f"{result['metric']} {result['metrics'][result['metric']]:.3g}" in runs["later.json"]["verdict"]
+    assert (
+        f"{result['metric']} on the given data is {result['metrics'][result['metric']]:.3g}"
+        in runs["later.json"]["verdict"]
+    )
     assert "Evaluations" in page.texts
     assert str(run.dev.parent) not in (tmp_path / "page.html").read_text(encoding="utf-8")
 
@@ -221,3 +227,36 @@ def test_what_is_no_run_is_named(finished_run, tmp_path, file, text, message):
     with pytest.raises(InputError, match=message):
         reported(tmp_path / "run", out=tmp_path / "page.html")
     assert not (tmp_path / "page.html").exists()
+
+
+def scored_run(dev, test, labels=(0.5, 0.9, 0.9), baselines=("majority", "tfidf")):
+    """The summary of a model that scores 0.8, beside baselines that score `dev` and `test`."""
+
+    def result(rival):
+        classes = [{"label": f"l{at}", "examples": 9, "f1": f1} for at, f1 in enumerate(labels)]
+        rivals = {name: {"metrics": {"accuracy": rival if name == "tfidf" else 0.3}} for name in baselines}
+        scores = {"examples": 80, "metrics": {"accuracy": 0.8}, "interval": [0.7, 0.87], "classes": classes}
+        return scores | {"baselines": rivals, "baseline": {"always": "l0", "metrics": {"accuracy": 0.3}}}
+
+    facts = {"finished": True, "task": "mood", "title": "mood", "metric": "accuracy"}
+    return ReportedRun(
+        "run", None, "finetune", {}, facts | result(dev) | {"sets": {"dev": result(dev)}, "test": result(test)}, []
+    )
+
+
+@pytest.mark.parametrize(("dev", "test", "level"), [(0.82, 0.74, "healthy"), (0.74, 0.82, "doubtful")])
+def test_the_test_set_decides_whether_a_baseline_is_better(dev, test, level):
+    assert verdict(scored_run(dev, test)).level == level
+
+
+@pytest.mark.parametrize(("labels", "named"), [((0.5, 0.8, 0.9), ["It is weakest on l0 (F1 0.50)."]), ((0.9,) * 3, [])])
+def test_only_the_weaker_labels_are_called_weakest(labels, named):
+    [comparison] = comparisons(scored_run(0, 0, labels))
+    assert comparison.notes == named
+
+
+def test_a_lone_baseline_is_not_called_the_best():
+    run = scored_run(0, 0, baselines=["majority"])
+    assert "best baseline" not in verdict(run).text
+    assert "only with the commonest label" in comparisons(run)[0].notes[0]
+    assert list(advice(run.summary, "test")) == comparisons(run)[0].notes[:1]

@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from multicourse.finetune.report import baseline_title, scored_sets
+from multicourse.finetune.report import baseline_title
+from multicourse.finetune.wording import history, interval_of, missing_baselines, score_title, scored_sets
 from multicourse.pretrain.guard import MASKED_LOSS
 from multicourse.pretrain.monitors import BASELINE, CHECK_SCORE, CHECK_START, SCORE
 from multicourse.pretrain.report import TITLES as COMPARED
@@ -87,33 +88,21 @@ def _of_tasks(summary: Result) -> Iterator[Comparison]:
     for task in tasks_of(summary):
         metric, (name, result) = task["metric"], main_set(task)
         direction = ", lower is better" if metric == "rmse" else ""
-        title = f"{task['title']}: {metric} on {name} ({result['examples']:,} examples{direction})"
-        model = Bar("the median seed" if "spread" in result else "the model", result["metrics"][metric])
-        model = model if "spread" in result else model._replace(interval=result.get("interval", ()))
-        yield Comparison(title, [model], baseline_bars(result, metric), [*_gains(task), *_failures(result)])
+        title = f"{task['title']}: {score_title(task, name)} ({result['examples']:,} examples{direction})"
+        model = Bar(
+            "the median seed" if "spread" in result else "the model", result["metrics"][metric], interval_of(result)
+        )
+        notes = [*(history(task) if "recipe" in task else ()), *filter(None, [missing_baselines(result)])]
+        yield Comparison(title, [model], baseline_bars(result, metric), [*notes, *_failures(result)])
     if "ways" in summary and (accuracy := summary["accuracy"]) is not None:
         title = "Accuracy on {ways}-way {shots}-shot episodes of the dev classes".format_map(summary)
         interval = (accuracy - margin, accuracy + margin) if (margin := summary["ci95"]) else ()
         yield Comparison(title, [Bar("the model", accuracy, interval)], [Bar("guessing", 1 / summary["ways"])])
 
 
-def _gains(task: Result) -> Iterator[str]:
-    metric = task["metric"]
-    if start := task.get("start"):
-        before, after = start["metrics"][metric], task["metrics"][metric]
-        if task["best_step"]:
-            yield f"Training took {metric} on dev from {before:.4f} to {after:.4f}."
-        else:
-            yield f"Training did not improve on the start's {metric} of {before:.4f} on dev, so the start was kept."
-    if unlabelled := task.get("unlabelled"):
-        fate = "helped on dev, and were learned from" if unlabelled["kept"] else "did not help, and were left out"
-        yield f"The {unlabelled['texts']:,} unlabelled texts {fate}."
-    if all_rows := task.get("all_rows"):
-        yield f"After dev was scored, the saved model learned from all {all_rows:,} rows."
-
-
 def _failures(result: Result) -> Iterator[str]:
-    if weakest := [row for row in result.get("classes", []) if row["examples"] and row["f1"] < 1][:NAMED_ERRORS]:
+    classes = [row for row in result.get("classes", []) if row["examples"]]  # from the lowest F1 up
+    if weakest := [row for row in classes[: min(NAMED_ERRORS, len(classes) // 2)] if row["f1"] < classes[-1]["f1"]]:
         labels = (f"{row['label']} (F1 {row['f1']:.2f})" for row in weakest)
         yield f"It is weakest on {', '.join(labels)}."
     if confusions := result.get("confusions", [])[:NAMED_ERRORS]:

@@ -10,8 +10,6 @@ from multicourse.finetune.data.settings import ReadingSettings
 from multicourse.finetune.meta.settings import BASELINES, FewshotSettings, MetaSettings
 from multicourse.finetune.multitask.settings import MixSettings
 from multicourse.finetune.settings import FinetuneSettings
-from multicourse.finetune.task.baselines import defeats
-from multicourse.finetune.task.kind import kind_spec
 from multicourse.finetune.task.task import is_built_in, task_names
 from multicourse.models.loading import load_any_config
 from multicourse.report.health import task_finding
@@ -24,19 +22,7 @@ SENTENCE_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 def after_finetune(settings: FinetuneSettings, summary: Result) -> Iterator[str]:
-    if "tasks" in summary:
-        return
-    metric, scored = summary["metric"], summary.get("test", summary)
-    if start := summary.get("start"):
-        yield f"Training took dev's {metric} from {start['metrics'][metric]:.4f} to {summary['metrics'][metric]:.4f}."
-    if "baselines" in scored and not defeats(scored, metric):
-        yield f"No baseline does better on {'test' if 'test' in summary else 'dev'}."
-    elif "baselines" in scored and not settings.teacher and settings.model != SENTENCE_ENCODER:
-        yield f"Try more rows, a grid of --lr, or a sentence encoder such as {SENTENCE_ENCODER}."
-    if "all_rows" in summary and kind_spec(summary["kind"]).has_classes and not settings.unlabelled:
-        yield "With so few rows, texts without labels often help. If you have some, add --unlabelled FILE."
-    yield "Next:"
-    yield _command("predict", "--model", summary["out"], "--input", "YOUR_FILE", "--out", "labelled.csv")
+    yield from ()
 
 
 def after_multitask(settings: MixSettings, summary: Result) -> Iterator[str]:

@@ -5,9 +5,8 @@ from collections.abc import Iterator, Mapping
 from statistics import fmean
 from typing import Any, Literal, NamedTuple
 
-from multicourse.finetune.report import scored_sets
 from multicourse.finetune.summaries import upwards
-from multicourse.finetune.task.baselines import defeats
+from multicourse.finetune.wording import defeats, interval_of, score_title
 from multicourse.pretrain.monitors import CHANCE, CHECK_SCORE, CHECK_START, LEARNED, WINDOW, forgetting
 from multicourse.pretrain.report import check_progress, outcome
 from multicourse.report.answers import baseline_bars, main_set, tasks_of
@@ -128,11 +127,12 @@ def _tasks(run: ReportedRun) -> Iterator[Finding]:
 
 
 def task_finding(task: Mapping[str, Any]) -> Finding:
+    """By the test set if there is one. The baselines are tuned on dev, which is also smaller."""
     metric, (name, result) = task["metric"], main_set(task)
-    if lost := [f"On {name}: {text}" for name, part in scored_sets(task).items() if (text := defeats(part, metric))]:
-        return Finding("doubtful", " ".join([f"{task['task']} is worse than a baseline.", *lost]))
+    if lost := defeats(result, metric):
+        return Finding("doubtful", f"{task['task']}: a baseline has a higher {score_title(task, name)}. {lost}")
     score = result["metrics"][metric]
-    figures = f"{metric} {score:.3g} on {name}"
+    figures = f"{score_title(task, name)} is {score:.3g}"
     if not (constant := result.get("baseline")):
         is_nothing = metric != "rmse" and score <= 0
         return Finding("doubtful" if is_nothing else "healthy", f"{task['task']}: {figures}, with no baseline.")
@@ -141,8 +141,8 @@ def task_finding(task: Mapping[str, Any]) -> Finding:
         return Finding("doubtful", f"{task['task']} is no better than a constant answer: {figures}.")
     best = max(baseline_bars(result, metric), key=lambda bar: upwards(metric, bar.score))
     text = f"{task['task']}: {figures}, against {best.score:.3g} for {best.name}"
-    text += ", the best baseline." if "baselines" in result else "."
-    is_close = "interval" in result and best.score >= result["interval"][0]
+    text += ", the best baseline." if len(result.get("baselines", ())) > 1 else "."
+    is_close = (interval := interval_of(result)) and best.score >= interval[0]
     return Finding("healthy", f"{text} That is within the model's 95% interval." if is_close else text)
 
 

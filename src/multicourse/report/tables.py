@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 from multicourse.analysis.display import accuracies, caption
 from multicourse.config.settings import flag
-from multicourse.finetune.report import class_rows, confusion_rows, figures, metric_names, scored_sets
+from multicourse.finetune.report import class_rows, confusion_rows, figures, metric_names
+from multicourse.finetune.wording import scored_sets, set_title
 from multicourse.models.names import base_names
 from multicourse.report.answers import main_set, tasks_of
 from multicourse.report.runs import EVALUATION, ReportedRun
@@ -96,7 +97,7 @@ def _tasks(runs: Sequence[ReportedRun]) -> Iterator[PageTable]:
                 names = metric_names(part)
                 scores = ", ".join(map(" ".join, zip(names, figures(part, names), strict=True)))
                 constant = [task["metric"], *figures(part["baseline"], [task["metric"]])] if "baseline" in part else "-"
-                title = task["title"] if split == "dev" else f"{task['title']}, {split}"
+                title = task["title"] if (name := set_title(task, split)) == "dev" else f"{task['title']}, {name}"
                 title += " (a subset)" if task["subsets"] else ""
                 rows.append([run.name, title, f"{part['examples']:,}", scores, " ".join(constant)])
         if "accuracy" in run.summary:
@@ -107,7 +108,7 @@ def _tasks(runs: Sequence[ReportedRun]) -> Iterator[PageTable]:
             )
         if run.stage == "fewshot":
             rows.append([run.name, f"{len(run.summary['labels']):,} classes", "0", "not tested", "-"])
-    note = "Dev also chose the step, and test chose nothing. Several seeds give a median and a range."
+    note = "Dev made the runs' choices, and test made none. Several seeds give a median and a range."
     is_trained = any(run.stage != EVALUATION for run in runs)
     yield PageTable(
         "Tasks", [["run", "task", "examples", "scores", "a constant answer"], *rows], note if is_trained else ""

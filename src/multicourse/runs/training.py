@@ -1,4 +1,4 @@
-"""A job that trains: the loop in a run folder, with its log and its checkpoints, and then an export and a score."""
+"""Jobs that train: the loop in a run folder, with its log and its checkpoints."""
 
 import gc
 from abc import abstractmethod
@@ -44,102 +44,102 @@ class Trained:
     stopped_early: bool
 
 
-class _StoppedError(Exception):
-    """The run has to stop before a further loop is finished."""
-
-
 class TrainingJob(Job[JobSettings]):
+    """A job that is one loop."""
+
     keeps_best = True  # so that a checkpoint has a further copy of the weights
 
     @abstractmethod
     def training(self, *, resumed: bool) -> Training:
         """The stage with its first weights, which a checkpoint's will replace if it is `resumed`."""
 
-    def continued(self, run: Run, trained: Trained) -> Trained:
-        """What to export, once the loop is finished. All ranks call this, and it may call `train_further`."""
-        return trained
-
-    def conclude(self, trained: Trained) -> Summary:
-        """Settle what the export needs from the finished training, and say so for the summary. All ranks call this."""
-        return {}
-
-    @abstractmethod
-    def export(self, folder: RunFolder, trained: Trained) -> None:
-        """Write the finished model, on rank 0."""
-
-    def score(self, run: Run, trained: Trained) -> Summary:
-        """What the summary says of the exported model. All ranks call this."""
-        return {}
+    def finish(self, run: Run, trained: Trained) -> Summary:
+        """Export the finished model, and return what the summary says of it. All ranks call this."""
+        job: Any = self
+        trained = job.continued(run, trained)
+        run.cluster.on_main(lambda: job.export(run.folder, trained))
+        return trained.summary | job.score(run, trained)
 
     def joined(self) -> AbstractContextManager[Cluster]:
         return join_training_cluster(self.settings)
 
     def prepare(self, run: Run) -> None:
         resumed = _newest_snapshot(run, run.folder) if run.is_resumed else None
-        self._open_loop(run, run.folder, self.training(resumed=resumed is not None), resumed)
+        self._loop = _OpenLoop(run, run.folder, self.training(resumed=resumed is not None), resumed)
 
     def run(self, run: Run) -> Summary:
-        trained = self._train(run)
-        self._summary = trained.summary
-        if not trained.summary["finished"]:
-            return trained.summary
-        try:
-            trained = self.continued(run, trained)
-        except _StoppedError:
-            return trained.summary | {"finished": False}
-        trained.summary.update(self.conclude(trained))
-        run.cluster.on_main(lambda: self.export(run.folder, trained))
-        return trained.summary | self.score(run, trained)
-
-    def train_further(self, run: Run, name: str, training: Training) -> Trained:
-        """Run or resume another loop, whose log and checkpoints lie in the run's subfolder `name`."""
-        if run.deadline.is_reached:
-            raise _StoppedError
-        folder = RunFolder(run.folder.path / name)
-        run.cluster.on_main(lambda: folder.path.mkdir(exist_ok=True))
-        resumed = _newest_snapshot(run, folder) if run.cluster.on_main(folder.checkpoints.steps) else None
-        self._open_loop(run, folder, training, resumed)
-        trained = self._train(run)
-        self._summary.setdefault("further", {})[name] = {key: trained.summary[key] for key in ("steps", "seconds")}
-        if not trained.summary["finished"]:
-            raise _StoppedError
-        return trained
+        trained = self._loop.train(keeps_best=self.keeps_best)
+        return trained.summary | self.finish(run, trained) if trained.summary["finished"] else trained.summary
 
     def dry_run(self) -> Summary:
         self.plan(None)
         with self.joined() as cluster:
-            training = self.training(resumed=False)
-            if training.start:  # its weights decide how much work a step is
-                load_weights(training.stage.model, training.start.weights)
-            timed = dry_run(training.stage, training.settings, cluster, training.layout, copies=3 + self.keeps_best)
-        return training.facts | timed
+            return time_steps(self.training(resumed=False), cluster, keeps_best=self.keeps_best)
 
-    def _open_loop(self, run: Run, folder: RunFolder, training: Training, resumed: Snapshot | None) -> None:
+
+class Loops:
+    """The loops of a job that has several. The first logs to the run's folder, and each other to a subfolder."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self.summary: Summary = {"finished": False}  # that of the first, with the others under `further`
+
+    def train(self, training: Training, subfolder: str = "") -> Trained | None:
+        """Run or resume a loop. Returns None if the run has to stop first, with its work saved."""
+        run, folder = self._run, RunFolder(self._run.folder.path / subfolder)
+        if run.deadline.is_reached:
+            self.summary["finished"] = False
+            return None
+        run.cluster.on_main(lambda: folder.path.mkdir(exist_ok=True))
+        resumed = _newest_snapshot(run, folder) if run.cluster.on_main(folder.checkpoints.steps) else None
+        loop = _OpenLoop(run, folder, training, resumed)
+        del training  # or the device could not free its model
+        trained = loop.train(keeps_best=True)
+        if subfolder:
+            self.summary.setdefault("further", {})[subfolder] = {
+                key: trained.summary[key] for key in ("steps", "seconds")
+            }
+        self.summary |= {"finished": trained.summary["finished"]} if subfolder else trained.summary
+        return trained if self.summary["finished"] else None
+
+
+class _OpenLoop:
+    """A loop with its model on the device, ready for its next step."""
+
+    def __init__(self, run: Run, folder: RunFolder, training: Training, resumed: Snapshot | None) -> None:
         if snapshot := resumed or training.start:
             load_weights(training.stage.model, snapshot.weights)
         stepper = Stepper(training.stage, training.settings, run.cluster, training.layout)
         recorder = FolderRecorder(folder, run.cluster, training.settings)
-        self._loop, self._facts = Loop(stepper, recorder, resumed, evaluates=training.evaluates), training.facts
+        self._deadline, self._facts = run.deadline, training.facts
+        self._loop = Loop(stepper, recorder, resumed, evaluates=training.evaluates)
         if training.start and not resumed:
             self._loop.engine.restore(training.start)
 
-    def _train(self, run: Run) -> Trained:
+    def train(self, *, keeps_best: bool) -> Trained:
         try:
-            return self._run_loop(run, self._loop)
+            return self._run_loop(self._loop, keeps_best=keeps_best)
         finally:
             del self._loop
             gc.collect()  # the device needs room for the exported model, and then for the next run
 
-    def _run_loop(self, run: Run, loop: Loop) -> Trained:
+    def _run_loop(self, loop: Loop, *, keeps_best: bool) -> Trained:
         path = loop.recorder.path
         say(f"Resuming {path} after step {loop.position.step}." if loop.position.step else f"Writing to {path}")
         with closing(loop.engine):
-            summary = loop.run(run.deadline.at) | self._facts
-            run.deadline.is_reached = loop.interrupted
-            needs_last = self.keeps_best and summary["finished"] and not loop.position.best_step
+            summary = loop.run(self._deadline.at) | self._facts
+            self._deadline.is_reached = loop.interrupted
+            needs_last = keeps_best and summary["finished"] and not loop.position.best_step
             weights = loop.engine.weights() if needs_last else loop.best_weights
             evaluation = loop.position.best_evaluation or loop.position.evaluation
             return Trained(summary, loop.position, weights, evaluation, stopped_early=loop.progress < 1)
+
+
+def time_steps(training: Training, cluster: Cluster, *, keeps_best: bool = True) -> Summary:
+    """The summary of a dry run."""
+    if training.start:  # its weights decide how much work a step is
+        load_weights(training.stage.model, training.start.weights)
+    return training.facts | dry_run(training.stage, training.settings, cluster, training.layout, copies=3 + keeps_best)
 
 
 def check_devices(settings: Any) -> None:

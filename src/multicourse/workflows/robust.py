@@ -32,7 +32,7 @@ from multicourse.finetune.sweep import finetuning_job
 from multicourse.finetune.task.findings import expecting
 from multicourse.finetune.task.kind import require_applicable
 from multicourse.finetune.task.task import Task
-from multicourse.models.loading import TASK_MODEL
+from multicourse.models.folder import TASK_MODEL
 from multicourse.runs.driver import Job, Plan, Run, execute
 from multicourse.runs.folder import CHECKPOINTS, RunFolder, Summary
 from multicourse.soup.command import SoupJob
@@ -275,6 +275,6 @@ def _remove_weights(run: Path) -> None:
 
 def _answers_questions(model: str) -> bool:
     try:
-        return SavedModel.open(model).task.spec.has_answers
+        return bool(SavedModel.open(model, qa.SPEC.name))
     except InputError:
         return False

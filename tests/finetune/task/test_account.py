@@ -12,10 +12,11 @@ import multicourse
 from multicourse.finetune.predict.files import write_mistakes
 from multicourse.finetune.report import show_scores, show_training
 from multicourse.finetune.task import baselines
-from multicourse.finetune.task.baselines import Baselines, defeats
+from multicourse.finetune.task.baselines import Baselines
 from multicourse.finetune.task.examples import Example, Prediction
 from multicourse.finetune.task.metrics import result
 from multicourse.finetune.task.task import Task
+from multicourse.finetune.wording import defeats
 from tests.finetune.toys import MOODS, json_lines, pairs, read, reviews, topics, write_rows
 
 TASK = Task(name="t", kind="classification", labels=list("abc"))
@@ -59,8 +60,8 @@ def test_each_baseline_sees_only_its_own_features(tmp_path, make):
     reader, examples = read(write_rows(tmp_path / "a.jsonl", make(180)))
     task, metric = reader.task, reader.task.scored_by[0]
     train, dev, test = examples[:100], examples[100:140], examples[140:]
-    for with_dev in (False, True):
-        found = Baselines(task, train, dev, blind).beside(test, with_dev=with_dev)["baselines"]
+    for rows in (train, [*train, *dev]):
+        found = Baselines(task, train, dev, blind).beside(test, rows)["baselines"]
         assert found["tfidf"]["metrics"][metric] > 0.9 > 0.75 > found["frozen"]["metrics"][metric]
         assert found["majority"]["metrics"][metric] < 0.4
 
@@ -77,7 +78,7 @@ def test_baselines_learn_from_training_rows_only_and_say_when_from_a_part(monkey
     found = Baselines(TASK, train, train[:6], lambda rows: embedded.extend(rows) or blind(rows)).beside(test)
     assert [part["metrics"]["accuracy"] for part in found["baselines"].values()] == [0, 0, 0]
     assert found["baselines"]["tfidf"]["subset"] == 20
-    assert len(embedded) <= 20 + 6 + 9
+    assert len(set(embedded)) <= 20 + 6 + 9
 
 
 def test_a_loss_to_a_baseline_is_said(trained, capsys):

@@ -19,6 +19,7 @@ from multicourse.finetune.task.findings import Findings, text_key
 from multicourse.finetune.task.leakage import NOTHING, TrainedOn
 from multicourse.finetune.task.subsets import hold_out
 from multicourse.finetune.task.task import Task
+from multicourse.models.folder import find_record
 from tests.finetune.toys import json_lines, read, reviews, searches, write_rows
 
 MOODS = Task(name="moods", kind="classification")
@@ -116,7 +117,7 @@ def test_evaluate_leaves_out_what_the_model_or_its_ancestors_trained_on(trained,
     child = read_trained_on(str(tmp_path / "child"))
     assert all(example in child for example in [new, *read(run.train)[1]])
     assert child.classes == {"bad", "fair", "good", "private"}
-    assert "secret" not in (tmp_path / "child/trained_on.json").read_text()
+    assert "secret" not in find_record(str(tmp_path / "child")).read_text()
 
 
 def test_a_stored_record_keeps_its_meaning(tmp_path):

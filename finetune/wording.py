@@ -1,0 +1,107 @@
+"""What a run's summary means, in words. The terminal, the model card and the report all say these. Imports no torch."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from multicourse.console import counted
+from multicourse.finetune.task.baselines import MOST_LABELS, TITLES
+
+Result = Mapping[str, Any]
+
+
+def scored_sets(summary: Result) -> dict[str, Result]:
+    return summary.get("sets", {}) | ({"test": summary["test"]} if "test" in summary else {})
+
+
+def is_agreement(summary: Result, split: str = "dev") -> bool:
+    """Whether the set's labels are a teacher's answers."""
+    return split == "dev" and bool(summary.get("taught") and summary["held_out"])
+
+
+def set_title(summary: Result, split: str) -> str:
+    return "agreement with the teacher" if is_agreement(summary, split) else split
+
+
+def score_title(summary: Result, split: str = "dev") -> str:
+    """As in "accuracy on dev"."""
+    metric = summary["metric"]
+    return f"agreement with the teacher (as {metric})" if is_agreement(summary, split) else f"{metric} on {split}"
+
+
+def interval_of(result: Result) -> list[float]:
+    """The 95% interval, or nothing for a median of seeds. Older sweeps stored that of their best seed."""
+    return [] if "spread" in result else result.get("interval", [])
+
+
+def history(summary: Result) -> Iterator[str]:
+    """How the saved model came about, and what its dev score is worth."""
+    metric = summary["metric"]
+    if (start := summary.get("start")) and ("trained" in summary or summary["best_step"]):
+        before, after = start["metrics"][metric], summary.get("trained", summary)["metrics"][metric]
+        yield f"Training took {score_title(summary)} from {before:.4f} to {after or 0:.4f}."
+    yield step_choice(summary)
+    if summary.get("threshold_tuned_on_dev"):
+        yield "Dev chose the thresholds." if summary["labels"] else "Dev chose the no-answer threshold."
+    if unlabelled := summary.get("unlabelled"):
+        yield _fate_of_texts(unlabelled)
+    if is_agreement(summary):
+        yield "Dev has the teacher's labels, so its score is no measure of how often the model is right."
+    if all_rows := summary.get("all_rows"):
+        yield f"The dev score is of a model that had not seen dev. The saved one learned from all {all_rows:,} rows."
+    if summary.get("refit_failed"):
+        yield "Training again with dev's rows gave a worse model, so the saved one has not learned from them."
+    if "test" in summary:
+        yield "Test chose nothing."
+    elif not is_agreement(summary):
+        yield "A score on dev is a little too high, as dev makes the run's choices. For a fair one, give --test."
+
+
+def step_choice(summary: Result) -> str:
+    was_chosen = summary.get("dev_chose_step", "all_rows" not in summary)  # older summaries do not say
+    if "best_step" not in summary:
+        return "Dev chose each run's step." if was_chosen else "Each run kept its last step, or else its start."
+    if not summary["best_step"]:
+        return "Dev chose the model as it was before training."
+    if was_chosen:
+        return f"Dev chose step {summary['best_step']:,} of {summary['steps']:,}."
+    return f"The last of {counted(summary['steps'], 'step')} was kept."
+
+
+def _fate_of_texts(verdict: Result) -> str:
+    texts = f"The {verdict['texts']:,} unlabelled texts"
+    if objection := verdict.get("objection"):
+        return f"{texts} were left out: {objection}."
+    fate = "were learned from" if verdict["kept"] else "did not help, and were left out"
+    losses = "{loss_without:.3f} without them, and {loss_with:.3f} with them".format_map(verdict)
+    return f"{texts} {fate}: the dev loss is {losses}."
+
+
+def defeats(result: Result, metric: str) -> str | None:
+    """A sentence about the baselines that score higher than the model, if any does."""
+    score, interval = result["metrics"][metric], interval_of(result)
+    others = {name: baseline["metrics"][metric] for name, baseline in result.get("baselines", {}).items()}
+    if not (better := [f"{TITLES[name]} ({other:.4f})" for name, other in others.items() if other > score]):
+        return None
+    doubt = ", though within its interval" if interval and max(others.values()) <= interval[1] else ""
+    return f"With {metric} {score:.4f}, the model loses to {' and '.join(better)}{doubt}."
+
+
+def missing_baselines(result: Result) -> str | None:
+    if list(result.get("baselines", ())) != ["majority"]:
+        return None
+    return f"With over {MOST_LABELS} labels, the model is compared only with the commonest label."
+
+
+def account(summary: Result) -> str:
+    """A run's training and its scores, in Markdown."""
+    taught = ", among them texts that a teacher labelled" if "taught" in summary else ""
+    names = [name for name in summary["metrics"] if not name.startswith(("best_", "HasAns_", "NoAns_"))]
+    rows = [["Score", "Examples", *names], ["---"] * (2 + len(names))]
+    for split, result in scored_sets(summary).items():
+        figures = (f"{result['metrics'].get(name, 0):.4f}" for name in names)
+        rows.append([set_title(summary, split), f"{result['examples']:,}", *figures])
+    return (
+        f"It was trained on {summary['train_examples']:,} examples{taught}, with a learning rate of {summary['lr']:g}, "
+        f"a batch size of {summary['batch_size']} and seed {summary['seed']}. {' '.join(history(summary))}\n\n"
+        + "".join(f"| {' | '.join(row)} |\n" for row in rows)
+    )

@@ -1,0 +1,200 @@
+"""What the recipe saves, and what it says of that in the terminal, the card and the report."""
+
+import json
+
+import numpy as np
+import pytest
+import transformers
+
+from multicourse import (
+    EvaluateSettings,
+    InputError,
+    MultitaskSettings,
+    ReportSettings,
+    evaluate_model,
+    finetune_model,
+    train_multitask,
+    write_report,
+)
+from multicourse.finetune import recipe
+from multicourse.finetune.label_names import named_classes, names_fit_their_rows
+from multicourse.finetune.model.export import SourceModel
+from multicourse.finetune.model.fitting import FittedHead
+from multicourse.finetune.report import show_training
+from multicourse.finetune.stage import Finetuning
+from multicourse.finetune.task.baselines import Baselines
+from multicourse.finetune.task.examples import Example, Prediction
+from multicourse.finetune.task.leakage import read_trained_on
+from multicourse.finetune.unlabelled import objection_to
+from multicourse.models.pooling import Pooling
+from multicourse.train.loop import DivergedError
+from tests.finetune.toys import intents, quick, reviews, topics, write_encoder, write_rows
+
+
+@pytest.fixture
+def rows(tmp_path):
+    return write_rows(tmp_path / "layoffs_2027.csv", reviews(45))
+
+
+@pytest.fixture
+def told(tmp_path, capsys):
+    """Gives what the terminal, the card and the report say of a run."""
+
+    def texts(summary):
+        capsys.readouterr()
+        show_training(summary)
+        write_report(ReportSettings(runs=summary["out"], out=tmp_path / "page.html", overwrite=True))
+        files = (f"{summary['out']}/model/README.md", tmp_path / "page.html")
+        return [capsys.readouterr().out, *((tmp_path / file).read_text(encoding="utf-8") for file in files)]
+
+    return texts
+
+
+def test_a_small_file_keeps_its_last_step_says_so_and_is_not_named(encoder, rows, tmp_path, told):
+    summary = finetune_model(quick(encoder, train=rows, epochs=3, out=tmp_path / "run"))
+    assert summary["task"] == "label"
+    for text in told(summary):
+        assert "The last of 15 steps was kept." in text
+        assert "Dev chose step" not in text
+        assert "layoffs" not in text
+    assert not [file.name for file in (tmp_path / "run/model").iterdir() if b"layoffs" in file.read_bytes()]
+
+
+def test_patience_ends_a_small_run_and_all_rows_get_as_many_epochs(encoder, rows, tmp_path, monkeypatch):
+    accuracies, evaluate = iter([0.2, 1, 0.5, 0.8]), Finetuning.score_outputs
+    monkeypatch.setattr(Finetuning, "score_outputs", lambda *given: evaluate(*given) | {"accuracy": next(accuracies)})
+    summary = finetune_model(quick(encoder, train=rows, epochs=8, patience=2, out=tmp_path / "run"))
+    assert (summary["steps"], summary["best_step"], summary["dev_chose_step"]) == (20, 10, True)
+    assert summary["further"]["all-rows"]["steps"] == 2 * 6
+
+
+@pytest.mark.parametrize("failure", ["collapses", "diverges"])
+def test_a_failed_training_on_all_rows_is_not_saved(encoder, rows, tmp_path, monkeypatch, failure):
+    right = recipe.refit
+
+    def failing(*given):
+        if failure == "diverges":
+            raise DivergedError("Its gradients were not finite.")
+        refitted = right(*given)
+        refitted.weights["classifier.weight"].zero_()
+        return refitted
+
+    monkeypatch.setattr(recipe, "refit", failing)
+    summary = finetune_model(quick(encoder, train=rows, epochs=4, out=tmp_path / "run"))
+    assert (summary["refit_failed"], "all_rows" in summary) == (True, False)
+    found = evaluate_model(EvaluateSettings(model=tmp_path / "run", data=rows, precision="fp32"))
+    assert (found["examples"], found["metrics"]) == (9, summary["metrics"])
+    assert found["metrics"]["accuracy"] > 0.6
+
+
+def test_the_dev_score_of_a_small_multilabel_file_is_at_the_saved_thresholds(encoder, tmp_path):
+    train = write_rows(tmp_path / "rows.jsonl", topics(80))
+    summary = finetune_model(quick(encoder, train=train, epochs=1, lr=1e-3, out=tmp_path / "run"))
+    assert summary["metrics"]["macro_f1"] == pytest.approx(summary["eval"]["macro_f1"])
+
+
+def test_the_baselines_learn_from_the_models_rows(encoder, tmp_path, monkeypatch):
+    fitted, classifier = [], Baselines.classifier
+    monkeypatch.setattr(Baselines, "classifier", lambda *given: fitted.append(given[2]) or classifier(*given))
+    named = [row | {"label": row["label"].removeprefix("about ")} for row in intents(120)]
+    named = [row for row in named if row["label"].isascii()]
+    train, test = write_rows(tmp_path / "a.csv", named[:70]), write_rows(tmp_path / "b.csv", named[70:])
+    summary = finetune_model(quick(encoder, train=train, test=test, epochs=2, out=tmp_path / "run"))
+    for_dev, for_test = fitted[0], fitted[-1]
+    assert (len(for_dev), len(for_test)) == (summary["train_examples"] + 10, summary["all_rows"] + 10)
+    seen = read_trained_on(str(tmp_path / "run"))
+    assert Example(("oslo",)) in seen
+    assert all(row in seen for row in for_test)
+
+
+def test_the_frozen_baseline_is_never_behind_the_fitted_head_on_dev(encoder, tmp_path):
+    train, dev = write_rows(tmp_path / "a.csv", intents(48)), write_rows(tmp_path / "b.csv", intents(96, 1))
+    summary = finetune_model(quick(encoder, train=train, dev=dev, steps=1, out=tmp_path / "run"))
+    assert summary["baselines"]["frozen"]["metrics"]["accuracy"] >= summary["start"]["metrics"]["accuracy"] - 1 / 96
+
+
+@pytest.mark.parametrize("are_meaningful", [True, False])
+def test_names_are_learned_only_if_they_lie_near_their_rows(are_meaningful):
+    rng, labels = np.random.default_rng(0), [f"{first}{last}" for first in "abcde" for last in "vwxyz"]
+    centres = dict(zip(labels, rng.normal(size=(25, 16)), strict=True))
+
+    def vectors(rows):
+        is_near = [are_meaningful or row.texts == ("row",) for row in rows]
+        near = np.array([centres[row.target] * flag for row, flag in zip(rows, is_near, strict=True)])
+        return (near + rng.normal(size=near.shape)).astype(np.float32)
+
+    head = FittedHead.fit(labels, vectors, [Example(("row",), label) for label in labels * 3])
+    assert names_fit_their_rows(named_classes(labels), head, vectors) == are_meaningful
+
+
+@pytest.mark.parametrize(
+    ("labelled", "answered", "objects"), [(10, 20, True), (10, 19, True), (10, 15, False), (19, 19, False)]
+)
+def test_texts_that_nearly_all_get_one_label_are_left_out(labelled, answered, objects):
+    rows = [Example(("",), "ab"[at < labelled]) for at in range(20)]
+    assert bool(objection_to([Prediction("ab"[at < answered]) for at in range(20)], rows)) == objects
+
+
+def test_a_students_score_is_called_agreement(trained, encoder, tmp_path, told):
+    texts = write_rows(tmp_path / "texts.csv", [{"text": row["text"]} for row in reviews(60, 2)])
+    options = {"teacher": trained("classification").run, "unlabelled": texts, "steps": 2}
+    for text in told(finetune_model(quick(encoder, **options, out=tmp_path / "run"))):
+        assert "agreement with the teacher" in text
+        assert "accuracy on dev" not in text
+
+
+def test_a_median_of_seeds_has_no_interval_and_median_baselines(encoder, rows, tmp_path, capsys):
+    summary = finetune_model(quick(encoder, train=rows, steps=1, seeds=3, shots=2, out=tmp_path / "run"))
+    show_training(summary)
+    assert "interval" not in summary["sets"]["dev"]
+    assert "95%" not in capsys.readouterr().out
+    seeds = [json.loads(path.read_text()) for path in tmp_path.glob("run/seed-*/summary.json")]
+    tfidf = [run["baselines"]["tfidf"]["metrics"]["f1"] for run in (summary, *seeds)]
+    assert tfidf[0] == np.median(tfidf[1:])
+
+
+@pytest.mark.parametrize("edit", ["positive: bad", "positive: good\nlong_texts: cut"])
+def test_an_edited_task_file_is_noticed(encoder, rows, tmp_path, edit):
+    task = tmp_path / "moods.yaml"
+    text = f"kind: classification\nmetrics: [f1]\nfiles: {{train: {rows.name}}}\n"
+    settings = quick(encoder, task=task, steps=1, out=tmp_path / "run")
+    several = MultitaskSettings(model=encoder, tasks=task, steps=1, out=tmp_path / "shared")
+    task.write_text(f"{text}positive: good")
+    assert finetune_model(settings) == finetune_model(settings)
+    train_multitask(several)
+    task.write_text(text + edit)
+    for repeat in (lambda: finetune_model(settings), lambda: train_multitask(several)):
+        with pytest.raises(InputError, match="another task file"):
+            repeat()
+
+
+def test_an_encoder_that_cannot_read_the_script_is_refused(encoder, tmp_path):
+    thai = [{"text": f"อาหาร{'ดี' if at % 2 else 'แย่'} soup {at}", "label": at % 2} for at in range(20)]
+    options = {"model": encoder, "out": tmp_path / "run"}
+    train = write_rows(tmp_path / "a.csv", thai)
+    for run in (
+        lambda: finetune_model(quick(**options, train=train)),
+        lambda: finetune_model(quick(**options, train=train, seeds=2)),
+        lambda: train_multitask(MultitaskSettings(**options, tasks=train)),
+    ):
+        with pytest.raises(InputError, match=r"cannot read .*Try --model .*multilingual"):
+            run()
+        assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("recipe", ["default", "plain"])
+def test_the_encoder_is_loaded_once(encoder, rows, tmp_path, monkeypatch, recipe):
+    loaded, load = [], transformers.PreTrainedModel.from_pretrained.__func__
+    noting = classmethod(lambda cls, folder, **options: loaded.append(str(folder)) or load(cls, folder, **options))
+    monkeypatch.setattr(transformers.PreTrainedModel, "from_pretrained", noting)
+    finetune_model(quick(encoder, train=rows, epochs=1, recipe=recipe, out=tmp_path / "run"))
+    assert loaded.count(str(encoder)) == 1
+    parent = json.loads((tmp_path / "run/model/task.json").read_text())["parent"]
+    assert parent["fingerprint"] == SourceModel.load(str(encoder)).fingerprint
+
+
+def test_the_card_says_where_stock_transformers_differs_and_what_a_sentence_encoder_loses(rows, tmp_path):
+    Pooling.mean(32, 16).write(start := write_encoder(tmp_path / "start"))
+    finetune_model(quick(start, train=rows, steps=1, out=tmp_path / "run"))
+    card = (tmp_path / "run/model/README.md").read_text()
+    assert all(words in card for words in ("over 64 tokens", "`[SEP]`", "pooling, projection, prompts and limit"))
