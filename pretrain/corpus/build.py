@@ -13,7 +13,6 @@ from typing import Any, BinaryIO
 import numpy as np
 import xxhash
 
-from multicourse.console import say
 from multicourse.errors import InputError
 from multicourse.io.atomic import checksum, new_folder, sync
 from multicourse.io.writers import naming_write_errors
@@ -93,9 +92,7 @@ def _saved_tokenizer(
         return tokenizer or load_tokenizer(str(saved))
     (work / PROGRESS).unlink(missing_ok=True)
     if tokenizer is None:
-        sample = sample_text(sources, settings)
-        say(f"Training a {settings.tokenizer_kind} tokenizer on {sum(map(len, sample)):,} characters.")
-        tokenizer = train_tokenizer(sample, settings)
+        tokenizer = train_tokenizer(sample_text(sources, settings), settings)
     with new_folder(saved) as partial:
         tokenizer.save_pretrained(partial)
     return tokenizer
@@ -129,6 +126,8 @@ def _write_corpus(sources: Sequence[RawSource], settings: CorpusSettings, tokeni
                 words=done.words,
                 unknown=done.unknown,
                 tally=done.position.tally + left_out,
+                characters=done.characters,
+                lost_characters=done.lost_characters,
             )
             entries.append(entry)
         (out / TOKEN_COUNTS).write_bytes(counts.data)

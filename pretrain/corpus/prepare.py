@@ -1,6 +1,5 @@
 """Preparing a corpus into a folder or the cache, opening one for training, and reporting on it."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -13,6 +12,7 @@ from multicourse.console import counted, say, warn
 from multicourse.errors import InputError
 from multicourse.io.atomic import DamagedFileError, checksum, locked, removed_if_empty, unused_run_path
 from multicourse.io.ledger import LEDGER, Ledger
+from multicourse.models.folder import cache_root
 from multicourse.models.tokenization import HfTokenizer, load_tokenizer, tokenizer_fingerprint
 from multicourse.pretrain.corpus.build import FINISHED, build, text_key, tokenizer_key, work_folders
 from multicourse.pretrain.corpus.readers import omissions_of
@@ -31,7 +31,7 @@ from multicourse.pretrain.corpus.sources import (
 )
 from multicourse.pretrain.corpus.store import Corpus, Manifest, Prepared, Source, SourceEntry, open_prepared
 
-MOST_UNKNOWN = 0.01
+MOST_LOST = 0.005
 MOST_TOKENS_PER_WORD = 3.0
 SOURCES_NAMED = 3
 
@@ -193,14 +193,9 @@ def _protect_inputs(out: Path, sources: Sequence[RawSource], settings: CorpusSet
         raise InputError(f"--out {out} would replace the input {clash}. Choose another --out.")
 
 
-def cache_folder() -> Path:
-    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "multicourse"
-    return Path(os.environ.get("MULTICOURSE_CACHE") or usual).expanduser()
-
-
 def cached(sources: Sequence[RawSource], settings: CorpusSettings, tokenizer: HfTokenizer | None) -> Path:
     """The folder that holds these sources prepared. The first process to ask makes it, and the others wait."""
-    root, prefix = cache_folder(), f"corpus-{text_key(sources, settings)}"
+    root, prefix = cache_root(), f"corpus-{text_key(sources, settings)}"
     folder = root / f"{prefix}-{tokenizer_key(settings, tokenizer)}"
     if tokenizer is not None:  # a resumed run brings the tokenizer that its first start trained
         fingerprint = tokenizer_fingerprint(tokenizer)
@@ -238,7 +233,7 @@ def report(manifest: Manifest) -> None:
     say(
         f"{'Demo corpus' if manifest.is_demo else 'Corpus'}: {counted(total['documents'], 'document')}, "
         f"{total['tokens']:,} tokens ({total['held_out_tokens']:,} held out), "
-        f"{total['tokens_per_word']:.2f} tokens per word, {total['unknown_rate']:.2%} unknown."
+        f"{total['tokens_per_word']:.2f} tokens per word, {_lost(total)[1]}."
     )
     for omission in omissions_of(tally):
         warn(omission)
@@ -249,16 +244,26 @@ def report(manifest: Manifest) -> None:
         )
     poor_fits = list(filter(None, (_poor_fit(manifest, source) for source in manifest.sources)))
     for poor_fit in poor_fits[:SOURCES_NAMED]:
-        warn(f"{poor_fit} Choose one made for this language, or pass --tokenizer train with a larger --vocab-size.")
+        warn(poor_fit)
     if len(poor_fits) > SOURCES_NAMED:
         warn(f"It suits {counted(len(poor_fits) - SOURCES_NAMED, 'other source')} badly too.")
 
 
+def _lost(figures: dict[str, Any]) -> tuple[float, str]:
+    """The share of the text that is unknown to the tokenizer, and that in words. Older corpora counted only tokens."""
+    if not figures["characters"]:
+        return figures["unknown_rate"], f"{figures['unknown_rate']:.2%} of tokens unknown"
+    share = figures["lost_characters"] / figures["characters"]
+    return share, f"{counted(figures['lost_characters'], 'character')} lost as unknown ({share:.2%})"
+
+
 def _poor_fit(manifest: Manifest, source: SourceEntry) -> str | None:
-    fit = manifest.figures(source)
-    if fit["unknown_rate"] <= MOST_UNKNOWN and fit["tokens_per_word"] <= MOST_TOKENS_PER_WORD:
+    figures = manifest.figures(source)
+    share, lost = _lost(figures)
+    if share <= MOST_LOST and figures["tokens_per_word"] <= MOST_TOKENS_PER_WORD:
         return None
+    remedy = "--tokenizer-kind bpe, which loses nothing" if share > MOST_LOST else "a larger --vocab-size"
     return (
-        f"The tokenizer suits {source.name} badly: {fit['tokens_per_word']:.1f} tokens per word, "
-        f"{fit['unknown_rate']:.1%} unknown."
+        f"The tokenizer suits {source.name} badly: {figures['tokens_per_word']:.1f} tokens per word, {lost}. "
+        f"Choose one made for this language, or pass --tokenizer train with {remedy}."
     )

@@ -1,5 +1,6 @@
 """Reading any input as a stream of documents, and keeping count of what was not read."""
 
+import re
 from collections.abc import Iterable, Iterator
 from copy import deepcopy
 from dataclasses import dataclass
@@ -8,6 +9,10 @@ from typing import Any
 
 from multicourse.console import counted
 from multicourse.errors import InputError
+from multicourse.finetune.data.conll import conll_records, looks_like_conll
+from multicourse.finetune.data.settings import ReadingSettings
+from multicourse.finetune.kinds import tagging
+from multicourse.finetune.task.entities import as_written
 from multicourse.io.hub import HubDataSet, data_set_records
 from multicourse.io.records import MissingColumnError, Record
 from multicourse.io.tables import records, table_kind
@@ -19,6 +24,12 @@ from multicourse.pretrain.corpus.sources import DataSet, Demo, File, Input
 from multicourse.pretrain.corpus.store import ReadingTally
 
 ROWS_BETWEEN_POSITIONS = 1024
+MARKUP = (  # how it starts, its error, what it is, and what converts it
+    (r"<mediawiki\b", InputError, "a wiki dump", "wikiextractor"),
+    (r"WARC/\d\.\d+\s+WARC-", InputError, "a web archive", "datatrove or warcio"),
+    (r"(?:<!--.*?-->\s*)?<(?:!doctype\s+html|html)\b", NotTextError, "a web page", "trafilatura"),
+    (r"<\?xml\b", NotTextError, "XML", "an XML tool such as xmlstarlet"),
+)
 
 
 @dataclass
@@ -72,11 +83,21 @@ class Reader:
             self.tally += ReadingTally(other_files=1, first_other_files=[str(origin.path)])
 
     def _recognise(self, file: InputFile) -> tuple[str, Parts]:
+        is_text_stated = self._settings.document != "auto"
+        if not is_text_stated:
+            _refuse_markup(file)
         kind = table_kind(file, self._fields)
+        if kind is None and not is_text_stated and looks_like_conll(file):
+            return "tagged sentences, without their tags", self._tagged_parts(file)
         if kind is None:
             return text_parts(file, self._settings.document, self._on_bad_line)
         place = f"{file.path}, {'line' if kind in ('CSV', 'JSON') else 'row'}"
         return f"{kind} records", self._record_parts(records(file, kind, self._fields, self._on_bad_line), place)
+
+    def _tagged_parts(self, file: InputFile) -> Parts:
+        for _, sentence in conll_records(ReadingSettings(), [], False, file, self._on_bad_line):
+            yield as_written(tagging.SPEC.example([sentence["tokens"]], None, None)).texts[0]
+            yield END
 
     def _data_set_parts(self, origin: DataSet) -> Parts:
         data_set = HubDataSet(origin.name, origin.config, "--corpus")
@@ -130,6 +151,17 @@ class Reader:
         self.tally += ReadingTally(bad_lines=1, first_bad_lines=[str(error)])
 
 
+def _refuse_markup(file: InputFile) -> None:
+    """A web page among other files is left out, like any that is not text. A dump is the corpus itself."""
+    head = file.head_bytes[:4096].decode(file.encoding, "ignore")  # `file.head` would refuse an archive with pictures
+    for start, error, name, tool in MARKUP:
+        if re.match(rf"(?is)\s*(?:<\?xml.*?>\s*)?(?:{start})", head):
+            raise error(
+                f"{file.path} is {name}, and not prose. Extract its text with {tool}. "
+                "To train on the markup itself, pass --document file."
+            )
+
+
 def _as_text(name: str, value: Any) -> str:
     if isinstance(value, str):
         return value
@@ -152,7 +184,7 @@ def omissions_of(tally: ReadingTally) -> list[str]:
     if tally.other_files:
         more = ", ..." if tally.other_files > len(tally.first_other_files) else "."
         omissions.append(
-            f"Left out {counted(tally.other_files, 'file')} (hidden, about the data, or not text): "
+            f"Left out {counted(tally.other_files, 'file')} (hidden, about the data, markup, or not text): "
             f"{', '.join(tally.first_other_files)}{more}"
         )
     return omissions

@@ -10,6 +10,7 @@ TRAIN = "train"
 TOKENIZER_RECIPE = {"tokenizer_kind", "vocab_size", "cased", "strip_accents"}  # the options of one that is trained
 
 DocumentUnit = Literal["auto", "line", "paragraph", "file"]
+TokenizerKind = Literal["wordpiece", "bpe", "unigram"]
 
 
 class CorpusSettings(Settings):
@@ -36,8 +37,8 @@ class CorpusSettings(Settings):
     """The share of tokens kept for evaluation. Without it 1%, raised for small corpora and lowered for huge ones."""
     tokenizer: Location | None = None
     """A hub name, a folder, a tokenizer file, or `train`. Without it, a prepared corpus's own, or else `train`."""
-    tokenizer_kind: Literal["wordpiece", "bpe", "unigram"] = "wordpiece"
-    """The kind of tokenizer to train."""
+    tokenizer_kind: TokenizerKind | None = None
+    """The kind of tokenizer to train. Without it, wordpiece for text in the letters a to z, and otherwise unigram."""
     vocab_size: int = Field(default=8192, ge=32, le=1_000_000)
     """The most tokens that a trained tokenizer may have."""
     cased: bool = False

@@ -110,6 +110,8 @@ class SourceEntry:
     words: int
     unknown: int
     tally: ReadingTally
+    characters: int = 0  # without spaces. 0 in a corpus from before they were counted
+    lost_characters: int = 0  # in unknown tokens
 
 
 @dataclass
@@ -148,6 +150,8 @@ class Manifest:
             "held_out_tokens": sum(source.tokens["held_out"] for source in sources),
             "tokens_per_word": tokens / max(sum(source.words for source in sources), 1),
             "unknown_rate": sum(source.unknown for source in sources) / tokens,
+            "characters": sum(source.characters for source in sources),
+            "lost_characters": sum(source.lost_characters for source in sources),
             "skipped": sum(source.tally.bad_lines for source in sources),
         }
 

@@ -28,6 +28,7 @@ PIECE_LENGTH = 1 << 15
 BATCH_CHARACTERS = 1 << 18
 MOST_WORKERS = 16  # each holds a few batches, and the tokenizer spreads every batch over all cores anyway
 SECONDS_BETWEEN_SAVES = 2.0
+FEW_LOST = 0.005
 # Scripts without spaces: two Chinese or Japanese characters count as a word, as do four of Thai and its neighbours.
 WORDS_PER_CHARACTER = {
     (0x0E00, 0x0EFF): 1 / 4,
@@ -58,6 +59,8 @@ class Progress:
     last_end: int = 0
     words: int = 0
     unknown: int = 0
+    characters: int = 0
+    lost_characters: int = 0
 
 
 class Batch(NamedTuple):
@@ -72,11 +75,13 @@ class Encoded(NamedTuple):
     ids: np.ndarray  # [tokens]
     ends: np.ndarray  # [documents that end in the batch] offsets into `ids`
     words: int
+    characters: int
+    lost_characters: int
 
     def first(self, tokens: int) -> "Encoded":
-        """The document that these tokens stop in ends there."""
+        """The first tokens, with the last document cut short and the counts scaled to match."""
         ends = np.append(self.ends[self.ends < tokens], tokens)
-        return Encoded(self.ids[:tokens], ends, round(self.words * tokens / len(self.ids)))
+        return Encoded(self.ids[:tokens], ends, *(round(count * tokens / len(self.ids)) for count in self[2:]))
 
 
 class CorpusTokenizer:
@@ -86,6 +91,9 @@ class CorpusTokenizer:
         self._sources, self._settings, self._work = sources, settings, work
         self._encoder, self._dtype = text_encoder(tokenizer), token_type(len(tokenizer))
         self._unknown_id = tokenizer.unk_token_id
+        self._token_lengths = np.zeros(len(tokenizer), np.int32)  # in characters
+        for token, index in tokenizer.get_vocab().items():
+            self._token_lengths[index] = len(token.removeprefix("##").lstrip("▁")) * (index != self._unknown_id)
         self._max_tokens = settings.max_tokens or math.inf
         self._progress = self._saved_progress() or [Progress() for _ in sources]
 
@@ -160,7 +168,19 @@ class CorpusTokenizer:
         lists = [encoding.ids for encoding in self._encoder.encode_batch_fast(texts, add_special_tokens=False)]
         ids = np.fromiter(chain.from_iterable(lists), self._dtype)
         ends = np.cumsum(list(map(len, lists)), dtype=INT64)[[piece.ends_document for piece in batch]]
-        return Encoded(ids, ends, count_words(" ".join(texts)))
+        words, characters = count_text(" ".join(texts))
+        return Encoded(ids, ends, words, characters, self._lost_characters(texts, ids, characters))
+
+    def _lost_characters(self, texts: list[str], ids: np.ndarray, characters: int) -> int:
+        """Those in unknown tokens. Offsets are slow, so they are asked for only where the other tokens leave a gap."""
+        if not (unknown := int(np.count_nonzero(ids == self._unknown_id))):
+            return 0
+        missing = characters - int(self._token_lengths[ids].sum())
+        if unknown <= missing <= FEW_LOST * characters:
+            return missing
+        encodings = self._encoder.encode_batch(texts, add_special_tokens=False)
+        tokens = chain.from_iterable(zip(encoding.ids, encoding.offsets, strict=True) for encoding in encodings)
+        return sum(end - start for index, (start, end) in tokens if index == self._unknown_id)
 
     def _append(self, batch: Batch, encoded: Encoded, tokens: BinaryIO, ends: BinaryIO) -> None:
         source, progress, position = self._sources[batch.source], self._progress[batch.source], batch.position
@@ -178,6 +198,8 @@ class CorpusTokenizer:
         progress.tokens += len(encoded.ids)
         progress.last_end = int(offsets.max(initial=progress.last_end))
         progress.words += encoded.words
+        progress.characters += encoded.characters
+        progress.lost_characters += encoded.lost_characters
         progress.unknown += int(np.count_nonzero(encoded.ids == self._unknown_id))
         if position.inputs == len(source.inputs) and not progress.tokens:
             raise no_text_error(source.name, position.tally)
@@ -205,14 +227,15 @@ class CorpusTokenizer:
         return sum(entry.tokens for entry in self._progress)
 
 
-def count_words(text: str) -> int:
+def count_text(text: str) -> tuple[int, int]:
+    """Its words, and its characters other than spaces."""
     codes = np.frombuffer(f" {text}".encode("utf-32-le"), "<u4")
     is_gap = codes <= ord(" ")
     wide = np.flatnonzero(codes > 0x7F)
     is_gap[wide[codes[wide] == ord("\N{NO-BREAK SPACE}")]] = True
-    unspaced = 0.0
+    unspaced, characters = 0.0, len(codes) - int(np.count_nonzero(is_gap))
     for (first, last), words in WORDS_PER_CHARACTER.items():
         in_script = wide[(first <= codes[wide]) & (codes[wide] <= last)]
         is_gap[in_script] = True
         unspaced += words * len(in_script)
-    return int(np.count_nonzero(is_gap[:-1] & ~is_gap[1:])) + round(unspaced)
+    return int(np.count_nonzero(is_gap[:-1] & ~is_gap[1:])) + round(unspaced), characters

@@ -6,12 +6,13 @@ import math
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from string import ascii_letters
 
 import numpy as np
 import xxhash
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
-from multicourse.console import progress_bar
+from multicourse.console import progress_bar, say
 from multicourse.errors import InputError
 from multicourse.models.tokenization import USUAL_SPELLINGS, HfTokenizer, wrap_tokenizer
 from multicourse.pretrain.corpus.plaintext import pieces
@@ -29,15 +30,38 @@ ALPHABET_COVERAGE = 0.9999  # of the sample's characters; rarer ones get a token
 SPARE_ROOM = 1 / 16  # of the vocabulary
 UNUSED_CHARACTER_STEP = 1e-4  # between the scores that Unigram's trainer gives characters it had pruned
 
+LEAST_ASCII = 0.95  # of the letters, for a text to count as written in a to z. Norwegian has 98%, and Turkish 89%
+LEAST_DOTLESS = 0.15  # Turkish and Azeri have about one dotless i for two dotted ones
+DOTLESS_I, DOTTED_CAPITAL_I = "\u0131", "\u0130"
+BYTE_TOKENS = [f"<0x{byte:02X}>" for byte in range(256)]
+
 SAMPLE_CHARACTERS = {"wordpiece": 24_000_000, "bpe": 24_000_000, "unigram": 8_000_000}  # Unigram needs the most memory
 PIECE_LENGTH = 1024
 PIECE_OVERHEAD = 32  # charged for each piece of the sample, which bounds memory when documents are a word long
 CHARACTERS_PER_TOKEN = 5  # roughly
 
+Normalizers = list[normalizers.Normalizer]
+
 
 def train_tokenizer(sample: Sequence[str], settings: CorpusSettings) -> HfTokenizer:
-    train = {"wordpiece": _train_wordpiece, "bpe": _train_bpe, "unigram": _train_unigram}[settings.tokenizer_kind]
-    return wrap_tokenizer(train(sample, settings), SPECIAL_TOKENS)
+    """WordPiece drops a whole word for one rare letter, or for its length, so other scripts get Unigram."""
+    characters = _count_characters(sample)
+    letters = sum(count for character, count in characters.items() if character.isalpha())
+    is_ascii = sum(characters[letter] for letter in ascii_letters) >= LEAST_ASCII * letters
+    kind = settings.tokenizer_kind or ("wordpiece" if is_ascii else "unigram")
+    if sum(map(len, sample)) > SAMPLE_CHARACTERS[kind]:
+        sample = bottom_k_sample(sample, SAMPLE_CHARACTERS[kind])
+    say(f"Training a {kind} tokenizer on {sum(map(len, sample)):,} characters.")
+    steps = _normalizers(settings, has_dotless_i=characters[DOTLESS_I] > LEAST_DOTLESS * characters["i"])
+    if kind == "wordpiece":
+        backend = _train_wordpiece(sample, characters, steps, settings.vocab_size)
+    elif kind == "bpe":
+        backend = _train_bpe(sample, steps, settings.vocab_size)
+    else:
+        has_bytes = not is_ascii and settings.vocab_size >= 2 * len(BYTE_TOKENS)
+        backend = _train_unigram(sample, characters, steps, settings.vocab_size - has_bytes * len(BYTE_TOKENS))
+        backend = _with_byte_fallback(backend) if has_bytes else backend
+    return wrap_tokenizer(backend, SPECIAL_TOKENS)
 
 
 def numbered_tokenizer(size: int) -> HfTokenizer:
@@ -47,17 +71,17 @@ def numbered_tokenizer(size: int) -> HfTokenizer:
     return wrap_tokenizer(backend, SPECIAL_TOKENS)
 
 
-def _train_wordpiece(sample: Sequence[str], settings: CorpusSettings) -> Tokenizer:
+def _train_wordpiece(sample: Sequence[str], characters: Counter[str], steps: Normalizers, vocab_size: int) -> Tokenizer:
     tokenizer = Tokenizer(models.WordPiece(unk_token=UNKNOWN))
     tidy = normalizers.BertNormalizer(lowercase=False, strip_accents=False)
-    tokenizer.normalizer = normalizers.Sequence([*_normalizers(settings), tidy])
+    tokenizer.normalizer = normalizers.Sequence([*steps, tidy])
     tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
     tokenizer.decoder = decoders.WordPiece()
-    alphabet = _alphabet(_characters(sample, tokenizer), tokenizer, settings.vocab_size)
+    alphabet = _alphabet(_normalized(characters, tokenizer), tokenizer, vocab_size)
     # The trainer numbers "##x" pieces in hash order and breaks ties by number. Naming them first makes it repeatable.
     continuations = [CONTINUATION + letter for letter in alphabet if _continues_words(letter, tokenizer)]
     trainer = trainers.WordPieceTrainer(
-        vocab_size=settings.vocab_size,
+        vocab_size=vocab_size,
         special_tokens=SPECIALS + continuations,
         initial_alphabet=alphabet,
         limit_alphabet=len(alphabet),
@@ -66,14 +90,12 @@ def _train_wordpiece(sample: Sequence[str], settings: CorpusSettings) -> Tokeniz
     return _trained(tokenizer, trainer, sample)
 
 
-def _train_bpe(sample: Sequence[str], settings: CorpusSettings) -> Tokenizer:
+def _train_bpe(sample: Sequence[str], steps: Normalizers, vocab_size: int) -> Tokenizer:
     alphabet = pre_tokenizers.ByteLevel.alphabet()
-    if settings.vocab_size < (least := len(alphabet) + len(SPECIALS)):
-        raise InputError(f"--vocab-size {settings.vocab_size} is too small: BPE needs at least {least}.")
+    if vocab_size < (least := len(alphabet) + len(SPECIALS)):
+        raise InputError(f"--vocab-size {vocab_size} is too small: BPE needs at least {least}.")
     tokenizer = Tokenizer(models.BPE())
-    tokenizer.normalizer = normalizers.Sequence(
-        [*_normalizers(settings), normalizers.Replace("\N{NO-BREAK SPACE}", " ")]
-    )
+    tokenizer.normalizer = normalizers.Sequence([*steps, normalizers.Replace("\N{NO-BREAK SPACE}", " ")])
     # GPT-2's pattern, but a combining mark stays in its word.
     words = Regex(r" ?[\p{L}\p{M}]+| ?\p{N}+| ?[^\s\p{L}\p{M}\p{N}]+|\s+(?!\S)|\s+")
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
@@ -81,28 +103,38 @@ def _train_bpe(sample: Sequence[str], settings: CorpusSettings) -> Tokenizer:
     )
     tokenizer.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
-        vocab_size=settings.vocab_size, special_tokens=SPECIALS, initial_alphabet=alphabet, show_progress=False
+        vocab_size=vocab_size, special_tokens=SPECIALS, initial_alphabet=alphabet, show_progress=False
     )
     return _trained(tokenizer, trainer, sample)
 
 
-def _train_unigram(sample: Sequence[str], settings: CorpusSettings) -> Tokenizer:
+def _train_unigram(sample: Sequence[str], characters: Counter[str], steps: Normalizers, vocab_size: int) -> Tokenizer:
     tokenizer = Tokenizer(models.Unigram())
-    tokenizer.normalizer = normalizers.Sequence(_normalizers(settings))
+    tokenizer.normalizer = normalizers.Sequence(steps)
     words = Regex(r"▁?[\p{L}\p{M}]+|▁?\p{N}+|▁?[^▁\p{L}\p{M}\p{N}]+")
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
         [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace(), pre_tokenizers.Split(words, "isolated")]
     )
     tokenizer.decoder = decoders.Metaspace()
     # The trainer gives every character a token, so it must not see those that there is no room for.
-    characters = _characters(sample, tokenizer)
-    rare = characters.keys() - set(_alphabet(characters, tokenizer, settings.vocab_size * 9 // 10))
+    characters = _normalized(characters, tokenizer)
+    rare = characters.keys() - set(_alphabet(characters, tokenizer, vocab_size * 9 // 10))
     sample = [tokenizer.normalizer.normalize_str(text) for text in sample] if rare else sample
     blanks = dict.fromkeys(map(ord, rare), " ")
     trainer = trainers.UnigramTrainer(
-        vocab_size=settings.vocab_size, special_tokens=SPECIALS, unk_token=UNKNOWN, show_progress=False
+        vocab_size=vocab_size, special_tokens=SPECIALS, unk_token=UNKNOWN, show_progress=False
     )
     return _trained(tokenizer, trainer, [text.translate(blanks) for text in sample] if rare else sample)
+
+
+def _with_byte_fallback(tokenizer: Tokenizer) -> Tokenizer:
+    """A character without a token is then spelled in bytes, so no text is unknown."""
+    description = json.loads(tokenizer.to_str())
+    description["model"]["vocab"] += [(token, 0.0) for token in BYTE_TOKENS]
+    description["model"]["byte_fallback"] = True
+    tokenizer = Tokenizer.from_str(json.dumps(description))
+    tokenizer.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Metaspace()])
+    return tokenizer
 
 
 def _trained(tokenizer: Tokenizer, trainer: trainers.Trainer, sample: Sequence[str]) -> Tokenizer:
@@ -123,21 +155,28 @@ def _in_stable_order(vocab: list[tuple[str, float]]) -> list[tuple[str, float]]:
     return sorted(rounded, key=lambda entry: (-entry[1], entry[0]))
 
 
-def _normalizers(settings: CorpusSettings) -> list[normalizers.Normalizer]:
-    unaccented = [normalizers.NFD(), normalizers.StripAccents()] if settings.strip_accents else []
-    return [*unaccented, normalizers.NFC(), *([] if settings.cased else [normalizers.Lowercase()])]
+def _normalizers(settings: CorpusSettings, *, has_dotless_i: bool) -> Normalizers:
+    steps = [normalizers.NFD(), normalizers.StripAccents()] if settings.strip_accents else []
+    if has_dotless_i and not settings.cased:  # Unicode's default pairs I with i
+        turkish = [normalizers.Replace("I", DOTLESS_I), normalizers.Replace(DOTTED_CAPITAL_I, "i")]
+        steps = [normalizers.NFC(), *turkish, *steps]
+    return [*steps, normalizers.NFC(), *([] if settings.cased else [normalizers.Lowercase()])]
 
 
-def _characters(sample: Sequence[str], tokenizer: Tokenizer) -> Counter[str]:
-    """How often each character occurs once the text is normalized."""
+def _count_characters(sample: Sequence[str]) -> Counter[str]:
     text = unicodedata.normalize("NFC", " ".join(sample))
     counts = np.zeros(0x110000, np.int64)
     np.add.at(counts, np.frombuffer(text.encode("utf-32-le"), "<u4"), 1)
-    characters: Counter[str] = Counter()
-    for code in np.flatnonzero(counts):
-        for character in "".join(tokenizer.normalizer.normalize_str(chr(code)).split()):
-            characters[character] += int(counts[code])
-    return characters
+    return Counter({chr(code): int(counts[code]) for code in np.flatnonzero(counts)})
+
+
+def _normalized(characters: Counter[str], tokenizer: Tokenizer) -> Counter[str]:
+    """How often each character occurs once the text is normalized."""
+    normalized: Counter[str] = Counter()
+    for original, count in characters.items():
+        for character in "".join(tokenizer.normalizer.normalize_str(original).split()):
+            normalized[character] += count
+    return normalized
 
 
 def _alphabet(characters: Counter[str], tokenizer: Tokenizer, vocab_size: int) -> list[str]:
@@ -159,7 +198,7 @@ def _continues_words(character: str, tokenizer: Tokenizer) -> bool:
 
 def sample_text(sources: Sequence[RawSource], settings: CorpusSettings) -> list[str]:
     """Spread evenly over the corpus, and the same every time."""
-    budget = SAMPLE_CHARACTERS[settings.tokenizer_kind]
+    budget = SAMPLE_CHARACTERS[settings.tokenizer_kind or "wordpiece"]
     return bottom_k_sample(_all_text(sources, settings, budget), budget)
 
 

@@ -122,7 +122,7 @@ def test_a_poor_fit_is_reported_on_every_open(tmp_path, vocabulary, text, capsys
     greek = write_lines(tmp_path / "greek.txt", [f"the καλημέρα {word}" for word in WORDS])
     for _ in range(2):
         opened([text, greek], tokenizer=vocabulary)
-        assert f"suits {greek} badly: 1.0 tokens per word, 33.3% unknown" in capsys.readouterr().err
+        assert f"suits {greek} badly: 1.0 tokens per word, {8 * len(WORDS)} characters lost" in capsys.readouterr().err
 
 
 def test_the_cache_is_reused_until_a_file_changes(text, cache, capsys):
@@ -361,3 +361,11 @@ def test_inputs_inside_out_are_read_and_never_replaced(tmp_path, text):
     for corpus, tokenizer in [(out / "tokenizer_config.json", None), (text, out), (text, out / "tokenizer.json")]:
         with pytest.raises(InputError, match="would replace the input"):
             prepare(corpus, out, tokenizer=tokenizer, overwrite=True)
+
+
+@pytest.mark.parametrize("english", [0, 2000], ids=["by offsets", "by lengths"])
+def test_lost_text_is_counted_in_characters(tmp_path, capsys, english):
+    lines = ["ฝนตก ฝนตก", "ตกฝน" * 30, *sentences(english)]  # WordPiece drops a word of over 100 characters
+    result = prepare(write_lines(tmp_path / "a.txt", lines), tmp_path / "out", tokenizer_kind="wordpiece")
+    assert (result["lost_characters"], result["characters"]) == (120, len("".join("".join(lines).split())))
+    assert ("badly" in capsys.readouterr().err) == (not english)

@@ -204,3 +204,33 @@ def test_real_files_are_recognised(real_data):
     assert len(documents_in(shard)) == shard.read_text().count("</doc>")
     (book,) = documents_in(real_data / "corpus/books/105_persuasion.txt")
     assert "was a man who, for his own amusement" in book
+
+
+@pytest.mark.parametrize(
+    ("content", "tool"),
+    [
+        (b'<?xml version="1.0"?>\n<mediawiki>\n<page><text>Some words.</text></page>', "wikiextractor"),
+        (gzip.compress(b"WARC/1.1\r\nWARC-Type: response\r\n\r\n" + bytes(200)), "warcio"),
+        (b"\xef\xbb\xbf<!DOCTYPE html>\n<p>Some words.</p>", "trafilatura"),
+        (b'<?xml version="1.0"?>\n<TEI>Some words.</TEI>', "XML tool"),
+    ],
+    ids=["wiki", "warc", "html", "xml"],
+)
+def test_markup_is_refused_with_the_tool_that_converts_it(tmp_path, content, tool):
+    (tmp_path / "a").write_bytes(content)
+    with pytest.raises(InputError, match=tool):
+        read(tmp_path / "a")
+
+
+def test_a_web_page_among_texts_is_left_out_unless_markup_is_wanted(tmp_path):
+    write_lines(tmp_path / "a.txt", ["The <html> tag opens a page."])
+    write_lines(tmp_path / "b.htm", ["<html>Hello</html>"])
+    documents, tally = read(tmp_path)
+    assert (documents, tally.other_files) == (["The <html> tag opens a page."], 1)
+    assert documents_in(tmp_path, document="file")[1] == "<html>Hello</html>"
+
+
+def test_a_tagged_file_gives_its_sentences(tmp_path):
+    treebank = [f"{at}\t{word}\t_\tX\t_\t_\t0\tdep\t_\t_" for at, word in enumerate(["Eva", "left"], 1)]
+    assert documents_in(write_lines(tmp_path / "a", ["# sent_id = 1", *treebank, ""] * 2)) == ["Eva left"] * 2
+    assert documents_in(write_lines(tmp_path / "b", ["京 B-LOC", "都 I-LOC", "", "はい O"])) == ["京都", "はい"]

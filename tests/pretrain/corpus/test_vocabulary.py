@@ -11,7 +11,7 @@ from multicourse.errors import InputError
 from multicourse.models.tokenization import load_tokenizer, text_encoder, tokenizer_fingerprint
 from multicourse.pretrain.corpus.plaintext import keeps_tokens, pieces
 from multicourse.pretrain.corpus.settings import CorpusSettings
-from multicourse.pretrain.corpus.tokenizing import count_words
+from multicourse.pretrain.corpus.tokenizing import count_text
 from multicourse.pretrain.corpus.vocabulary import PIECE_OVERHEAD, bottom_k_sample, train_tokenizer
 from tests.pretrain.corpus.prose import WORDS, sentences
 
@@ -106,5 +106,35 @@ def test_the_sample_is_bounded_spread_and_blind_to_order():
 
 
 def test_words_are_counted_in_scripts_with_and_without_spaces():
-    assert count_words(" one  two\nthree, naïve किताब ") == 5
-    assert count_words("我们喜欢音乐") == 3
+    assert count_text(" one  two\nthree, naïve किताब ") == (5, 22)
+    assert count_text("我们喜欢音乐") == (3, 6)
+
+
+SCRIPTS = {
+    "thai": "วันนี้ฝนตกหนักที่ตลาดน้ำ" * 6,
+    "japanese": "今日は市場でみかんを買いました。",
+    "korean": "오늘 시장에서 귤을 샀습니다.",
+    "arabic": "اشتريتُ البرتقال من السوق اليوم",
+    "hindi": "आज मैंने बाज़ार से संतरे ख़रीदे र्\u200dया",
+    "turkish": "bugün çarşıdan ılık süt aldım",
+}
+
+
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_by_default_no_text_of_another_script_is_lost(tmp_path, script):
+    train_tokenizer([SCRIPTS[script]] * 3, CorpusSettings()).save_pretrained(tmp_path)
+    stock, text = AutoTokenizer.from_pretrained(tmp_path), unicodedata.normalize("NFC", " 🚲".join(SCRIPTS.values()))
+    assert round_trip(stock, text) == text
+    assert stock(text).input_ids[1:-1] == text_encoder(stock).encode(text, add_special_tokens=False).ids
+
+
+def test_english_gets_wordpiece():
+    default = train_tokenizer(SAMPLE, CorpusSettings(vocab_size=400))
+    assert tokenizer_fingerprint(default) == tokenizer_fingerprint(trained("wordpiece"))
+
+
+@each_kind
+def test_turkish_capitals_are_lowered_by_turkish_rules(kind):
+    turkish = train_tokenizer([SCRIPTS["turkish"], "iki"], CorpusSettings(tokenizer_kind=kind))
+    assert round_trip(turkish, unicodedata.normalize("NFD", "İKİ ILIK")) == "iki ılık"
+    assert round_trip(trained(kind), "I") == "i"
