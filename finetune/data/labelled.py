@@ -22,7 +22,7 @@ from multicourse.finetune.kinds import multilabel, qa
 from multicourse.finetune.task.examples import Example
 from multicourse.finetune.task.findings import Findings
 from multicourse.finetune.task.kind import KindSpec, LabelColumn, TargetParser, kind_spec, kind_specs
-from multicourse.finetune.task.labels import found_labels, labels_of, merged_spellings, relabelled, respelled, shown
+from multicourse.finetune.task.labels import labels_of, merged_spellings, relabelled, respelled, shown
 from multicourse.finetune.task.task import Task, load_task, task_file
 from multicourse.io.cells import AmbiguousCellError, CellError, is_blank
 from multicourse.io.records import Record
@@ -190,7 +190,7 @@ class LabelledReader:
         message = f"Other spellings of a label count as that label: {pairs}."
         self.findings.add("respelled_labels", sum(counts[label] for label in merged), message)
         examples = relabelled(examples, merged)
-        if not self.task.labels and len(found := found_labels(examples)) > 1:
+        if not self.task.labels and len(found := self.task.spec.labels_in(examples)) > 1:
             self._task = self.task.replace(labels=found)
         return examples
 

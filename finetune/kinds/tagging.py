@@ -42,7 +42,7 @@ from multicourse.finetune.task.kind import (
     not_editable_error,
     same_label_error,
 )
-from multicourse.finetune.task.labels import labels_of
+from multicourse.finetune.task.labels import found_labels, labels_of
 from multicourse.finetune.task.offsets import likeliest_count, marked_entities, read_marks
 from multicourse.finetune.task.task import Task
 from multicourse.io.cells import CellError, as_label, as_list, as_text, is_missing
@@ -116,6 +116,11 @@ class TaggingSpec(LabelledSpec):
     def is_other_text(self, written: str, example: Example) -> bool:
         return False  # it may be a list of words, and the parser compares those
 
+    def labels_in(self, examples: Sequence[Example]) -> list[str]:
+        """Where every token is tagged, an entity of one word may need the tags of a longer one."""
+        labels, tagged = found_labels(examples), [example for example in examples if example.target]
+        return list(dict.fromkeys([*labels, *_every_tag(labels)])) if needs_token_tags(tagged) else labels
+
     def editable(self, examples: Sequence[Example]) -> list[Example]:
         raise not_editable_error(self)
 
@@ -130,8 +135,6 @@ class TaggingSpec(LabelledSpec):
         if not has_entities(task.labels):
             is_asked = task.metrics and task.metrics[0] != "accuracy"
             return task if is_asked else task.replace(metrics=["accuracy"])
-        if needs_token_tags(train):  # an entity of one word may be several tokens
-            task = task.replace(labels=list(dict.fromkeys([*task.labels, *_every_tag(task.labels)])))
         for examples in dev:
             if task.scored_by[0] != "accuracy" and set(labels_of(examples)) <= {"O"}:
                 raise InputError(

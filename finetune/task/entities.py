@@ -131,10 +131,12 @@ def entities_of(example: Example) -> list[Entity]:
 
 def as_written(example: Example) -> Example:
     """Listed words are joined by spaces. This takes out those that the raw text would not have."""
-    words = [example.texts[0][start:end] for start, end in example.words]
     if example.raw_words is not None or example.texts[0].isascii():
         return example
+    words = [example.texts[0][start:end] for start, end in example.words]
     is_whole = any(map(str.isspace, words)) or all(len(word) == 1 for word in words)
+    if not (is_whole or UNSPACED.search(example.texts[0])):
+        return example
     text, spans = "", []
     for word in words:
         text += "" if is_whole or not text or UNSPACED.search(text[-1] + word[:1]) else " "
@@ -145,10 +147,12 @@ def as_written(example: Example) -> Example:
 
 def needs_token_tags(train: Sequence[Example]) -> bool:
     """Whether entities start or end inside words, as before a Korean particle or in a script without spaces."""
-    if not has_entities(labels_of(train)):
+    written = list(map(as_written, train))
+    is_spaced = all(new is old and old.raw_words is None for new, old in zip(written, train, strict=True))
+    if is_spaced or not has_entities(labels_of(train)):
         return False
     inside = []
-    for example in map(as_written, train):
+    for example in written:
         text, edges = example.texts[0], {edge for word in example.raw_words or example.words for edge in word}
         inside += [
             any(at not in edges or (0 < at < len(text) and _are_letters(text[at - 1 : at + 1])) for at in span)

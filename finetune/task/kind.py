@@ -158,7 +158,7 @@ class KindSpec(ABC):
         """False for a test set."""
         return any(example.target is not None for example in examples)
 
-    def labels_in(self, examples: Iterable[Example]) -> list[str]:
+    def labels_in(self, examples: Sequence[Example]) -> list[str]:
         """The different labels, in order. Numbers and answers are none."""
         return []
 
@@ -283,7 +283,7 @@ class LabelledSpec(KindSpec):
 
     has_labels = True
 
-    def labels_in(self, examples: Iterable[Example]) -> list[str]:
+    def labels_in(self, examples: Sequence[Example]) -> list[str]:
         return found_labels(examples)
 
     def model_labels(self, output_names: Sequence[str]) -> list[str]:
