@@ -88,7 +88,7 @@ def _shorten(tasks: Path) -> None:
     for file in (path for path in tasks.rglob("*") if path.is_file()):
         mark = "\n\n" if file.parent.name == "bc5cdr" else "\n"
         first, *rest = file.read_text(encoding="utf-8").split(mark)
-        kept = rest[:SMALL_LINES] if file.suffix == ".csv" else rest[:: max(len(rest) // SMALL_LINES, 1)]
+        kept = rest[:: max(len(rest) // SMALL_LINES, 1)]
         file.write_text(mark.join([first, *kept]), encoding="utf-8")
 
 
@@ -124,7 +124,7 @@ def pretrain(arm: str, options: argparse.Namespace) -> dict[str, Any]:
 def make_soup(options: argparse.Namespace) -> dict[str, Any]:
     """Uncompiled, since each ingredient has other losses and too few steps to repay it."""
     out, only = options.out / "ingredients", ["re-rtd", "re-std"] if options.small else []
-    steps = max(_result(SOUPS_PARENT, options)["steps"] // 50, 1)
+    steps = max(_result(SOUPS_PARENT, options).get("steps", 0) // 50, 1)
     branches = {"from_": options.out / SOUPS_PARENT, "only": only, "steps": steps, "compile": False, "out": out}
     finished(
         multicourse.train_ingredients(
@@ -146,14 +146,27 @@ def score(encoder: str, task: str, options: argparse.Namespace) -> dict[str, Any
     return {"score": suite.finetuned(model, run, task=name, data=tasks / "glue", **settings)["metrics"][GLUE[name][1]]}
 
 
+def attempt(work: Callable[..., dict[str, Any]], *arguments: Any) -> dict[str, Any]:
+    """A collapse is a result too, and must not hold up the other arms. Delete a job's file in results/ to try again."""
+    try:
+        return work(*arguments)
+    except multicourse.MulticourseError as error:
+        return {"error": str(error)}
+
+
 def phases(options: argparse.Namespace) -> Iterator[tuple[dict[str, Job], int]]:
     """Jobs, and how many of them run at a time. Pretraining has the card to itself, or its times would not be equal."""
     makers: dict[str, Callable[..., Any] | None] = {arm: partial(pretrain, arm) for arm in options.arms}
     makers = dict(list(makers.items())[:1]) | {BASELINE: None} | makers
     for encoder, make in (makers | ({SOUP: make_soup} if SOUPS_PARENT in makers else {})).items():
         if make:
-            yield {encoder: Job(partial(make, options))}, 1
-        yield {f"{encoder}_{task}": Job(partial(score, encoder, task, options)) for task in options.tasks}, options.jobs
+            yield {encoder: Job(partial(attempt, make, options))}, 1
+        if "error" in _result(encoder, options):
+            continue
+        yield (
+            {f"{encoder}_{task}": Job(partial(attempt, score, encoder, task, options)) for task in options.tasks},
+            options.jobs,
+        )
 
 
 def write_results(options: argparse.Namespace) -> None:
@@ -173,6 +186,9 @@ def write_results(options: argparse.Namespace) -> None:
                 rows.append([encoder, f"{tokens / 1e6:,.1f}M" if tokens else "", *cells])
             print_table(["Encoder", "Tokens read", *titles.values(), "Mean"], rows)
         print("GLUE is scored on its dev sets, which also choose the checkpoint. * marks a subset of a training set.")
+        for path in sorted((options.out / "results").glob("*.json")):
+            if error := _result(path.stem, options).get("error"):
+                print(f"\n{path.stem} failed: {error}")
     print((options.out / "results.md").read_text())
 
 

@@ -53,6 +53,15 @@ def test_a_run_stops_resumes_and_learns(on_gpus, corpus, tmp_path, engine):
     assert on_gpus("pretrain", *given, *engine)["eval"]["rtd/auc"] > 0.6
 
 
+def test_a_run_sizes_itself_and_its_ingredients_make_a_soup(on_gpus, corpus, tmp_path):
+    run, ingredients = tmp_path / "run", tmp_path / "ingredients"
+    assert on_gpus("pretrain", "--corpus", corpus, "--out", run)["finished"]
+    assert on_gpus("ingredients", "--from", run, "--only", "re-rtd,re-std", "--out", ingredients)["finished"]
+    soup = [BIN / "python", "-m", "multicourse", "soup", ingredients, "--method", "greedy", "--out", tmp_path / "soup"]
+    output_of(start(soup, env=GPU_ENVIRONMENT))
+    assert (tmp_path / "soup/model.safetensors").is_file()
+
+
 @pytest.mark.parametrize(("kind", "engine"), [*zip(DATA, cycle(ENGINES))], ids=str)
 def test_fine_tuning_learns_and_its_model_is_evaluated(on_gpus, tmp_path, kind, engine):
     train, dev = (write_rows(tmp_path / f"{seed}.jsonl", DATA[kind](150, seed)) for seed in (0, 1))

@@ -1,14 +1,15 @@
-"""The shell scripts, with stand-ins for SLURM and pip, and the GPU check in its form for a CPU."""
+"""The shell scripts, with stand-ins for SLURM and pip, and the GPU's benchmarks in their small forms."""
 
 import json
 import os
 import shutil
 import signal
 import subprocess
+import sys
 
 import pytest
 
-from tests.support import BIN, ROOT, free_port, logged, small_flags, start, wait_for
+from tests.support import BIN, ROOT, free_port, logged, output_of, small_flags, start, wait_for
 
 
 def write_program(path, body):
@@ -78,3 +79,35 @@ def test_the_set_up_leaves_deepspeed_out_where_it_cannot_install(tmp_path, syste
     installed = (tmp_path / "log").read_text()
     assert ("torch==" in installed, "deepspeed==" in installed) == (True, is_installed)
     assert (b"DeepSpeed was left out" in done.stderr) != is_installed
+
+
+def test_the_step_benchmark_runs_beside_stock_transformers():
+    command = [
+        "benchmarks/step.py",
+        "--small",
+        "--rounds",
+        1,
+        "--steps",
+        1,
+        "--attention",
+        "eager",
+        "--profile",
+        "--json",
+    ]
+    figures = json.loads(output_of(start([sys.executable, *command])).splitlines()[-1])
+    assert figures["speed_ups"].keys() == {"Stock", "StockWithSparseHead"}
+    assert figures["profile"]
+
+
+@pytest.mark.launch
+def test_the_study_stops_resumes_and_scores_each_encoder(real_data, finished_run, tmp_path):
+    study = [sys.executable, "benchmarks/study.py", tmp_path / "packed", "--small"]
+    output_of(start([*study, "--pack", real_data, "--baseline", finished_run / "encoder"]))
+    study += ["--out", tmp_path / "study", "--arms", "mlm", "--tasks", "glue-rte", "--jobs", 1]
+    stopped = start([*study, "--max-minutes", 0])
+    assert "The same command goes on" in stopped.communicate(timeout=300)[1]
+    shutil.rmtree(tmp_path / "packed")
+    output_of(start(study))
+    rows = [line.split("|")[1:-1] for line in (tmp_path / "study/results.md").read_text().splitlines()[:8]]
+    scored = [row[0].strip() for row in rows[2:] if row[rows[0].index(" RTE* ")].strip()]
+    assert scored == ["bert-tiny", "mlm"]
