@@ -3,3 +3,4 @@ model: distilbert/distilbert-base-cased-distilled-squad
 seq_len: 384
 overlap: 128
 max_answer_tokens: 16
+as_published: [relation_extraction]  # RobustQA's split has four passages on both sides, as it had for FAME-BERT

@@ -1,16 +1,16 @@
+import json
+
 import pytest
 
-from multicourse import InputError, RobustSettings
+from multicourse import InputError, RobustSettings, train_robust
 from multicourse.workflows.domains import read_domains, read_sources
 from tests.finetune.toys import read, write_rows
-from tests.support import ROOT
-
-ROBUSTQA = ROOT.parent / "shared/data/robustqa"
+from tests.support import stop_after
 
 
 def write_passages(path, numbers, question="Where?"):
     rows = [
-        {"question": question, "context": f"Town {number} is near Oslo.", "answers": ["Oslo"]} for number in numbers
+        {"question": question, "context": f"Town {number} was near Oslo.", "answers": ["Oslo"]} for number in numbers
     ]
     return write_rows(path, rows)
 
@@ -65,8 +65,19 @@ def test_a_readme_in_a_folder_of_domains_is_no_domain(settings, tmp_path):
     assert [domain.name for domain in domains] == ["north"]
 
 
-@pytest.mark.skipif(not ROBUSTQA.is_dir(), reason="needs RobustQA")
-def test_robustqa_stays_as_published():
-    train, test = (ROBUSTQA / f"oodomain_{part}/relation_extraction" for part in ("train", "val"))
-    (domain,) = read_domains(RobustSettings(model="unused", train=train, test=test))
-    assert (len(domain.fitting) + len(domain.choosing), domain.shared_passages, domain.left_out) == (127, 4, 0)
+def test_only_a_domain_that_is_named_stays_as_published(settings):
+    (other,), (named,) = (read_domains(settings.replace(as_published=name)) for name in ("south", "north"))
+    assert (other.left_out, other.seen_questions) == (3, 0)
+    assert (towns([*named.fitting, *named.choosing]), named.left_out, named.seen_questions) == (set(range(12)), 0, 3)
+
+
+def test_a_run_that_kept_a_split_whole_before_that_was_a_setting_goes_on_with_it(settings, encoder, tmp_path):
+    settings = settings.replace(model=encoder, steps=2, lr=1e-3, seeds=1, augment=0, out=tmp_path / "run")
+    with stop_after(1):
+        train_robust(settings.replace(as_published="north"))
+    with pytest.raises(InputError, match="another task or data"):
+        train_robust(settings)
+    record = json.loads((tmp_path / "run/run.json").read_text())
+    del record["guards_every_domain"]
+    (tmp_path / "run/run.json").write_text(json.dumps(record))
+    assert train_robust(settings)["domains"]["north"]["seen_questions"] == 3

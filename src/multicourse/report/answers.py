@@ -11,6 +11,7 @@ from multicourse.pretrain.report import TITLES as COMPARED
 from multicourse.report.runs import ReportedRun
 from multicourse.soup.report import verdict_lines
 from multicourse.workflows.robust_report import TITLES as ROBUST_STEPS
+from multicourse.workflows.robust_report import overlap_notes
 
 Result = Mapping[str, Any]
 
@@ -122,4 +123,4 @@ def _of_soup(summary: Result) -> Iterator[Comparison]:
 def _of_domains(summary: Result) -> Iterator[Comparison]:
     bars = {step: Bar(ROBUST_STEPS[step], row["f1"]) for step, row in summary["steps"].items()}
     start = [bars.pop("untouched")] if "untouched" in bars else []
-    yield Comparison("F1 on the test questions of all domains", list(bars.values()), start)
+    yield Comparison("F1 on the test questions of all domains", list(bars.values()), start, overlap_notes(summary))

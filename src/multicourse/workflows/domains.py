@@ -3,7 +3,6 @@
 No passage that chooses or reports is trained on.
 """
 
-import json
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -22,8 +21,6 @@ from multicourse.io.text import files_in
 from multicourse.workflows.settings import RobustSettings
 
 SAMPLED = 100  # questions of each source, to try the set-up on
-# Published splits whose two sides share passages, by `_split_fingerprint`. They stay whole, so that scores compare.
-PUBLISHED_SPLITS = {"98ceefcd06e2e607": "RobustQA's RelationExtraction"}
 
 
 @dataclass(frozen=True)
@@ -39,6 +36,11 @@ class Domain:
     def fingerprint(self) -> str:
         parts = [[(row.texts, row.target) for row in part] for part in (self.fitting, self.choosing, self.test)]
         return xxhash.xxh3_128_hexdigest(repr(parts).encode())
+
+    @property
+    def seen_questions(self) -> int:
+        """Test questions whose passage is trained on. There are none without --as-published."""
+        return len(self.test) - len(_without(self.test, _passages([*self.fitting, *self.choosing])))
 
     @property
     def has_unanswerable(self) -> bool:
@@ -122,8 +124,8 @@ def _read_domain(name: str, train: Path, test: Path, settings: RobustSettings) -
         raise InputError(f"{train} is both --train and --test, so its scores would mean nothing.")
     training, testing = read_questions(train, settings), read_questions(test, settings)
     shared, kept = _passages(training) & _passages(testing), training
-    if published := PUBLISHED_SPLITS.get(_split_fingerprint(training, testing)):
-        say(f"{name} is {published}, and stays as published, with {len(shared)} passages on both sides.")
+    if shared and name in settings.as_published:
+        say(f"{name} stays as published, with {counted(len(shared), 'passage')} on both sides.")
     elif shared:
         if not (kept := _without(training, shared)):
             raise InputError(f"Every passage of {train} is also in {test}. Split the questions by passage.")
@@ -162,8 +164,3 @@ def _scored_passages(domains: Iterable[Domain]) -> set[str]:
 
 def _without(questions: Iterable[Example], passages: Collection[str]) -> list[Example]:
     return [question for question in questions if passage_key(question) not in passages]
-
-
-def _split_fingerprint(training: Sequence[Example], testing: Sequence[Example]) -> str:
-    sides = [sorted(question.texts for question in side) for side in (training, testing)]
-    return xxhash.xxh3_64_hexdigest(json.dumps(sides).encode())

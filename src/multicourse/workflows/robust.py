@@ -40,12 +40,13 @@ from multicourse.soup.members import RECIPE
 from multicourse.soup.settings import SoupSettings
 from multicourse.train.hardware import choose_precision, local_device
 from multicourse.workflows.domains import Domain, read_domains, read_sources
-from multicourse.workflows.robust_report import row_of, scores_of
+from multicourse.workflows.robust_report import score_step, scores_of
 from multicourse.workflows.settings import RobustSettings
 
 PARTS = QUESTIONS, FIRST, DOMAINS = "questions", "first-stage", "domains"
 FINE_TUNED, AUGMENTED = "fine-tuned", "augmented"
 EDITING = {"augment", *EditSettings.model_fields}
+GUARDS_ALL = "guards_every_domain"  # in the record. Earlier runs kept one published split whole, unasked
 AT_THE_END = 10**9  # as --eval-every, so that no dev set chooses a step
 SET_BY_THE_RECIPE = {"model", "tasks", "data", "out", "algorithm", "share_head", "resemble", "max_minutes", "dry_run"}
 
@@ -61,7 +62,7 @@ def train_robust(settings: RobustSettings) -> dict[str, Any]:
 
 class RobustJob(Job[RobustSettings]):
     command = "robust"
-    free_to_change = FREE_TO_CHANGE | {"test", "sources"}
+    free_to_change = FREE_TO_CHANGE | {"test", "sources", "as_published"}
     single_process = "The recipe runs in one process. Launch `multitask` or `meta`, and give its result as --model."
 
     def check(self) -> None:
@@ -76,6 +77,8 @@ class RobustJob(Job[RobustSettings]):
     def plan(self, saved: RunFolder | None) -> Plan:
         settings, source = self.settings, SourceModel.load(self.settings.model)
         inference_config(settings, Task(name="qa", kind="qa"), None, source.config, source.tokenizer)
+        if saved and not saved.record().get(GUARDS_ALL):
+            self.domains = _as_they_began(self.domains, saved.record()["data"][DATA][1], settings)
         data = [[file.checksum for file in self.sources], {domain.name: domain.fingerprint for domain in self.domains}]
         return Plan({MODEL: source.fingerprint, DATA: data}, parts=PARTS)
 
@@ -89,6 +92,9 @@ class RobustJob(Job[RobustSettings]):
                 job = trial.first_stage_job(stage, self.settings.model)
                 job.check()
                 job.training(resumed=False)
+
+    def begin(self, folder: RunFolder) -> dict[str, Any]:
+        return {GUARDS_ALL: True}
 
     def run(self, run: Run) -> Summary:
         settings, out = self.settings, run.folder.path
@@ -115,7 +121,7 @@ class RobustSteps:
             domains = {domain.name: self._adapt(domain, starts) for domain in self.domains}
         except _Stopped:
             return {"finished": False}
-        steps = {step: row_of(files, self.domains) for step, files in self.answers.items()}
+        steps = {step: score_step(files, self.domains) for step, files in self.answers.items()}
         return {"finished": True, "steps": steps, "domains": domains, "synonyms": self.settings.synonyms}
 
     def write_questions(self) -> None:
@@ -158,7 +164,8 @@ class RobustSteps:
 
     def _adapt(self, domain: Domain, starts: Mapping[str, str | Path]) -> Summary:
         recipe = self._best_steps if self.settings.recipe == "default" else self._every_step
-        return recipe(domain, starts) | {"shared_passages": domain.shared_passages, "left_out": domain.left_out}
+        overlap = {name: getattr(domain, name) for name in ("shared_passages", "left_out", "seen_questions")}
+        return recipe(domain, starts) | overlap
 
     def _every_step(self, domain: Domain, starts: Mapping[str, str | Path]) -> Summary:
         settings, start = self.settings, [self.settings.model, *starts.values()][-1]
@@ -265,6 +272,13 @@ class RobustSteps:
 
     def _questions(self, domain: Domain, part: str) -> Path:
         return self.out / QUESTIONS / part / f"{domain.name}.json"
+
+
+def _as_they_began(domains: list[Domain], fingerprints: Mapping[str, str], settings: RobustSettings) -> list[Domain]:
+    with hushed():
+        whole = read_domains(settings.replace(as_published=list(fingerprints)))
+    pairs = zip(whole, domains, strict=True)
+    return [then if then.fingerprint == fingerprints.get(then.name) else now for then, now in pairs]
 
 
 def _remove_weights(run: Path) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
-from multicourse.console import printable, table
+from multicourse.console import counted, printable, table
 from multicourse.finetune.task.examples import Example, Prediction
 from multicourse.finetune.task.squad_scores import answer_scores
 from multicourse.workflows.domains import Domain
@@ -24,7 +24,7 @@ TITLES = {
 }
 
 
-def row_of(answers: Mapping[str, Sequence[Path]], domains: Sequence[Domain]) -> dict[str, Any]:
+def score_step(answers: Mapping[str, Sequence[Path]], domains: Sequence[Domain]) -> dict[str, Any]:
     """Means over the seeds' files. Overall, each question counts once."""
     scores = {domain.name: [scores_of(path, domain.test) for path in answers[domain.name]] for domain in domains}
     sizes = [len(domain.test) for domain in domains]
@@ -46,11 +46,19 @@ def step_rows(summary: Mapping[str, Any]) -> list[list[str]]:
     return [["EM / F1", *domains, "overall", "F1's std"], *rows, rates]
 
 
+def overlap_notes(summary: Mapping[str, Any]) -> list[str]:
+    return [
+        f"{name} is as published, so its score includes {counted(seen, 'question')} on passages that were trained on."
+        for name, domain in summary["domains"].items()
+        if (seen := domain.get("seen_questions"))
+    ]
+
+
 def show_robust(summary: Mapping[str, Any]) -> None:
     if not summary["finished"]:
         return
     domains = summary["domains"]
-    print(table(step_rows(summary)))
+    print(table(step_rows(summary)), *map(printable, overlap_notes(summary)), sep="\n")
     agreements = {name: domain["agreement"] for name, domain in domains.items() if "agreement" in domain}
     if shares := [f"{name} {agreement['pairwise']:.0%}" for name, agreement in agreements.items()]:
         print(printable(f"Two seeds give the same answer: {', '.join(shares)}."))

@@ -44,6 +44,8 @@ class RobustSettings(FirstStageSettings, EditSettings, WindowSettings, ReadingSe
     """A file of labelled questions for each new domain, or a folder of such files."""
     test: Annotated[Several[Location], Field(min_length=1)]
     """The questions to report on, matched with --train by name or else by order. No choice depends on them."""
+    as_published: CommaList[str] = []
+    """Domains that keep their training questions on passages of --test, to compare with a published score."""
     recipe: Literal["default", "paper"] = "default"
     """By default, each domain keeps only the steps that raise its held-out F1. paper takes every step."""
     lr: Annotated[CommaList[PositiveFloat], Field(min_length=1)] = [3e-6, 1e-5, 3e-5, 6e-5]
