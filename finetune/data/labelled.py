@@ -13,7 +13,7 @@ from multicourse.console import say
 from multicourse.errors import InputError
 from multicourse.finetune.data.answer_sentences import as_candidates
 from multicourse.finetune.data.columns import Columns, find_columns, has_columns_of
-from multicourse.finetune.data.layouts import class_folders
+from multicourse.finetune.data.layouts import DOCCANO_COLUMN, class_folders, require_finished
 from multicourse.finetune.data.names import LABELS, cell, named
 from multicourse.finetune.data.settings import LabelledSettings, ReadingSettings
 from multicourse.finetune.data.sources import Splits, find_splits
@@ -78,6 +78,8 @@ class LabelledReader:
         """
         if task and options.kind not in (None, task.kind):
             raise InputError(f"--kind {options.kind} contradicts the task, which is {task.kind}.")
+        if not task and kinds and options.kind not in (None, *(spec.name for spec in kinds)):
+            raise InputError(f"--kind {options.kind}: this is for {' or '.join(spec.name for spec in kinds)}.")
         self.options, self._task = options, task
         self._model_labels, self._kinds, self._is_declared = model_labels, kinds, bool(declared and task)
         self.declares_labels = bool(declared and task and task.labels)
@@ -142,6 +144,8 @@ class LabelledReader:
                 examples.append(reader.example(record, parse_target))
             except BadLineError as error:
                 on_bad_line(error)
+        if DOCCANO_COLUMN in table.columns and examples and examples[-1].target is not None:
+            require_finished(table.name, column.cells)
         if by_sentence:
             say(f"{table.name}: each of {len(examples):,} questions is to rank the sentences of its context.")
             examples = list(as_candidates(examples))

@@ -1,11 +1,14 @@
 """What labelling tools and public sets write in place of a table, as rows with a "text" and a "label"."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import dropwhile
 from pathlib import Path
 from typing import Any
 
+from multicourse.errors import InputError
 from multicourse.finetune.data import label_studio
+from multicourse.io.cells import as_list, is_blank
 from multicourse.io.records import Record
 from multicourse.io.tables import BINARY_SUFFIXES, TEXT_SUFFIXES
 from multicourse.io.text import ABOUT_THE_DATA, BadLineError, BadLineHandler, InputFile, open_input
@@ -13,6 +16,8 @@ from multicourse.io.text import ABOUT_THE_DATA, BadLineError, BadLineHandler, In
 FASTTEXT_LABEL = re.compile(r"(?<!\S)__label__(\S+)\s*")
 PRODIGY_ANSWERS = ("accept", "reject", "ignore")
 PRODIGY_KEYS = {"accept", "label", "spans", "tokens", "_input_hash"}
+DOCCANO_COLUMN = "Comments"
+SHORTEST_UNFINISHED, LEAST_CHANCE = 10, 1e-6
 UNLABELLED_FOLDERS = ("unsup", "unlabelled", "unlabeled")
 SPLIT_FOLDERS = ("train", "training", "dev", "valid", "validation", "val", "test")
 
@@ -28,6 +33,18 @@ def from_labelling_tools(records: Iterable[Record]) -> Iterator[Record]:
             yield Record(line, _without(values, "cats") | {"label": _categories(values["cats"])})
         else:
             yield Record(line, values)
+
+
+def require_finished(source: str, labels: Sequence[Any]) -> None:
+    """doccano also exports the rows that its user has not reached, and they look like rows where nothing applies."""
+    is_empty = [is_blank(cell) or as_list(cell) == [] for cell in labels]
+    done = len(list(dropwhile(bool, reversed(is_empty))))
+    tail, share = len(labels) - done, (sum(is_empty[:done]) + 1) / (done + 2)
+    if done and tail >= SHORTEST_UNFINISHED and share**tail < LEAST_CHANCE:
+        raise InputError(
+            f"The last {tail:,} rows of {source} have no label, as doccano writes rows that nobody has labelled yet. "
+            "Export only the approved rows. If these were checked and have none, shuffle the file."
+        )
 
 
 def inner_cells(values: Mapping[str, Any], levels: int = 3) -> dict[str, Any]:

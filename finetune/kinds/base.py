@@ -52,14 +52,6 @@ class Kind(ABC):
 
     head: ClassVar[str] = "SequenceClassification"  # as in AutoModelFor...
 
-    @property
-    def encoder(self) -> Featurizer:
-        return self.featurizer
-
-    @property
-    def usage(self) -> InferenceConfig:
-        return self.inference_config
-
     def fit(self, train: Sequence[Example]) -> None:
         """Take what is needed from the training examples, before any feature is made."""
         return

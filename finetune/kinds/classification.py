@@ -34,7 +34,6 @@ class ClassificationSpec(LabelledSpec):
     options = ("probabilities", "label_map", "similar_labels", "threshold", "long_texts", "overlap")
     recipe_parts = ("mean_pooling", "fitted_head", "temperature", "soft_labels", "self_training", "baselines")
     abstention = NONE_OF_THESE
-    has_classes = is_editable = is_votable = True
 
     def recognises(self, column: LabelColumn) -> bool:
         return True

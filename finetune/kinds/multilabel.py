@@ -43,7 +43,6 @@ class MultilabelSpec(LabelledSpec):
     options = ("probabilities", "label_map", "similar_labels", "threshold", "long_texts", "overlap")
     layouts = ("a column a label",)
     recipe_parts = ("mean_pooling", "baselines")
-    has_label_sets = is_editable = True
 
     def recognises(self, column: LabelColumn) -> bool:
         """Joined labels settle it only where they also stand alone. Classification asks about the rest."""

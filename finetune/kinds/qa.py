@@ -48,7 +48,6 @@ class AnsweringSpec(KindSpec):
     text_names, text_count = ("question", "context"), 2
     text_columns, label_columns = (QUESTIONS, CONTEXTS), ANSWERS
     official_files: ClassVar = {"confidence": "confidences", "no_answer_score": "no-answer"}
-    has_answers = is_editable = is_votable = True
 
     def recognises(self, column: LabelColumn) -> bool:
         """Whether the labels are cut out of the second text."""

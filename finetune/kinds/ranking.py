@@ -31,7 +31,6 @@ class RankingSpec(KindSpec):
     batch_size = 16
     text_names, text_count = ("query", "candidate"), 2
     layouts = ("questions",)
-    has_candidates = True
 
     def recognises(self, column: LabelColumn) -> bool:
         if len(column.text_names) != 2 or len(set(map(str, column.filled))) != 2:

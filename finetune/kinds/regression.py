@@ -34,7 +34,6 @@ class RegressionSpec(KindSpec):
     metrics = ("spearman", "pearson", "rmse")
     priority = 50
     options = ("decimal", "long_texts", "overlap")
-    has_scale = is_editable = True
 
     def recognises(self, column: LabelColumn) -> bool:
         if any(isinstance(cell, list | dict) for cell in column.cells):

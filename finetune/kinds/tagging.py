@@ -65,7 +65,6 @@ class TaggingSpec(LabelledSpec):
     text_count = 1
     layouts = ("a word a line",)
     learning_rates = ((128, 1e-3), (256, 5e-4), (512, 3e-4), (768, 5e-5))  # high, as a step has a label for every word
-    has_word_labels = True
 
     def recognises(self, column: LabelColumn) -> bool:
         if len(column.text_names) != 1:

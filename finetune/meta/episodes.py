@@ -58,8 +58,6 @@ class Classes:
     @staticmethod
     def read(files: Sequence[str], options: ReadingSettings, *, keep_copies: bool = False) -> "Classes":
         """A text counts once in its class, with its edited copies, or an episode could test on what it was shown."""
-        if options.kind not in (None, classification.SPEC.name):
-            raise InputError(f"--kind {options.kind}: episodes and few-shot classifiers need classes.")
         reader = LabelledReader(options, None, kinds=[classification.SPEC])
         examples = reader.read([_pooled(table) for table in reader.open(files)])
         if not options.kind and are_quantities(reader.task.labels):

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from multicourse.config.settings import Settings, flag
 from multicourse.errors import InputError
-from multicourse.finetune.task.examples import Example, Prediction, Spans
+from multicourse.finetune.task.examples import Example, Prediction
 from multicourse.finetune.task.findings import Findings
 from multicourse.finetune.task.labels import found_labels, labels_of, shown
 from multicourse.io.cells import as_text, is_missing
@@ -90,16 +90,6 @@ class KindSpec(ABC):
     label_columns: ClassVar[tuple[str, ...]] = ()
     layouts: ClassVar[tuple[Layout, ...]] = ()  # what it is read from, besides a table with a column of labels
 
-    has_labels: ClassVar[bool] = False  # its outputs are named by the data
-    has_classes: ClassVar[bool] = False  # a target is one of those labels
-    has_label_sets: ClassVar[bool] = False  # a target is any number of those labels
-    has_word_labels: ClassVar[bool] = False  # a target is one of those labels for each word
-    has_candidates: ClassVar[bool] = False  # the rows of a query are trained on and scored together
-    has_answers: ClassVar[bool] = False  # a target is cut from the second text, and may be empty
-    has_scale: ClassVar[bool] = False  # its output has units, so a head serves one task only
-    is_editable: ClassVar[bool] = False  # a target survives `augment`'s edits of the words
-    is_votable: ClassVar[bool] = False
-
     @property
     def name(self) -> str:
         return type(self).__module__.rpartition(".")[2]
@@ -115,10 +105,6 @@ class KindSpec(ABC):
     def problem_type(self) -> str | None:
         """As transformers' configs have it."""
         return None
-
-    def inputs(self, cells: Sequence[Any], label: Any, task: Task | None) -> tuple[tuple[str, ...], Spans]:
-        example = self.example(cells, label, task)
-        return example.texts, example.words
 
     def example(self, cells: Sequence[Any], label: Any, task: Task | None) -> Example:
         """From the cells of its texts, still without a target. `label` is its label's cell, if it has one."""
@@ -280,8 +266,6 @@ class KindSpec(ABC):
 
 class LabelledSpec(KindSpec):
     """A kind whose outputs are named by the labels in its data."""
-
-    has_labels = True
 
     def labels_in(self, examples: Sequence[Example]) -> list[str]:
         return found_labels(examples)

@@ -77,10 +77,6 @@ def without_copies(examples: Sequence[Example]) -> list[Example]:
     return list(kept.values())
 
 
-def by_query(examples: Sequence[Example]) -> list[Group]:
-    return list(_queries(examples).values())
-
-
 def unit_count(examples: Sequence[Example], kind: str) -> int:
     """How many of what --batch-size counts: queries where there are candidates, and otherwise examples."""
     return len(kind_spec(kind).units(examples))
@@ -97,10 +93,6 @@ def _plain(texts: Sequence[str]) -> str:
 def family(example: Example) -> tuple[str, str]:
     """Equal for an example and its copies."""
     return example.source, (example.id or "").partition(COPY_MARK)[0]
-
-
-def _queries(examples: Sequence[Example]) -> dict[str, Group]:
-    return _grouped(examples, lambda example: example.texts[0].strip())
 
 
 def _units(examples: Sequence[Example], kind: str) -> dict[str, Group]:

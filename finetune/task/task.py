@@ -54,10 +54,6 @@ class Task(Settings):
         return self.metrics or self.spec.metrics
 
     @property
-    def has_labels(self) -> bool:
-        return self.spec.has_labels
-
-    @property
     def classes(self) -> list[str]:
         """Its labels, if each example has exactly one of them."""
         return self.spec.classes(self.labels)

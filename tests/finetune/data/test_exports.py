@@ -127,3 +127,15 @@ def test_a_lone_label_is_counted_before_rows_are_held_out(tmp_path, labels, lone
     rows = [row | {"label": label} for row, label in zip(reviews(9), labels, strict=False)]
     settings = TrainingDataSettings(train=write_rows(tmp_path / "a.csv", rows), dev_share=0.5)
     assert read_training_data(settings, None).findings.get("lone_labels") == lone
+
+
+@pytest.mark.parametrize("label", [[[0, 3, "PER"]], ["a", "b"]], ids=["spans", "labels"])
+def test_rows_that_doccanos_user_has_not_reached_are_not_learned_as_empty(tmp_path, label):
+    def export(labels):
+        rows = [{"text": f"Eva {at}", "label": cell, "Comments": []} for at, cell in enumerate(labels)]
+        return write_rows(tmp_path / "a.jsonl", rows)
+
+    with pytest.raises(InputError, match=r"The last 20 rows.*Export only the approved"):
+        read(export([label] * 20 + [[]] * 20))
+    assert len(read(export([label, [], [], []] * 10 + [[]] * 10))[1]) == 50
+    assert targets(export([["a"], ["b"]] * 10 + [[]] * 20)) == ["a", "b", None]

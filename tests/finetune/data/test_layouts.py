@@ -262,7 +262,7 @@ def test_raw_text_is_split_at_hyphens_if_the_training_data_was(tmp_path):
         task = read_training_data(
             TrainingDataSettings(train=write_rows(tmp_path / f"{name}.jsonl", sentences)), None
         ).task
-        assert len(task.as_hint().spec.inputs(["Oslo-based"], None, task.as_hint())[1]) == count
+        assert len(task.as_hint().spec.example(["Oslo-based"], None, task.as_hint()).words) == count
 
 
 def test_the_hubs_mrqa_has_domains_and_offsets_from_before_it_was_stripped(tmp_path):
