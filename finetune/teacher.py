@@ -84,7 +84,7 @@ class Teacher:
         train = [*data.train, *rows]
         task.spec.require_signal(train)
         task = task.replace(text=task.text or [[] for _ in texts[0].texts])
-        return replace(data, task=task.spec.completed(task, train, [dev]), train=train, dev={"dev": dev})
+        return replace(data, task=task.spec.complete_task(task, train, [dev]), train=train, dev={"dev": dev})
 
     def beside(self, task: Task, rows: Sequence[Example]) -> dict[str, Any]:
         """What to add to the student's result on these rows, unless their labels are the teacher's own."""

@@ -41,8 +41,8 @@ def find_columns(
 ) -> Columns:
     """The user's options come first, then the task's names, and then what the names and the cells suggest."""
     columns = table.columns
-    text = [_asked(table, "--text-field", name) for name in _split(options.text_field, columns)]
-    asked = [_asked(table, "--label-field", name) for name in _listed(options.label_field, columns)]
+    text = [_asked_column(table, "--text-field", name) for name in _split_text_field(options.text_field, columns)]
+    asked = [_asked_column(table, "--label-field", name) for name in _split_label_field(options.label_field, columns)]
     label = asked[0] if len(asked) == 1 else None
     flags = asked if len(asked) > 1 else _flag_columns(table, text, task, spec) if labelled and not label else []
     if flags and spec and "a column a label" not in spec.layouts:
@@ -84,17 +84,17 @@ def has_columns_of(table: Table, spec: KindSpec, text: Sequence[str] = (), label
     return spec.recognises(LabelColumn(table.name, label, [row.get(label) for row in table.sample], text, texts))
 
 
-def _split(asked: list[str], columns: list[str]) -> list[str]:
+def _split_text_field(asked: list[str], columns: list[str]) -> list[str]:
     """a,b means two columns, unless one has that name."""
     return asked[0].split(",", 1) if len(asked) == 1 and not named(columns, asked[0]) else asked
 
 
-def _listed(asked: str | None, columns: list[str]) -> list[str]:
+def _split_label_field(asked: str | None, columns: list[str]) -> list[str]:
     return [] if not asked else [asked] if named(columns, asked) else [name.strip() for name in asked.split(",")]
 
 
 def _flag_columns(table: Table, text: list[str], task: Task | None, spec: KindSpec | None) -> list[str]:
-    """Where rows are known to have several labels: a column for each, unless one column lists them."""
+    """For a task with several labels a row, its columns of yes and no. Empty if one column lists the labels."""
     if not (spec and "a column a label" in spec.layouts) or (task and _of_task(table, task.label)):
         return []
     if task and task.labels and all(of_task := [named(table.columns, label) for label in task.labels]):
@@ -104,14 +104,14 @@ def _flag_columns(table: Table, text: list[str], task: Task | None, spec: KindSp
 
 
 def _flags(table: Table, text: list[str]) -> list[str]:
-    """A column with no cell yet may be that of a rare label, if the others are also left blank for no."""
+    """The columns of yes and no. An empty one counts as a rare label's if the others use blanks for no."""
     free = [column for column in table.columns if column not in text and not ID_NAME.fullmatch(folded(column))]
     found = [column for column in free if all(map(is_flag, table.cells(column)))]
     has_blanks = any(0 < len(table.cells(column)) < len(table.sample) for column in found)
     return [column for column in found if has_blanks or table.cells(column)]
 
 
-def _asked(table: Table, option: str, name: str) -> str:
+def _asked_column(table: Table, option: str, name: str) -> str:
     if found := named(table.columns, name):
         return found
     raise InputError(f'{option} {name}: {table.name} has no "{name}" among {listing(table.columns)}.')
@@ -153,7 +153,7 @@ def _text_columns(table: Table, labels: Sequence[str | None], task: Task | None,
             if len(found) == 1 and (tier is names.TEXTS[0] or set(prose) <= set(found) or _holds_lists(table, *found)):
                 return found
     candidates = prose or [column for column in worded if not ID_NAME.fullmatch(folded(column))]
-    if all(_mean_words(table, column) < 5 for column in candidates):  # names, beside a text that is mostly blank?
+    if all(_mean_words(table, column) < 5 for column in candidates):  # these may be names, and the text mostly blank
         candidates = [column for column in worded if column in candidates or _mean_words(table, column) >= 5]
     if len(candidates) == 1 and not (task and task.text and _has_rival(candidates[0], worded)):
         return candidates
@@ -177,7 +177,7 @@ def _has_rival(column: str, others: Sequence[str]) -> bool:
 
 
 def _unnamed_labels(table: Table, text: list[str], *, may_be_several: bool) -> tuple[str | None, list[str]]:
-    """The one column that could be the label, or else three or more of yes and no beside which none could."""
+    """Find the label by its cells: the one column that could be it, or else three or more columns of yes and no."""
 
     def could_be(column: str) -> bool:
         cells = table.cells(column)

@@ -211,7 +211,7 @@ class WordRows:
         """A record for each sentence, with a list for each column."""
         for _, group in groupby(self._with_sentences(rows), lambda pair: pair[0]):
             records = [record for _, record in group]
-            yield Record(records[0].line, self._joined([values for _, values in records]))
+            yield Record(records[0].line, self._join_rows([values for _, values in records]))
 
     def _with_sentences(self, rows: Iterable[Record]) -> Iterator[tuple[Any, Record]]:
         sentence = None
@@ -222,7 +222,7 @@ class WordRows:
                 sentence = record.values[self.sentence]
             yield sentence, record
 
-    def _joined(self, rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    def _join_rows(self, rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         columns = {name: [row.get(name) for row in rows] for name in rows[0] if name != self.sentence}
         columns[self.word] = [as_text(word).strip() for word in columns[self.word]]
         return {"id": rows[0].get(self.sentence), **columns} if self.sentence else columns

@@ -67,7 +67,7 @@ def plain_cell(cell: Any) -> Any:
     if not (isinstance(values, list) and values and all(isinstance(value, dict) for value in values)):
         return cell
     try:
-        return _joined(values) if None not in map(_labels, values) else cell
+        return _as_cell(values) if None not in map(_labels, values) else cell
     except FAULTS:
         return cell
 
@@ -76,7 +76,7 @@ def _annotations(task: Mapping[str, Any]) -> Any:
     return task.get("annotations", task.get("completions"))  # the name before version 1
 
 
-def _done(task: Mapping[str, Any]) -> list[Any]:
+def _counted_annotations(task: Mapping[str, Any]) -> list[Any]:
     done = [annotation for annotation in _annotations(task) if not annotation.get("was_cancelled")]
     return [annotation for annotation in done if annotation.get("ground_truth")] or done
 
@@ -85,7 +85,12 @@ def _questions(tasks: Iterable[Record]) -> dict[str, Question]:
     questions = {}
     for _, task in tasks:
         with suppress(*FAULTS):  # `task_records` names such a task
-            results = (result for annotation in _done(task) for result in annotation["result"] if "value" in result)
+            results = (
+                result
+                for annotation in _counted_annotations(task)
+                for result in annotation["result"]
+                if "value" in result
+            )
             for result in results:
                 name, is_read = _question(result), _labels(result["value"]) is not None
                 if is_read or name not in questions:
@@ -100,10 +105,10 @@ def _question(result: Mapping[str, Any]) -> str:
 def _answer(task: Mapping[str, Any], question: Question) -> Any:
     def answer(annotation: Mapping[str, Any]) -> Any:
         results = [result for result in annotation["result"] if "value" in result]  # a relation has none
-        joined = _joined([result["value"] for result in results if _question(result) == question.name])
+        joined = _as_cell([result["value"] for result in results if _question(result) == question.name])
         return None if joined == [] and question.type in NUMBERS else joined
 
-    answers = list(map(answer, _done(task)))
+    answers = list(map(answer, _counted_annotations(task)))
     if any(other != answers[0] for other in answers):
         raise ValueError("has annotations that disagree, and none is marked as the ground truth")
     return answers[0] if answers else None
@@ -122,7 +127,7 @@ def _labels(value: Mapping[str, Any]) -> list[Any] | None:
     return [{"start": value["start"], "end": value["end"], "text": value.get("text"), "label": name} for name in labels]
 
 
-def _joined(values: Sequence[Mapping[str, Any]]) -> Any:
+def _as_cell(values: Sequence[Mapping[str, Any]]) -> Any:
     """One question's results as a label's cell: a number, or a list of names or of spans."""
     labels = sorted((label for value in values for label in _labels(value) or ()), key=str)
     return labels[0] if len(labels) == 1 and not values[0].keys().isdisjoint(NUMBERS) else labels

@@ -22,7 +22,7 @@ from multicourse.finetune.kinds import multilabel, qa
 from multicourse.finetune.task.examples import Example
 from multicourse.finetune.task.findings import Findings
 from multicourse.finetune.task.kind import KindSpec, LabelColumn, TargetParser, kind_spec, kind_specs
-from multicourse.finetune.task.labels import labels_of, merged_spellings, relabelled, respelled, shown
+from multicourse.finetune.task.labels import find_misspellings, labels_of, relabel, respelled, shown
 from multicourse.finetune.task.task import Task, load_task, task_file
 from multicourse.io.cells import AmbiguousCellError, CellError, is_blank
 from multicourse.io.records import Record
@@ -114,7 +114,7 @@ class LabelledReader:
         except BadLineError as error:
             raise InputError(f"{error} Mend it, or pass --skip-bad-lines.") from None
         if self.task.spec.labels_in(examples):
-            examples = self._with_settled_labels(examples)
+            examples = self._settle_labels(examples)
         if (bounds := self.task.bounds) and all(example.target == HIDDEN < bounds[0] for example in examples):
             examples = []
         if not self.task.spec.is_labelled(self.task, examples):
@@ -135,7 +135,7 @@ class LabelledReader:
         columns = find_columns(table, options, *((None, qa.SPEC) if by_sentence else (task, spec)))
         records = _without_long_unused_cells(table.read(on_bad_line), columns)
         column = self._label_column(table, columns, records)
-        spec = spec or (multilabel.SPEC if columns.flags else self._recognised(column))
+        spec = spec or (multilabel.SPEC if columns.flags else self._recognise_kind(column))
 
         reader, examples = ExampleReader(table.name, columns, qa.SPEC if by_sentence else spec, task), []
         parse_target = reader.spec.target_parser(column)
@@ -159,7 +159,7 @@ class LabelledReader:
             label = [columns.label] if table.has_header and columns.label and not by_sentence else []
             task = task.replace(text=[[], []] if by_sentence else text, label=task.label or label)
         self._task = task
-        say(_described(table, columns, len(examples), spec.name))
+        say(_describe_table(table, columns, len(examples), spec.name))
         return examples
 
     def _label_column(self, table: Table, columns: Columns, records: Sequence[Record]) -> LabelColumn:
@@ -176,31 +176,31 @@ class LabelledReader:
             offsets=self.options.offsets,
         )
 
-    def _recognised(self, column: LabelColumn) -> KindSpec:
+    def _recognise_kind(self, column: LabelColumn) -> KindSpec:
         for spec in self._kinds or kind_specs():
             if spec.recognises(column):
                 return spec
         names = " or ".join(f"--kind {spec.name}" for spec in self._kinds)
         raise InputError(f'{column.source}: "{column.name}" does not show what the model is to do. Pass {names}.')
 
-    def _with_settled_labels(self, examples: list[Example]) -> list[Example]:
+    def _settle_labels(self, examples: list[Example]) -> list[Example]:
         counts, known = Counter(labels_of(examples)), self.task.labels or self._model_labels
         if len(counts) > MOST_LABELS:
             raise InputError(f"{examples[0].source} has over {MOST_LABELS:,} different labels. Check --label-field.")
-        merged = merged_spellings(counts, known, self.options.similar_labels, examples[0].source)
+        merged = find_misspellings(counts, known, self.options.similar_labels, examples[0].source)
         if self.declares_labels:
             return respelled(examples, self.task.labels, declared=True, exact=self.options.similar_labels == "keep")
         pairs = shown([f"{old} as {new}" for old, new in merged.items()])
         message = f"Other spellings of a label count as that label: {pairs}."
         self.findings.add("respelled_labels", sum(counts[label] for label in merged), message)
-        examples = relabelled(examples, merged)
+        examples = relabel(examples, merged)
         if not self.task.labels and len(found := self.task.spec.labels_in(examples)) > 1:
             self._task = self.task.replace(labels=found)
         return examples
 
 
 def _without_long_unused_cells(records: Iterable[Record], columns: Columns) -> list[Record]:
-    """The table is held whole. Short cells stay, since a kind may want one, such as where an answer starts."""
+    """Saves memory, as the table is held whole. Short cells stay, since a kind may need one such as answer_start."""
     used = {name.casefold() for name in (*columns.text, columns.label, columns.id) if name}
     return [
         Record(line, {name: value for name, value in values.items() if name.casefold() in used or len(str(value)) < 40})
@@ -209,7 +209,7 @@ def _without_long_unused_cells(records: Iterable[Record], columns: Columns) -> l
 
 
 def _has_only_answers(table: Table) -> bool:
-    """A table that also has labels may be ranking its own candidates, in a column called answer."""
+    """Whether it holds questions and answers. With a label column too, its answers are candidates to rank."""
     return has_columns_of(table, qa.SPEC) and not any(named(table.columns, *tier) for tier in LABELS)
 
 
@@ -222,7 +222,7 @@ def given_task(name: str | None) -> Task | None:
     return load_task(name) if name else None
 
 
-def _described(table: Table, columns: Columns, rows: int, kind: str) -> str:
+def _describe_table(table: Table, columns: Columns, rows: int, kind: str) -> str:
     def quoted(names: Sequence[str]) -> str:
         return ", ".join(f'"{name}"' if table.has_header else f"column {name}" for name in names)
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from multicourse.errors import InputError
 from multicourse.finetune.data.layouts import class_folders
 from multicourse.finetune.data.settings import ReadingSettings
-from multicourse.finetune.data.table import Table, open_file, unnested
+from multicourse.finetune.data.table import Table, open_file, unnest
 from multicourse.finetune.task.task import Task, is_built_in, load_task
 from multicourse.io.hub import HubDataSet, could_be_on_hub, data_set_records, has_hub_layout
 from multicourse.io.text import no_such_path
@@ -133,4 +133,4 @@ def _hub_splits(task: Task | None, name: str, config: str, options: ReadingSetti
 def _open_split(data_set: HubDataSet, split: str, options: ReadingSettings, task: Task | None) -> list[Table]:
     name, rows = f"{data_set.location} ({split})", data_set.load(split)
     columns = [column for column in rows.column_names if not column.endswith("_tokens")]  # MRQA's are huge
-    return [unnested(Table.from_reader(name, lambda _: data_set_records(rows, name, columns)), options, task)]
+    return [unnest(Table.from_reader(name, lambda _: data_set_records(rows, name, columns)), options, task)]

@@ -5,14 +5,14 @@ from typing import Any
 
 from multicourse.errors import InputError
 from multicourse.finetune.data.names import LABELS, TEXTS
-from multicourse.finetune.kinds.qa import QUESTIONS, SUBSET, transposed
+from multicourse.finetune.kinds.qa import QUESTIONS, SUBSET, as_objects
 from multicourse.io.records import Record
 
 MOST_STRIPPED = 32
 ROW_KEYS = {*TEXTS[0], *TEXTS[1], *LABELS[0], *QUESTIONS} - {"description"}  # with one, "data" is only a column
 
 
-def flattened(records: Iterable[Record], source: str) -> Iterator[Record]:
+def flatten_questions(records: Iterable[Record], source: str) -> Iterator[Record]:
     """Open up articles, paragraphs and {"data": [...]}. Other records pass as they are."""
     for line, values in records:
         if values.keys() == {"header"}:  # MRQA's first line
@@ -43,16 +43,16 @@ def _question(question: Mapping[str, Any], context: str) -> dict[str, Any]:
     if question.get("is_impossible") is True:
         return row | {"answers": []}
     answers = question.get("answers")
-    if found := transposed(question.get("detected_answers")):
+    if found := as_objects(question.get("detected_answers")):
         # A span includes its end, and its text can differ from the answer's, which is what gets scored.
-        spans = [span for answer in found for span in transposed(answer["char_spans"])]
+        spans = [span for answer in found for span in as_objects(answer["char_spans"])]
         start, last = spans[0].values() if isinstance(spans[0], dict) else spans[0]
-        span = _unshifted(start, last + 1, found[0]["text"], context) if SUBSET in question else (start, last + 1)
+        span = _undo_stripping(start, last + 1, found[0]["text"], context) if SUBSET in question else (start, last + 1)
         answers = [{"text": text, "span": span} for text in answers or [found[0]["text"]]]
     return row if answers is None else row | {"answers": answers}
 
 
-def _unshifted(start: int, end: int, text: str, context: str) -> tuple[int, int]:
+def _undo_stripping(start: int, end: int, text: str, context: str) -> tuple[int, int]:
     """The hub's copy strips the spaces before a context and keeps its offsets, which are then a little too high."""
     for shift in range(min(MOST_STRIPPED, start) + 1):
         if context[start - shift : end - shift].casefold() == text.casefold():

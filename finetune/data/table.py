@@ -15,7 +15,7 @@ from multicourse.finetune.data import label_studio, layouts
 from multicourse.finetune.data.conll import WordRows, conll_records, looks_like_conll
 from multicourse.finetune.data.names import LABELS, USUAL, named
 from multicourse.finetune.data.settings import ReadingSettings
-from multicourse.finetune.data.squad import flattened
+from multicourse.finetune.data.squad import flatten_questions
 from multicourse.finetune.task.kind import kind_spec
 from multicourse.finetune.task.task import Task
 from multicourse.io.cells import is_blank
@@ -26,21 +26,21 @@ from multicourse.io.text import BadLineError, BadLineHandler, InputFile, is_unic
 SAMPLE_ROWS = 500
 SEPARATOR = re.compile(r'[\t,;|"]')
 
-Reader = Callable[[BadLineHandler], Iterator[Record]]
+RowReader = Callable[[BadLineHandler], Iterator[Record]]
 TextReader = Callable[[InputFile, BadLineHandler], Iterator[Record]]
 
 
 @dataclass(frozen=True)
 class Table:
     name: str
-    read: Reader
+    read: RowReader
     first_records: list[Record]
     is_grid: bool = False  # whether a gap between two rows' lines is an empty row
 
     @staticmethod
-    def from_reader(name: str, read: Reader, *, is_grid: bool = False) -> "Table":
+    def from_reader(name: str, read: RowReader, *, is_grid: bool = False) -> "Table":
         def rows(on_bad_line: BadLineHandler) -> Any:
-            return layouts.from_labelling_tools(flattened(read(on_bad_line), name))
+            return layouts.from_labelling_tools(flatten_questions(read(on_bad_line), name))
 
         faults: list[InputError] = []  # whoever reads the whole table decides what to do about them
         with closing(rows(faults.append)) as records:
@@ -103,7 +103,7 @@ def open_file(
         return read_table(path, encoding=options.encoding, hints=hints, on_bad_line=on_bad_line)
 
     table = Table.from_reader(str(path), records, is_grid=form in ("CSV", "xlsx", None))
-    table = unnested(table, options, task, labelled=labelled)
+    table = unnest(table, options, task, labelled=labelled)
     if table.is_grid and table.has_header and table.first_line > 2:
         tell = say if hints.known(table.columns) else warn
         tell(f"{path}: the rows start at line {table.first_line}. What is above them is a title or the header.")
@@ -112,7 +112,7 @@ def open_file(
     return table
 
 
-def unnested(table: Table, options: ReadingSettings, task: Task | None, *, labelled: bool = True) -> Table:
+def unnest(table: Table, options: ReadingSettings, task: Task | None, *, labelled: bool = True) -> Table:
     """The table with a column for what lies inside its rows: Label Studio's answers, or a label in an object."""
     wanted = _wanted_labels(options, task)
     if label_studio.is_task(table.sample[0]):

@@ -82,7 +82,7 @@ def read_training_data(
         for name, examples in dev.items():
             dev[name] = seen.unseen(reader.task, examples, reader.findings, NEW_DEV, is_published=is_published)
 
-    task = spec.completed(with_metric(reader.task, settings.metric), train, list(dev.values()))
+    task = spec.complete_task(with_metric(reader.task, settings.metric), train, list(dev.values()))
     data = TrainingData(task, train, dev, held_out, reader.findings, is_published=is_published)
     if is_published:
         trained = TrainedOn.from_examples(task, train)
@@ -95,7 +95,7 @@ def read_training_data(
     return data
 
 
-def kept_apart(tasks: Mapping[str, TrainingData]) -> dict[str, TrainingData]:
+def keep_apart(tasks: Mapping[str, TrainingData]) -> dict[str, TrainingData]:
     """For tasks that train one model: none trains on another's dev rows, unless both are published."""
     apart = {}
     for name, data in tasks.items():

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 TEXTS_AT_ONCE = 512
 PROBE = 2**32 - 1  # an id that no vocabulary has
-MOST_CHARACTERS_IN_A_TOKEN = 200  # far above any real text's mean, so that what is cut off need not be tokenised
+MOST_CHARACTERS_IN_A_TOKEN = 200  # a generous bound, so that text past --seq-len need not be tokenised
 PIECE = re.compile(r"\A\Z|.{1,20000}(?= |\Z)|.{20000}", re.DOTALL)  # of a long text, ending before a space if it can
 
 
@@ -33,7 +33,7 @@ class Feature:
     target: Any = None
     is_cut: bool = False
     start: int = 0  # where a window's text starts among `ids`
-    places: Any = None  # of a window: what leads from its tokens back to the text
+    places: Any = None  # for a window, the kind's record of where its tokens lie in the text
 
 
 @dataclass(frozen=True, slots=True)

@@ -20,7 +20,7 @@ from multicourse.finetune.kinds.features import Feature, Tokens, windows
 from multicourse.finetune.task.examples import Answer, Example, Prediction
 from multicourse.finetune.task.findings import Findings
 from multicourse.finetune.task.kind import KindSpec, LabelColumn, Scores, TargetParser, TextEdit
-from multicourse.finetune.task.offsets import located
+from multicourse.finetune.task.offsets import locate_text
 from multicourse.finetune.task.squad_scores import answer_scores
 from multicourse.finetune.task.task import Task
 from multicourse.io.atomic import new_file
@@ -94,7 +94,7 @@ class AnsweringSpec(KindSpec):
         if not any(example.target for example in train):
             raise InputError(f"{train[0].source} has no answers to learn from.")
 
-    def completed(self, task: Task, train: Sequence[Example], dev: Sequence[Sequence[Example]]) -> Task:
+    def complete_task(self, task: Task, train: Sequence[Example], dev: Sequence[Sequence[Example]]) -> Task:
         lacks_answer = any(not example.target for examples in (train, *dev) for example in examples)
         return task.replace(unanswerable=bool(task.unanswerable) or lacks_answer)
 
@@ -142,7 +142,7 @@ class AnsweringSpec(KindSpec):
         return {"answers": [answer.text for answer in target]}
 
 
-def transposed(value: Any) -> list[Any]:
+def as_objects(value: Any) -> list[Any]:
     """`datasets` stores a list of objects as an object of lists."""
     if isinstance(value, dict) and all(isinstance(column, list) for column in value.values()):
         columns = {name: column for name, column in value.items() if column}
@@ -155,12 +155,12 @@ def as_answers(cell: Any, start: Any, context: str) -> tuple[Answer, ...]:
     if isinstance(cell, str) and cell.strip()[:1] in ("[", "{") and cell.strip() not in context:
         cell = parsed(cell)
     answers = []
-    for item in transposed(cell):
+    for item in as_objects(cell):
         if isinstance(item, dict) and "text" not in item:
             raise CellError(f'the answer {repr(item)[:40]} has no "text"')
         given = item if isinstance(item, dict) else {"text": item, "answer_start": start}
         if text := as_text(given["text"]).strip():
-            span = tuple(given["span"]) if "span" in given else located(text, given.get("answer_start"), context)
+            span = tuple(given["span"]) if "span" in given else locate_text(text, given.get("answer_start"), context)
             answers.append(Answer(text, span if span and 0 <= span[0] < span[1] <= len(context) else None))
     return tuple(answers)
 
@@ -170,7 +170,7 @@ def exactly_placed(example: Example) -> Example:
     context, answers = example.texts[1], []
     for text, span in example.target:
         if span and context[slice(*span)] != text:
-            span = located(text, span[0], context) or span
+            span = locate_text(text, span[0], context) or span
         answers.append(Answer(context[slice(*span)] if span else text, span))
     return replace(example, target=tuple(dict.fromkeys(answers)))
 
@@ -196,7 +196,7 @@ def write_squad(path: Path, examples: Iterable[Example]) -> None:
         file.write("\n]}\n")
 
 
-class Span(NamedTuple):
+class WindowAnswer(NamedTuple):
     """A window's best span, and its score for giving none."""
 
     first: int  # tokens of the window's text
@@ -269,7 +269,7 @@ class Answering(Kind):
             # A span must not start or end on a token that covers no character.
             text = np.where((feature.places[:, 1] > feature.places[:, 0])[:, None], text, NO_SPAN)
             spans.append(
-                Span(*best_span(text, self.inference_config.max_answer_tokens), float(row[0].sum()), normaliser)
+                WindowAnswer(*best_span(text, self.inference_config.max_answer_tokens), float(row[0].sum()), normaliser)
             )
         return spans
 
@@ -279,7 +279,7 @@ class Answering(Kind):
         by_example = groupby(zip(features, outputs, strict=True), lambda pair: pair[0].example)
         return [self._prediction(examples[number].texts[1], list(read)) for number, read in by_example]
 
-    def _prediction(self, context: str, read: list[tuple[Feature, Span]]) -> Prediction:
+    def _prediction(self, context: str, read: list[tuple[Feature, WindowAnswer]]) -> Prediction:
         """A question has no answer only if no window has one, so the lowest of their scores for that counts."""
         feature, best = max(read, key=lambda pair: pair[1].score)
         none = min((span for _, span in read), key=lambda span: span.none_score)

@@ -127,7 +127,7 @@ class TaggingSpec(LabelledSpec):
         if len(tags := set(labels_of(train))) < 2:
             raise same_label_error(train, next(iter(tags), "O"))
 
-    def completed(self, task: Task, train: Sequence[Example], dev: Sequence[Sequence[Example]]) -> Task:
+    def complete_task(self, task: Task, train: Sequence[Example], dev: Sequence[Sequence[Example]]) -> Task:
         words = [example.texts[0][start:end] for example in train for start, end in example.words]
         if words.count("-") > 10 * sum(bool(re.search(r"\w-\w", word)) for word in words):
             task = task.replace(split_hyphens=True)
@@ -319,7 +319,7 @@ class Tagging(Kind):
                 numbers[part][better], margins[part][better] = output[better], feature.places.margins[better]
             text, tags = example.texts[0], [self.labels[number] for number in numbers]
             if self.inference_config.tags_tokens:
-                words, tags = _regrouped(example, words, tags, scheme)
+                words, tags = _tag_words(example, words, tags, scheme)
             details: dict[str, Any] = {"words": [text[start:end] for start, end in words]}
             if finds_entities:
                 details["entities"] = [
@@ -330,7 +330,7 @@ class Tagging(Kind):
         return predictions
 
 
-def _regrouped(example: Example, tokens: Spans, tags: list[str], scheme: TagScheme) -> tuple[Spans, list[str]]:
+def _tag_words(example: Example, tokens: Spans, tags: list[str], scheme: TagScheme) -> tuple[Spans, list[str]]:
     """From tokens' tags to words'. Raw text is cut at the entities, and a given word is tagged as its middle is."""
     written = as_written(example)
     entities = character_entities(written.texts[0], tokens, tags)

@@ -11,7 +11,7 @@ from multicourse.console import hushed, say
 from multicourse.errors import InputError
 from multicourse.finetune.data.settings import ReadingSettings, TrainingDataSettings
 from multicourse.finetune.data.sources import find_splits
-from multicourse.finetune.data.training_data import TrainingData, kept_apart, read_training_data
+from multicourse.finetune.data.training_data import TrainingData, keep_apart, read_training_data
 from multicourse.finetune.inputs import trained_on
 from multicourse.finetune.multitask.settings import MixSettings
 from multicourse.finetune.task.examples import Example
@@ -49,7 +49,7 @@ def read_mix(settings: MixSettings) -> dict[str, TrainingData]:
     # An upgraded run says `cut` whatever its kinds of task, also those that have no such choice.
     asked = settings.replace(long_texts=None) if settings.long_texts == "cut" else settings
     require_applicable(asked, *(data.task.spec for data in tasks.values()))
-    tasks = kept_apart(tasks)
+    tasks = keep_apart(tasks)
     return _resembling(tasks, settings) if settings.resemble else tasks
 
 

@@ -125,7 +125,7 @@ class KindSpec(ABC):
 
     @abstractmethod
     def target_parser(self, column: LabelColumn) -> TargetParser:
-        """It gives None for a row without a label."""
+        """Return a parser for this column's cells. The parser gives None for a row without a label."""
 
     def prediction_parser(self, column: LabelColumn) -> TargetParser:
         """For a file of predictions, as `score` reads it."""
@@ -176,7 +176,7 @@ class KindSpec(ABC):
         return example.texts
 
     def strata(self, examples: Sequence[Example]) -> list[str]:
-        """A name for each example. A draw keeps the shares of these names."""
+        """Each example's stratum. Held-out rows and subsets keep the strata in proportion."""
         return [""] * len(examples)
 
     def learnable(self, examples: Sequence[Example], findings: Findings) -> list[Example]:
@@ -188,8 +188,8 @@ class KindSpec(ABC):
         if len(targets := {example.target for example in train}) < 2:
             raise same_label_error(train, targets.pop())
 
-    def completed(self, task: Task, train: Sequence[Example], dev: Sequence[Sequence[Example]]) -> Task:
-        """The task with what only its examples can tell. Refuses dev sets that cannot be scored."""
+    def complete_task(self, task: Task, train: Sequence[Example], dev: Sequence[Sequence[Example]]) -> Task:
+        """Fill in what the task leaves to its examples, and refuse dev sets that cannot be scored."""
         return task
 
     def for_scoring(self, task: Task, given: Task | None, examples: Sequence[Example]) -> Task:
@@ -242,7 +242,7 @@ class KindSpec(ABC):
         return {}
 
     def mistake(self, task: Task, example: Example, prediction: Prediction) -> float | None:
-        """How sure the model is of a prediction that is wrong."""
+        """The model's confidence in a wrong prediction, or None if it is right or the kind has no confidence."""
         return None
 
     def decision_rule(
@@ -256,7 +256,7 @@ class KindSpec(ABC):
         return None
 
     def output_columns(self, labels: Sequence[str]) -> dict[str, type]:
-        """What `predict` adds to a row: "prediction", and keys of `Prediction.details`."""
+        """The columns that `predict` adds to a row: "prediction", and keys of `Prediction.details`."""
         return {"prediction": float}
 
     def target_columns(self, target: Any) -> dict[str, Any]:

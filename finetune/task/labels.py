@@ -9,7 +9,7 @@ from multicourse.errors import InputError, did_you_mean
 from multicourse.finetune.task.examples import Example
 from multicourse.io.cells import is_number, label_key
 
-NO_LABEL = ("-", "-1")  # in a task that does not have them as labels
+NO_LABEL = ("-", "-1")  # these mean unlabelled, unless the task declares them as labels
 SYNONYMS = {
     "entails": "entailment",
     "non_entailment": "not_entailment",
@@ -36,8 +36,8 @@ def found_labels(examples: Iterable[Example]) -> list[str]:
     return sorted(labels, key=lambda label: (int(label) if numbered else 0, label_key(label), label))
 
 
-def merged_spellings(counts: Counter[str], known: Sequence[str], choice: str, source: str) -> dict[str, str]:
-    """The labels that are another's spelling, and that other. `choice` is --similar-labels."""
+def find_misspellings(counts: Counter[str], known: Sequence[str], choice: str, source: str) -> dict[str, str]:
+    """Map each variant spelling to the label that it stands for. `choice` is --similar-labels."""
     if choice == "keep":
         return {}
     groups = defaultdict(list)
@@ -62,7 +62,7 @@ def merged_spellings(counts: Counter[str], known: Sequence[str], choice: str, so
     return merged
 
 
-def relabelled(examples: Iterable[Example], names: Mapping[str, str | None]) -> list[Example]:
+def relabel(examples: Iterable[Example], names: Mapping[str, str | None]) -> list[Example]:
     """With these labels renamed. An example whose label becomes None has no target."""
 
     def changed(example: Example) -> Example:
@@ -94,7 +94,7 @@ def respelled(
             uses = ((row.place, label) for row in examples for label in labels_of([row]))
             place, label = next(use for use in uses if use[1] in unknown)
             raise InputError(f'{place}: the label "{label[:40]}" is not one of the task\'s: {shown(labels)}.')
-    return relabelled(examples, names)
+    return relabel(examples, names)
 
 
 def renamed(outputs: Sequence[str], label_map: Mapping[str, str]) -> list[str]:

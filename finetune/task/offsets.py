@@ -75,7 +75,7 @@ def marked_entities(text: str, marks: list[Mark], count: str | None) -> list[Ent
     return ordered
 
 
-def located(text: str, start: Any, context: str) -> tuple[int, int] | None:
+def locate_text(text: str, start: Any, context: str) -> tuple[int, int] | None:
     """Where the file says, or else the nearest place that has the text: offsets shift when a file is edited."""
     stated = int(number) if (number := as_label(start) or "").isdecimal() else None
     if stated is not None and context.startswith(text, stated):
@@ -93,7 +93,7 @@ def _place(text: str, mark: Mark, places: list[tuple[int, int] | None]) -> tuple
     if isinstance(mark.text, str) and mark.text.strip():
         if agreeing := next((place for place in places if place and _agrees(text, place, mark)), None):
             return agreeing
-        return located(mark.text.replace("\\n", "\n").strip(), mark.start, text)
+        return locate_text(mark.text.replace("\\n", "\n").strip(), mark.start, text)
     if len(set(places)) > 1:
         one, other = (f'"{text[slice(*place)][:40]}"' if place else "nothing" for place in places)
         raise AmbiguousCellError(

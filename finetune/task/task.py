@@ -77,7 +77,7 @@ class Task(Settings):
         }
 
     def as_hint(self) -> "Task":
-        """What a model's own task suggests about a new file, which has its own labels and layout."""
+        """The task without its labels and file layout, for reading a new file. Its column names remain as hints."""
         text = [[name for name in names if not name.isdecimal()] for names in self.text]
         label = [name for name in self.label if not name.isdecimal()]
         return self.replace(text=text, label=label, labels=[], unanswerable=None, ragged=False, plain_tabs=False)

@@ -39,7 +39,7 @@ WORK_NAME = re.compile(r"[0-9a-f]{16}-[0-9a-f]{16}")  # the keys of the text and
 FINISHED = "finished"
 
 
-def text_key(sources: Sequence[RawSource], settings: CorpusSettings) -> str:
+def reading_key(sources: Sequence[RawSource], settings: CorpusSettings) -> str:
     """Changes when a file or a pinned data set does, or an option that decides how they are read."""
     inputs = [list(map(_identity, source.inputs)) for source in sources]
     return _digest([FORMAT, inputs, settings.model_dump(include=READING_OPTIONS)])
@@ -53,12 +53,12 @@ def tokenizer_key(settings: CorpusSettings, tokenizer: HfTokenizer | None) -> st
 
 def build(sources: Sequence[RawSource], settings: CorpusSettings, tokenizer: HfTokenizer | None, folder: Path) -> None:
     """Train a tokenizer unless given one. The caller holds a lock on `folder`, where an older corpus may be."""
-    work = folder / WORK_FOLDER / f"{text_key(sources, settings)}-{tokenizer_key(settings, tokenizer)}"
+    work = folder / WORK_FOLDER / f"{reading_key(sources, settings)}-{tokenizer_key(settings, tokenizer)}"
     with naming_write_errors(folder, "The work so far is kept, and the same command resumes it."):
         work.mkdir(parents=True, exist_ok=True)
         _remove_work(folder, keep=work)
         try:
-            tokenizer = _saved_tokenizer(sources, settings, tokenizer, work)
+            tokenizer = _train_and_save_tokenizer(sources, settings, tokenizer, work)
             _write_corpus(sources, settings, tokenizer, work)
         except InputError:
             _remove_work(folder)
@@ -83,7 +83,7 @@ def _remove_work(folder: Path, keep: Path | None = None) -> None:
         (folder / WORK_FOLDER).rmdir()
 
 
-def _saved_tokenizer(
+def _train_and_save_tokenizer(
     sources: Sequence[RawSource], settings: CorpusSettings, tokenizer: HfTokenizer | None, work: Path
 ) -> HfTokenizer:
     """Save the tokenizer before any token, so that a resumed run goes on with the same one."""

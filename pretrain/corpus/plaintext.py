@@ -135,11 +135,11 @@ class Piece(NamedTuple):
     ends_document: bool
 
 
-def keeps_tokens(encoder: Tokenizer) -> CutTest:
+def keeps_tokens(backend: Tokenizer) -> CutTest:
     """A test of whether a cut changes no token. Asking the tokenizer itself works for every kind of tokenizer."""
 
     def ids(text: str) -> list[int]:
-        return encoder.encode(text, add_special_tokens=False).ids
+        return backend.encode(text, add_special_tokens=False).ids
 
     return lambda left, right: ids(left) + ids(right) == ids(left + right)
 

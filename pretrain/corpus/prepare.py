@@ -14,7 +14,7 @@ from multicourse.io.atomic import DamagedFileError, checksum, locked, removed_if
 from multicourse.io.ledger import LEDGER, Ledger
 from multicourse.models.folder import cache_root
 from multicourse.models.tokenization import HfTokenizer, load_tokenizer, tokenizer_fingerprint
-from multicourse.pretrain.corpus.build import FINISHED, build, text_key, tokenizer_key, work_folders
+from multicourse.pretrain.corpus.build import FINISHED, build, reading_key, tokenizer_key, work_folders
 from multicourse.pretrain.corpus.readers import omissions_of
 from multicourse.pretrain.corpus.settings import TRAIN, CorpusSettings, PrepareSettings
 from multicourse.pretrain.corpus.sources import (
@@ -71,7 +71,11 @@ def open_corpus(settings: CorpusSettings, *, tokenizer: HfTokenizer | None = Non
     for prepared in given:
         _check_max_tokens(prepared, settings)
     tokenizer = _common_tokenizer(settings, tokenizer, given)
-    made = [open_prepared(cached(raw, settings.model_copy(update={"corpus_weights": []}), tokenizer))] if raw else []
+    made = (
+        [open_prepared(prepare_in_cache(raw, settings.model_copy(update={"corpus_weights": []}), tokenizer))]
+        if raw
+        else []
+    )
     folders = [*given, *made]
     for prepared in folders:
         report(prepared.manifest)
@@ -82,7 +86,7 @@ def open_corpus(settings: CorpusSettings, *, tokenizer: HfTokenizer | None = Non
         sources += next(next_given).sources if isinstance(item, Path) else [next(next_made)]
     digests = [folders[0].manifest.tokenizer_fingerprint, *(source.fingerprint for source in sources)]
     return Corpus(
-        sources=_weighted(sources, settings, len(folders)),
+        sources=_apply_weights(sources, settings, len(folders)),
         tokenizer=tokenizer or load_tokenizer(str(made[0].folder)),
         fingerprint=xxhash.xxh3_128_hexdigest(" ".join(digests).encode()),
         token_counts=np.sum([prepared.token_counts for prepared in folders], axis=0),
@@ -110,7 +114,7 @@ def corpus_has_changed(settings: CorpusSettings, tokenizer: HfTokenizer, fingerp
 
 def _stamp(found: Sequence[RawSource | Path], raw: Sequence[RawSource], settings: CorpusSettings) -> str:
     manifests = [checksum(folder / MANIFEST) for folder in prepared_folders(found)]
-    return xxhash.xxh3_64_hexdigest(" ".join([text_key(raw, settings), *manifests]).encode())
+    return xxhash.xxh3_64_hexdigest(" ".join([reading_key(raw, settings), *manifests]).encode())
 
 
 def known_tokenizer(settings: CorpusSettings, model_tokenizer: HfTokenizer | None) -> HfTokenizer | None:
@@ -144,7 +148,7 @@ def _common_tokenizer(
     return first
 
 
-def _weighted(sources: list[Source], settings: CorpusSettings, folders: int) -> list[Source]:
+def _apply_weights(sources: list[Source], settings: CorpusSettings, folders: int) -> list[Source]:
     if settings.corpus_weights:
         return [replace(source, weight=weight) for source, weight in zip(sources, settings.corpus_weights, strict=True)]
     if folders > 1 and any(source.weight for source in sources):
@@ -193,9 +197,9 @@ def _protect_inputs(out: Path, sources: Sequence[RawSource], settings: CorpusSet
         raise InputError(f"--out {out} would replace the input {clash}. Choose another --out.")
 
 
-def cached(sources: Sequence[RawSource], settings: CorpusSettings, tokenizer: HfTokenizer | None) -> Path:
+def prepare_in_cache(sources: Sequence[RawSource], settings: CorpusSettings, tokenizer: HfTokenizer | None) -> Path:
     """The folder that holds these sources prepared. The first process to ask makes it, and the others wait."""
-    root, prefix = cache_root(), f"corpus-{text_key(sources, settings)}"
+    root, prefix = cache_root(), f"corpus-{reading_key(sources, settings)}"
     folder = root / f"{prefix}-{tokenizer_key(settings, tokenizer)}"
     if tokenizer is not None:  # a resumed run brings the tokenizer that its first start trained
         fingerprint = tokenizer_fingerprint(tokenizer)

@@ -152,7 +152,7 @@ class Reader:
 
 
 def _refuse_markup(file: InputFile) -> None:
-    """A web page among other files is left out, like any that is not text. A dump is the corpus itself."""
+    """In a folder, a web page is left out like any file that is not text. A dump or an archive is always an error."""
     head = file.head_bytes[:4096].decode(file.encoding, "ignore")  # `file.head` would refuse an archive with pictures
     for start, error, name, tool in MARKUP:
         if re.match(rf"(?is)\s*(?:<\?xml.*?>\s*)?(?:{start})", head):

@@ -63,7 +63,7 @@ class Progress:
     lost_characters: int = 0
 
 
-class Batch(NamedTuple):
+class TextBatch(NamedTuple):
     source: int
     pieces: list[Piece]
     position: ReadPosition  # once this batch is written
@@ -89,13 +89,13 @@ class CorpusTokenizer:
         self, sources: Sequence[RawSource], settings: CorpusSettings, tokenizer: HfTokenizer, work: Path
     ) -> None:
         self._sources, self._settings, self._work = sources, settings, work
-        self._encoder, self._dtype = text_encoder(tokenizer), token_type(len(tokenizer))
+        self._backend, self._dtype = text_encoder(tokenizer), token_type(len(tokenizer))
         self._unknown_id = tokenizer.unk_token_id
         self._token_lengths = np.zeros(len(tokenizer), np.int32)  # in characters
         for token, index in tokenizer.get_vocab().items():
             self._token_lengths[index] = len(token.removeprefix("##").lstrip("▁")) * (index != self._unknown_id)
         self._max_tokens = settings.max_tokens or math.inf
-        self._progress = self._saved_progress() or [Progress() for _ in sources]
+        self._progress = self._read_progress() or [Progress() for _ in sources]
 
     def run(self) -> list[Progress]:
         """Write whatever the log still lacks."""
@@ -109,7 +109,7 @@ class CorpusTokenizer:
         ):
             for file, size in zip((tokens, ends), self._log_sizes(self._progress), strict=True):
                 file.truncate(size)
-            for batch, encoded in self._encoded(self._batches()):
+            for batch, encoded in self._encode_on_all_cores(self._batches()):
                 self._append(batch, encoded, tokens, ends)
                 now, written = time.monotonic(), self._tokens_written()
                 if now - saved >= SECONDS_BETWEEN_SAVES:
@@ -123,7 +123,7 @@ class CorpusTokenizer:
             show(1, f"{self._tokens_written():,} tokens")
         return self._progress
 
-    def _batches(self) -> Iterator[Batch]:
+    def _batches(self) -> Iterator[TextBatch]:
         sizes = [sum(map(size_of, source.inputs)) for source in self._sources]
         for index, progress in enumerate(self._progress):
             for batch in self._source_batches(index, progress.position):
@@ -132,9 +132,9 @@ class CorpusTokenizer:
                 share = (sum(sizes[:index]) + batch.share_done * sizes[index]) / max(sum(sizes), 1)
                 yield batch._replace(share_done=share)
 
-    def _source_batches(self, index: int, start: ReadPosition) -> Iterator[Batch]:
+    def _source_batches(self, index: int, start: ReadPosition) -> Iterator[TextBatch]:
         """What follows `start` in one source, with the share of that source that is done."""
-        inputs, is_safe = self._sources[index].inputs, keeps_tokens(self._encoder)
+        inputs, is_safe = self._sources[index].inputs, keeps_tokens(self._backend)
         done, total = sum(map(size_of, inputs[: start.inputs])), max(sum(map(size_of, inputs)), 1)
         tally, stream, skip = start.tally, start.stream, start.pieces
         batch, size = [], 0
@@ -146,15 +146,17 @@ class CorpusTokenizer:
                 size += len(piece.text)
                 if size >= BATCH_CHARACTERS:
                     share = (done + reader.share_read * size_of(origin)) / total
-                    yield Batch(index, batch, ReadPosition(finished, tally, stream, count), tally + reader.tally, share)
+                    yield TextBatch(
+                        index, batch, ReadPosition(finished, tally, stream, count), tally + reader.tally, share
+                    )
                     batch, size = [], 0
             tally, stream, skip, done = tally + reader.tally, None, 0, done + size_of(origin)
-        yield Batch(index, batch, ReadPosition(len(inputs), tally), tally, 1.0)
+        yield TextBatch(index, batch, ReadPosition(len(inputs), tally), tally, 1.0)
 
-    def _encoded(self, batches: Iterable[Batch]) -> Iterator[tuple[Batch, Encoded]]:
+    def _encode_on_all_cores(self, batches: Iterable[TextBatch]) -> Iterator[tuple[TextBatch, Encoded]]:
         """Threads suffice, as the tokenizer lets go of the GIL. They also need no `if __name__` in users' scripts."""
         workers = min(os.cpu_count() or 1, MOST_WORKERS)
-        pending: deque[tuple[Batch, Future[Encoded]]] = deque()
+        pending: deque[tuple[TextBatch, Future[Encoded]]] = deque()
         with ThreadPoolExecutor(workers) as pool:
             for batch in batches:
                 pending.append((batch, pool.submit(self._encode, batch.pieces)))
@@ -165,7 +167,7 @@ class CorpusTokenizer:
 
     def _encode(self, batch: list[Piece]) -> Encoded:
         texts = [piece.text for piece in batch]
-        lists = [encoding.ids for encoding in self._encoder.encode_batch_fast(texts, add_special_tokens=False)]
+        lists = [encoding.ids for encoding in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
         ids = np.fromiter(chain.from_iterable(lists), self._dtype)
         ends = np.cumsum(list(map(len, lists)), dtype=INT64)[[piece.ends_document for piece in batch]]
         words, characters = count_text(" ".join(texts))
@@ -178,11 +180,11 @@ class CorpusTokenizer:
         missing = characters - int(self._token_lengths[ids].sum())
         if unknown <= missing <= FEW_LOST * characters:
             return missing
-        encodings = self._encoder.encode_batch(texts, add_special_tokens=False)
+        encodings = self._backend.encode_batch(texts, add_special_tokens=False)
         tokens = chain.from_iterable(zip(encoding.ids, encoding.offsets, strict=True) for encoding in encodings)
         return sum(end - start for index, (start, end) in tokens if index == self._unknown_id)
 
-    def _append(self, batch: Batch, encoded: Encoded, tokens: BinaryIO, ends: BinaryIO) -> None:
+    def _append(self, batch: TextBatch, encoded: Encoded, tokens: BinaryIO, ends: BinaryIO) -> None:
         source, progress, position = self._sources[batch.source], self._progress[batch.source], batch.position
         if progress.tokens >= self._max_tokens:  # this batch was read ahead
             return
@@ -210,7 +212,7 @@ class CorpusTokenizer:
             os.fsync(log.fileno())
         write_json(self._work / PROGRESS, {"format": FORMAT, "sources": list(map(asdict, self._progress))})
 
-    def _saved_progress(self) -> list[Progress] | None:
+    def _read_progress(self) -> list[Progress] | None:
         try:
             entries = read_versioned_json(self._work / PROGRESS, FORMAT)["sources"]
             progress = TypeAdapter(list[Progress]).validate_python(entries)

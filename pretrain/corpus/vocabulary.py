@@ -77,7 +77,7 @@ def _train_wordpiece(sample: Sequence[str], characters: Counter[str], steps: Nor
     tokenizer.normalizer = normalizers.Sequence([*steps, tidy])
     tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
     tokenizer.decoder = decoders.WordPiece()
-    alphabet = _alphabet(_normalized(characters, tokenizer), tokenizer, vocab_size)
+    alphabet = _alphabet(_count_normalized(characters, tokenizer), tokenizer, vocab_size)
     # The trainer numbers "##x" pieces in hash order and breaks ties by number. Naming them first makes it repeatable.
     continuations = [CONTINUATION + letter for letter in alphabet if _continues_words(letter, tokenizer)]
     trainer = trainers.WordPieceTrainer(
@@ -87,7 +87,7 @@ def _train_wordpiece(sample: Sequence[str], characters: Counter[str], steps: Nor
         limit_alphabet=len(alphabet),
         show_progress=False,
     )
-    return _trained(tokenizer, trainer, sample)
+    return _train(tokenizer, trainer, sample)
 
 
 def _train_bpe(sample: Sequence[str], steps: Normalizers, vocab_size: int) -> Tokenizer:
@@ -105,7 +105,7 @@ def _train_bpe(sample: Sequence[str], steps: Normalizers, vocab_size: int) -> To
     trainer = trainers.BpeTrainer(
         vocab_size=vocab_size, special_tokens=SPECIALS, initial_alphabet=alphabet, show_progress=False
     )
-    return _trained(tokenizer, trainer, sample)
+    return _train(tokenizer, trainer, sample)
 
 
 def _train_unigram(sample: Sequence[str], characters: Counter[str], steps: Normalizers, vocab_size: int) -> Tokenizer:
@@ -117,14 +117,14 @@ def _train_unigram(sample: Sequence[str], characters: Counter[str], steps: Norma
     )
     tokenizer.decoder = decoders.Metaspace()
     # The trainer gives every character a token, so it must not see those that there is no room for.
-    characters = _normalized(characters, tokenizer)
+    characters = _count_normalized(characters, tokenizer)
     rare = characters.keys() - set(_alphabet(characters, tokenizer, vocab_size * 9 // 10))
     sample = [tokenizer.normalizer.normalize_str(text) for text in sample] if rare else sample
     blanks = dict.fromkeys(map(ord, rare), " ")
     trainer = trainers.UnigramTrainer(
         vocab_size=vocab_size, special_tokens=SPECIALS, unk_token=UNKNOWN, show_progress=False
     )
-    return _trained(tokenizer, trainer, [text.translate(blanks) for text in sample] if rare else sample)
+    return _train(tokenizer, trainer, [text.translate(blanks) for text in sample] if rare else sample)
 
 
 def _with_byte_fallback(tokenizer: Tokenizer) -> Tokenizer:
@@ -137,7 +137,7 @@ def _with_byte_fallback(tokenizer: Tokenizer) -> Tokenizer:
     return tokenizer
 
 
-def _trained(tokenizer: Tokenizer, trainer: trainers.Trainer, sample: Sequence[str]) -> Tokenizer:
+def _train(tokenizer: Tokenizer, trainer: trainers.Trainer, sample: Sequence[str]) -> Tokenizer:
     tokenizer.train_from_iterator(sample, trainer)
     description = json.loads(tokenizer.to_str())
     description["added_tokens"] = [token for token in description["added_tokens"] if token["content"] in SPECIALS]
@@ -170,7 +170,7 @@ def _count_characters(sample: Sequence[str]) -> Counter[str]:
     return Counter({chr(code): int(counts[code]) for code in np.flatnonzero(counts)})
 
 
-def _normalized(characters: Counter[str], tokenizer: Tokenizer) -> Counter[str]:
+def _count_normalized(characters: Counter[str], tokenizer: Tokenizer) -> Counter[str]:
     """How often each character occurs once the text is normalized."""
     normalized: Counter[str] = Counter()
     for original, count in characters.items():

@@ -92,7 +92,7 @@ def usual_names_in(rows: Sequence[Row], index: int, hints: Hints) -> int:
 
 
 def _has_only_titles_above(rows: Sequence[Row], index: int, hints: Hints) -> bool:
-    """A usual name below what may be data is perhaps just a label."""
+    """Whether the rows above are titles. If they are data, this row's usual name is only a label's value."""
     row = rows[index]
     alike = [above for above in range(index) if rows[above].width >= row.width and not _is_title(rows, above)]
     if not alike:

@@ -50,9 +50,9 @@ def looks_like_json(file: InputFile) -> bool:
 
 def json_records(file: InputFile, columns: Sequence[str], on_bad_line: BadLineHandler) -> Iterator[Record]:
     for line, value in _line_values(file, on_bad_line) if _has_a_value_per_line(file) else _streamed_values(file):
-        for item in _unwrapped(value, columns):
+        for item in _unwrap(value, columns):
             try:
-                record = Record(line, _picked(item, columns))
+                record = Record(line, _pick_columns(item, columns))
             except LookupError as error:
                 on_bad_line(MissingKeyError(file.place(line), str(error)))
             except TypeError as error:
@@ -61,7 +61,7 @@ def json_records(file: InputFile, columns: Sequence[str], on_bad_line: BadLineHa
                 yield record
 
 
-def _picked(item: Any, columns: Sequence[str]) -> dict[str, Any]:
+def _pick_columns(item: Any, columns: Sequence[str]) -> dict[str, Any]:
     if isinstance(item, str) and len(columns) == 1:
         return {columns[0]: item}
     if not isinstance(item, dict):
@@ -71,7 +71,7 @@ def _picked(item: Any, columns: Sequence[str]) -> dict[str, Any]:
     return {name: item[key] for name, key in match_columns(columns, list(item)).items()}
 
 
-def _unwrapped(value: Any, columns: Sequence[str]) -> list[Any]:
+def _unwrap(value: Any, columns: Sequence[str]) -> list[Any]:
     """The records of {"data": [...]}, or else the value alone."""
 
     def has_columns(item: Any) -> bool:

@@ -54,7 +54,7 @@ def letter_tokenizer(texts, *pieces):
 
 def fitted(path, *pieces, seq_len=64):
     reader, examples = read(path)
-    task = SPEC.completed(reader.task, examples, [])
+    task = SPEC.complete_task(reader.task, examples, [])
     tokenizer = letter_tokenizer([example.texts[0] for example in examples], *pieces)
     kind = Tagging(Featurizer.for_model(tokenizer, SimpleNamespace(), seq_len), InferenceConfig(seq_len), task.labels)
     kind.fit(examples)

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import multicourse
 from multicourse import InputError
 from multicourse.finetune.data.settings import TrainingDataSettings
-from multicourse.finetune.data.training_data import kept_apart, read_training_data
+from multicourse.finetune.data.training_data import keep_apart, read_training_data
 from multicourse.finetune.model.export import SourceModel, export_encoder
 from multicourse.finetune.model.heads import SavedHeads, new_network, read_trained_on
 from multicourse.finetune.task.examples import Example
@@ -70,7 +70,7 @@ def test_no_task_trains_on_the_dev_rows_of_another(tmp_path):
     }
     scored = {text for data in tasks.values() for text in texts(data.dev["dev"])}
     assert not scored.isdisjoint(texts(tasks["moods"].train))
-    for data in kept_apart(tasks).values():
+    for data in keep_apart(tasks).values():
         assert set(texts(data.train)) == {row["text"] for row in other} - scored
 
 
