@@ -49,7 +49,7 @@ def require_finished(source: str, labels: Sequence[Any]) -> None:
 
 def inner_cells(values: Mapping[str, Any], levels: int = 3) -> dict[str, Any]:
     """What a row's objects hold, under names such as meta.label."""
-    cells = {}
+    cells: dict[str, Any] = {}
     for outer, value in values.items():
         if levels and isinstance(value, dict):
             cells |= {f"{outer}.{name}": cell for name, cell in (value | inner_cells(value, levels - 1)).items()}
