@@ -1,5 +1,6 @@
 """--check: how well a linear probe on the frozen encoder's mean states predicts the labels of a small file."""
 
+import re
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -29,6 +30,7 @@ from multicourse.train.stage import Metrics, Stage, StepOutput
 
 MOST_CHARACTERS = 100_000  # about 20,000 tokens, which every evaluation reads
 FEWEST_TEXTS, FEWEST_OF_A_LABEL = 20, 2
+PLAIN_FILE = "Give one table with only the columns text and label, and with one spelling for each label."
 PENALTY = 0.5  # of the ridge, for each item, on standardised states
 
 
@@ -38,9 +40,12 @@ def read_labelled(settings: PretrainSettings) -> list[Example]:
     try:
         examples = reader.read(reader.open([str(settings.check)]))
     except InputError as error:
-        advice = " Such options do not reach this file: give it only the columns text and label, spelled alike."
-        names_option = any(option in str(error) for option in ("-field", "--kind", "--similar", "--sheet", "--decimal"))
-        raise InputError(f"--check: {error}{advice * names_option}") from None
+        message = str(error)
+        if any(option in message for option in ("-field", "--kind", "--similar", "--sheet", "--decimal")):
+            # Its remedy is an option of `finetune`, which `pretrain` lacks or applies to the corpus.
+            causes = [sentence for sentence in re.split(r"(?<=[.?]) ", message) if "--" not in sentence]
+            message = " ".join([*causes, PLAIN_FILE])
+        raise InputError(f"--check: {message}") from None
     if not reader.task.spec.labels_in(examples):
         raise InputError(
             f"--check {settings.check} is for {reader.task.kind}. Give texts with labels, or tagged words."
@@ -116,7 +121,7 @@ class Checked(Stage[Any]):
 
     def __init__(self, stage: Stage[Any], networks: Networks, check: Check) -> None:
         self._stage, self._check, self.model, self.loss_weights = stage, check, networks, stage.loss_weights
-        self.can_replay = stage.can_replay
+        self.can_replay, self.compiles = stage.can_replay, stage.compiles
         self._start = check.score(all_vectors(networks, check.items))
         say(f"On --check, the encoder starts at {self._start:.3f}.")
 
