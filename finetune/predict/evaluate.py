@@ -1,8 +1,11 @@
 """`multicourse evaluate`: a task model's scores on labelled data."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from multicourse.console import progress_bar
 from multicourse.errors import InputError
@@ -20,6 +23,7 @@ from multicourse.finetune.task.metrics import result
 from multicourse.finetune.task.subsets import sample
 from multicourse.finetune.task.task import Task
 
+MANY_LABELS, KEPT_PROBABILITIES, MOST_LOGITS = 1000, 100, 10_000_000
 OTHER_DATA = "Give --data with other rows. To see how well it fits these, use `predict` and then `score`."
 
 
@@ -88,10 +92,35 @@ def read_eval_set(settings: EvaluateSettings, also_seen: TrainedOn = NOTHING) ->
 def predictions_of(
     model: LoadedModel, examples: Sequence[Example], findings: Findings, batch_size: int | None = None
 ) -> list[Prediction]:
+    """With very many labels, the rows go in pieces, and each keeps only its highest probabilities."""
+    labels, predictions, cut = len(model.kind.labels), list[Prediction](), 0
+    size = max(MOST_LOGITS // labels if labels > MANY_LABELS else len(examples), 1)
     with progress_bar("evaluating", visible=model.cluster.is_main) as show:
-        predictions, cut = model.predict(examples, batch_size, show)
+        for start in range(0, len(examples), size):
+            piece, piece_cut = model.predict(examples[start : start + size], batch_size, size >= len(examples) and show)
+            predictions += map(_with_highest_probabilities, piece) if labels > MANY_LABELS else piece
+            cut += piece_cut
     findings.truncated(cut, len(examples), "rows", model.kind.inference_config.seq_len)
     return predictions
+
+
+class HighestProbabilities:
+    """It is indexed and converted like the whole row, in which all others are 0."""
+
+    def __init__(self, row: np.ndarray) -> None:
+        self._size, self._labels = len(row), row.argpartition(-KEPT_PROBABILITIES)[-KEPT_PROBABILITIES:].copy()
+        self._values = row[self._labels]
+
+    def __getitem__(self, label: int) -> float:
+        return float(self._values[self._labels == label].sum())
+
+    def __array__(self, *_: Any, **__: Any) -> np.ndarray:
+        return np.bincount(self._labels, self._values, self._size)
+
+
+def _with_highest_probabilities(prediction: Prediction) -> Prediction:
+    row = prediction.probabilities
+    return prediction if row is None else replace(prediction, probabilities=HighestProbabilities(row))
 
 
 def expect_all(out: PredictionFile, examples: Sequence[Example]) -> None:
