@@ -81,12 +81,12 @@ class TaskInputs:
     @cached_property
     def labelled(self) -> TrainingData:
         if self.teacher:
-            return self.teacher.labelled_data(self.seen)
+            return self.teacher.read_labelled(self.seen)
         return read_training_data(self.settings, self._task_name, self.seen)
 
     @cached_property
     def data(self) -> TrainingData:
-        return self.teacher.taught(self.labelled, self.unlabelled) if self.teacher else self.labelled
+        return self.teacher.label_texts(self.labelled, self.unlabelled) if self.teacher else self.labelled
 
     @property
     def public_task(self) -> Task:

@@ -19,8 +19,11 @@ def named_classes(labels: Sequence[str]) -> list[Example]:
     return [Example((text,), label, "the labels' names") for text, label in zip(texts, labels, strict=True)]
 
 
-def names_fit_their_rows(names: Sequence[Example], head: FittedHead, vectors: Vectors) -> bool:
+def has_telling_names(labels: Sequence[str], vectors: Vectors, rows: Sequence[Example]) -> bool:
     """Whether a head that has seen only the rows tends to give each name its own label. People's names fail this."""
+    if not (names := named_classes(labels)):
+        return False
+    head = FittedHead.fit(labels, vectors, rows)
     checked = range(0, len(names), -(-len(names) // MOST_CHECKED))
     logits = head.logits(vectors([names[at] for at in checked]))
     beaten = (logits < logits[range(len(checked)), checked][:, None]).sum(1)

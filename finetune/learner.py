@@ -16,7 +16,7 @@ from multicourse.finetune.augment.augmenter import OnTheFlyAugmenter
 from multicourse.finetune.defaults import MICRO_BATCH_SCALE, RecipeParts, loop_settings
 from multicourse.finetune.inputs import TaskInputs
 from multicourse.finetune.kinds.base import Kind, WholeText
-from multicourse.finetune.label_names import named_classes, names_fit_their_rows
+from multicourse.finetune.label_names import has_telling_names, named_classes
 from multicourse.finetune.loader import TaskLoader
 from multicourse.finetune.model.fitting import FittedHead, Vectors, frozen_classifier
 from multicourse.finetune.model.heads import Head
@@ -27,7 +27,7 @@ from multicourse.finetune.settings import FinetuneSettings
 from multicourse.finetune.stage import Finetuning, evaluation_of
 from multicourse.finetune.task.baselines import Baselines
 from multicourse.finetune.task.examples import Example, Prediction
-from multicourse.finetune.task.findings import Findings, text_key
+from multicourse.finetune.task.findings import Findings, is_expected, text_key
 from multicourse.finetune.task.subsets import sample
 from multicourse.finetune.task.task import Task
 from multicourse.finetune.unlabelled import SoftTargets, with_dropped_tokens
@@ -92,8 +92,7 @@ class Learner:
 
     @cached_property
     def learns_label_names(self) -> bool:
-        names = named_classes(self.task.labels) if self.parts.fits_head else []
-        return bool(names) and names_fit_their_rows(names, self._fit(self.train), self.frozen_vectors)
+        return self.parts.fits_head and has_telling_names(self.task.labels, self.frozen_vectors, self.train)
 
     @cached_property
     def label_names(self) -> list[Example]:
@@ -129,7 +128,7 @@ class Learner:
         """The network before any step on these rows."""
         network = self.network()
         if self.parts.fits_head:
-            self._fit(rows).copy_into(network)
+            FittedHead.fit(self.task.labels, self.frozen_vectors, rows).copy_into(network)
             rescale_output(network, 1, self._log_frequencies(rows, 1 - FREQUENCY_DISCOUNT) or 0)
         return network
 
@@ -159,6 +158,7 @@ class Learner:
         facts |= {"held_out": data.held_out, "lr": loop.lr, "batch_size": loop.batch_size, "seed": loop.seed}
         facts |= {"epochs": None if settings.steps or settings.train_minutes else settings.epochs[0]}
         facts |= {"taught": len(teacher.answers)} if teacher else {}
+        facts |= {"dev_trained_on": True} if is_expected("overlap") else {}  # as the seeds of `robust` are
         facts |= {"recipe": settings.recipe, "encoder": self.inputs.source.public_name}
         return replace(training, facts=facts)
 
@@ -206,9 +206,6 @@ class Learner:
         if self._saved_head:
             return f"the head for {self._saved_head.task.name}"
         return "its own head" if self.has_trained_head else "a new head"
-
-    def _fit(self, rows: Sequence[Example]) -> FittedHead:
-        return FittedHead.fit(self.task.labels, self.frozen_vectors, rows)
 
     @cached_property
     def _first_loader(self) -> TaskLoader:

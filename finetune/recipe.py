@@ -118,7 +118,7 @@ def self_train(run: Run, learner: Learner, loops: Loops, chosen: Candidate) -> C
     """`chosen` after it has learned from its own answers to the unlabelled texts, if dev confirms a gain."""
     texts, headline = learner.inputs.unlabelled, learner.task.scored_by[0]
     answers = _predict(run, learner, chosen, texts)
-    if objection := objection_to(answers, chosen.rows):
+    if objection := objection_to(texts, answers, chosen.rows, learner.dev):
         return chosen.noting(unlabelled={"texts": len(texts), "kept": False, "objection": objection})
 
     say(f"Learning from {counted(len(texts), 'unlabelled text')}.")
@@ -195,7 +195,8 @@ def score(run: Run, learner: Learner, tested: Candidate, saved: Candidate) -> Su
         )
         run.cluster.on_main(partial(_write_predictions, path / PREDICTIONS, name, task, rows, guesses))
         rivals = baselines.beside(rows, candidate.rows) if baselines else {}
-        return result(task, rows, guesses) | rivals | (inputs.teacher.beside(task, rows) if inputs.teacher else {})
+        rivals |= inputs.teacher.score_beside(task, rows) if inputs.teacher else {}
+        return result(task, rows, guesses) | rivals
 
     sets = {name: score_set(name, rows, tested) for name, rows in inputs.data.dev.items()}
     test = {"test": score_set("test", inputs.test, saved)} if inputs.test else {}

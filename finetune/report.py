@@ -5,11 +5,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from multicourse.config.settings import flag, read_mapping
 from multicourse.console import duration, printable, table
+from multicourse.finetune.data.settings import ReadingSettings
 from multicourse.finetune.kinds.classification import coverage_rows
 from multicourse.finetune.task.baselines import TITLES
 from multicourse.finetune.task.kind import kind_spec
+from multicourse.finetune.task.task import is_built_in, task_names
 from multicourse.finetune.wording import (
+    beats_chance,
     defeats,
     history,
     interval_of,
@@ -17,12 +21,15 @@ from multicourse.finetune.wording import (
     missing_baselines,
     scored_sets,
     set_title,
+    tie_with_constant,
 )
+from multicourse.runs.folder import CONFIG
 
 Result = Mapping[str, Any]
 
 PAPERS_ORDER = ("mnli", "qqp", "qnli", "sst2", "cola", "rte", "mrpc", "stsb")
 LABELS_PRINTED, CONFUSIONS_PRINTED = 15, 5
+ENOUGH_TO_HOLD_OUT = 5  # rows of a class
 SENTENCE_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 
 
@@ -232,29 +239,83 @@ def _print_answer_parts(result: Result) -> None:
 
 
 def show_encoder(summary: Result) -> None:
+    """Of `multitask` and `meta`. It ends with the commands that tell whether the encoder has got better."""
     if summary.get("dry_run") or not summary["finished"]:
         show_training(summary)
         return
-    if "tasks" in summary:
-        print_suite(summary)
-        is_adapted = "algorithm" in summary
-        print("Each task had its inner steps first." if is_adapted else "No task was fine-tuned on its own.")
-        use = "`multicourse finetune`" if is_adapted else "`multicourse finetune`, `evaluate` or `predict`"
-    else:
-        print(f"{_accuracy(summary)} of the dev classes, which chose step {summary['best_step']:,}.")
-        use = f"`multicourse fewshot`, which will score on the {len(summary['classes']['test']):,} unseen classes"
-    print(printable(f"The encoder is in {Path(summary['out']) / 'model'}, for {use}."))
+    out, settings = summary["out"], read_mapping(Path(summary["out"]) / CONFIG)
+    if "tasks" not in summary:
+        _show_episodes(summary, settings)
+        return
+    print_suite(summary)
+    is_adapted = "algorithm" in summary
+    print("Each task had its inner steps first." if is_adapted else "No task was fine-tuned on its own.")
+    for doubt in filter(None, map(tie_with_constant, summary["tasks"].values())):
+        print(printable(doubt))
+    use = "`multicourse finetune`" if is_adapted else "`multicourse finetune`, `evaluate` or `predict`"
+    print(printable(f"The encoder is in {Path(out) / 'model'}, for {use}."))
+    commands = (["finetune", "--model", model, *_one_task(settings)] for model in (out, settings["model"]))
+    print_commands("To see whether it is now a better start for a task, compare:", *commands)
+
+
+def _show_episodes(summary: Result, settings: Result) -> None:
+    out = summary["out"]
+    print(f"{_accuracy(summary)} of the dev classes, which chose step {summary['best_step']:,}.")
+    if seen := summary.get("dev_classes_seen"):
+        print(f"The encoder that it started from had seen {seen:,} of these classes, so new ones will score lower.")
+    print(_beside_chance(summary), printable(f"The encoder is in {Path(out) / 'model'}."))
+    if not summary["classes"]["test"]:
+        print_commands("No class was kept unseen. To test it:", ["fewshot", "--model", out, "--data", "OTHER_CLASSES"])
+        return
+    episodes = ["--data", *settings["data"], "--ways", summary["ways"], "--shots", summary["shots"]]
+    episodes += _reading(settings)
+    episodes += ["--method", "nil"] if summary["algorithm"] in ("multiclass", "multitask") else []
+    print_commands(
+        "To see whether it got better, score it and its start on the same episodes of unseen classes:",
+        ["fewshot", "--model", out, *episodes],
+        ["fewshot", "--model", settings["model"], "--unseen-by", out, *episodes],
+    )
 
 
 def show_fewshot(result: Result) -> None:
     if "accuracy" in result:
-        print(f"{_accuracy(result)} of {result['classes']:,} classes, by {result['method']}.")
-    else:
-        made = f"A classifier of {len(result['labels']):,} classes, from {result['examples']:,} examples,"
-        print(printable(f"{made} is in {Path(result['out']) / 'model'}, for `multicourse predict` or `evaluate`."))
+        print(f"{_accuracy(result)} of {result['classes']:,} classes, by {result['method']}.", _beside_chance(result))
+        return
+    out, settings = result["out"], read_mapping(Path(result["out"]) / CONFIG)
+    made = f"A classifier of {len(result['labels']):,} classes, from {result['examples']:,} examples,"
+    print(printable(f"{made} is in {Path(out) / 'model'}, for `multicourse predict`."))
+    command = ["evaluate", "--model", out, "--data", "OTHER_LABELLED_ROWS"]
+    print_commands("It learned from every row, so it has no score yet. To test it:", command)
+    if result["examples"] >= ENOUGH_TO_HOLD_OUT * len(result["labels"]):
+        command = ["finetune", "--model", settings["model"], "--train", *settings["train"], *_reading(settings)]
+        print_commands("There are also enough rows to hold some out, and to compare a model with baselines:", command)
 
 
 def _accuracy(result: Result) -> str:
     interval = "" if result["ci95"] is None else f" +/- {result['ci95']:.4f} (95%)"
     episodes = f"{result['episodes']:,} {result['ways']}-way {result['shots']}-shot episodes"
     return f"Accuracy {result['accuracy']:.4f}{interval} on {episodes}"
+
+
+def _beside_chance(result: Result) -> str:
+    verdict = "better" if beats_chance(result) else "not clearly better"
+    return f"That is {verdict} than guessing, which gives {1 / result['ways']:.4f}."
+
+
+def _one_task(settings: Result) -> list[Any]:
+    """The options of `finetune` for the user's first own task, or else for the first built-in one."""
+    item = min(task_names(settings["tasks"]), key=is_built_in)
+    path = Path(item).expanduser()
+    if is_built_in(item) or path.suffix.lower() in (".yaml", ".yml"):
+        folders = settings["data"] if len(settings["data"]) < 2 else ["ITS_FOLDER"]
+        return ["--task", item, *(["--data", *folders] if folders else [])]
+    return ["--data" if path.is_dir() else "--train", item, *_reading(settings)]
+
+
+def _reading(settings: Result) -> Iterator[Any]:
+    """The options that the user's files needed."""
+    for name, field in ReadingSettings.model_fields.items():
+        if (value := settings.get(name, field.default)) != field.default:
+            yield flag(name)
+            if value is not True:
+                yield from value if isinstance(value, list) else [value]

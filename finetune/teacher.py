@@ -45,7 +45,7 @@ class Teacher:
     def fingerprint(self) -> str:
         return body_fingerprint(load_body(self._saved.location))
 
-    def labelled_data(self, seen: TrainedOn) -> TrainingData:
+    def read_labelled(self, seen: TrainedOn) -> TrainingData:
         """The teacher's task, with whatever labelled rows there are. Train and dev may both be empty."""
         settings, given, labels = self.settings, self._given, self._saved.labels
         reader = LabelledReader(
@@ -69,7 +69,7 @@ class Teacher:
             task, without_rows(train, dev, reader.findings, "dev"), {"dev": dev}, not dev, reader.findings
         )
 
-    def taught(self, data: TrainingData, texts: Sequence[Example]) -> TrainingData:
+    def label_texts(self, data: TrainingData, texts: Sequence[Example]) -> TrainingData:
         """`data` with the texts as further rows. If it has no dev set, some of them become one."""
         if len(texts) < FEWEST_TEXTS:
             raise InputError(f"A student needs thousands of texts, and --unlabelled has {len(texts)}. Give more.")
@@ -86,7 +86,7 @@ class Teacher:
         task = task.replace(text=task.text or [[] for _ in texts[0].texts])
         return replace(data, task=task.spec.complete_task(task, train, [dev]), train=train, dev={"dev": dev})
 
-    def beside(self, task: Task, rows: Sequence[Example]) -> dict[str, Any]:
+    def score_beside(self, task: Task, rows: Sequence[Example]) -> dict[str, Any]:
         """What to add to the student's result on these rows, unless their labels are the teacher's own."""
         if text_key(rows[0]) in self.answers:
             return {}
@@ -94,8 +94,9 @@ class Teacher:
 
     def _predict(self, task: Task, rows: Sequence[Example]) -> list[Prediction]:
         """Each rank answers all rows by itself, since the ranks meet only once the data has been read."""
-        usage = choose_inference_config(InferenceSettings(model=self._saved.location), self._saved, task)
-        return predictions_of(self._saved.load(usage, self._outputs, self.settings.precision), rows, Findings())
+        inference_config = choose_inference_config(InferenceSettings(model=self._saved.location), self._saved, task)
+        model = self._saved.load(inference_config, self._outputs, self.settings.precision)
+        return predictions_of(model, rows, Findings())
 
     def _spelled_as(self, labels: Sequence[str], trained: Sequence[str]) -> list[str]:
         try:

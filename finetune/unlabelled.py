@@ -1,5 +1,6 @@
 """--unlabelled: the trained model or a teacher labels the texts, and its answers are learned from noisy copies."""
 
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -21,6 +22,7 @@ from multicourse.io.text import refuse
 
 MOST_TEXTS, MOST_TAUGHT_TEXTS = 20_000, 200_000
 DROPPED_SHARE, FEWEST_TOKENS = 0.15, 3
+FOREIGN = 4  # how many times rarer the labelled rows' words are in the texts than in dev
 LOPSIDED = 5  # how many times rarer all other labels are among the answers than among the labelled rows
 
 
@@ -43,13 +45,25 @@ def read_unlabelled(settings: FinetuneSettings, task: Task, labelled: Sequence[E
     return drawn
 
 
-def objection_to(answers: Sequence[Prediction], rows: Sequence[Example]) -> str | None:
+def objection_to(
+    texts: Sequence[Example], answers: Sequence[Prediction], rows: Sequence[Example], dev: Sequence[Example]
+) -> str | None:
     """Why a model should not learn from its own answers. A few dev rows can show a gain by luck, even for these."""
+    known = set(_words(rows))
+    ours, theirs = (np.mean([word in known for word in _words(part)] or 0) for part in (dev, texts))
+    if theirs < ours / FOREIGN:
+        return f"the labelled rows have {theirs:.0%} of their words, and {ours:.0%} of dev's. Is it the same language?"
     ((label, count),) = Counter(answer.value for answer in answers).most_common(1)
     share, usual = count / len(answers), sum(row.target == label for row in rows) / len(rows)
     if 1 - share < (1 - usual) / LOPSIDED:
-        return f"{share:.0%} of them got one label, so they may be in another language, or about something else"
+        return f"{share:.0%} of them got one label. Are they about the same things?"
     return None
+
+
+def _words(examples: Sequence[Example]) -> list[str]:
+    return [
+        word for example in examples for text in example.texts for word in re.findall(r"\w+", text[:1000].casefold())
+    ]
 
 
 class SoftTargets:

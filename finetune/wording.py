@@ -13,6 +13,13 @@ def scored_sets(summary: Result) -> dict[str, Result]:
     return summary.get("sets", {}) | ({"test": summary["test"]} if "test" in summary else {})
 
 
+def main_set(summary: Result) -> tuple[str, Result]:
+    """The name and the result of the test set, or else of the first set."""
+    sets = scored_sets(summary) or {"dev": summary}
+    name = "test" if "test" in sets else next(iter(sets))
+    return name, sets[name]
+
+
 def is_agreement(summary: Result, split: str = "dev") -> bool:
     """Whether the set's labels are a teacher's answers."""
     return split == "dev" and bool(summary.get("taught") and summary["held_out"])
@@ -50,7 +57,9 @@ def history(summary: Result) -> Iterator[str]:
         yield f"The dev score is of a model that had not seen dev. The saved one learned from all {all_rows:,} rows."
     if summary.get("refit_failed"):
         yield "Training again with dev's rows gave a worse model, so the saved one has not learned from them."
-    if "test" in summary:
+    if summary.get("dev_trained_on"):
+        yield "It has learned from its dev rows, so it has no score of its own."
+    elif "test" in summary:
         yield "Test chose nothing."
     elif not is_agreement(summary):
         yield "A score on dev is a little too high, as dev makes the run's choices. For a fair one, give --test."
@@ -70,7 +79,7 @@ def step_choice(summary: Result) -> str:
 def _fate_of_texts(verdict: Result) -> str:
     texts = f"The {verdict['texts']:,} unlabelled texts"
     if objection := verdict.get("objection"):
-        return f"{texts} were left out: {objection}."
+        return f"{texts} were left out: {objection}"
     fate = "were learned from" if verdict["kept"] else "did not help, and were left out"
     losses = "{loss_without:.3f} without them, and {loss_with:.3f} with them".format_map(verdict)
     return f"{texts} {fate}: the dev loss is {losses}."
@@ -84,6 +93,20 @@ def defeats(result: Result, metric: str) -> str | None:
         return None
     doubt = ", though within its interval" if interval and max(others.values()) <= interval[1] else ""
     return f"With {metric} {score:.4f}, the model loses to {' and '.join(better)}{doubt}."
+
+
+def tie_with_constant(summary: Result) -> str | None:
+    """A sentence, if a constant answer does as well on the main set."""
+    metric, (split, result) = summary["metric"], main_set(summary)
+    if not (constant := result.get("baseline")):
+        return None
+    score, floor = result["metrics"][metric], constant["metrics"].get(metric, 0)
+    figures = f"{score_title(summary, split)} is {score:.3g}, against {floor:.3g} for always {constant['always']}"
+    return f"{summary['task']} is no better than a constant answer: {figures}." if score <= floor else None
+
+
+def beats_chance(episodes: Result) -> bool:
+    return (episodes["accuracy"] or 0) - (episodes["ci95"] or 0) > 1 / episodes["ways"]
 
 
 def missing_baselines(result: Result) -> str | None:
@@ -103,5 +126,5 @@ def account(summary: Result) -> str:
     return (
         f"It was trained on {summary['train_examples']:,} examples{taught}, with a learning rate of {summary['lr']:g}, "
         f"a batch size of {summary['batch_size']} and seed {summary['seed']}. {' '.join(history(summary))}\n\n"
-        + "".join(f"| {' | '.join(row)} |\n" for row in rows)
+        + "".join(f"| {' | '.join(row)} |\n" for row in rows if not summary.get("dev_trained_on"))
     )

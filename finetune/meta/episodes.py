@@ -79,6 +79,10 @@ class Classes:
         return Classes(reader.task, ordered, reader.findings)
 
     @property
+    def rows(self) -> list[Example]:
+        return [example for examples in self.members.values() for example in examples]
+
+    @property
     def fingerprint(self) -> str:
         digest = xxhash.xxh3_128()
         for label, examples in self.members.items():
@@ -169,8 +173,8 @@ def _holds_pairs(rows: Any) -> bool:
 
 def episode_kind(classes: Classes, source: SourceModel, seq_len: int | None) -> Classification:
     asked = WindowSettings(seq_len=seq_len, long_texts="cut")
-    usage = inference_config(asked, classes.task, None, source.config, source.tokenizer)
-    return Classification(Featurizer.for_model(source.tokenizer, source.config, usage.seq_len), usage)
+    reading = inference_config(asked, classes.task, None, source.config, source.tokenizer)
+    return Classification(Featurizer.for_model(source.tokenizer, source.config, reading.seq_len), reading)
 
 
 def class_features(classes: Classes, labels: Sequence[str], kind: Classification) -> list[list[Feature]]:

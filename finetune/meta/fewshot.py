@@ -1,11 +1,14 @@
 """`multicourse fewshot`: an encoder's accuracy on episodes, or a classifier from a handful of examples.
 
-Either way a classifier is fitted to few examples: by NIL, by adapting its head, or by adapting all of it.
+An episode's classifier is made by NIL, by adapting its head, or by adapting all of it. So is that of --train, unless
+there is no inner loop to follow. It is then the model with which `finetune` starts.
 """
 
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
@@ -19,6 +22,7 @@ from multicourse.finetune.inputs import DATA, MODEL
 from multicourse.finetune.job import FREE_TO_CHANGE
 from multicourse.finetune.kinds.classification import Classification
 from multicourse.finetune.kinds.features import Feature
+from multicourse.finetune.label_names import has_telling_names, named_classes
 from multicourse.finetune.loader import Unit
 from multicourse.finetune.meta import episodes as episodic
 from multicourse.finetune.meta.episodes import Classes, Episodes, unseen
@@ -26,34 +30,27 @@ from multicourse.finetune.meta.functional_model import FunctionalModel, Problem,
 from multicourse.finetune.meta.gradients import InnerLoop, Weights
 from multicourse.finetune.meta.outer import RATE_FOR_EPISODES, USUAL_WAYS
 from multicourse.finetune.meta.settings import BASELINES, FewshotSettings
-from multicourse.finetune.model.export import OWN_LOADING, SourceModel, export_encoder
+from multicourse.finetune.model.export import SourceModel, export_encoder, export_model, write_task_card
+from multicourse.finetune.model.fitting import FittedHead, FrozenVectors
 from multicourse.finetune.model.heads import Adaptation, Head, SavedHeads, new_network
 from multicourse.finetune.model.networks import head_parameters, output_names, speed_up
+from multicourse.finetune.model.pooled import can_be_pooled
+from multicourse.finetune.model.settings import WindowSettings
+from multicourse.finetune.model.start import first_network, require_readable, training_kind
 from multicourse.finetune.multitask.shared_encoder import SharedEncoder, as_head
-from multicourse.finetune.task.leakage import read_trained_on
+from multicourse.finetune.task.leakage import TrainedOn, read_trained_on
+from multicourse.finetune.task.task import Task
 from multicourse.io.cells import is_number
 from multicourse.models.folder import TASK_MODEL
 from multicourse.models.loading import load_any_config
 from multicourse.runs.driver import Job, Plan, Run, execute
 from multicourse.runs.folder import RunFolder, Summary
 from multicourse.train.cluster import join_cluster
-from multicourse.train.hardware import autocast, emulated_matmul, explaining_memory_errors, tune_for_cpu
+from multicourse.train.hardware import autocast, emulated_matmul, explaining_memory_errors, local_device, tune_for_cpu
 
 HEAD = WEIGHT, BIAS = "heads.0.classifier.weight", "heads.0.classifier.bias"
 UNTRAINED_STEPS = {"anil": 100, "maml": 20}  # an encoder that was not trained to adapt needs more than five
 SERIES = "test"  # so that its episodes are not those of training with the same seed
-CARD = """\
----
-library_name: transformers
-tags: [multicourse]
----
-
-# A few-shot classifier
-
-{parent}, fitted by `{method}` to {examples:,} examples of {classes:,} classes. It has not been tested on any.
-
-{loading} `multicourse predict --model FOLDER --input FILE --out FILE` runs it on a file.
-"""
 
 
 @dataclass
@@ -89,9 +86,7 @@ class Adapter:
         self.model = SharedEncoder(network.base_model, [as_head(network)])
         speed_up(self.model)
 
-        learned = source.beside.adaptation
-        learned = learned if learned and learned.algorithm not in BASELINES else None
-        head = head_parameters(network)
+        learned, head = _learned(source), head_parameters(network)
         if learned and all(learned.head[name].shape == weight.shape for name, weight in head.items()):
             network.load_state_dict(learned.head)
         self.model.to(device).eval()
@@ -112,8 +107,8 @@ class Adapter:
                 "Try --precision fp32.",
             )
 
-    def fitted_head(self, rows: Tensor, targets: Tensor) -> Weights:
-        """For the methods that leave the encoder alone, from what it made of the examples."""
+    def fit_head(self, rows: Tensor, targets: Tensor) -> Weights:
+        """From the examples' vectors, for the methods that leave the encoder unchanged."""
         if self.method == "nil":
             return {WEIGHT: episodic.nil_weights(rows, targets, self.ways), BIAS: rows.new_zeros(self.ways)}
 
@@ -124,9 +119,15 @@ class Adapter:
         return InnerLoop(HEAD, self.rates, [[loss]] * self.steps).adapted(start)
 
     def fitted(self, support: list[Unit], query: list[Unit] | None = None) -> tuple[Problem, Weights]:
-        """With a `query`, the weights are only for that."""
+        """Given a `query`, the result has only the embeddings of the tokens in these examples."""
         problem = Problem(self.functional_model, 0, self.kind, None if query is None else [*support, *query])
         return problem, problem.inner_loop([support] * self.steps, self.rates).adapted(problem.start)
+
+
+def _learned(source: SourceModel) -> Adaptation | None:
+    """How `meta` taught the encoder to adapt, if it did."""
+    learned = source.beside.adaptation
+    return learned if learned and learned.algorithm not in BASELINES else None
 
 
 def head_logits(weights: Weights, rows: Tensor) -> Tensor:
@@ -162,6 +163,7 @@ def _score(settings: FewshotSettings) -> dict[str, Any]:
     classes = classes_to_score(settings, Classes.read(settings.data, settings))
     labels, precision = list(classes.members), inner_precision(settings.precision)
     source = SourceModel.load(settings.model)
+    require_readable(source, classes.rows)
     kind = episodic.episode_kind(classes, source, settings.seq_len)
     episodes = Episodes(episodic.class_features(classes, labels, kind), settings, settings.seed, SERIES)
     with (
@@ -174,7 +176,7 @@ def _score(settings: FewshotSettings) -> dict[str, Any]:
         numbers, mine = range(cluster.rank, settings.episodes, cluster.size), {}
         started, accuracies = (
             time.perf_counter(),
-            _with_an_adapted_body if adapter.functional_model.adapts_body else _with_a_fixed_body,
+            _score_adapting_the_body if adapter.functional_model.adapts_body else _score_adapting_the_head,
         )
         for number, accuracy in zip(numbers, accuracies(adapter, episodes, numbers), strict=True):
             mine[number] = accuracy
@@ -213,7 +215,7 @@ def _trained_classes(model: str) -> set[str]:
     return {label for label in outputs if not is_number(label)} | read_trained_on(model).classes
 
 
-def _with_a_fixed_body(adapter: Adapter, episodes: Episodes, numbers: Sequence[int]) -> Iterator[float]:
+def _score_adapting_the_head(adapter: Adapter, episodes: Episodes, numbers: Sequence[int]) -> Iterator[float]:
     """Each text that is needed is read once, for all episodes."""
     needed = {(label, row) for number in numbers for part in episodes.at(number) for label, row, _ in part}
     places = {example: place for place, example in enumerate(sorted(needed))}
@@ -225,10 +227,10 @@ def _with_a_fixed_body(adapter: Adapter, episodes: Episodes, numbers: Sequence[i
 
     for number in numbers:
         (support, targets), (query, answers) = map(rows_and_targets, episodes.at(number))
-        yield episodic.accuracy_of(require_finite(head_logits(adapter.fitted_head(support, targets), query)), answers)
+        yield episodic.accuracy_of(require_finite(head_logits(adapter.fit_head(support, targets), query)), answers)
 
 
-def _with_an_adapted_body(adapter: Adapter, episodes: Episodes, numbers: Sequence[int]) -> Iterator[float]:
+def _score_adapting_the_body(adapter: Adapter, episodes: Episodes, numbers: Sequence[int]) -> Iterator[float]:
     for number in numbers:
         support, query = map(episodes.units, episodes.at(number))
         problem, weights = adapter.fitted(support, query)
@@ -248,30 +250,54 @@ class ClassifierJob(Job[FewshotSettings]):
 
     def plan(self, saved: RunFolder | None) -> Plan:
         self.source = SourceModel.load(self.settings.model)
+        if not saved:
+            require_readable(self.source, self.classes.rows)
         return Plan({MODEL: self.source.fingerprint, DATA: self.classes.fingerprint})
 
     def run(self, run: Run) -> Summary:
-        return run.cluster.on_main(lambda: self._fit(run.folder, run.cluster.device))
+        classes, rows = self.classes, self.classes.rows
+        task = classes.task.replace(labels=[label for label in classes.task.labels if label in classes.members])
+        facts = {"method": self.settings.method, "examples": len(rows), "labels": task.labels}
+        make = self._save_fitted_head if self._has_no_inner_loop else self._save_adapted
+        run.cluster.on_main(lambda: make(run.folder.path / TASK_MODEL, task))
+        return {"finished": True, "data": classes.findings} | facts
 
-    def _fit(self, folder: RunFolder, device: torch.device) -> Summary:
-        settings, classes, source = self.settings, self.classes, self.source
-        labels = [label for label in classes.task.labels if label in classes.members]
+    @property
+    def _has_no_inner_loop(self) -> bool:
+        """Whether only a head is wanted, and neither the user nor `meta` has said how to train it."""
+        settings = self.settings
+        is_open = settings.method == "anil" and not (settings.inner_steps or settings.inner_lr or _learned(self.source))
+        return is_open and can_be_pooled(self.source.config)
+
+    def _save_fitted_head(self, path: Path, task: Task) -> None:
+        source, rows = self.source, self.classes.rows
+        kind = training_kind(WindowSettings(seq_len=self.settings.seq_len), task, rows, source)
+        network, _ = first_network(source, kind, task, None, None, "pooled")
+        vectors = partial(FrozenVectors().vectors, network.base_model, kind)
+        rows += named_classes(task.labels) if has_telling_names(task.labels, vectors, rows) else []
+        FittedHead.fit(task.labels, vectors, rows).copy_into(network)
+        export_model(path, network, kind, task, source, None, TrainedOn.from_examples(task, rows), rows)
+        write_task_card(path, source, network, kind, task, self._account("Its head was fitted to"))
+
+    def _save_adapted(self, path: Path, task: Task) -> None:
+        settings, classes, source, device = self.settings, self.classes, self.source, local_device()
         kind, precision = episodic.episode_kind(classes, source, settings.seq_len), inner_precision(settings.precision)
-        members = episodic.class_features(classes, labels, kind)
+        members = episodic.class_features(classes, task.labels, kind)
         features = [replace(feature, target=way) for way, rows in enumerate(members) for feature in rows]
         adapter = Adapter(settings, source, kind, list(map(len, members)), precision, device)
         with emulated_matmul(precision, device):
             if adapter.functional_model.adapts_body:
                 _, weights = adapter.fitted([[feature] for feature in features])
             else:
-                weights = adapter.fitted_head(adapter.embed(features), episodic.targets_of(features, device))
+                weights = adapter.fit_head(adapter.embed(features), episodic.targets_of(features, device))
         with torch.no_grad():
             for name, weight in weights.items():
                 adapter.model.get_parameter(name).copy_(require_finite(weight))
 
-        facts = {"method": settings.method, "examples": len(features), "labels": labels, "data": classes.findings}
-        head = Head.from_network(adapter.model.heads[0], classes.task.replace(labels=labels), kind.inference_config)
-        card = CARD.format(**facts, classes=len(labels), parent=source.quoted_name, loading=OWN_LOADING)
-        heads, trained_on = SavedHeads.single(head), classes.as_trained_on(classes.members)
-        export_encoder(folder.path / TASK_MODEL, adapter.model.base_model, heads, source, card, trained_on)
-        return {"finished": True} | facts
+        head = adapter.model.heads[0]
+        heads = SavedHeads.single(Head.from_network(head, task, kind.inference_config))
+        export_encoder(path, adapter.model.base_model, heads, source, "", classes.as_trained_on(classes.members))
+        write_task_card(path, source, head, kind, task, self._account(f"`{settings.method}` fitted it to"))
+
+    def _account(self, how: str) -> str:
+        return f"{how} {len(self.classes.rows):,} examples of {len(self.classes.members):,} classes. It has no score.\n"

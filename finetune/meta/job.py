@@ -11,7 +11,7 @@ from multicourse.errors import InputError
 from multicourse.finetune.data.training_data import TrainingData
 from multicourse.finetune.kinds.classification import Classification
 from multicourse.finetune.meta import episodes as episodic
-from multicourse.finetune.meta.episodes import Classes, Episodes, split_classes
+from multicourse.finetune.meta.episodes import Classes, Episodes, split_classes, unseen
 from multicourse.finetune.meta.functional_model import inner_precision
 from multicourse.finetune.meta.outer import Outer, adapted_names, inner_rate, inner_steps, rates_of, with_rates
 from multicourse.finetune.meta.settings import BASELINES, SECOND_ORDER, MetaSettings
@@ -148,7 +148,7 @@ class EpisodesJob(EncoderJob[MetaSettings]):
         return self.classes.as_trained_on(self.seen)
 
     def training_rows(self) -> list[Sequence[Example]]:
-        return [[row for label in self.seen for row in self.classes.members[label]]]
+        return [self.classes.rows]
 
     def saved_heads(self, model: SharedEncoder) -> tuple[SavedHeads, str]:
         settings, names = self.settings, adapted_names(model, self.settings)
@@ -162,4 +162,5 @@ class EpisodesJob(EncoderJob[MetaSettings]):
 
     def score(self, run: Run, trained: Trained) -> Summary:
         scores = {name: trained.evaluation[name] for name in ("accuracy", "ci95")}
-        return {"best_step": trained.position.best_step, **scores}
+        seen = len(self.split["dev"]) - len(unseen(self.split["dev"], self.source.trained_on.classes))
+        return {"best_step": trained.position.best_step, "dev_classes_seen": seen, **scores}

@@ -46,10 +46,10 @@ def require_readable(source: SourceModel, rows: Sequence[Example]) -> None:
 
 
 def training_kind(settings: WindowSettings, task: Task, train: Sequence[Example], source: SourceModel) -> Kind:
-    usage = inference_config(settings, task, None, source.config, source.tokenizer)
-    usage = replace(usage, threshold=0.0 if task.unanswerable else None)
+    reading = inference_config(settings, task, None, source.config, source.tokenizer)
+    reading = replace(reading, threshold=0.0 if task.unanswerable else None)
     kind = kind_class(task.kind)(
-        Featurizer.for_model(source.tokenizer, source.config, usage.seq_len), usage, list(task.labels)
+        Featurizer.for_model(source.tokenizer, source.config, reading.seq_len), reading, list(task.labels)
     )
     kind.fit(train)
     return kind

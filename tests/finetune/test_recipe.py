@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pytest
+import torch
 import transformers
 
 from multicourse import (
@@ -17,7 +18,8 @@ from multicourse import (
     write_report,
 )
 from multicourse.finetune import recipe
-from multicourse.finetune.label_names import named_classes, names_fit_their_rows
+from multicourse.finetune.kinds.classification import Classification
+from multicourse.finetune.label_names import has_telling_names
 from multicourse.finetune.model.export import SourceModel
 from multicourse.finetune.model.fitting import FittedHead
 from multicourse.finetune.report import show_training
@@ -28,7 +30,7 @@ from multicourse.finetune.task.leakage import read_trained_on
 from multicourse.finetune.unlabelled import objection_to
 from multicourse.models.pooling import Pooling
 from multicourse.train.loop import DivergedError
-from tests.finetune.toys import intents, quick, reviews, topics, write_encoder, write_rows
+from tests.finetune.toys import FILLERS, intents, quick, reviews, topics, write_encoder, write_rows
 
 
 @pytest.fixture
@@ -123,16 +125,49 @@ def test_names_are_learned_only_if_they_lie_near_their_rows(are_meaningful):
         near = np.array([centres[row.target] * flag for row, flag in zip(rows, is_near, strict=True)])
         return (near + rng.normal(size=near.shape)).astype(np.float32)
 
-    head = FittedHead.fit(labels, vectors, [Example(("row",), label) for label in labels * 3])
-    assert names_fit_their_rows(named_classes(labels), head, vectors) == are_meaningful
+    assert has_telling_names(labels, vectors, [Example(("row",), label) for label in labels * 3]) == are_meaningful
 
 
 @pytest.mark.parametrize(
     ("labelled", "answered", "objects"), [(10, 20, True), (10, 19, True), (10, 15, False), (19, 19, False)]
 )
 def test_texts_that_nearly_all_get_one_label_are_left_out(labelled, answered, objects):
-    rows = [Example(("",), "ab"[at < labelled]) for at in range(20)]
-    assert bool(objection_to([Prediction("ab"[at < answered]) for at in range(20)], rows)) == objects
+    rows = [Example(("soup",), "ab"[at < labelled]) for at in range(20)]
+    assert bool(objection_to(rows, [Prediction("ab"[at < answered]) for at in range(20)], rows, rows)) == objects
+
+
+def test_texts_in_another_language_are_left_out(encoder, rows, tmp_path, told):
+    texts = write_rows(tmp_path / "texts.csv", [{"text": f"who {'sep ' * at} oslo lima ada"} for at in range(20)])
+    summary = finetune_model(quick(encoder, train=rows, unlabelled=texts, epochs=1, out=tmp_path / "run"))
+    assert "unlabelled" not in summary.get("further", ())
+    assert all("unlabelled texts were left out: the labelled rows have 0%" in text for text in told(summary))
+
+
+def test_memory_does_not_grow_with_rows_times_labels(encoder, tmp_path, monkeypatch):
+    monkeypatch.setattr("multicourse.finetune.learner.MOST_DEV_LOGITS", 100_000)
+    monkeypatch.setattr("multicourse.finetune.predict.evaluate.MOST_LOGITS", 100_000)
+    monkeypatch.setattr("multicourse.finetune.stage.CELLS_AT_ONCE", 10_000)
+    count = 3000
+    texts = [" ".join(FILLERS[at // 12**place % 12] for place in range(4)) for at in range(3 * count)]
+    rows = [{"text": text, "label": f"C{at % count}"} for at, text in enumerate(texts)]
+    train, dev = write_rows(tmp_path / "a.csv", rows[count:]), write_rows(tmp_path / "b.csv", rows[:count])
+    sizes, predict, fit = [], Classification.predictions, FittedHead.fit
+
+    def noting_memory(*given):
+        with torch.profiler.profile(profile_memory=True) as profile:
+            head = fit(*given)
+        sizes.append(max(event.self_cpu_memory_usage for event in profile.events()) / 4)
+        return head
+
+    def noting_logits(kind, examples, *given):
+        sizes.append(len(examples) * count)
+        return predict(kind, examples, *given)
+
+    monkeypatch.setattr(FittedHead, "fit", noting_memory)
+    monkeypatch.setattr(Classification, "predictions", noting_logits)
+    summary = finetune_model(quick(encoder, train=train, dev=dev, steps=1, out=tmp_path / "run"))
+    assert summary["examples"] == count
+    assert max(sizes) < count**2 / 10
 
 
 def test_a_students_score_is_called_agreement(trained, encoder, tmp_path, told):

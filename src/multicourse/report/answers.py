@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from multicourse.finetune.report import baseline_title
-from multicourse.finetune.wording import history, interval_of, missing_baselines, score_title, scored_sets
+from multicourse.finetune.wording import history, interval_of, main_set, missing_baselines, score_title
 from multicourse.pretrain.guard import MASKED_LOSS
 from multicourse.pretrain.monitors import BASELINE, CHECK_SCORE, CHECK_START, SCORE
 from multicourse.pretrain.report import TITLES as COMPARED
@@ -49,13 +49,6 @@ def tasks_of(summary: Result) -> list[Result]:
     return [task for task in summary.get("tasks", {"": summary}).values() if "metrics" in task]
 
 
-def main_set(task: Result) -> tuple[str, Result]:
-    """The name and the result of the test set, or else of the first set."""
-    sets = scored_sets(task) or {"dev": task}
-    name = "test" if "test" in sets else next(iter(sets))
-    return name, sets[name]
-
-
 def baseline_bars(result: Result, metric: str) -> list[Bar]:
     """A classifier's baselines, or else a constant answer."""
     named = {baseline_title(name, part): part for name, part in result.get("baselines", {}).items()}
@@ -97,6 +90,7 @@ def _of_tasks(summary: Result) -> Iterator[Comparison]:
         yield Comparison(title, [model], baseline_bars(result, metric), [*notes, *_failures(result)])
     if "ways" in summary and (accuracy := summary["accuracy"]) is not None:
         title = "Accuracy on {ways}-way {shots}-shot episodes of the dev classes".format_map(summary)
+        title += f", {seen:,} of which its start had seen" if (seen := summary.get("dev_classes_seen")) else ""
         interval = (accuracy - margin, accuracy + margin) if (margin := summary["ci95"]) else ()
         yield Comparison(title, [Bar("the model", accuracy, interval)], [Bar("guessing", 1 / summary["ways"])])
 

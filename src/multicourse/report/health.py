@@ -6,10 +6,10 @@ from statistics import fmean
 from typing import Any, Literal, NamedTuple
 
 from multicourse.finetune.summaries import upwards
-from multicourse.finetune.wording import defeats, interval_of, score_title
+from multicourse.finetune.wording import beats_chance, defeats, interval_of, main_set, score_title, tie_with_constant
 from multicourse.pretrain.monitors import CHANCE, CHECK_SCORE, CHECK_START, LEARNED, WINDOW, forgetting
 from multicourse.pretrain.report import check_progress, outcome
-from multicourse.report.answers import baseline_bars, main_set, tasks_of
+from multicourse.report.answers import baseline_bars, tasks_of
 from multicourse.report.runs import ReportedRun
 from multicourse.train.loop import MOST_SKIPS_IN_A_ROW
 
@@ -119,9 +119,8 @@ def _tasks(run: ReportedRun) -> Iterator[Finding]:
             level: Level = "healthy" if last < first else "doubtful" if last > BLOW_UP * first else "too early"
             yield Finding(level, f"The held-out loss has gone from {first:.3g} to {last:.3g}.")
     elif "ways" in summary and (accuracy := summary["accuracy"]) is not None:
-        is_above = accuracy - (summary["ci95"] or 0) > 1 / summary["ways"]
         figures = f"Accuracy {accuracy:.3g} on the dev classes, where chance gives {1 / summary['ways']:.3g}."
-        yield Finding("healthy" if is_above else "doubtful", figures)
+        yield Finding("healthy" if beats_chance(summary) else "doubtful", figures)
     else:
         yield from map(task_finding, tasks_of(summary))
 
@@ -133,12 +132,11 @@ def task_finding(task: Mapping[str, Any]) -> Finding:
         return Finding("doubtful", f"{task['task']}: a baseline has a higher {score_title(task, name)}. {lost}")
     score = result["metrics"][metric]
     figures = f"{score_title(task, name)} is {score:.3g}"
-    if not (constant := result.get("baseline")):
+    if "baseline" not in result:
         is_nothing = metric != "rmse" and score <= 0
         return Finding("doubtful" if is_nothing else "healthy", f"{task['task']}: {figures}, with no baseline.")
-    if upwards(metric, score) <= upwards(metric, floor := constant["metrics"].get(metric, 0)):
-        figures += f", against {floor:.3g} for always {constant['always']}"
-        return Finding("doubtful", f"{task['task']} is no better than a constant answer: {figures}.")
+    if tie := tie_with_constant(task):
+        return Finding("doubtful", tie)
     best = max(baseline_bars(result, metric), key=lambda bar: upwards(metric, bar.score))
     text = f"{task['task']}: {figures}, against {best.score:.3g} for {best.name}"
     text += ", the best baseline." if len(result.get("baselines", ())) > 1 else "."

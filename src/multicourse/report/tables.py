@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 from multicourse.analysis.display import accuracies, caption
 from multicourse.config.settings import flag
 from multicourse.finetune.report import class_rows, confusion_rows, figures, metric_names
-from multicourse.finetune.wording import scored_sets, set_title
+from multicourse.finetune.wording import main_set, scored_sets, set_title
 from multicourse.models.names import base_names
-from multicourse.report.answers import main_set, tasks_of
+from multicourse.report.answers import tasks_of
 from multicourse.report.runs import EVALUATION, ReportedRun
 from multicourse.soup.report import member_rows, verdict_lines
 from multicourse.workflows.robust_report import step_rows
