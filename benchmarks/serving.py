@@ -53,25 +53,22 @@ def baselines(options: argparse.Namespace) -> Iterator[tuple[str, Labeller]]:
     """Those that `finetune` reports: tuned on dev, and then fitted to all rows."""
     import numpy as np
 
-    from multicourse import FinetuneSettings
-    from multicourse.export.source import Encoder
+    from multicourse import FinetuneSettings, load_predictor
     from multicourse.finetune.inputs import TaskInputs
     from multicourse.finetune.task.baselines import Baselines
     from multicourse.finetune.task.examples import Example
 
-    encoder = Encoder.load(options.model)
+    encoder = load_predictor(options.model)
     data = TaskInputs(FinetuneSettings(model=options.model, train=options.train)).data
 
     def embed(examples: Sequence[Example]) -> np.ndarray:
-        rows = encoder.featurizer.ids(example.texts[0] for example in examples)
-        return np.array([encoder.states([encoder.featurizer.framed(0, ids)])[0].mean(0) for ids in rows])
+        return np.array([row["vector"] for row in encoder([example.texts[0] for example in examples])])
 
     fitted = Baselines(data.task, data.train, data.dev["dev"], embed)
     for name, title in (("tfidf", "TF-IDF"), ("frozen", "frozen vectors")):
-        classify = fitted._tuned[name][1]([*data.train, *data.dev["dev"]])
+        classify = fitted.classifier(name, [*data.train, *data.dev["dev"]])
 
         def label(texts: list[str], classify: Any = classify) -> list[str]:
-            fitted._embedded.clear()  # or a timed text would be looked up
             return [guess.value for guess in classify([Example((text,)) for text in texts])]
 
         yield title, label

@@ -13,16 +13,16 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from multicourse.console import warn
 from multicourse.courses.curriculum import Curriculum
-from multicourse.courses.sequences import vocabulary_of
-from multicourse.errors import MulticourseError, first_line
-from multicourse.io.atomic import DamagedFileError, new_file
+from multicourse.errors import InputError
+from multicourse.io.atomic import DamagedFileError, naming_write_errors, new_file
 from multicourse.pretrain.check import Check
-from multicourse.pretrain.corpus.packing import SPECIALS, sample_texts
+from multicourse.pretrain.corpus.packing import sample_texts
 from multicourse.pretrain.corpus.store import Corpus
 from multicourse.pretrain.model.blueprint import Blueprint
 from multicourse.pretrain.model.networks import Networks
-from multicourse.pretrain.model.vectors import TOKENS_AT_ONCE, Items, all_vectors
+from multicourse.pretrain.model.vectors import TOKENS_AT_ONCE, ServedVectors, all_vectors
 from multicourse.pretrain.monitors import FEWEST_SEQUENCES, reciprocal_ranks
 from multicourse.pretrain.settings import PretrainSettings
 from multicourse.pretrain.stage import Pretraining
@@ -44,11 +44,8 @@ Figures = dict[str, np.ndarray]  # each is one number, or one for each text
 
 
 def save_start(weights: Weights, run: Path) -> None:
-    try:
-        with new_file(run / START) as partial:
-            save_file(dict(weights), partial)
-    except SafetensorError as error:
-        raise MulticourseError(f"Cannot write {run / START}: {first_line(error)}. Make room on the disk.") from error
+    with naming_write_errors(run / START), new_file(run / START) as partial:
+        save_file(dict(weights), partial)
 
 
 def load_start(run: Path) -> Weights:
@@ -124,17 +121,21 @@ class Guard:
         return (nearest[:, :, None] == self._first_neighbours[:, None]).any(2).mean(1)
 
     def _vectors(self, texts: list[list[int]]) -> np.ndarray:
+        return all_vectors(self._networks, self._served.items(texts, self._settings.seq_len), self._served.pooler)
+
+    @cached_property
+    def _served(self) -> ServedVectors:
         blueprint = self._networks.blueprint
-        by_first_token = bool(blueprint.pooling and blueprint.pooling.reads_first_token)
-        items = Items.of_texts(
-            texts, self._settings.seq_len, vocabulary_of(blueprint.tokenizer), by_first_token=by_first_token
-        )
-        return all_vectors(self._networks, items)
+        try:
+            return ServedVectors.of(blueprint.tokenizer, blueprint.pooling)
+        except InputError as error:  # the training is done, and deserves a comparison all the same
+            warn(f"{error} The comparison uses the mean of the states.")
+            return ServedVectors.of(blueprint.tokenizer, None)
 
     @cached_property
     def _texts(self) -> list[list[int]]:
         """Each once, and short enough for there to be many."""
-        sources, longest = self._corpus.sources, min(self._settings.seq_len, 128) - SPECIALS
+        sources, longest = self._corpus.sources, self._served.room(min(self._settings.seq_len, 128))
         texts = sample_texts(
             [each.held_out for each in sources], [each.weight for each in sources], longest, HELD_OUT_TOKENS
         )

@@ -12,12 +12,12 @@ from multicourse.console import counted, say
 from multicourse.courses.course import Draws
 from multicourse.courses.curriculum import Curriculum
 from multicourse.courses.neighbours import NeighbourSmoothing, distance_loss, smoothed
-from multicourse.courses.sequences import Sequences, vocabulary_of
+from multicourse.courses.sequences import Sequences
 from multicourse.models.packed import Execution
-from multicourse.pretrain.corpus.packing import SPECIALS, sample_texts
+from multicourse.pretrain.corpus.packing import sample_texts
 from multicourse.pretrain.corpus.store import Source
 from multicourse.pretrain.model.networks import Networks
-from multicourse.pretrain.model.vectors import Items, all_vectors
+from multicourse.pretrain.model.vectors import ServedVectors, all_vectors
 from multicourse.pretrain.settings import PretrainSettings
 from multicourse.randomness import hashed
 from multicourse.train.order import DataOrder
@@ -50,22 +50,18 @@ class SentenceTraining(Stage[SentenceBatch]):
     ) -> None:
         """The networks hold their starting weights, also in a run that is resumed."""
         self.model, self.settings, self.loss_weights = networks, settings, Curriculum.from_settings(settings).weights
-        vocabulary, pooling = vocabulary_of(networks.blueprint.tokenizer), networks.blueprint.pooling
-        self._course = NeighbourSmoothing(settings, vocabulary)
-        self._by_first_token = bool(pooling and pooling.reads_first_token)
+        self._served = served = ServedVectors.of(networks.blueprint.tokenizer, networks.blueprint.pooling)
+        self._course = NeighbourSmoothing(settings, served.vocabulary)
         networks.generator.requires_grad_(False).base_model.requires_grad_(True)  # no loss reads its head
         networks.uses_dropout = bool(settings.dropout)  # the targets were made without it
         networks.speed_up(Execution(settings.recompute_activations, compile))
 
-        longest, weights = settings.seq_len - SPECIALS, [source.weight for source in sources]
+        longest, weights = served.room(settings.seq_len), [source.weight for source in sources]
         train = sample_texts([source.train for source in sources], weights, longest, _tokens(settings))[:MOST_TEXTS]
         held_out = sample_texts([source.held_out for source in sources], weights, longest, HELD_OUT_TOKENS)
         say(f"Finding the neighbours of {counted(len(train), 'text')}.")
-        items = [
-            Items.of_texts(texts, settings.seq_len, vocabulary, by_first_token=self._by_first_token)
-            for texts in (train, held_out)
-        ]
-        vectors = [torch.from_numpy(all_vectors(networks, each)) for each in items]
+        items = [served.items(texts, settings.seq_len) for texts in (train, held_out)]
+        vectors = [torch.from_numpy(all_vectors(networks, each, served.pooler)) for each in items]
         self._train, self._held_out = (
             Rows(each.text, smoothed(own, vectors[0]).split(each.text.documents.amax(1).tolist()))
             for each, own in zip(items, vectors, strict=True)
@@ -92,10 +88,7 @@ class SentenceTraining(Stage[SentenceBatch]):
         states, documents = self.model.encode(batch.text).float(), batch.text.documents
         numbers = torch.arange(1, batch.targets.shape[1] + 1, device=documents.device)
         pooled = documents[:, None] == numbers[:, None]  # [rows, documents, length]
-        if self._by_first_token:
-            pooled &= pooled.cumsum(2) == 1
-        with torch.autocast(states.device.type, enabled=False):
-            vectors = pooled.float() @ states / pooled.sum(2, keepdim=True).clamp(min=1)
+        vectors = self._served.pooler.packed(states, pooled)
         return StepOutput({LOSS: distance_loss(vectors, batch.targets)})
 
     def metrics(self, tallies: Mapping[str, Tensor]) -> Metrics:

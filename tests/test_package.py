@@ -36,6 +36,7 @@ LAYERS = [
         "report",
         "workflows.pipeline",
         "selfcheck",
+        "preflight",
         "commands",
         "cli",
     ),

@@ -5,9 +5,9 @@ This imports no torch, so that an ONNX model answers without it.
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from multicourse.finetune.kinds.base import InferenceConfig, Kind
 from multicourse.finetune.kinds.features import Feature
 from multicourse.finetune.model.batching import cut_examples
 from multicourse.finetune.model.settings import WindowSettings
+from multicourse.finetune.model.vectors import Prompting
 from multicourse.finetune.task.examples import Example, Prediction
 from multicourse.finetune.task.kind import KindName, KindSpec, kind_spec
 from multicourse.finetune.task.leakage import TrainedOn
@@ -37,16 +38,19 @@ class LoadedModel(ABC):
     @abstractmethod
     def logits(self, features: Sequence[Feature]) -> np.ndarray: ...
 
+    def all_logits(self, batches: Iterable[Sequence[Feature]]) -> Iterator[np.ndarray]:
+        return map(self.logits, batches)
+
     def predict(
         self, examples: Sequence[Example], batch_size: int | None = None, show: Any = None
     ) -> tuple[list[Prediction], int]:
         """A prediction for each example, on every rank, and how many examples were cut. All ranks call this."""
         features = self.kind.features(examples)
-        batches, outputs = self.batches(features, batch_size), dict[int, Any]()
+        batches, outputs = list(filter(None, self.batches(features, batch_size))), dict[int, Any]()
         work, done = sum(len(features[at].ids) for batch in batches for at in batch), 0
-        for batch in filter(None, batches):
-            rows = [features[at] for at in batch]
-            if not np.isfinite(logits := self.logits(rows)).all():
+        inputs = [[features[at] for at in batch] for batch in batches]
+        for batch, rows, logits in zip(batches, inputs, self.all_logits(inputs), strict=True):
+            if not np.isfinite(logits).all():
                 raise MulticourseError(f"The model's outputs are not finite in {self.precision}. Try --precision fp32.")
             outputs |= zip(batch, self.kind.outputs(logits, rows), strict=True)
             done += sum(len(row.ids) for row in rows)
@@ -67,6 +71,7 @@ class StoredModel(ABC):
     labels: list[str]  # of its outputs
     possible_kinds: list[KindSpec]  # someone else's may serve several: a number is a quantity, or a score to rank by
     longest_input: int
+    prompting: Prompting | None = field(default=None, kw_only=True)  # only an encoder without a head has one
 
     @abstractmethod
     def trained_on(self) -> TrainedOn: ...

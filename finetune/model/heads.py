@@ -17,7 +17,6 @@ from multicourse.finetune.model.base import shared_task
 from multicourse.finetune.model.networks import head_parameters, labelled_config, output_layer, with_head
 from multicourse.finetune.model.own_heads import AnswerNetwork, MeanClassifier
 from multicourse.finetune.task.labels import label_positions, shown
-from multicourse.finetune.task.leakage import read_trained_on as read_trained_on
 from multicourse.finetune.task.task import Task
 from multicourse.io.atomic import DamagedFileError, read_versioned_json, write_json
 from multicourse.models.folder import TASK_HEADS_RECORD, TASK_HEADS_WEIGHTS, locate, model_file

@@ -1,27 +1,33 @@
-"""A task model that `export` wrote as ONNX. onnxruntime runs it on the CPU, without torch or transformers."""
+"""A model that `export` wrote as ONNX. onnxruntime runs it on the CPU, without torch or transformers."""
 
 import json
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from multicourse.errors import InputError, first_line, import_optional
-from multicourse.finetune.kinds.base import InferenceConfig, kind_class
+from multicourse.finetune.kinds.base import InferenceConfig, Kind, kind_class
 from multicourse.finetune.kinds.features import Feature, Featurizer
 from multicourse.finetune.model.base import LoadedModel, StoredModel, shared_task, task_of_kind
-from multicourse.finetune.model.batching import BATCH_TOKENS, shared_out
+from multicourse.finetune.model.batching import shared_out
+from multicourse.finetune.model.vectors import ONE_TEXT, VECTOR, Prompting, Vectors
 from multicourse.finetune.task.kind import KindName, kind_spec
 from multicourse.finetune.task.leakage import TrainedOn, read_record
 from multicourse.finetune.task.task import Task
 from multicourse.io.atomic import DamagedFileError, read_versioned_json, write_json
+from multicourse.models.batching import of_equal_length
+from multicourse.models.folder import ONNX_GRAPH
 from multicourse.models.tokenization import described_encoder
+from multicourse.train.cores import usable_cores
 from multicourse.train.launcher import world_size
 
-GRAPH, TOKENIZER, RECORD, FORMAT = "model.onnx", "tokenizer.json", "onnx.json", 1
+TOKENIZER, RECORD, FORMAT = "tokenizer.json", "onnx.json", 2
+LOGITS, UNPOOLED = "logits", "unpooled_tokens"
+BATCH_TOKENS = 512  # more would leave the CPU's cache
 SLOWER_FUSIONS = ["SkipLayerNormFusion"]  # on a CPU, than the two operators that it replaces
 
 
@@ -39,33 +45,46 @@ class OneProcess:
 
 @dataclass(frozen=True)
 class OnnxModel(LoadedModel):
+    output: str = LOGITS
+    fixed_inputs: dict[str, np.ndarray] = field(default_factory=dict)
+    rounds_by_batch: bool = False  # as int8 did in the first release, where a row's answer depends on its batch
+
     def batches(self, features: Sequence[Feature], batch_size: int | None) -> list[list[int]]:
-        """int8 rounds a batch's activations on one scale, so a row's answer would depend on its neighbours."""
-        return shared_out(features, batch_size or (1 if self.precision == "int8" else None), BATCH_TOKENS["cpu"], 0, 1)
+        """In int8 no batch is padded, since even a last digit that padding changes can round the other way."""
+        if batch_size or self.rounds_by_batch or self.precision != "int8":
+            return shared_out(features, batch_size or (1 if self.rounds_by_batch else None), BATCH_TOKENS, 0, 1)
+        return list(of_equal_length([len(feature.ids) for feature in features], BATCH_TOKENS))
 
     def logits(self, features: Sequence[Feature]) -> np.ndarray:
-        return self.network.run(None, self.kind.featurizer.arrays(features))[0]
+        return self.network.run([self.output], self.kind.featurizer.arrays(features) | self.fixed_inputs)[0]
 
 
 @dataclass(frozen=True)
 class OnnxFolder(StoredModel):
     weights: str  # fp32 or int8
     pad_id: int
+    rounds_by_batch: bool
 
     @staticmethod
     def open(location: str, kind: KindName | None = None, head: str | None = None) -> "OnnxFolder":
+        """That of an encoder has `prompting`."""
         record = read_versioned_json(path := Path(location).expanduser() / RECORD, FORMAT)
-        if "task" not in record:
-            raise InputError(f"{location} is an encoder with no head for a task. Fine-tune the model, and export that.")
+        if "task" not in record and "prompting" not in record:
+            raise InputError(f"{location} is an encoder's export that gives only states. For vectors, export it again.")
         try:
-            task, inference_config = Task(**record["task"]), record["usage"] and InferenceConfig(**record["usage"])
-            labels, kinds = list(map(str, record["labels"])), list(map(kind_spec, record["kinds"]))
-            sizes = int(record["longest_input"]), record["weights"], int(record["pad_id"])
+            inference_config = record["usage"] and InferenceConfig(**record["usage"])
+            by_batch = record["format"] == 1 and record["weights"] == "int8"
+            graph = int(record["longest_input"]), record["weights"], int(record["pad_id"]), by_batch
+            if "prompting" in record:
+                prompting = Prompting(**record["prompting"])
+                return OnnxFolder(location, ONE_TEXT, inference_config, [], [], *graph, prompting=prompting)
+            task, labels = Task(**record["task"]), list(map(str, record["labels"]))
+            kinds = list(map(kind_spec, record["kinds"]))
         except (ImportError, KeyError, TypeError, ValueError) as error:
             raise DamagedFileError(f"{path} is damaged ({first_line(error)}).") from None
         if head not in (None, task.name):
             raise InputError(f"--head {head}: {location} has only the head for {task.name}.")
-        return OnnxFolder(location, task_of_kind(task, kind, location), inference_config, labels, kinds, *sizes)
+        return OnnxFolder(location, task_of_kind(task, kind, location), inference_config, labels, kinds, *graph)
 
     def trained_on(self) -> TrainedOn:
         return read_record(str(Path(self.location).expanduser()), is_ours=self.inference_config is not None)
@@ -74,9 +93,11 @@ class OnnxFolder(StoredModel):
         if precision not in ("auto", self.weights):
             raise InputError(f"{self.location} runs in {self.weights}, as it was exported. Leave out --precision.")
         session, featurizer = open_session(Path(self.location).expanduser(), inference_config.seq_len, self.pad_id)
-        return OnnxModel(
-            session, kind_class(self.task.kind)(featurizer, inference_config, list(labels)), self.weights, OneProcess()
-        )
+        if not self.prompting:
+            kind = kind_class(self.task.kind)(featurizer, inference_config, list(labels))
+            return OnnxModel(session, kind, self.weights, OneProcess(), rounds_by_batch=self.rounds_by_batch)
+        vectors = Vectors(featurizer, inference_config, prompting=self.prompting)
+        return OnnxModel(session, vectors, self.weights, OneProcess(), VECTOR, fixed_inputs(vectors))
 
     def load_on_ranks(self, inference_config: InferenceConfig, labels: Sequence[str], precision: str) -> Any:
         if world_size() > 1:
@@ -88,17 +109,21 @@ def is_onnx_folder(location: str) -> bool:
     return (Path(location).expanduser() / RECORD).is_file()
 
 
-def write_record(
-    folder: Path, weights: str, pad_id: int, longest_input: int, model: StoredModel | None, head: str | None
-) -> None:
-    """An encoder has no `model`."""
-    record = {"format": FORMAT, "weights": weights, "pad_id": pad_id, "longest_input": longest_input}
-    if model:
-        record |= {
-            "task": shared_task(model.task, head),
-            "usage": model.inference_config and asdict(model.inference_config),
-        }
-        record |= {"labels": model.labels, "kinds": [spec.name for spec in model.possible_kinds]}
+def fixed_inputs(kind: Kind) -> dict[str, np.ndarray]:
+    """A graph's further input, which only that of an encoder that leaves its prompt out of the pooling has."""
+    if isinstance(kind, Vectors) and not kind.prompting.pools_prompt:
+        return {UNPOOLED: np.array([kind.unpooled_tokens], np.int64)}
+    return {}
+
+
+def write_record(folder: Path, model: StoredModel, weights: str, pad_id: int, head: str | None) -> None:
+    record = {"format": FORMAT, "weights": weights, "pad_id": pad_id, "longest_input": model.longest_input}
+    record["usage"] = model.inference_config and asdict(model.inference_config)
+    if model.prompting:
+        record["prompting"] = asdict(model.prompting)
+    else:
+        record |= {"task": shared_task(model.task, head), "labels": model.labels}
+        record["kinds"] = [spec.name for spec in model.possible_kinds]
     write_json(folder / RECORD, record)
 
 
@@ -107,16 +132,21 @@ def import_runtime() -> Any:
     return import_optional("onnxruntime", "multicourse[onnx]")
 
 
+def new_session(graph: Path) -> Any:
+    runtime = import_runtime()
+    options = runtime.SessionOptions()
+    options.intra_op_num_threads = usable_cores()  # left to itself, it pins a thread to each core of the whole host
+    options.log_severity_level = 4  # what it would log is also in the error
+    return runtime.InferenceSession(
+        graph, options, providers=["CPUExecutionProvider"], disabled_optimizers=SLOWER_FUSIONS
+    )
+
+
 def open_session(folder: Path, seq_len: int, pad_id: int) -> tuple[Any, Featurizer]:
     """The graph, and what makes its inputs."""
-    runtime, threads = import_runtime(), os.environ.get("OMP_NUM_THREADS", "")
-    options = runtime.SessionOptions()
-    options.intra_op_num_threads = int(threads) if threads.isdecimal() else 0  # as torch does. 0 is all cores
-    options.log_severity_level = 4  # what it would log is also in the error
+    import_runtime()
     try:
-        session = runtime.InferenceSession(
-            folder / GRAPH, options, providers=["CPUExecutionProvider"], disabled_optimizers=SLOWER_FUSIONS
-        )
+        session = new_session(folder / ONNX_GRAPH)
         backend = described_encoder(json.loads((folder / TOKENIZER).read_bytes()))
     except Exception as error:  # neither library's errors have a base class of their own
         raise DamagedFileError(f"Cannot load the model {folder}: {first_line(error)}. Export it again.") from error

@@ -14,7 +14,7 @@ from multicourse.errors import InputError, first_line
 from multicourse.finetune.kinds.base import InferenceConfig, Kind, kind_class
 from multicourse.finetune.kinds.features import Feature, Featurizer
 from multicourse.finetune.model.base import LoadedModel, StoredModel, inference_config_within, shared_task, task_of_kind
-from multicourse.finetune.model.batching import BATCH_TOKENS, shared_out, unit_batches
+from multicourse.finetune.model.batching import shared_out, unit_batches
 from multicourse.finetune.model.heads import Head, SavedHeads, new_network
 from multicourse.finetune.model.networks import (
     auto_class,
@@ -34,6 +34,7 @@ from multicourse.finetune.task.labels import shown
 from multicourse.finetune.task.leakage import TrainedOn, read_trained_on
 from multicourse.finetune.task.task import Task
 from multicourse.io.atomic import DamagedFileError, read_versioned_json, write_json
+from multicourse.models.batching import BATCH_TOKENS
 from multicourse.models.folder import TASK_RECORD, locate, model_file
 from multicourse.models.loading import MEAN_POOLED, load_model, load_stored_config
 from multicourse.models.tokenization import load_tokenizer

@@ -16,17 +16,17 @@ from multicourse.finetune.data.settings import ReadingSettings
 from multicourse.finetune.data.table import Table, open_file
 from multicourse.finetune.kinds.classification import USUAL_THRESHOLDS, coverage, coverage_rows
 from multicourse.finetune.model.base import StoredModel
-from multicourse.finetune.predict.files import AddedColumns, PredictionFile, Row
-from multicourse.finetune.predict.inference import load_on_ranks, open_model, run_predictions
+from multicourse.finetune.predict.files import PredictionFile, Row
+from multicourse.finetune.predict.inference import is_taught, load_on_ranks, rows_at_once, run_predictions, set_up
 from multicourse.finetune.predict.settings import PredictSettings
 from multicourse.finetune.task.examples import Example
 from multicourse.finetune.task.findings import Findings
-from multicourse.finetune.task.kind import require_applicable
-from multicourse.finetune.task.labels import match_outputs, renamed
 from multicourse.io.tables import read_table
 from multicourse.io.text import refuse
+from multicourse.io.writers import require_new_table
+from multicourse.runs.folder import RunFolder
 
-CHUNK_ROWS, CHUNK_CHARACTERS = 8192, 4_000_000  # held at once, and sorted by length
+CHUNK_CHARACTERS = 4_000_000  # held at once, and sorted by length
 
 
 def predict_file(settings: PredictSettings) -> dict[str, Any]:
@@ -34,13 +34,8 @@ def predict_file(settings: PredictSettings) -> dict[str, Any]:
     for name in ("skip_bad_lines", "decimal", "similar_labels"):
         if getattr(settings, name) != ReadingSettings.model_fields[name].default:
             raise InputError(f"{flag(name)} is for labelled data. `predict` reads no label, and predicts every row.")
-    given = given_task(settings.task)
-    model = open_model(settings, given, settings.kind)
-    task, labels = given or model.task.as_hint(), renamed(model.labels, settings.label_map)
-    if given and given.labels:
-        labels = match_outputs(labels, given.labels, declared=True)
-    require_applicable(settings, task.spec)
-    added = AddedColumns.of(task.kind, labels, settings.probabilities)
+    require_new_table(Path(settings.out).expanduser(), settings.overwrite, [settings.input])  # before torch's import
+    model, task, labels, added = set_up(settings, given_task(settings.task), settings.kind)
     out = PredictionFile(Path(settings.out).expanduser(), task.kind, labels, added)
     out.require_free(settings.overwrite, settings.input)
 
@@ -57,7 +52,7 @@ def predict_file(settings: PredictSettings) -> dict[str, Any]:
         progress_bar("predicting", visible=ready.cluster.is_main) as show,
     ):
         started, done, cut, unanswered = time.perf_counter(), 0, 0, 0
-        for rows, examples in _chunks(table, reader):
+        for rows, examples in _chunks(table, reader, rows_at_once(model)):
 
             def advance(share: float, _: str, before: int = done, size: int = len(rows)) -> None:
                 show((before + share * size) / out.rows, f"of {out.rows:,} rows")
@@ -86,7 +81,8 @@ def _held_out_coverage(settings: PredictSettings, model: StoredModel) -> dict[st
     guesses = [(row["prediction"], row["confidence"]) for row in rows]
     thresholds = sorted({*USUAL_THRESHOLDS, settings.threshold or 0})
     found = coverage([row["label"] for row in rows], guesses, model.labels, thresholds)
-    say(f"On the run's {len(rows):,} held-out rows:\n{aligned(coverage_rows(found))}")
+    whose = ", where right means the teacher's answer" if is_taught(RunFolder(dev.parents[1]).summary or {}) else ""
+    say(f"On the run's {len(rows):,} held-out rows{whose}:\n{aligned(coverage_rows(found))}")
     return {"coverage": found}
 
 
@@ -105,7 +101,7 @@ def _look_through(table: Table, reader: ExampleReader, out: PredictionFile, find
     findings.add("empty_texts", empty, f"Rows with an empty text get a prediction too: {empty:,}, from {first}.")
 
 
-def _chunks(table: Table, reader: ExampleReader) -> Iterator[tuple[list[Row], list[Example]]]:
+def _chunks(table: Table, reader: ExampleReader, most_rows: int) -> Iterator[tuple[list[Row], list[Example]]]:
     rows: list[Row] = []
     examples: list[Example] = []
     characters = 0
@@ -113,7 +109,7 @@ def _chunks(table: Table, reader: ExampleReader) -> Iterator[tuple[list[Row], li
         rows.append(record.values)
         examples.append(reader.example(record))
         characters += sum(len(value) for value in record.values.values() if isinstance(value, str | list))
-        if len(rows) == CHUNK_ROWS or characters > CHUNK_CHARACTERS:
+        if len(rows) == most_rows or characters > CHUNK_CHARACTERS:
             yield rows, examples
             rows, examples, characters = [], [], 0
     if rows:

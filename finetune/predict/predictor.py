@@ -6,17 +6,15 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from multicourse.errors import InputError
-from multicourse.finetune.predict.files import AddedColumns
-from multicourse.finetune.predict.inference import choose_inference_config, open_model
+from multicourse.finetune.model.vectors import VECTOR
+from multicourse.finetune.predict.inference import choose_inference_config, set_up
 from multicourse.finetune.predict.settings import PredictorSettings
 from multicourse.finetune.task.examples import Example
-from multicourse.finetune.task.kind import require_applicable
-from multicourse.finetune.task.labels import renamed
 from multicourse.io.text import is_unicode
 
 
 def load_predictor(model: str | os.PathLike[str], **options: Any) -> "Predictor":
-    """Load a task model, or an export of one. The keywords are `predict`'s options for the model.
+    """Load a task model, an encoder, or an export of either. The keywords are `predict`'s options for the model.
 
     >>> load_predictor("runs/reviews", threshold=0.8)(["The soup was superb."])
     [{'prediction': 'good', 'confidence': 0.97}]
@@ -28,13 +26,10 @@ class Predictor:
     """A loaded model. A call changes nothing in it, so threads may share one."""
 
     def __init__(self, settings: PredictorSettings) -> None:
-        stored = open_model(settings, None, None)
-        self._task, labels = stored.task.as_hint(), renamed(stored.labels, settings.label_map)
-        require_applicable(settings, self._task.spec)
+        stored, self._task, labels, self._columns = set_up(settings)
         self._model = stored.load(choose_inference_config(settings, stored, self._task), labels, settings.precision)
-        self._columns = AddedColumns.of(self._task.kind, labels, settings.probabilities)
         self._batch_size, self._text_count = settings.batch_size, self._task.spec.text_count or len(self._task.text)
-        self.kind, self.labels = self._task.kind, list(dict.fromkeys(labels))
+        self.kind, self.labels = VECTOR if stored.prompting else self._task.kind, list(dict.fromkeys(labels))
 
     def __call__(self, inputs: Iterable[Any]) -> list[dict[str, Any]]:
         """Each input is a text, a pair, a dict such as {"question": ..., "context": ...}, or the words to tag."""

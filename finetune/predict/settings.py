@@ -15,7 +15,8 @@ class InferenceSettings(WindowSettings):
     """The model."""
 
     model: Location
-    """A fine-tuning run, or any folder or hub model with a head for classification, tagging or answering."""
+    """A fine-tuning run, or any folder or hub model with a head for classification, tagging or answering.
+    `predict` also takes an encoder without a head, and gives each text's vector."""
     head: str | None = None
     """Of a model with a head for each task, the one to use. Without it, that of --task."""
     precision: Precision = "auto"
@@ -42,7 +43,17 @@ class EvaluateSettings(LabelledSettings, InferenceSettings):
     """Replace the file that is already at --out."""
 
 
-class PredictSettings(ReadingSettings, InferenceSettings):
+class PredictorSettings(InferenceSettings):
+    """What is predicted. With the model's options, these are the keywords of `load_predictor`."""
+
+    probabilities: bool = False
+    """For classification and multilabel: add a column for each label's probability."""
+    prompt: str | None = None
+    """For an encoder's vectors: the name of one of its prompts, none, or a text such as "query: " to put first.
+    Without it, the model's default prompt."""
+
+
+class PredictSettings(ReadingSettings, PredictorSettings):
     """The files."""
 
     input: Location
@@ -51,17 +62,8 @@ class PredictSettings(ReadingSettings, InferenceSettings):
     """A .csv, .tsv, .jsonl, .json, .parquet or .xlsx file. For qa, .json is SQuAD's official form."""
     task: Location | None = None
     """The task whose columns --input has. Without it, the model's own."""
-    probabilities: bool = False
-    """For classification and multilabel: add a column for each label's probability."""
     overwrite: bool = False
     """Replace the file that is already at --out."""
-
-
-class PredictorSettings(InferenceSettings):
-    """The keywords of `load_predictor`."""
-
-    probabilities: bool = False
-    """For classification and multilabel: add a key for each label's probability."""
 
 
 class ScoreSettings(LabelledSettings):

@@ -96,7 +96,7 @@ def vote_predictions(settings: VoteSettings) -> dict[str, Any]:
     """Write the majority's predictions. With labelled data, also score them beside each member's."""
     files, out = _member_files(settings.predictions), Path(settings.out).expanduser()
     scored = [*files, *(Path(path).expanduser() for path in settings.beside)]
-    inputs = [*scored, settings.data or ""]
+    inputs = [*map(str, scored), settings.data or ""]
     require_new_table(out, settings.overwrite, inputs)
     members = [_read_member(path, settings) for path in files]
     _require_matching(members)
@@ -137,7 +137,7 @@ def _is_qa(settings: VoteSettings, members: Sequence[Member]) -> bool:
         kind = reader.task.kind
         reader.task.spec.require_votable()
     if kind:
-        return kind_spec(kind) is qa.SPEC
+        return bool(kind_spec(kind).official_files)
     if any(member.holds_answers for member in members):
         return True
     for member in members:
@@ -289,8 +289,8 @@ def _read_member(path: Path, settings: VoteSettings) -> Member:
             raise InputError(f"{path}: a prediction or a confidence {error}.") from None
     has_questions = names.named(columns, *qa.QUESTIONS) and names.named(columns, *qa.CONTEXTS)
     may_be_answers = has_questions or (not file.column and all(isinstance(guess.cell, str) for guess in guesses))
-    holds_answers = has_beside or names.named(columns, "no_answer_score", "prediction_text", "answers")
-    holds_answers = holds_answers or (may_be_answers and _are_answers([vote.value for vote in votes.values()]))
+    is_marked = has_beside or names.named(columns, "no_answer_score", "prediction_text", "answers")
+    holds_answers = is_marked or (may_be_answers and _are_answers([vote.value for vote in votes.values()]))
     return Member(str(path), votes, file.has_ids, bool(holds_answers))
 
 

@@ -56,7 +56,6 @@ GROUPS = {
             SoupSettings,
             work="multicourse.soup.command:make_soup",
             show="multicourse.soup.report:show_soup",
-            closing="multicourse.report.closing:after_soup",
             example="runs/ingredients --method greedy --out runs/soup",
             usual="models out=FOLDER method weights=WEIGHT data=FILE task=TASK corpus=PATH encoder_only",
         ),
@@ -217,6 +216,7 @@ GROUPS = {
             show="multicourse.workflows.pipeline.job:show_pipeline",
             example="demo --out runs/demo",
             usual="corpus=PATH model=MODEL data=FOLDER out=FOLDER launcher=COMMAND max_minutes=MINUTES dry_run",
+            preflight=None,  # it makes some of its inputs itself
             takes_configs=True,
         ),
         Command(

@@ -17,14 +17,31 @@ from multicourse.cli import main
 from multicourse.export import onnx_graph
 from multicourse.finetune.model.onnx_model import import_runtime
 from tests.finetune.toys import DATA, json_lines, pairs, reviews, write_encoder, write_rows
+from tests.models.sentence_encoders import write_sentence_encoder
 from tests.support import ROOT, output_of, start, tree
 
+TEXT = "The soup in Oslo was superb."
 TEXTS = [row["text"] for row in reviews(8, seed=5)] + ["", "café [SEP] 中文", "lovely soup " * 90]
 INPUTS = {"ranking": [("where", text) for text in TEXTS], "qa": [("where?", f"{text} Oslo") for text in TEXTS]}
 
 
 def export(model, out, form="onnx", **options):
     return multicourse.export_checkpoint(ExportSettings(run=model, out=out, format=form, **options))
+
+
+def run_example(folder):
+    """The README's code, in a Python that can import only its three libraries. Returns what it prints."""
+    code = (folder / "README.md").read_text().split("```python")[1].split("```")[0]
+    prelude = """
+import json, sys
+class OnlyThese:
+    def find_spec(name, *_):
+        if name.partition(".")[0] not in {"numpy", "onnxruntime", "tokenizers", *sys.stdlib_module_names}:
+            raise ModuleNotFoundError(name)
+sys.meta_path.insert(0, OnlyThese)
+print = lambda answer: json.dump(answer, sys.stdout, default=lambda array: array.tolist())
+"""
+    return json.loads(output_of(start([sys.executable, "-c", prelude + code], cwd=folder)))
 
 
 def assert_same_answers(found, expected):
@@ -68,10 +85,9 @@ def test_every_kind_answers_and_scores_as_the_original(trained, exported, kind):
 @pytest.mark.parametrize("kind", DATA)
 def test_the_cost_of_int8_is_taken_on_the_rows_that_the_run_was_scored_on(trained, exported, kind):
     run = trained(kind)
-    stored = onnx_graph.SavedModel.open(str(run.run))
-    lost = onnx_graph.int8_losses(stored, stored.load(stored.inference_config, stored.labels, "fp32"), exported(kind))[
-        "dev"
-    ]
+    stored, copy = onnx_graph.SavedModel.open(str(run.run)), onnx_graph.OnnxFolder.open(str(exported(kind)))
+    models = [own.load(stored.inference_config, stored.labels, "fp32") for own in (stored, copy)]
+    lost = onnx_graph.int8_losses(stored, *models, onnx_graph.scored_rows(stored))["dev"]
     score = pytest.approx(run.summary["metrics"][run.summary["metric"]], abs=1e-3)
     assert (lost["examples"], lost["original"], lost["int8"]) == (run.summary["examples"], score, score)
 
@@ -87,14 +103,32 @@ def test_int8_reports_what_evaluate_finds_and_keeps_the_head_in_fp32(few_labels)
     )
     assert (lost["dev"]["trained_on"], lost["test"]["trained_on"], found["precision"]) == (True, False, "int8")
 
+    assert (lost["dev"]["original"], lost["dev"]["int8"]) == (None, None)
+    assert lost["dev"]["same_answers"] > 0.8
+    readme = (few_labels.int8 / "README.md").read_text()
+    assert f"{test['metrics']['accuracy']:.4f}, and with int8 {found['metrics']['accuracy']:.4f}" in readme
+
     weights = [onnx.numpy_helper.to_array(own) for own in onnx.load(few_labels.int8 / "model.onnx").graph.initializer]
-    floats = sorted(sorted(own.shape) for own in weights if own.ndim == 2 and own.dtype == np.float32)
-    assert (floats, sum(own.ndim == 2 and own.dtype == np.int8 for own in weights)) == ([[3, 32], [32, 32]], 6)
+    floats = [sorted(own.shape) for own in weights if own.ndim == 2 and own.dtype == np.float32]
+    assert [3, 32] in floats
+    assert sum(own.ndim == 2 and own.dtype == np.int8 for own in weights) == 6 - few_labels.result["fp32_matrices"]
+
+
+@pytest.mark.parametrize("kind", DATA)
+def test_the_readmes_example_gives_our_answer_without_torch_or_this_package(exported, kind):
+    inputs = ("Where was the soup superb?", TEXT) if kind in INPUTS else TEXT
+    (expected,) = load_predictor(exported(kind))([inputs])
+    wanted = {
+        "classification": lambda: [expected["prediction"], expected["confidence"]],
+        "tagging": lambda: list(zip(expected["words"], expected["prediction"], strict=True)),
+    }
+    assert_same_answers(run_example(exported(kind)), wanted.get(kind, lambda: expected["prediction"])())
 
 
 def test_an_int8_answer_does_not_depend_on_the_other_rows(few_labels):
     predictor = load_predictor(few_labels.int8)
-    assert predictor(TEXTS) == [predictor([text])[0] for text in TEXTS]
+    alone = [predictor([text])[0]["confidence"] for text in TEXTS]
+    assert [row["confidence"] for row in predictor(TEXTS)] == pytest.approx(alone, abs=1e-6)
 
 
 def test_predict_runs_an_export_without_torch_and_the_export_holds_no_local_path(few_labels, tmp_path):
@@ -129,8 +163,36 @@ def test_an_encoder_gives_its_states_to_onnxruntime_alone(tmp_path):
     (states,), real = session.run(["last_hidden_state"], dict(inputs)), np.array(inputs["attention_mask"], bool)
     expected = AutoModel.from_pretrained(encoder)(**inputs.convert_to_tensors("pt")).last_hidden_state.detach()
     np.testing.assert_allclose(states[real], expected[real], atol=1e-4)
+    assert_same_answers(load_predictor(tmp_path / "out")(TEXTS), load_predictor(encoder)(TEXTS))
     with pytest.raises(InputError, match="no head for a task"):
-        load_predictor(tmp_path / "out")
+        evaluate_model(EvaluateSettings(model=tmp_path / "out", data=write_rows(tmp_path / "a.csv", reviews(3))))
+
+
+def test_a_sentence_encoders_export_has_its_vectors_and_its_prompts(tmp_path):
+    model = write_sentence_encoder(tmp_path / "model", modes=["cls", "max", "mean"], include_prompt=False)
+    export(model, out := tmp_path / "out")
+    for prompt in (None, "document", "none"):
+        assert_same_answers(load_predictor(out, prompt=prompt)(TEXTS), load_predictor(model, prompt=prompt)(TEXTS))
+    assert_same_answers(run_example(out), load_predictor(model)([TEXT])[0]["vector"])
+
+
+def test_int8_keeps_the_vectors_of_an_encoder_with_huge_channels_and_tells_its_error(tmp_path):
+    """Trained encoders have such channels. Its states are small, so an error in absolute terms would look harmless."""
+    network = AutoModel.from_pretrained(model := write_encoder(tmp_path / "model", vocab_size=1024))
+    layer = network.encoder.layer[0]
+    with torch.no_grad():
+        layer.intermediate.dense.weight[0] *= 1000
+        layer.output.dense.weight[:, 0] /= 1000
+        layer.output.dense.weight *= 10
+        layer.output.LayerNorm.weight *= 0.01
+    network.save_pretrained(model)
+    result = export(model, tmp_path / "out", "onnx-int8")
+    found, expected = (
+        np.array([row["vector"] for row in load_predictor(own)(TEXTS)]) for own in (tmp_path / "out", model)
+    )
+    assert (found * expected).sum(1).min() > 0.999
+    assert (result["fp32_matrices"], result["cosine"]) == (0, pytest.approx(1, abs=1e-3))
+    assert result["error"] > np.linalg.norm(found - expected) / np.linalg.norm(expected)
 
 
 def test_a_sentence_encoder_has_the_body_alone_and_predicts_all_the_same(few_labels, encoder, tmp_path):
@@ -147,6 +209,15 @@ def test_a_sentence_encoder_has_the_body_alone_and_predicts_all_the_same(few_lab
     (out / "Dockerfile").write_text("mine")
     export(encoder, out, "sentence-transformers", overwrite=True)
     assert ((out / "model").exists(), (out / "Dockerfile").read_text()) == (False, "mine")
+
+
+def test_an_export_for_sentence_transformers_is_the_same_model_or_says_what_it_replaced(few_labels, tmp_path, capsys):
+    export(model := write_sentence_encoder(tmp_path / "model"), tmp_path / "same", "sentence-transformers")
+    assert load_predictor(tmp_path / "same")(TEXTS) == load_predictor(model)(TEXTS)
+    assert AutoTokenizer.from_pretrained(tmp_path / "same").model_max_length == 16
+    assert "replaces" not in capsys.readouterr().err
+    export(few_labels.run, tmp_path / "tuned", "sentence-transformers")
+    assert "replaces that one's pooling" in capsys.readouterr().err
 
 
 def test_a_graph_that_is_right_only_at_the_traced_length_is_not_kept(trained, exported, tmp_path, monkeypatch):

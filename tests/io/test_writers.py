@@ -70,3 +70,15 @@ def test_a_failure_to_write_names_the_file_and_leaves_nothing(tmp_path, suffix):
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_workbooks_numbers_keep_their_formats(tmp_path):
+    book, cells = openpyxl.Workbook(), [(0.25, "0%"), (1200, '#,##0 "kr"'), (3.5, "General")]
+    book.active.append(["share", "price", "plain"])
+    for column, (value, number_format) in enumerate(cells, 1):
+        book.active.cell(2, column, value).number_format = number_format
+    book.save(tmp_path / "in.xlsx")
+    rows = [record.values for record in read_table(tmp_path / "in.xlsx")]
+    written = openpyxl.load_workbook(write(tmp_path / "out.xlsx", rows)).active[2]
+    assert [(cell.value, cell.number_format) for cell in written] == cells
+    assert write(tmp_path / "out.jsonl", rows).read_text() == '{"share": 0.25, "price": 1200, "plain": 3.5}\n'

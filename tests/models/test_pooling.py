@@ -34,7 +34,7 @@ def test_all_but_the_encoder_is_copied(model, tmp_path):
     assert tree(copy) == {
         name: text for name, text in tree(model).items() if name not in ("config.json", "model.safetensors")
     }
-    assert pooling.reads_first_token
+    assert pooling.modes == ["cls"]
     (model / "modules.json").unlink()
     assert Pooling.read(str(model)) is None
 
@@ -50,7 +50,7 @@ def test_a_damaged_list_of_modules_is_refused(model, listing):
 
 def test_our_own_pooling_is_written_as_a_public_models_is():
     theirs, ours = Pooling.read(hub_model("sentence-transformers/all-MiniLM-L6-v2")), Pooling.mean(384, 256)
-    assert not theirs.reads_first_token
+    assert (theirs.modes, theirs.limit) == (["mean"], 256)
     for name, content in ours.files.items():
         found, expected = json.loads(content), json.loads(theirs.files[name])
         assert found == expected or found == {key: value for key, value in expected.items() if value}

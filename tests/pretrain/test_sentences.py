@@ -11,11 +11,12 @@ from hypothesis import strategies as st
 from torch.nn.functional import cosine_similarity
 from transformers import AutoModel, AutoTokenizer
 
-from multicourse import Draws, InputError, PretrainSettings, pretrain_encoder
+from multicourse import Draws, InputError, PretrainSettings, load_predictor, pretrain_encoder
 from multicourse.courses.neighbours import NeighbourSmoothing, smoothed
 from multicourse.models.pooling import Pooling
 from multicourse.pretrain.corpus.packing import sample_texts
 from multicourse.pretrain.corpus.store import Documents
+from multicourse.pretrain.model.vectors import ServedVectors, all_vectors
 from multicourse.pretrain.sentences import SentenceTraining
 from multicourse.pretrain.start import fresh_start
 from tests.pretrain.starts import write_labelled
@@ -139,3 +140,18 @@ def test_two_ranks_train_and_check_as_one_does(corpus, encoder, tmp_path):
 def test_a_new_encoder_has_no_neighbours(corpus, tmp_path):
     with pytest.raises(InputError, match="Name one with --init-from"):
         pretrain_encoder(small(corpus, courses="neighbours", out=tmp_path / "run"))
+
+
+@torch.no_grad()
+def test_the_vector_that_is_smoothed_is_the_one_that_is_served(corpus, encoder):
+    prompts = {"prompts": {"query": "the "}, "default_prompt_name": "query"}
+    (encoder / "config_sentence_transformers.json").write_text(json.dumps(prompts))
+    (encoder / "1_Pooling/config.json").write_text(
+        json.dumps({"pooling_mode": ["max", "mean"], "include_prompt": False})
+    )
+    _, networks = fresh_start(small(corpus, init_from=encoder, courses="neighbours", **SMOOTHING))
+    tokenizer, texts = networks.blueprint.tokenizer, ["a story", "the old dog sat down"]
+    served = ServedVectors.of(tokenizer, networks.blueprint.pooling)
+    items = served.items(tokenizer(texts, add_special_tokens=False)["input_ids"], 40)
+    found = torch.nn.functional.normalize(torch.from_numpy(all_vectors(networks, items, served.pooler)))
+    torch.testing.assert_close(found, torch.tensor([row["vector"] for row in load_predictor(encoder)(texts)]))

@@ -29,7 +29,7 @@ def wandb(monkeypatch):
     return library
 
 
-def test_a_resumed_run_goes_on_in_its_mlflow_record_and_a_new_start_has_another(corpus, store, tmp_path):
+def test_a_resumed_run_goes_on_in_its_mlflow_record_and_a_new_start_has_another(corpus, store, tmp_path, monkeypatch):
     def records():
         return store.search_runs([store.get_experiment_by_name("multicourse").experiment_id])
 
@@ -45,10 +45,12 @@ def test_a_resumed_run_goes_on_in_its_mlflow_record_and_a_new_start_has_another(
     }
     assert [point.step for point in sent if point.key == "loss"] == list(range(1, settings.steps + 1))
     assert (record.info.status, record.data.params["lr"]) == ("FINISHED", str(settings.lr))
+    assert set(record.data.tags) == {"mlflow.runName"}
     assert not PartialState._shared_state
 
+    monkeypatch.setenv("MLFLOW_RUN_ID", record.info.run_id)
     pretrain_encoder(settings.replace(overwrite=True, steps=1))
-    assert len(records()) == 2
+    assert [own.data.tags.get("mlflow.parentRunId") for own in records()] == [record.info.run_id, None]
 
     (tmp_path / "trackers.json").write_text(json.dumps({"format": 1, "mlflow": "0" * 32}))
     with pytest.raises(InputError, match=r"For a new record, remove .*trackers.json"), tracking(tmp_path, settings):
@@ -60,6 +62,7 @@ def test_a_stored_record_is_resumed(wandb, tmp_path):
     with tracking(tmp_path, RunSettings(report_to="wandb")) as report:
         report(7, {"loss": 0.5})
     assert wandb.init.call_args.kwargs.items() >= {"id": "k3x9q2ab", "resume": "allow"}.items()
+    assert wandb.init.call_args.kwargs["settings"].items() >= {"console": "off", "disable_git": True}.items()
     assert wandb.run.method_calls[-2:] == [mock.call.log({"loss": 0.5}, step=7), mock.call.finish()]
 
 

@@ -19,7 +19,8 @@ from transformers import (
 
 from multicourse import InputError, MulticourseError
 from multicourse.cli import main
-from multicourse.finetune.model.heads import SavedHeads, read_trained_on
+from multicourse.finetune.model.heads import SavedHeads
+from multicourse.finetune.task.leakage import read_trained_on
 from multicourse.soup.search import in_proportion
 from multicourse.soup.tensors import TensorMerger, TensorReader
 from tests.finetune.toys import VOCABULARY, write_encoder

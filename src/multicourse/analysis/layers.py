@@ -16,16 +16,17 @@ from multicourse.analysis.settings import LayerSettings
 from multicourse.console import progress_bar, warn
 from multicourse.errors import InputError, MulticourseError
 from multicourse.finetune.kinds.features import Feature, Featurizer
-from multicourse.finetune.model.batching import BATCH_TOKENS, by_length, cut_examples
+from multicourse.finetune.model.batching import cut_examples
 from multicourse.finetune.model.export import SourceModel
 from multicourse.finetune.model.settings import WindowSettings
 from multicourse.finetune.model.task_model import inference_config
-from multicourse.finetune.task.task import Task
+from multicourse.finetune.model.vectors import ONE_TEXT
 from multicourse.models.loading import load_model
+from multicourse.models.vectors import Pooler, batches_of
 from multicourse.train.hardware import autocast, choose_precision, emulated_matmul, local_device
-from multicourse.train.stage import moved
 
 ROWS_AT_ONCE = 4096
+POOLING_MODES = {"first": "cls", "mean": "mean"}
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ class Layers:
 
 
 @dataclass(frozen=True)
-class Encoder:
+class LayerReader:
     """A model that has been checked, but whose weights are not loaded yet."""
 
     source: SourceModel
@@ -59,13 +60,14 @@ class Encoder:
     settings: LayerSettings
 
     @staticmethod
-    def open(location: str, settings: LayerSettings) -> "Encoder":
+    def open(location: str, settings: LayerSettings) -> "LayerReader":
         source = SourceModel.load(location)
         if getattr(source.config, "is_encoder_decoder", False) or getattr(source.config, "is_decoder", False):
             raise InputError(f"{location} is a {source.config.model_type} model, and not an encoder.")
-        asked, task = WindowSettings(seq_len=settings.seq_len), Task(name="layers", kind="classification")
-        length = inference_config(asked, task, None, source.config, source.tokenizer).seq_len
-        return Encoder(source, Featurizer.for_model(source.tokenizer, source.config, length), settings)
+        length = inference_config(
+            WindowSettings(seq_len=settings.seq_len), ONE_TEXT, None, source.config, source.tokenizer
+        ).seq_len
+        return LayerReader(source, Featurizer.for_model(source.tokenizer, source.config, length), settings)
 
     @property
     def width(self) -> int:
@@ -93,26 +95,20 @@ class Encoder:
         """The files have no names, so a killed job leaves none in `folder`, or without it in the temporary one."""
         device = local_device()
         precision = choose_precision(self.settings.precision, device)
-        batches = list(by_length([len(feature.ids) for feature in features], None, BATCH_TOKENS[device.type]))
+        pooler, order = Pooler([POOLING_MODES[self.settings.pooling]]), list[int]()
         body.to(device).eval()
         with ExitStack() as stack:
             files: list[IO[bytes]] = []
             with torch.no_grad(), progress_bar("encoding") as show:
-                for done, batch in enumerate(batches):
-                    inputs = moved(self.featurizer.padded([features[at] for at in batch]), device)
+                for batch, inputs in batches_of(features, self.featurizer.padded, device):
                     with autocast(precision, device), emulated_matmul(precision, device):
                         states = body(**inputs, output_hidden_states=True).hidden_states
                     files = files or [stack.enter_context(TemporaryFile(dir=folder)) for _ in states]
                     for file, state in zip(files, states, strict=True):
-                        vectors = _pooled(state.float(), inputs["attention_mask"], self.settings.pooling)
+                        vectors = pooler(state, inputs["attention_mask"])
                         if not vectors.isfinite().all():
                             raise MulticourseError(f"The states are not finite in {precision}. Try --precision fp32.")
                         file.write(vectors.cpu().numpy().tobytes())
-                    show(done / len(batches), f"{len(features):,} sentences")
-            yield Layers(files, np.concatenate(batches))
-
-
-def _pooled(states: torch.Tensor, mask: torch.Tensor, pooling: str) -> torch.Tensor:
-    if pooling == "first":
-        return states[:, 0]
-    return states.masked_fill(mask[..., None] == 0, 0).sum(1) / mask.sum(1, keepdim=True)
+                    order += batch
+                    show(len(order) / len(features), f"{len(features):,} sentences")
+            yield Layers(files, np.array(order))

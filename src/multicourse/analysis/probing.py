@@ -11,7 +11,7 @@ import xxhash
 from multicourse.analysis.building import BUILT_TASKS, built_tasks
 from multicourse.analysis.classifiers import fit_probe, majority_accuracy
 from multicourse.analysis.display import HEAT_MAP, draw_heat_map
-from multicourse.analysis.layers import Encoder
+from multicourse.analysis.layers import LayerReader
 from multicourse.analysis.settings import ProbeSettings
 from multicourse.analysis.tasks import TEST, TRAIN, ProbingTask, read_task, task_files
 from multicourse.console import progress_bar, say
@@ -28,7 +28,7 @@ DESIGN = ("model_type", "hidden_size", "num_hidden_layers", "num_attention_heads
 
 
 class ProbedModel(NamedTuple):
-    encoder: Encoder
+    encoder: LayerReader
     is_random: bool
 
 
@@ -49,7 +49,7 @@ class ProbeJob(Job[ProbeSettings]):
         self._given = [read_task(name, path, self.settings) for name, path in files.items()]
 
     def plan(self, saved: RunFolder | None) -> Plan:
-        self._encoders = [Encoder.open(location, self.settings) for location in self.settings.model]
+        self._encoders = [LayerReader.open(location, self.settings) for location in self.settings.model]
         self._built = built_tasks(self.settings, self._to_build) if self._to_build else []
         self._tasks = [*self._given, *self._built]
         if not self._tasks:
@@ -88,10 +88,10 @@ def _chosen_tasks(settings: ProbeSettings) -> tuple[dict[str, Path], list[str]]:
     return {name: files[name] for name in names if name in files}, [name for name in names if name not in files]
 
 
-def _probed_models(encoders: Sequence[Encoder], with_random: bool) -> dict[str, ProbedModel]:
+def _probed_models(encoders: Sequence[LayerReader], with_random: bool) -> dict[str, ProbedModel]:
     """Models of one design and tokenizer share their random baseline."""
     names = short_names([encoder.source.location for encoder in encoders])
-    probed, designs = {}, dict[object, tuple[str, Encoder]]()
+    probed, designs = {}, dict[object, tuple[str, LayerReader]]()
     for name, encoder in zip(names, encoders, strict=True):
         probed[name] = ProbedModel(encoder, is_random=False)
         shape = [getattr(encoder.source.config, key, None) for key in DESIGN]

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from multicourse.analysis.display import SCORES
-from multicourse.analysis.layers import Encoder, Layers
+from multicourse.analysis.layers import LayerReader, Layers
 from multicourse.analysis.sentences import drawn_sentences
 from multicourse.analysis.settings import SimilaritySettings
 from multicourse.errors import InputError
@@ -22,6 +22,8 @@ from multicourse.finetune.meta.episodes import Classes
 from multicourse.finetune.meta.fewshot import SERIES, Adapter, classes_to_score, require_finite
 from multicourse.finetune.meta.functional_model import inner_precision
 from multicourse.finetune.meta.settings import FewshotSettings
+from multicourse.finetune.model.own_heads import mean_features
+from multicourse.models.vectors import embed
 from multicourse.train.hardware import choose_precision, emulated_matmul, explaining_memory_errors, local_device
 from multicourse.train.launcher import world_size
 
@@ -77,13 +79,13 @@ def compare_layers(settings: SimilaritySettings) -> dict[str, Any]:
     if world_size() > 1:
         raise InputError("Layers are compared by one process. Run it without the launcher.")
     choose_precision(settings.precision, local_device())
-    encoders = [Encoder.open(location, settings) for location in settings.models]
+    encoders = [LayerReader.open(location, settings) for location in settings.models]
     with explaining_memory_errors("Lower --sample."):
         result = _across_inner_loops(encoders[0], settings) if settings.data else _between(encoders, settings)
     return {"models": settings.models, "pooling": settings.pooling} | result
 
 
-def _between(encoders: Sequence[Encoder], settings: SimilaritySettings) -> dict[str, Any]:
+def _between(encoders: Sequence[LayerReader], settings: SimilaritySettings) -> dict[str, Any]:
     texts = _sentences(encoders, settings)
     one, other = encoders
     with (
@@ -93,7 +95,7 @@ def _between(encoders: Sequence[Encoder], settings: SimilaritySettings) -> dict[
         return {"samples": len(texts), "layers": _compare_layers(first, second, settings.seed)}
 
 
-def _across_inner_loops(encoder: Encoder, settings: SimilaritySettings) -> dict[str, Any]:
+def _across_inner_loops(encoder: LayerReader, settings: SimilaritySettings) -> dict[str, Any]:
     """The model adapts as `fewshot --method maml` would."""
     shared = settings.model_dump(include=set(FewshotSettings.model_fields) - {"episodes"})
     fewshot, device = FewshotSettings(**shared, model=encoder.source.location, method="maml"), local_device()
@@ -108,7 +110,7 @@ def _across_inner_loops(encoder: Encoder, settings: SimilaritySettings) -> dict[
 
     @torch.no_grad()
     def logits(model: Any) -> Activations:
-        vectors = episodic.embed(model.base_model, kind.featurizer, features)
+        vectors = embed(model.base_model, features, kind.featurizer.padded, mean_features)
         return Activations.from_vectors(model.heads[0].classifier(vectors).cpu().numpy())
 
     model, trials = copy.deepcopy(adapter.model), []
@@ -126,7 +128,9 @@ def _across_inner_loops(encoder: Encoder, settings: SimilaritySettings) -> dict[
     return {"samples": len(texts), "layers": layers, "head": head} | facts
 
 
-def _sentences(encoders: Sequence[Encoder], settings: SimilaritySettings, labelled: Sequence[str] = ()) -> list[str]:
+def _sentences(
+    encoders: Sequence[LayerReader], settings: SimilaritySettings, labelled: Sequence[str] = ()
+) -> list[str]:
     width = max(encoder.width for encoder in encoders)
     most = settings.sample or USUAL_PER_DIMENSION * width
     drawn = drawn_sentences(settings.text, settings, most * CHARACTERS_PER_SENTENCE) if settings.text else labelled

@@ -33,6 +33,7 @@ class Command:
     usual: str  # the options that --help shows, each perhaps with its placeholder: `model=MODEL overwrite`
     show: str | None = None  # prints the result to standard output, for people
     closing: str | None = None  # settings, the result of finished work -> lines that judge it and say what to run next
+    preflight: str | None = "multicourse.preflight:check_paths"  # settings -> an error that needs no heavy import
     takes_configs: bool = False  # without --config, too
 
     @property
@@ -69,6 +70,8 @@ class Command:
             with _printing():
                 print(settings.to_yaml(), end="")
             return
+        if self.preflight:
+            imported(self.preflight)(settings)
         with _stdout_to_stderr():
             result = imported(self.work)(settings)
         with _printing():

@@ -5,14 +5,12 @@ from typing import Any
 
 from multicourse.console import say
 from multicourse.errors import InputError
-from multicourse.export.onnx_graph import export_onnx
-from multicourse.export.sentence_encoder import export_sentence_encoder
 from multicourse.export.settings import ExportSettings
 from multicourse.finetune.model import onnx_model
 from multicourse.io.atomic import naming_write_errors, new_contents, require_free_folder
 from multicourse.io.ledger import Ledger, files_below
+from multicourse.models.folder import locate
 from multicourse.models.pooling import MODULES
-from multicourse.pretrain.export import export_step
 from multicourse.runs.folder import is_run
 from multicourse.train.launcher import world_size
 
@@ -20,6 +18,8 @@ from multicourse.train.launcher import world_size
 def export_checkpoint(settings: ExportSettings) -> dict[str, Any]:
     """Write a model in a `format` for serving, or else the encoder and the generator of a pretraining checkpoint."""
     if not (settings.format and settings.out):
+        from multicourse.pretrain.export import export_step
+
         return export_step(settings.run, settings.step, settings.out, settings.overwrite)
     if world_size() > 1:
         raise InputError("An export is one process's work. Leave out the launcher.")
@@ -28,6 +28,11 @@ def export_checkpoint(settings: ExportSettings) -> dict[str, Any]:
     out = Path(settings.out).expanduser()
     is_export = not is_run(out) and not Ledger(out).entries().isdisjoint([out / onnx_model.RECORD, out / MODULES])
     require_free_folder(out, "such an export", settings.overwrite, [settings.run], holds_result=is_export)
+    locate(settings.run)
+    # torch takes seconds to import, so these wait until the paths are known to be good.
+    from multicourse.export.onnx_graph import export_onnx
+    from multicourse.export.sentence_encoder import export_sentence_encoder
+
     with naming_write_errors(out), new_contents(out) as folder:
         if settings.format == "sentence-transformers":
             facts = export_sentence_encoder(settings.run, folder)

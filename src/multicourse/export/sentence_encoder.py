@@ -1,41 +1,98 @@
 """A model's encoder as a sentence-transformers folder."""
 
+import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from multicourse.console import say
-from multicourse.export.checks import require_same_outputs
-from multicourse.export.source import Encoder, is_task_model
-from multicourse.finetune.task.leakage import read_trained_on
-from multicourse.models import folder as loading
-from multicourse.models.folder import TASK_MODEL, ModelFolder, cache_record, locate, model_file, weight_files
-from multicourse.models.pooling import Pooling
+import torch
 
-DESCRIPTIONS = (
-    *("config.json", loading.TASK_RECORD, loading.TASK_HEADS_RECORD, loading.TASK_HEADS_WEIGHTS),
-    *(f"{name}.index.json" for name in loading.WEIGHTS_NAMES),
+from multicourse.console import say, warn
+from multicourse.errors import InputError
+from multicourse.export.checks import ShapeCheck
+from multicourse.finetune.model.base import LoadedModel, shared_record
+from multicourse.finetune.model.encoder import SavedEncoder, is_task_model
+from multicourse.finetune.task.leakage import read_trained_on
+from multicourse.io.atomic import write_json
+from multicourse.models.folder import (
+    TASK_HEADS_RECORD,
+    TASK_HEADS_WEIGHTS,
+    TASK_MODEL,
+    TASK_RECORD,
+    WEIGHTS_NAMES,
+    ModelFolder,
+    cache_record,
+    locate,
+    model_file,
+    weight_files,
+)
+from multicourse.models.pooling import Pooling
+from multicourse.models.vectors import Pooler
+from multicourse.train.cluster import Cluster
+
+COPIED = ("config.json", TASK_HEADS_RECORD, TASK_HEADS_WEIGHTS, *(f"{name}.index.json" for name in WEIGHTS_NAMES))
+CARD = """\
+---
+library_name: sentence-transformers
+tags: [multicourse]
+---
+
+# A sentence encoder
+
+{vectors}
+
+```python
+from sentence_transformers import SentenceTransformer
+
+vectors = SentenceTransformer(folder).encode(["The soup was superb."])
+```
+"""
+OWN = "It has the pooling, projection, prompts and limit of the model that it was exported from."
+MEAN = "A text's vector is the mean of its states, scaled to length 1: {width} numbers, from up to {limit} tokens."
+REPLACED = (
+    "If the model was fine-tuned from a sentence encoder, mean pooling without prompts replaces that one's pooling, "
+    "projection, prompts and limit. Do not compare the vectors of the two."
 )
 
 
 def export_sentence_encoder(location: str, folder: Path) -> dict[str, Any]:
     """A sentence encoder keeps its own pooling, and any other gets the mean."""
-    encoder = Encoder.load(location)
-    pooling = Pooling.read(location) or Pooling.mean(encoder.network.config.hidden_size, encoder.featurizer.seq_len)
-    ModelFolder(encoder.network, encoder.tokenizer, pooling=pooling).write(folder)
-    written = Encoder.load(str(folder))
-    gap = require_same_outputs(encoder.states, encoder.featurizer, written.states, written.featurizer, "fp32")
+    stored, has_task = SavedEncoder.open_encoder(location), is_task_model(location)
+    vectors = OWN
+    if not Pooling.read(location):
+        say(vectors := MEAN.format(width=stored.config.hidden_size, limit=stored.longest_input))
+        if has_task:
+            warn(REPLACED)
+            vectors += f" {REPLACED}"
+    original = _loaded(stored)
+    ModelFolder(
+        original.network.base_model, stored.tokenizer, CARD.format(vectors=vectors), pooling=stored.pooling
+    ).write(folder)
+    error = ShapeCheck(original).require_same(_loaded(SavedEncoder.open_encoder(str(folder))))
 
-    if is_task_model(location):  # where a run keeps its model, so that our commands take this folder as they take a run
+    if has_task:  # where a run keeps its model, so that our commands take this folder as they take a run
         folder = _copy_task_model(locate(location), folder / TASK_MODEL)
-        encoder.tokenizer.save_pretrained(folder)
+        stored.tokenizer.save_pretrained(folder)
         say(f"sentence-transformers loads the encoder alone. `predict` finds the whole model in {TASK_MODEL}/.")
     cache_record(folder, read_trained_on(location))
-    return {"error": gap}
+    return {"error": error}
+
+
+def _loaded(stored: SavedEncoder) -> LoadedModel:
+    """A module that only sentence-transformers can run is copied all the same, and the check leaves it out."""
+    try:
+        Pooler.of(stored.pooling)
+    except InputError:
+        stored = replace(stored, pooling=Pooling.mean(stored.config.hidden_size, stored.longest_input))
+    assert stored.inference_config
+    return stored.load(stored.inference_config, [], "fp32", Cluster(torch.device("cpu")))
 
 
 def _copy_task_model(model: str, folder: Path) -> Path:
     folder.mkdir()
-    for file in (*weight_files(model), *filter(None, (model_file(model, name) for name in DESCRIPTIONS))):
+    for file in (*weight_files(model), *filter(None, (model_file(model, name) for name in COPIED))):
         shutil.copyfile(file, folder / file.name)
+    if record := model_file(model, TASK_RECORD):
+        write_json(folder / TASK_RECORD, shared_record(json.loads(record.read_bytes())))
     return folder

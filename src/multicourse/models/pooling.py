@@ -112,15 +112,11 @@ class Pooling:
 
     @property
     def prompts(self) -> dict[str, str]:
-        return {name: text for name, text in (self._json(PROMPTS).get("prompts") or {}).items() if text}
+        return {name: text or "" for name, text in (self._json(PROMPTS).get("prompts") or {}).items()}
 
     @property
     def default_prompt(self) -> str:
         return self.prompts.get(self._json(PROMPTS).get("default_prompt_name") or "", "")
-
-    @property
-    def reads_first_token(self) -> bool:
-        return self.modes == ["cls"]
 
     @property
     def limit(self) -> int | None:
@@ -143,7 +139,8 @@ class Pooling:
             for kind, config, _ in self.modules
         ]
         pooling = (self.modes, self.pools_prompt, self.lower_cases, self.kept_width)
-        return {"modules": layers, "pooling": pooling, "prompts": (self.prompts, self.default_prompt)}
+        prompts = {name: text for name, text in self.prompts.items() if text}
+        return {"modules": layers, "pooling": pooling, "prompts": (prompts, self.default_prompt)}
 
     @property
     def _pooling_config(self) -> dict[str, Any]:

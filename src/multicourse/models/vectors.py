@@ -21,12 +21,20 @@ Pad = Callable[[Sequence[Any]], Mapping[str, Tensor]]  # from features to a netw
 class Pooler(nn.Module):
     """From states to vectors, as sentence-transformers computes them. By default that is their mean."""
 
-    def __init__(self, modes: Sequence[str] = ("mean",), layers: Sequence[nn.Module] = (), width: int | None = None):
+    def __init__(
+        self,
+        modes: Sequence[str] = ("mean",),
+        layers: Sequence[nn.Module] = (),
+        width: int | None = None,
+        unpooled: int = 0,
+    ) -> None:
+        """A vector keeps its first `width` numbers, and leaves out a text's first `unpooled` tokens."""
         super().__init__()
+        self.unpooled = unpooled
         self.modes, self.layers, self.width = list(modes), nn.Sequential(*layers).requires_grad_(False), width
 
     @staticmethod
-    def of(pooling: Pooling | None, *, scaled: bool = True) -> "Pooler":
+    def of(pooling: Pooling | None, unpooled: int = 0, *, scaled: bool = True) -> "Pooler":
         """A sentence encoder's own. Unless `scaled`, it leaves out a last step that scales vectors to length 1."""
         if not pooling:
             return Pooler()
@@ -35,17 +43,19 @@ class Pooler(nn.Module):
             raise _unknown(first.kind if first.kind != "Pooling" else " and ".join(pooling.modes))
         if not scaled and modules and modules[-1].kind == "Normalize":
             modules.pop()
-        return Pooler(pooling.modes, list(map(_layer, modules)), pooling.kept_width).eval()
+        return Pooler(pooling.modes, list(map(_layer, modules)), pooling.kept_width, unpooled).eval()
 
-    def forward(self, states: Tensor, mask: Tensor) -> Tensor:
+    def forward(self, states: Tensor, mask: Tensor, unpooled: int | Tensor | None = None) -> Tensor:
         """A vector for each row, from the positions in its `mask`."""
-        return self.packed(states, mask[:, None] > 0)[:, 0]
+        return self.packed(states, mask[:, None] > 0, unpooled)[:, 0]
 
-    def packed(self, states: Tensor, members: Tensor) -> Tensor:
+    def packed(self, states: Tensor, members: Tensor, unpooled: int | Tensor | None = None) -> Tensor:
         """[rows, texts, width], for rows that hold several texts. `members` is [rows, texts, length]."""
         with torch.autocast(states.device.type, enabled=False):
             states = states.to(torch.promote_types(states.dtype, torch.float32))
-            pooled = torch.cat([_pooled(states, members, mode) for mode in self.modes], -1)
+            places = members.to(states.dtype).cumsum(2)  # in each text, from 1
+            members = members & (places > (self.unpooled if unpooled is None else unpooled))
+            pooled = torch.cat([_pooled(states, members, places, mode) for mode in self.modes], -1)
             return self.layers(pooled)[..., : self.width]
 
 
@@ -65,7 +75,7 @@ def batches_of(features: Sequence[Any], pad: Pad, device: torch.device) -> Itera
         yield batch, moved(pad([features[at] for at in batch]), device)
 
 
-def _pooled(states: Tensor, members: Tensor, mode: str) -> Tensor:
+def _pooled(states: Tensor, members: Tensor, places: Tensor, mode: str) -> Tensor:
     if mode == "max":
         others = ~members[..., None] & members.any(2)[..., None, None]  # a text without tokens must stay finite
         return states[:, None].masked_fill(others, -torch.inf).amax(2)
@@ -75,7 +85,7 @@ def _pooled(states: Tensor, members: Tensor, mode: str) -> Tensor:
     elif mode == "lasttoken":
         weights = weights * (weights.cumsum(2) == weights.sum(2, keepdim=True))
     elif mode == "weightedmean":
-        weights = weights * weights.cumsum(2)
+        weights = weights * places
     total = weights.sum(2, keepdim=True).clamp(min=1)
     return weights @ states / (total.sqrt() if mode == "mean_sqrt_len_tokens" else total)
 

@@ -13,11 +13,23 @@ from multicourse.io.atomic import read_versioned_json, write_json
 
 RECORD, FORMAT = "trackers.json", 1
 PROJECT = "multicourse"
+# Unless told not to, W&B also takes the terminal's output, the code and its git state, the packages and the machine.
+ONLY_FIGURES = {
+    "console": "off",
+    "host": PROJECT,
+    "program": PROJECT,
+    "save_code": False,
+    "x_save_requirements": False,
+    **dict.fromkeys(
+        ("disable_code", "disable_git", "x_disable_machine_info", "x_disable_meta", "x_disable_stats"), True
+    ),
+}
 
 
 def require_trackers(names: Sequence[str]) -> None:
     for name in names:
-        os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")  # or MLflow reports its use to its makers
+        os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")  # or each reports its use to its makers
+        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         import_optional(name, name)
 
 
@@ -54,10 +66,26 @@ def _start(name: str, title: str, record: str | None) -> tuple[Any, str]:
     from accelerate.tracking import MLflowTracker, WandBTracker
 
     if name == "mlflow":
-        (tracker := MLflowTracker(PROJECT, run_id=record, run_name=title)).start()
+        outer = os.environ.pop("MLFLOW_RUN_ID", None)  # it would make all of a sweep's runs one record
+        try:
+            (tracker := MLflowTracker(PROJECT, run_id=record or _new_mlflow_record(title, outer))).start()
+        finally:
+            os.environ.update({"MLFLOW_RUN_ID": outer} if outer else {})
         return tracker, tracker.tracker.info.run_id
-    (tracker := WandBTracker(os.environ.get("WANDB_PROJECT", PROJECT), id=record, name=title, resume="allow")).start()
+    project = os.environ.get("WANDB_PROJECT", PROJECT)
+    (tracker := WandBTracker(project, id=record, name=title, resume="allow", settings=ONLY_FIGURES)).start()
     return tracker, tracker.tracker.id
+
+
+def _new_mlflow_record(title: str, parent: str | None) -> str:
+    """One that `start_run` made would be tagged with the user's name, the script's path and its git state."""
+    import mlflow
+
+    client, name = mlflow.MlflowClient(), os.environ.get("MLFLOW_EXPERIMENT_NAME", PROJECT)
+    found = client.get_experiment_by_name(name)
+    experiment = found.experiment_id if found else client.create_experiment(name)
+    tags = {"mlflow.parentRunId": parent} if parent else {}
+    return client.create_run(experiment, tags=tags, run_name=title).info.run_id
 
 
 def _finish(tracker: Any) -> None:

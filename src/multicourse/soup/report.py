@@ -1,5 +1,6 @@
 """A soup's recipe and scores for people: in the terminal, as its model card, and as a plot."""
 
+import json
 import re
 import warnings
 from collections.abc import Mapping
@@ -8,6 +9,7 @@ from typing import Any
 
 from multicourse.config.settings import flag
 from multicourse.console import printable, table
+from multicourse.finetune.report import print_commands
 
 Recipe = Mapping[str, Any]  # the content of soup.json
 
@@ -50,6 +52,16 @@ def show_soup(recipe: Recipe) -> None:
         print(printable(line))
     plot = f", with its scores drawn in {PLOT}" if recipe["scores"] else ""
     print(printable(f"The soup is in {recipe['out']}{plot}"))
+    architectures = json.loads(Path(recipe["out"], "config.json").read_bytes()).get("architectures") or [""]
+    is_task_model = architectures[0].endswith(("Classification", "QuestionAnswering"))
+    if not recipe["scores"]:
+        labelled = f"{'--data' if is_task_model else '--train'} YOUR_LABELLED_FILE"
+        data = "--corpus YOUR_TEXT" if recipe["detection_heads"] else labelled
+        print(f"It was not scored. To compare it with its members, add {data} and --overwrite.")
+    if is_task_model:
+        print_commands("Next:", ["predict", "--model", recipe["out"], "--input", "YOUR_FILE", "--out", "labelled.csv"])
+    else:
+        print_commands("Next:", ["finetune", "--model", recipe["out"], "--train", "YOUR_LABELLED_FILE"])
 
 
 def model_card(recipe: Recipe, config: Any) -> str:

@@ -15,7 +15,6 @@ import multicourse
 from multicourse import InputError
 from multicourse.cli import main
 from multicourse.finetune.model.task_model import TaskModel
-from multicourse.finetune.predict import predict as prediction
 from multicourse.finetune.predict import submission
 from multicourse.finetune.task.task import load_task
 from multicourse.io.tables import read_table
@@ -121,7 +120,7 @@ def test_predict_streams_and_keeps_every_row_in_order(trained, tmp_path, monkeyp
     rows = [{"key": at, "Text": row["text"], "prediction": row["label"]} for at, row in enumerate(reviews(50, 2))]
     rows[7]["Text"] = ""
     held, run = [], TaskModel.predict
-    monkeypatch.setattr(prediction, "CHUNK_ROWS", 16)
+    monkeypatch.setattr("multicourse.finetune.predict.inference.MOST_ROWS", 16)
     monkeypatch.setattr(TaskModel, "predict", lambda self, own, *rest: held.append(len(own)) or run(self, own, *rest))
     out = json_lines(
         predict(

@@ -61,8 +61,8 @@ def test_a_wrong_input_is_named(trained, kind, inputs, complaint):
 
 
 def test_a_wrong_model_or_option_is_refused(trained, encoder):
-    with pytest.raises(InputError, match="no head for a task"):
-        load_predictor(encoder)
+    with pytest.raises(InputError, match="no heads to choose from"):
+        load_predictor(encoder, head="nli")
     with pytest.raises(InputError, match="and this is qa"):
         load_predictor(trained("qa").run, probabilities=True)
     with pytest.raises(InputError, match="Did you mean threshold"):

@@ -13,14 +13,15 @@ from multicourse import InputError
 from multicourse.finetune.data.settings import TrainingDataSettings
 from multicourse.finetune.data.training_data import keep_apart, read_training_data
 from multicourse.finetune.model.export import SourceModel, export_encoder
-from multicourse.finetune.model.heads import SavedHeads, new_network, read_trained_on
+from multicourse.finetune.model.heads import SavedHeads, new_network
 from multicourse.finetune.task.examples import Example
 from multicourse.finetune.task.findings import Findings, text_key
-from multicourse.finetune.task.leakage import NOTHING, TrainedOn
+from multicourse.finetune.task.leakage import NOTHING, TrainedOn, read_trained_on
 from multicourse.finetune.task.subsets import hold_out
 from multicourse.finetune.task.task import Task
 from multicourse.models.folder import find_record
-from tests.finetune.toys import json_lines, read, reviews, searches, write_rows
+from tests.finetune.toys import json_lines, quick, read, reviews, searches, write_rows
+from tests.support import tree
 
 MOODS = Task(name="moods", kind="classification")
 
@@ -123,3 +124,23 @@ def test_evaluate_leaves_out_what_the_model_or_its_ancestors_trained_on(trained,
 def test_a_stored_record_keeps_its_meaning(tmp_path):
     (tmp_path / "a.json").write_text(json.dumps({"format": 1, "classes": ["good"], "rows": "j7SKCDsbHxM="}))
     assert TrainedOn.read(tmp_path / "a.json").rows == {text_key(Example(("Cafe\u0301  au lait", "Yes")))}
+
+
+def test_no_shared_folder_reveals_a_row_or_the_files_name_and_each_is_guarded_all_the_same(encoder, tmp_path):
+    train, run = write_rows(tmp_path / "layoffs.csv", reviews(30)), tmp_path / "run"
+    multicourse.finetune_model(quick(encoder, train=train, steps=2, seeds=2, out=run))
+    multicourse.make_soup(multicourse.SoupSettings(models=[run], out=tmp_path / "soup"))
+    exporting = multicourse.ExportSettings(run=run, format="sentence-transformers", out=tmp_path / "export")
+    multicourse.export_checkpoint(exporting)
+    corpus = write_rows(tmp_path / "corpus.jsonl", reviews(200, seed=1))
+    training = {"steps": 1, "seq_len": 16, "batch_size": 2, "out": tmp_path / "continued"}
+    multicourse.pretrain_encoder(multicourse.PretrainSettings(init_from=run, corpus=corpus, **training))
+
+    record = json.loads((run / "trained_on.json").read_text())["rows"]
+    for folder in ("run/model", "soup", "export", "continued/encoder"):
+        assert not [name for name, text in tree(tmp_path / folder).items() if "layoffs" in text or record[:16] in text]
+        assert not list((tmp_path / folder).rglob("trained_on.json"))
+        assert read_trained_on(str(tmp_path / folder)).rows >= read_trained_on(str(run)).rows > set()
+    multicourse.finetune_model(quick(tmp_path / "continued", train=train, steps=1, seed=5, out=tmp_path / "again"))
+    dev = [Example((row["text"],)) for row in json_lines(tmp_path / "again/predictions/dev.jsonl")]
+    assert [example in read_trained_on(str(run)) for example in dev] == [False] * max(len(dev), 1)

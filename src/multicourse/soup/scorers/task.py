@@ -129,6 +129,7 @@ class FinetuningScorer(LabelledScorer):
             if not execute(FinetuneJob(settings, inputs, is_trial=True))["finished"]:
                 raise KeyboardInterrupt
         saved = SavedModel.open(str(out / TASK_MODEL))
+        assert saved.inference_config
         return saved.load(saved.inference_config, self.task.labels, self.precision, self.cluster, as_stored=True)
 
     def gradient(self, model: Path) -> tuple[float, Gradients]:
