@@ -9,7 +9,7 @@ import re
 import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -246,7 +246,7 @@ class Tagging(Kind):
         for number, text in enumerate(self.featurizer.tokens(example.texts[0] for example in examples)):
             example = examples[number]
             words, wanted = self._words(example, text), example.target
-            if wanted and words != example.words:
+            if wanted and (words != example.words or self.inference_config.tags_tokens):
                 wanted = scheme.tags(entities_of(example), words)
             # A word that the tokenizer erases is read at the token after it, and is not trained on.
             starts, ends = np.array(words, int).reshape(-1, 2).T
@@ -289,6 +289,14 @@ class Tagging(Kind):
         fault = f"with an entity that starts or ends inside a {unit}, which the model can only tag whole"
         findings.about("widened_spans", widened, fault)
 
+    def threshold_note(self) -> str:
+        if self.inference_config.tags_tokens:
+            return (
+                " It tags every token, and `predict` takes the best sequence of tags that makes whole entities. The "
+                'nearest that a pipeline comes is `aggregation_strategy="simple"`.'
+            )
+        return ' Only the first token of a word is tagged, so give a pipeline `aggregation_strategy="first"`.'
+
     def loss(self, logits: Tensor, features: Sequence[Feature]) -> Tensor:
         import torch
 
@@ -303,7 +311,31 @@ class Tagging(Kind):
         return sum(int((feature.target != IGNORED).sum()) for feature in features)
 
     def outputs(self, logits: np.ndarray, features: Sequence[Feature]) -> list[Any]:
-        return [row[feature.places.tokens].argmax(-1) for row, feature in zip(logits, features, strict=True)]
+        rows = (row[feature.places.tokens] for row, feature in zip(logits, features, strict=True))
+        if not self.inference_config.tags_tokens:
+            return [row.argmax(-1) for row in rows]
+        return [self._best_path(row, not feature.places.first) for row, feature in zip(rows, features, strict=True)]
+
+    @cached_property
+    def _transitions(self) -> np.ndarray:
+        """[1 + labels, labels]: minus infinity where a tag may not follow another. The first row is a text's start."""
+        scheme = TagScheme(self.labels)
+        allowed = [[scheme.may_follow(before, tag) for tag in self.labels] for before in ["O", *self.labels]]
+        return np.where(allowed, 0, -np.inf)
+
+    def _best_path(self, logits: np.ndarray, starts_text: bool) -> np.ndarray:
+        """Viterbi. Tokens that each took their best tag would break an entity into pieces."""
+        path, before = np.zeros(len(logits), int), np.zeros(logits.shape, int)
+        if not len(logits):
+            return path
+        scores = logits[0] + (self._transitions[0] if starts_text else 0)
+        for at in range(1, len(logits)):
+            ways = scores[:, None] + self._transitions[1:]
+            before[at], scores = ways.argmax(0), ways.max(0) + logits[at]
+        path[-1] = scores.argmax()
+        for at in range(len(logits) - 1, 0, -1):
+            path[at - 1] = before[at, path[at]]
+        return path
 
     def predictions(
         self, examples: Sequence[Example], features: Sequence[Feature], outputs: Sequence[Any]

@@ -86,6 +86,12 @@ class TagScheme:
         is_bare = self._spellings.get(("B", name)) == "B"
         return [self._spellings.get((prefix, name), prefix if is_bare else f"{prefix}-{name}") for prefix in prefixes]
 
+    def may_follow(self, before: str, tag: str) -> bool:
+        (last, name), (prefix, next_name) = split_tag(before), split_tag(tag)
+        if prefix in "IMEL":
+            return last in "BIM" and name == next_name
+        return last not in "BIM" or self._last == self._inside
+
     def tags(self, entities: Sequence[Entity], words: Sequence[tuple[int, int]]) -> list[str]:
         """Each word is tagged for the first entity that it touches. Both count characters, and are in order."""
         ends = [entity.end for entity in entities]

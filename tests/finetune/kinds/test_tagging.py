@@ -1,6 +1,8 @@
 """Entities are spans of characters, in any script."""
 
 import random
+import re
+from itertools import product
 from types import SimpleNamespace
 
 import numpy as np
@@ -9,13 +11,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import BertTokenizer
 
+import multicourse as mc
 from multicourse import InputError
 from multicourse.finetune.kinds.base import InferenceConfig
 from multicourse.finetune.kinds.features import Featurizer
 from multicourse.finetune.kinds.tagging import SPEC, Tagging
 from multicourse.finetune.task.entities import Entity, TagScheme, entities_of, word_entities
 from multicourse.finetune.task.findings import Findings
-from tests.finetune.toys import read, write_rows
+from tests.finetune.toys import quick, read, write_encoder, write_rows
 
 # Two people, two places, and a sentence with a gap for each.
 SCRIPTS = {
@@ -160,3 +163,35 @@ def test_a_spans_own_text_corrects_its_offsets(tmp_path):
     assert marked(write_rows(tmp_path / "a.jsonl", [row])) == [["Bern"]]
     with pytest.raises(InputError, match="not in its text"):
         read(write_rows(tmp_path / "a.jsonl", [row | {"text": "Dear all, now in Graz again"}]))
+
+
+@given(st.integers(0, 1000), st.sampled_from(["BI", "BIES"]))
+def test_the_tags_of_tokens_are_the_best_sequence_that_makes_whole_entities(seed, prefixes):
+    labels, text = ["O", *(f"{prefix}-{name}" for name in "ab" for prefix in prefixes)], "가나다"
+    featurizer = Featurizer.for_model(letter_tokenizer([text]), SimpleNamespace(), 8)
+    kind, logits = Tagging(featurizer, InferenceConfig(8, tags_tokens=True), labels), np.zeros((1, 5, len(labels)))
+    logits[0, 1:4] = np.random.default_rng(seed).normal(size=(3, len(labels)))
+    entity = r"B-(.) (?:I-\1 )*" if prefixes == "BI" else r"S-. |B-(.) (?:I-\1 )*(?:E-\1 |$)"
+    paths = product(range(len(labels)), repeat=3)
+    valid = [path for path in paths if re.fullmatch(f"(?:O |{entity})*", "".join(f"{labels[at]} " for at in path))]
+    (found,) = kind.outputs(logits, kind.features([SPEC.example([text], None, None)]))
+    assert tuple(found) == max(valid, key=lambda path: logits[0, [1, 2, 3], path].sum())
+
+
+def test_a_korean_tagger_is_trained_scored_exported_and_learned_from(tmp_path):
+    rows = span_rows("korean", 60)
+    rows = [row | {"text": row["text"] + "." * at} for at, row in enumerate(rows)]
+    tokenizer = letter_tokenizer([row["text"] for row in rows])
+    encoder = write_encoder(tmp_path / "encoder", vocab_size=len(tokenizer), max_position_embeddings=96)
+    tokenizer.save_pretrained(encoder)
+    train, test = write_rows(tmp_path / "a.jsonl", rows[8:]), write_rows(tmp_path / "b.jsonl", rows[:8])
+    run, onnx, out = tmp_path / "run", tmp_path / "onnx", tmp_path / "out.csv"
+    assert mc.finetune_model(quick(encoder, train=train, dev=test, steps=40, out=run))["metrics"]["f1"] == 1
+    mc.predict_file(mc.PredictSettings(model=run, input=test, out=out))
+    scored = mc.score_predictions(mc.ScoreSettings(data=test, predictions=out))
+    assert (scored["metrics"]["f1"], scored["data"]) == (1, {})
+    mc.export_checkpoint(mc.ExportSettings(model=run, format="onnx", out=onnx))
+    (answer,) = mc.load_predictor(onnx)(["하은이가 오늘 제주에서 온다."])
+    assert [entity["text"] for entity in answer["entities"]] == ["하은이", "제주"]
+    student = quick(encoder, teacher=run, unlabelled=train, dev=test, steps=40, out=tmp_path / "student")
+    assert mc.finetune_model(student)["metrics"]["f1"] == 1
