@@ -104,7 +104,7 @@ class Learner:
     # Networks
 
     @cached_property
-    def _loaded(self) -> tuple[Any, bool]:
+    def _first_network(self) -> tuple[Any, bool]:
         """The run's one reading of the model's weights. Every network is a copy of this one."""
         torch.manual_seed(self.settings.head_seed)
         form: Any = "pooled" if self.parts.pools else "stock"
@@ -112,14 +112,14 @@ class Learner:
 
     def encoder(self) -> Any:
         """As it was before any training."""
-        return self._loaded[0].base_model
+        return self._first_network[0].base_model
 
     @property
     def has_trained_head(self) -> bool:
-        return self._loaded[1]
+        return self._first_network[1]
 
     def network(self, weights: Mapping[str, Tensor] | None = None) -> Any:
-        network = copy.deepcopy(self._loaded[0])
+        network = copy.deepcopy(self._first_network[0])
         if weights:
             load_weights(network, weights)
         return network
@@ -180,7 +180,7 @@ class Learner:
         targets = SoftTargets(rows, self.task.labels, {text_key(text): answer for text, answer in answered}, SHARPENING)
         with hushed():
             loader = self._loader(rows, dev, Findings(), self._token_dropout)
-            return _planned(Finetuning(network, loader, settings, self.parts, targets=targets))
+            return _plan_loop(Finetuning(network, loader, settings, self.parts, targets=targets))
 
     @property
     def steps_between_evaluations(self) -> int:
@@ -216,7 +216,7 @@ class Learner:
     ) -> Training:
         teacher, offsets = self.inputs.teacher, self._log_frequencies(rows, FREQUENCY_DISCOUNT)
         targets = SoftTargets(rows, self.task.labels, teacher.answers) if teacher and self.parts.soft_labels else None
-        return _planned(Finetuning(network, loader, settings, self.parts, offsets=offsets, targets=targets))
+        return _plan_loop(Finetuning(network, loader, settings, self.parts, offsets=offsets, targets=targets))
 
     def _noise(self, rows: Sequence[Example]) -> Callable[..., Any] | None:
         """What changes a row each time that it is drawn."""
@@ -245,6 +245,6 @@ class Learner:
         return [factor * (log - mean) for log in logs]
 
 
-def _planned(stage: Finetuning) -> Training:
+def _plan_loop(stage: Finetuning) -> Training:
     loop = loop_settings(stage.settings, stage.loader.epochs.steps, stage.loader.widest)
     return Training(stage, loop, Layout.plan(loop, MICRO_BATCH_SCALE), {}, evaluates=bool(stage.loader.dev))

@@ -67,7 +67,7 @@ class TaskLoader:
     def batch(self, positions: range) -> TaskBatch:
         return self._batch([feature for unit in self.drawn(positions) for feature in unit])
 
-    def joined(self, parts: Sequence[range], widest: int) -> list[range]:
+    def join_parts(self, parts: Sequence[range], widest: int) -> list[range]:
         """Micro-batches are sized for units of `widest` tokens, so a step of shorter ones takes several at once."""
         count = widest // (self.epochs.longest_with(parts[0].start) * self._most_inputs)
         return [range(parts[at].start, parts[at : at + count][-1].stop) for at in range(0, len(parts), count)]
@@ -119,7 +119,7 @@ class Epochs:
         step, first = divmod(positions.start, self._batch_size)
         epoch, step = divmod(step, self.steps)
         if epoch != self._epoch:
-            self._epoch, self._batches = epoch, self._shuffled(epoch)
+            self._epoch, self._batches = epoch, self._shuffle(epoch)
         return epoch, self._batches[step][first : first + len(positions)].tolist()
 
     def longest_with(self, position: int) -> int:
@@ -127,7 +127,7 @@ class Epochs:
         first = position - position % self._batch_size
         return int(self._lengths[self.at(range(first, first + self._batch_size))[1]].max())
 
-    def _shuffled(self, epoch: int) -> list[np.ndarray]:
+    def _shuffle(self, epoch: int) -> list[np.ndarray]:
         order = np.argsort(hashed(self._seed, "examples", epoch, np.arange(len(self._lengths))))
         # Batches differ in size by one at most, which spares the last from being a lone example.
         batches = np.array_split(order, self.steps)

@@ -49,7 +49,7 @@ class Candidate:
     texts: Sequence[Example] = ()  # the unlabelled texts that it has learned from
     history: Summary = field(default_factory=dict)  # what led to it, as the summary has it
 
-    def noting(self, **facts: Any) -> "Candidate":
+    def with_facts(self, **facts: Any) -> "Candidate":
         return replace(self, history=self.history | facts)
 
 
@@ -76,7 +76,7 @@ def fine_tune(run: Run, learner: Learner) -> Summary:
                 return loops.summary
             saved = verify(run, learner, tested, refitted)
         except DivergedError:
-            saved = tested.noting(refit_failed=True)
+            saved = tested.with_facts(refit_failed=True)
 
     network, kind = calibrate(learner, saved)
     run.cluster.on_main(lambda: export(model_folder, learner, saved, network, kind))
@@ -108,10 +108,10 @@ def choose(run: Run, learner: Learner, start: Candidate, trained: Candidate) -> 
     """The trained model, unless its start is clearly better on dev."""
     if not start.scores:
         return trained
-    trained = trained.noting(start=_shown(learner, start.scores), trained=_shown(learner, trained.scores))
+    trained = trained.with_facts(start=_as_result(learner, start.scores), trained=_as_result(learner, trained.scores))
     if not _is_clearly_better(run, learner, start.scores, trained.scores):
         return trained
-    return replace(start, history=trained.history).noting(best_step=0)
+    return replace(start, history=trained.history).with_facts(best_step=0)
 
 
 def self_train(run: Run, learner: Learner, loops: Loops, chosen: Candidate) -> Candidate | None:
@@ -119,17 +119,17 @@ def self_train(run: Run, learner: Learner, loops: Loops, chosen: Candidate) -> C
     texts, headline = learner.inputs.unlabelled, learner.task.scored_by[0]
     answers = _predict(run, learner, chosen, texts)
     if objection := objection_to(texts, answers, chosen.rows, learner.dev):
-        return chosen.noting(unlabelled={"texts": len(texts), "kept": False, "objection": objection})
+        return chosen.with_facts(unlabelled={"texts": len(texts), "kept": False, "objection": objection})
 
     say(f"Learning from {counted(len(texts), 'unlabelled text')}.")
-    if not (student := _student(run, learner, loops, UNLABELLED, chosen, answers, learner.dev)):
+    if not (student := _train_student(run, learner, loops, UNLABELLED, chosen, answers, learner.dev)):
         return None
     # A few rows cannot confirm a point of accuracy, and tell far more by their loss.
     before, after = (candidate.scores[CALIBRATED_LOSS] or 0 for candidate in (chosen, student))
     start = chosen.history.get("start")
     is_kept = after < before and (not start or student.scores[headline] >= start["metrics"][headline])
     verdict = {"texts": len(texts), "kept": is_kept, "loss_without": before, "loss_with": after}
-    return (student if is_kept else chosen).noting(unlabelled=verdict)
+    return (student if is_kept else chosen).with_facts(unlabelled=verdict)
 
 
 def refit(run: Run, learner: Learner, loops: Loops, chosen: Candidate, tested: Candidate) -> Candidate | None:
@@ -147,7 +147,7 @@ def refit(run: Run, learner: Learner, loops: Loops, chosen: Candidate, tested: C
         refitted = replace(refitted, weights=run.cluster.on_main(lambda: trained.weights))
     if tested.texts:
         answers = _predict(run, learner, refitted, tested.texts)
-        if not (student := _student(run, learner, loops, f"{ALL_ROWS}-{UNLABELLED}", refitted, answers, dev=[])):
+        if not (student := _train_student(run, learner, loops, f"{ALL_ROWS}-{UNLABELLED}", refitted, answers, dev=[])):
             return None
         refitted = student
     return replace(tested, weights=refitted.weights, rows=rows)
@@ -158,8 +158,8 @@ def verify(run: Run, learner: Learner, tested: Candidate, refitted: Candidate) -
     dev = learner.dev
     before, after = (scores(learner.task, dev, _predict(run, learner, each, dev)) for each in (tested, refitted))
     if _is_clearly_better(run, learner, before, after):
-        return tested.noting(refit_failed=True)
-    return refitted.noting(all_rows=len(learner.all_rows))
+        return tested.with_facts(refit_failed=True)
+    return refitted.with_facts(all_rows=len(learner.all_rows))
 
 
 def calibrate(learner: Learner, candidate: Candidate) -> tuple[Any, Kind]:
@@ -204,7 +204,7 @@ def score(run: Run, learner: Learner, tested: Candidate, saved: Candidate) -> Su
     return temperature | sets["dev"] | {"sets": sets, "data": findings} | test
 
 
-def _student(
+def _train_student(
     run: Run,
     learner: Learner,
     loops: Loops,
@@ -234,7 +234,7 @@ def _is_clearly_better(run: Run, learner: Learner, ours: Mapping[str, Any], thei
     return run.cluster.on_main(lambda: first > second + learner.task.spec.luck(learner.dev))
 
 
-def _shown(learner: Learner, evaluation: Metrics) -> Summary:
+def _as_result(learner: Learner, evaluation: Metrics) -> Summary:
     """Where there is a threshold, the score that counts is that at the one which would be saved."""
     return {"metrics": {name: evaluation.get(f"best_{name}", evaluation[name]) for name in learner.task.scored_by}}
 

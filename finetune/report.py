@@ -268,7 +268,7 @@ def _show_episodes(summary: Result, settings: Result) -> None:
         print_commands("No class was kept unseen. To test it:", ["fewshot", "--model", out, "--data", "OTHER_CLASSES"])
         return
     episodes = ["--data", *settings["data"], "--ways", summary["ways"], "--shots", summary["shots"]]
-    episodes += _reading(settings)
+    episodes += _reading_flags(settings)
     episodes += ["--method", "nil"] if summary["algorithm"] in ("multiclass", "multitask") else []
     print_commands(
         "To see whether it got better, score it and its start on the same episodes of unseen classes:",
@@ -287,7 +287,7 @@ def show_fewshot(result: Result) -> None:
     command = ["evaluate", "--model", out, "--data", "OTHER_LABELLED_ROWS"]
     print_commands("It learned from every row, so it has no score yet. To test it:", command)
     if result["examples"] >= ENOUGH_TO_HOLD_OUT * len(result["labels"]):
-        command = ["finetune", "--model", settings["model"], "--train", *settings["train"], *_reading(settings)]
+        command = ["finetune", "--model", settings["model"], "--train", *settings["train"], *_reading_flags(settings)]
         print_commands("There are also enough rows to hold some out, and to compare a model with baselines:", command)
 
 
@@ -309,10 +309,10 @@ def _one_task(settings: Result) -> list[Any]:
     if is_built_in(item) or path.suffix.lower() in (".yaml", ".yml"):
         folders = settings["data"] if len(settings["data"]) < 2 else ["ITS_FOLDER"]
         return ["--task", item, *(["--data", *folders] if folders else [])]
-    return ["--data" if path.is_dir() else "--train", item, *_reading(settings)]
+    return ["--data" if path.is_dir() else "--train", item, *_reading_flags(settings)]
 
 
-def _reading(settings: Result) -> Iterator[Any]:
+def _reading_flags(settings: Result) -> Iterator[Any]:
     """The options that the user's files needed."""
     for name, field in ReadingSettings.model_fields.items():
         if (value := settings.get(name, field.default)) != field.default:

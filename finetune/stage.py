@@ -51,7 +51,7 @@ class Finetuning(Stage[TaskBatch]):
 
     def batches(self, parts: Sequence[range], progress: float) -> list[TaskBatch]:
         if not self.settings.micro_batch_size:
-            parts = self.loader.joined(parts, self.loader.widest)
+            parts = self.loader.join_parts(parts, self.loader.widest)
         return super().batches(parts, progress)
 
     def held_out_batches(self, size: int, rank: int, ranks: int) -> Iterator[TaskBatch]:

@@ -28,7 +28,7 @@ def upwards(metric: str, score: float) -> float:
     return -score if metric == "rmse" else score
 
 
-def of_sweep(runs: Mapping[str, Summary]) -> Summary:
+def summarise_sweep(runs: Mapping[str, Summary]) -> Summary:
     """The point of the grid with the best median on dev. Its best seed gives the model."""
     diverged = [name for name, run in runs.items() if run.get("diverged")]
     runs = {name: run for name, run in runs.items() if name not in diverged}
@@ -49,8 +49,8 @@ def of_sweep(runs: Mapping[str, Summary]) -> Summary:
     best = max(grid, key=lambda point: (len(point["runs"]), merit(point)))  # one that lost a seed cannot win
     chosen, best_run = [runs[name] for name in best["runs"]], max(best["runs"], key=lambda name: merit(runs[name]))
     saved = runs[best_run]
-    sets = {name: _of_set(saved["sets"][name], [run["sets"][name] for run in chosen]) for name in first["sets"]}
-    test = {"test": _of_set(saved["test"], [run["test"] for run in chosen])} if "test" in saved else {}
+    sets = {name: _set_over_seeds(saved["sets"][name], [run["sets"][name] for run in chosen]) for name in first["sets"]}
+    test = {"test": _set_over_seeds(saved["test"], [run["test"] for run in chosen])} if "test" in saved else {}
     return {
         **{key: saved[key] for key in OF_THE_SAVED_MODEL if key in saved},
         **sets["dev"],
@@ -64,7 +64,7 @@ def of_sweep(runs: Mapping[str, Summary]) -> Summary:
     }
 
 
-def of_suite(tasks: Mapping[str, Summary]) -> Summary:
+def summarise_suite(tasks: Mapping[str, Summary]) -> Summary:
     """As in the papers, the mean takes each dev set's headline score, so MNLI counts twice. WNLI does not count."""
     scores = [
         (task["kind"], task["metric"], part["metrics"][task["metric"]])
@@ -81,7 +81,7 @@ def mean_score(scores: Iterable[tuple[str, str, float]]) -> float | None:
     return fmean(fractions) if fractions else None
 
 
-def _of_set(saved: Summary, seeds: Sequence[Summary]) -> Summary:
+def _set_over_seeds(saved: Summary, seeds: Sequence[Summary]) -> Summary:
     """Medians, also of the baselines, whose rows may depend on the seed. The errors are those of the saved model."""
     if len(seeds) == 1:
         return saved

@@ -91,7 +91,7 @@ class Sweep(_SeveralRuns):
         runs = {name: self._run_member(run, path / name, point) for name, point in self.points.items()}
         if len(done := [name for name, summary in runs.items() if summary["finished"]]) < len(runs):
             return {"finished": False, "done": done}
-        summary = summaries.of_sweep(runs)
+        summary = summaries.summarise_sweep(runs)
         run.cluster.on_main(lambda: _copy_results(path / summary["best_run"], path))
         return {"finished": True} | summary
 
@@ -161,7 +161,7 @@ class Suite(_SeveralRuns):
         runs = {name: run.member(job) for name, job in self._jobs(run.folder.path).items()}
         if len(done := [name for name, summary in runs.items() if summary["finished"]]) < len(runs):
             return {"finished": False, "done": done}
-        return {"finished": True} | summaries.of_suite(runs)
+        return {"finished": True} | summaries.summarise_suite(runs)
 
     def dry_run(self) -> Summary:
         tasks = {name: execute(job) for name, job in self._jobs(None).items()}

@@ -43,11 +43,11 @@ class Augmenter:
         """A copy, and the first of the shuffled operations that changes it. If none does, that is None."""
         rng = Random(key)
         for operation in rng.sample(self.operations, len(self.operations)):
-            if (copy := self._edited(example, kind, operation, rng)).texts != example.texts:
+            if (copy := self._edit(example, kind, operation, rng)).texts != example.texts:
                 return copy, operation
         return example, None
 
-    def _edited(self, example: Example, kind: str, operation: str, rng: Random) -> Example:
+    def _edit(self, example: Example, kind: str, operation: str, rng: Random) -> Example:
         def edit(text: str, kept: Sequence[Span]) -> tuple[str, list[Span]]:
             return edited(text, kept, operation, self.alpha, self._synonyms_of_content, rng)
 

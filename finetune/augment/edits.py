@@ -39,12 +39,12 @@ def edited(
         edits = _deletions(text, free[: min(count, len(words) - 1)], kept)
     elif operation == "replace":
         chosen = _chosen(text, free, count, synonyms, rng)
-        edits = [Edit(*word, _cased(new, text[slice(*word)])) for word, new in chosen]
+        edits = [Edit(*word, _match_case(new, text[slice(*word)])) for word, new in chosen]
     else:
         places = rng.sample(free, len(free))
         pairs = zip(_chosen(text, free, count, synonyms, rng), places, strict=False)
         edits = [Edit(end, end, new if _is_unspaced(text[start]) else f" {new}") for (_, new), (start, end) in pairs]
-    return _applied(text, sorted(edits), kept)
+    return _apply_edits(text, sorted(edits), kept)
 
 
 def _is_editable(text: str, start: int, end: int) -> bool:
@@ -88,7 +88,7 @@ def _chosen(text: str, words: Sequence[Span], count: int, synonyms: Synonyms, rn
     return found
 
 
-def _cased(new: str, old: str) -> str:
+def _match_case(new: str, old: str) -> str:
     if old.isupper() and len(old) > 1:
         return new.upper()
     if old[0].isupper():
@@ -96,7 +96,7 @@ def _cased(new: str, old: str) -> str:
     return new.lower() if old.islower() else new
 
 
-def _applied(text: str, edits: Sequence[Edit], kept: Sequence[Span]) -> tuple[str, list[Span]]:
+def _apply_edits(text: str, edits: Sequence[Edit], kept: Sequence[Span]) -> tuple[str, list[Span]]:
     ends = [0, *(edit.end for edit in edits)]
     parts = [text[end : edit.start] + edit.text for end, edit in zip(ends, edits, strict=False)]
     shifts = list(accumulate((len(edit.text) - edit.end + edit.start for edit in edits), initial=0))

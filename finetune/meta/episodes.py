@@ -59,7 +59,7 @@ class Classes:
     def read(files: Sequence[str], options: ReadingSettings, *, keep_copies: bool = False) -> "Classes":
         """A text counts once in its class, with its edited copies, or an episode could test on what it was shown."""
         reader = LabelledReader(options, None, kinds=[classification.SPEC])
-        examples = reader.read([_pooled(table) for table in reader.open(files)])
+        examples = reader.read([_pool_splits(table) for table in reader.open(files)])
         if not options.kind and are_quantities(reader.task.labels):
             raise InputError(
                 f"The labels of {files[0]} look like a quantity: {shown(reader.task.labels[:3])}, ... "
@@ -150,7 +150,7 @@ def _shuffle_key(label: str) -> tuple[int, str]:
     return xxhash.xxh3_64_intdigest(label_key(label).encode()), label
 
 
-def _pooled(table: Table) -> Table:
+def _pool_splits(table: Table) -> Table:
     """CLINC150's own layout: an object of splits, each a list of [text, label]. Only classes are kept apart here."""
     splits = table.sample[0]
     if len(table.sample) > 1 or not all(map(_holds_pairs, splits.values())):

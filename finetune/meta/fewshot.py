@@ -86,7 +86,7 @@ class Adapter:
         self.model = SharedEncoder(network.base_model, [as_head(network)])
         speed_up(self.model)
 
-        learned, head = _learned(source), head_parameters(network)
+        learned, head = _learned_adaptation(source), head_parameters(network)
         if learned and all(learned.head[name].shape == weight.shape for name, weight in head.items()):
             network.load_state_dict(learned.head)
         self.model.to(device).eval()
@@ -116,15 +116,15 @@ class Adapter:
             return functional.cross_entropy(head_logits(weights, rows), targets, self.kind.weights)
 
         start: Weights = {name: self.model.get_parameter(name) for name in HEAD}
-        return InnerLoop(HEAD, self.rates, [[loss]] * self.steps).adapted(start)
+        return InnerLoop(HEAD, self.rates, [[loss]] * self.steps).adapt(start)
 
     def fitted(self, support: list[Unit], query: list[Unit] | None = None) -> tuple[Problem, Weights]:
         """Given a `query`, the result has only the embeddings of the tokens in these examples."""
         problem = Problem(self.functional_model, 0, self.kind, None if query is None else [*support, *query])
-        return problem, problem.inner_loop([support] * self.steps, self.rates).adapted(problem.start)
+        return problem, problem.inner_loop([support] * self.steps, self.rates).adapt(problem.start)
 
 
-def _learned(source: SourceModel) -> Adaptation | None:
+def _learned_adaptation(source: SourceModel) -> Adaptation | None:
     """How `meta` taught the encoder to adapt, if it did."""
     learned = source.beside.adaptation
     return learned if learned and learned.algorithm not in BASELINES else None
@@ -266,7 +266,9 @@ class ClassifierJob(Job[FewshotSettings]):
     def _has_no_inner_loop(self) -> bool:
         """Whether only a head is wanted, and neither the user nor `meta` has said how to train it."""
         settings = self.settings
-        is_open = settings.method == "anil" and not (settings.inner_steps or settings.inner_lr or _learned(self.source))
+        is_open = settings.method == "anil" and not (
+            settings.inner_steps or settings.inner_lr or _learned_adaptation(self.source)
+        )
         return is_open and can_be_pooled(self.source.config)
 
     def _save_fitted_head(self, path: Path, task: Task) -> None:

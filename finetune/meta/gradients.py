@@ -46,7 +46,7 @@ class InnerLoop:
                 weights = weights | {name: weights[name].addcmul(slope, rate, value=-1) for name, slope, rate in moves}
             yield Step(weights, gradient, loss)
 
-    def adapted(self, start: Weights) -> Weights:
+    def adapt(self, start: Weights) -> Weights:
         for step in self.steps(start):
             start = step.weights
         return start
@@ -59,13 +59,13 @@ def gradient_of(losses: Losses, weights: Weights, names: Sequence[str], **option
     for loss in losses:
         value = loss(weights)
         part = torch.autograd.grad(value, [weights[name] for name in names], materialize_grads=True, **options)
-        total, gradient = value.detach() + (0 if total is None else total), added(gradient, part)
+        total, gradient = value.detach() + (0 if total is None else total), add_scaled(gradient, part)
         del value, part  # or a retained graph would live through the next micro-batch's forward pass
     assert total is not None
     return total, gradient
 
 
-def added(sums: Sequence[Tensor], terms: Sequence[Tensor], factor: float = 1) -> list[Tensor]:
+def add_scaled(sums: Sequence[Tensor], terms: Sequence[Tensor], factor: float = 1) -> list[Tensor]:
     """`sums` may be empty, for zeros."""
     if not sums:
         return list(terms) if factor == 1 else [term * factor for term in terms]
@@ -111,7 +111,7 @@ def first_order(loop: InnerLoop, start: Weights, query: Losses, shares: Sequence
         if share:
             weights = fixed | {name: step.weights[name].detach().requires_grad_() for name in loop.names}
             loss, gradient = gradient_of(query, weights, names, retain_graph=True)
-            total = added(total, gradient, share)
+            total = add_scaled(total, gradient, share)
             losses.append(share * loss)
     by_rate = None
     if loop.rates.requires_grad:
@@ -126,7 +126,7 @@ def reptile(loop: InnerLoop, start: Weights) -> OuterGradient:
     """(start - adapted weights) / inner rate, which equals the sum of the steps' gradients."""
     total, losses = list[Tensor](), []
     for step in loop.steps(start):
-        total = added(total, step.gradient)
+        total = add_scaled(total, step.gradient)
         losses.append(step.loss)
     return OuterGradient(torch.stack(losses).mean(), dict(zip(loop.names, total, strict=True)))
 

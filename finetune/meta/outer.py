@@ -104,10 +104,10 @@ class Outer:
         known = {**outer.by_weight, RATES: outer.by_rate}
         return gradients.with_gradient(outer.loss, list(tensors.values()), list(map(known.get, tensors)))
 
-    def adapted(self, batch: MetaBatch, kind: Kind) -> tuple[Problem, Weights]:
+    def adapt(self, batch: MetaBatch, kind: Kind) -> tuple[Problem, Weights]:
         problem = Problem(self.functional_model, batch.head, kind, batch.units)
         with _outside_autocast(problem):
-            return problem, problem.inner_loop(batch.support, self._rates()).adapted(problem.start)
+            return problem, problem.inner_loop(batch.support, self._rates()).adapt(problem.start)
 
     def lr_policy(self, parameter: str) -> LrPolicy | None:
         return self.at_lr(LR_OF_INNER_RATES) if parameter == RATES else None

@@ -47,7 +47,7 @@ class OnTasks(SeveralTasks[MetaBatch]):
         kind = self.loaders[batch.task].kind
         if batch.held_out is None:
             return self.step_output(batch.task, self.outer.loss(batch, kind), 1, {})
-        problem, weights = self.outer.adapted(batch, kind)
+        problem, weights = self.outer.adapt(batch, kind)
         places = {id(feature): at for (feature,), at in zip(batch.query, batch.held_out, strict=True)}
         loss, outputs = torch.zeros((), device=problem.device), dict[int, Any]()
         for micro_batch in problem.micro_batches(batch.query):
@@ -133,7 +133,7 @@ class OnEpisodes(Stage[MetaBatch]):
         return self.outer.lr_policy(parameter) or LrPolicy()
 
     def _adapted_logits(self, batch: MetaBatch) -> tuple[Tensor, Tensor]:
-        problem, weights = self.outer.adapted(batch, self.kind)
+        problem, weights = self.outer.adapt(batch, self.kind)
         return episodic.query_logits(problem.micro_batches(batch.query), weights)
 
     def _nil_logits(self, batch: MetaBatch) -> tuple[Tensor, Tensor]:

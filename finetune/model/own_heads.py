@@ -53,9 +53,9 @@ class AnswerNetwork(OwnNetwork):
         separators = (inputs["input_ids"] == self.separator).long()
         real, is_correction = inputs["attention_mask"].bool(), separators.cumsum(1) > separators
 
-        state, answers = _attended(states, self.summary(states).squeeze(-1), real & is_correction), []
+        state, answers = _attend(states, self.summary(states).squeeze(-1), real & is_correction), []
         for step in range(1, ANSWER_STEPS + 1):
-            read = _attended(states, (states @ self.bilinear(state)[..., None]).squeeze(-1), real & ~is_correction)
+            read = _attend(states, (states @ self.bilinear(state)[..., None]).squeeze(-1), real & ~is_correction)
             logits = self.classifier(torch.cat([state, read, (state - read).abs(), state * read], -1))
             answers.append(widened(logits).log_softmax(-1))
             if step < ANSWER_STEPS:
@@ -89,6 +89,6 @@ def mean_features(states: Tensor, mask: Tensor) -> Tensor:
     return FEATURE_LENGTH * functional.normalize((widened(states) * mask[..., None]).sum(1), dim=-1)
 
 
-def _attended(states: Tensor, scores: Tensor, allowed: Tensor) -> Tensor:
+def _attend(states: Tensor, scores: Tensor, allowed: Tensor) -> Tensor:
     weights = scores.masked_fill(~allowed, torch.finfo(scores.dtype).min).softmax(-1)
     return (weights[:, None] @ states).squeeze(1)

@@ -14,7 +14,7 @@ from multicourse.finetune.multitask.encoder_job import TaskSetJob
 from multicourse.finetune.multitask.settings import MultitaskSettings
 from multicourse.finetune.multitask.stage import Multitask
 from multicourse.finetune.predict.evaluate import predictions_of
-from multicourse.finetune.summaries import of_suite
+from multicourse.finetune.summaries import summarise_suite
 from multicourse.finetune.task.metrics import result
 from multicourse.finetune.task.task import is_built_in
 from multicourse.models.folder import TASK_MODEL
@@ -71,4 +71,4 @@ class MultitaskJob(TaskSetJob[MultitaskSettings]):
                 for split, examples in data.dev.items()
             }
             tasks[name] |= sets["dev"] | {"sets": sets} | loader.kind.threshold_facts()
-        return of_suite(tasks)
+        return summarise_suite(tasks)

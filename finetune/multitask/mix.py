@@ -50,10 +50,10 @@ def read_mix(settings: MixSettings) -> dict[str, TrainingData]:
     asked = settings.replace(long_texts=None) if settings.long_texts == "cut" else settings
     require_applicable(asked, *(data.task.spec for data in tasks.values()))
     tasks = keep_apart(tasks)
-    return _resembling(tasks, settings) if settings.resemble else tasks
+    return _resample_by_importance(tasks, settings) if settings.resemble else tasks
 
 
-def _resembling(tasks: dict[str, TrainingData], settings: MixSettings) -> dict[str, TrainingData]:
+def _resample_by_importance(tasks: dict[str, TrainingData], settings: MixSettings) -> dict[str, TrainingData]:
     """The examples of all tasks, drawn anew by their importance. A task that is itself a target stays as it is."""
     with hushed():
         wanted = [read_training_data(_source(item, settings), task_name(item)) for item in settings.resemble]

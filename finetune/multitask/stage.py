@@ -123,7 +123,7 @@ class Multitask(SeveralTasks[TaskBatch]):
     def batches(self, parts: Sequence[range], progress: float) -> list[TaskBatch]:
         task, parts = self._in_its_task(parts)
         if not self.settings.micro_batch_size:
-            parts = self.loaders[task].joined(parts, self.widest)
+            parts = self.loaders[task].join_parts(parts, self.widest)
         return [replace(self.loaders[task].batch(positions), task=task) for positions in parts]
 
     def held_out_batches(self, size: int, rank: int, ranks: int) -> Iterator[TaskBatch]:

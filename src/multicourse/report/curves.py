@@ -77,10 +77,10 @@ def _svg(runs: Sequence[ReportedRun], name: str, axis: str) -> Markup:
     text = io.StringIO()
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": f"{id(runs)} {name} {axis}"}):
         figure.savefig(text, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
-    return Markup(_inlined(text.getvalue()))
+    return Markup(_strip_for_page(text.getvalue()))
 
 
-def _inlined(svg: str) -> str:
+def _strip_for_page(svg: str) -> str:
     """Without the prologue, a style that would apply to the whole page, and ids that would repeat in it."""
     svg = re.sub(
         r"<style.*?</style>|(?<=<g) id=\"[^\"]*\"|(?<=font-family: )[^;\"]*(?=sans-serif)",

@@ -46,7 +46,7 @@ def write_report(settings: ReportSettings) -> dict[str, Any]:
     require_free(out, settings.overwrite)
     runs = read_runs(settings.runs)
     overview = list(map(_overview, runs))
-    opening = _opening(runs, overview)
+    opening = _gather_answers(runs, overview)
     groups = {name: [run for run in runs if name == (BRANCHES if run.is_branch else run.stage)] for name in SECTIONS}
     sections = [_section(name, group, settings.samples) for name, group in groups.items() if group]
 
@@ -65,18 +65,18 @@ def show_report(result: dict[str, Any]) -> None:
 
 
 def _overview(run: ReportedRun) -> dict[str, Any]:
-    with _reading([run]):
+    with _explaining_damage([run]):
         found, last = verdict(run), run.lines[-1] if run.lines else None
         length = last and f"{counted(last['step'], 'step')}, {last['tokens']:,} tokens, {duration(last['seconds'])}"
     health = {"health": found and found.level, "verdict": found and found.text}
     return {"name": run.name, "stage": run.stage, "state": run.state, "length": length} | health
 
 
-def _opening(runs: Sequence[ReportedRun], overview: Sequence[dict[str, Any]]) -> dict[str, Any]:
+def _gather_answers(runs: Sequence[ReportedRun], overview: Sequence[dict[str, Any]]) -> dict[str, Any]:
     """Runs with a result of their own get an answer, task models first. The others are only listed."""
     answers, others = list[dict[str, Any]](), list[dict[str, Any]]()
     for run, facts in zip(runs, overview, strict=True):
-        with _reading([run]):
+        with _explaining_damage([run]):
             found = [] if run.is_member or run.is_branch else comparisons(run)
         has_answer = found or (facts["verdict"] and not (run.is_member or run.is_branch))
         (answers if has_answer else others).append(facts | {"comparisons": found})
@@ -86,7 +86,7 @@ def _opening(runs: Sequence[ReportedRun], overview: Sequence[dict[str, Any]]) ->
 def _section(name: str, runs: Sequence[ReportedRun], samples: int | None) -> dict[str, Any]:
     logged = [run for run in runs if run.lines]
     sampled = runs[: {"pretrain": MOST_SAMPLED, BRANCHES: 1}.get(name, 0)]
-    with _reading(runs):
+    with _explaining_damage(runs):
         return {
             "stage": name,
             "title": SECTIONS[name],
@@ -116,7 +116,7 @@ def _samples(run: ReportedRun, count: int) -> dict[str, Any]:
 
 
 @contextmanager
-def _reading(runs: Sequence[ReportedRun]) -> Iterator[None]:
+def _explaining_damage(runs: Sequence[ReportedRun]) -> Iterator[None]:
     try:
         yield
     except (AttributeError, IndexError, KeyError, TypeError, ValueError) as error:

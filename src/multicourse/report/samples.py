@@ -72,19 +72,19 @@ def _tokens(view: CourseView, output: CourseOutput, row: int, tokenizer: Any) ->
     cells = {"caught": notebook.caught[row], "missed": notebook.missed[row], "accused": notebook.accused[row]}
     tokens = []
     for place in scored.nonzero().flatten().tolist()[:MOST_TOKENS]:
-        piece, original = _spelled(filled[place], tokenizer), originals[place]
+        piece, original = _decode_token(filled[place], tokenizer), originals[place]
         tokens.append(
             Token(
                 " " if piece[:1].isspace() or not scored[place - 1] else "",
                 piece.strip(),
                 next((name for name, where in cells.items() if where[place]), ""),
-                "" if original in (NO_TOKEN, filled[place]) else _spelled(original, tokenizer).strip(),
+                "" if original in (NO_TOKEN, filled[place]) else _decode_token(original, tokenizer).strip(),
             )
         )
     return tokens
 
 
-def _spelled(token: int, tokenizer: Any) -> str:
+def _decode_token(token: int, tokenizer: Any) -> str:
     """With the space that it brings, which shows only after another token."""
     opening = tokenizer.decode([tokenizer.cls_token_id], clean_up_tokenization_spaces=False)
     return tokenizer.decode([tokenizer.cls_token_id, token], clean_up_tokenization_spaces=False).removeprefix(opening)

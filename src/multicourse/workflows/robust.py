@@ -135,7 +135,7 @@ class RobustSteps:
         fitting = [self._questions(domain, "fitting") for domain in self.domains]
         options = settings.further_options(f"{stage}_options", SET_BY_THE_RECIPE)
         reading = set(ReadingSettings.model_fields) - {"text_field", "label_field", "encoding"}
-        shared = self._shared() | settings.model_dump(include={"batch_size", *reading})
+        shared = self._shared_options() | settings.model_dump(include={"batch_size", *reading})
         shared |= {
             "model": model,
             "tasks": [*self.sources, *(fitting if settings.mix_in else [])],
@@ -184,7 +184,7 @@ class RobustSteps:
         options, editing = {"model": start, "lr": facts["lr"]}, settings.model_dump(include=EDITING)
         if settings.augment:
             say(f"\n{domain.name}: trying augmentation.")
-            held_out[AUGMENTED] = self._try(domain, "edits", **options, **editing)["metrics"]["f1"]
+            held_out[AUGMENTED] = self._run_trial(domain, "edits", **options, **editing)["metrics"]["f1"]
         best = max(held_out, key=held_out.__getitem__)  # of equals, the earliest
         facts |= {"held_out": held_out, "start": first, "chosen": best}
         if best == first:
@@ -197,13 +197,13 @@ class RobustSteps:
     def _try_rates(self, domain: Domain, start: str | Path) -> tuple[Summary, float]:
         """What to record of the choice, and the best rate's F1."""
         say(f"\n{domain.name}: trying the learning rates.")
-        best = self._try(domain, "rates", model=start, lr=self.settings.lr)
+        best = self._run_trial(domain, "rates", model=start, lr=self.settings.lr)
         rates = [[point["lr"], point["metrics"]["f1"]] for point in best.get("grid", [best])]
         return {"lr": best["lr"], "rates": rates}, best["metrics"]["f1"]
 
-    def _try(self, domain: Domain, name: str, **options: Any) -> Summary:
+    def _run_trial(self, domain: Domain, name: str, **options: Any) -> Summary:
         """Only its scores on the choosing questions are kept."""
-        summary = self._train(self._finetuning(domain, name, train=self._questions(domain, "fitting"), **options))
+        summary = self._train(self._finetuning_job(domain, name, train=self._questions(domain, "fitting"), **options))
         _remove_weights(Path(summary["out"]))
         return summary
 
@@ -215,7 +215,7 @@ class RobustSteps:
         for step, options in steps.items():
             say(f"\n{domain.name}: {step}, at lr {options['lr']:g}. Only the scores on --test will count.")
             with expecting("overlap"):  # dev is among these questions, and chooses nothing
-                runs = self._train(self._finetuning(domain, step, train=train, seeds=settings.seeds, **options))
+                runs = self._train(self._finetuning_job(domain, step, train=train, seeds=settings.seeds, **options))
             members = [folder / step / name for name in runs.get("runs", [""])]
             seeds = zip(members, runs.get("seeds", [settings.seed]), strict=True)
             files = [self._answer(domain, f"{step}-{seed}", model) for model, seed in seeds]
@@ -242,13 +242,13 @@ class RobustSteps:
             self._record(domain, later, files)
         return {"model": None if step == "untouched" else str(Path(model).relative_to(self.out))}
 
-    def _finetuning(self, domain: Domain, name: str, **options: Any) -> Job[FinetuneSettings]:
-        options |= self._shared() | self.settings.model_dump(include={"epochs", "steps", "batch_size"})
+    def _finetuning_job(self, domain: Domain, name: str, **options: Any) -> Job[FinetuneSettings]:
+        options |= self._shared_options() | self.settings.model_dump(include={"epochs", "steps", "batch_size"})
         options |= {"dev": self._questions(domain, "choosing"), "eval_every": AT_THE_END}
         options |= {"recipe": "plain"}  # the default would let dev choose between the start and the last step
         return finetuning_job(FinetuneSettings.load(**options, out=self.out / DOMAINS / domain.name / name))
 
-    def _shared(self) -> dict[str, Any]:
+    def _shared_options(self) -> dict[str, Any]:
         names = {*WindowSettings.model_fields, "seed", "precision", "micro_batch_size"}
         return self.settings.model_dump(include=names)
 
