@@ -20,11 +20,12 @@ from multicourse.finetune.task.subsets import unit_count
 from multicourse.finetune.task.task import Task
 
 LEARNING_RATES: Rates = ((256, 3e-4), (512, 1e-4), (768, 5e-5))
-# A fitted head has no random gradients to send down, so it bears higher rates.
+# A random head sends noisy gradients into the encoder. A fitted one does not, so it allows higher learning rates.
 RATES_UNDER_FITTED_HEAD: Rates = ((128, 1e-3), (256, 4e-4), (512, 1.5e-4), (768, 5e-5))
 LR_OF_LARGE_MODELS = 2e-5
 USUAL_EPOCHS, MOST_EPOCHS, FEWEST_STEPS = 3, 20, 300
-FITTED_EPOCHS, FEWEST_FITTED_STEPS, ENOUGH_FITTED_ROWS = 8, 60, 20_000  # the last is over all epochs
+FITTED_EPOCHS, FEWEST_FITTED_STEPS = 8, 60
+ENOUGH_FITTED_ROWS = 20_000  # summed over the epochs
 TAUGHT_EPOCHS = 8
 SMALL_SET, SMALL_BATCH, USUAL_BATCH = 1000, 16, 32
 FEW_ROWS, FEW_OF_A_CLASS = 5000, 200  # under either, a head is fitted
@@ -66,7 +67,7 @@ class RecipeParts:
         is_few = bool(settings.teacher) or len(train) < max(FEW_ROWS, FEW_OF_A_CLASS * len(task.labels))
         fits_head = suits_mean and "fitted_head" in suits and is_few
         sizes = [*task.spec.class_sizes([] if settings.teacher else train).values()] or [1]
-        # A task or a user that names another metric gets what is best by that.
+        # Rare classes are not favoured if the task or the user has named a metric other than F1.
         minds_rare_classes = max(sizes) > RARE * min(sizes) and (not task.metrics or headline == "f1")
         is_limited = settings.shots or settings.fraction or settings.steps or settings.train_minutes or is_trial
         has_true_dev = not (settings.teacher and data.held_out)
@@ -121,7 +122,7 @@ def resolve_settings(
 
 
 def without_window_defaults(settings: FinetuneSettings) -> FinetuneSettings:
-    """A run's config.yaml spells these out for every kind of task, also one that has no use for them."""
+    """Unset window options that have their defaults. config.yaml lists them even for a kind that refuses them."""
     spelled = [
         name for name in ("overlap", "max_answer_tokens") if getattr(settings, name) == getattr(InferenceConfig, name)
     ]

@@ -53,7 +53,7 @@ def trained_on(model: str) -> TrainedOn:
 
 
 class TaskInputs:
-    """Each is read when it is first needed, once for all the task's runs."""
+    """Each input is read when it is first needed, and once for all the task's runs."""
 
     def __init__(self, settings: FinetuneSettings, load_source: Callable[[], SourceModel] | None = None) -> None:
         self.settings, self._task_name = settings, next(iter(settings.task), None)
@@ -95,7 +95,7 @@ class TaskInputs:
 
     @cached_property
     def test(self) -> list[Example]:
-        """Without the rows that train or choose the model."""
+        """The rows of --test, without those that are in train or dev, or that the model has trained on."""
         if not self.settings.test:
             return []
         data, given = self.labelled, given_task(self._task_name)
@@ -118,14 +118,14 @@ class TaskInputs:
         return read_unlabelled(self.settings, self.labelled.task, [*self.labelled.train, *self.scored_rows])
 
     def augmenter(self, settings: FinetuneSettings) -> Augmenter:
-        """`settings` may differ from ours by the defaults of an earlier release's run."""
+        """It takes the job's `settings`, since a resumed run may keep older defaults."""
         self._augmenter = self._augmenter or Augmenter.load(settings)
         return self._augmenter
 
     def check(self, settings: FinetuneSettings) -> None:
         check_devices(settings)
         task = self.labelled.task
-        if not self.is_in_suite:  # where an option may be for another task
+        if not self.is_in_suite:  # in a suite, an option may be meant for another task
             require_applicable(without_window_defaults(self.settings), task.spec)
         if settings.augment:
             require_editable(task.kind)

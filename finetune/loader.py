@@ -53,8 +53,8 @@ class TaskLoader:
         lengths = np.array([max(len(feature.ids) for feature in unit) for unit in self.units])
         self.epochs, self._seed, self._candidates = Epochs(lengths, batch_size, seed), seed, candidates
         self.batch_size, self.longest = batch_size, int(lengths.max())
-        self._most_inputs = len(kind.drawn(max(self.units, key=len), candidates, 0))  # of a unit
-        self.widest = self.longest * self._most_inputs  # of a unit, in tokens
+        self._most_inputs = len(kind.drawn(max(self.units, key=len), candidates, 0))  # that a step takes of a unit
+        self.widest = self.longest * self._most_inputs  # the most tokens that a unit adds to a step
 
     def drawn(self, positions: range) -> list[Unit]:
         """The units at some positions of one batch, in the task's own order."""
@@ -79,7 +79,7 @@ class TaskLoader:
     def outputs(self, logits: Tensor, batch: TaskBatch) -> dict[int, Any]:
         if not batch.held_out:
             return {}
-        finite = logits.nan_to_num(0, 0, 0).cpu().numpy()  # the loss shows a run gone wrong
+        finite = logits.nan_to_num(0, 0, 0).cpu().numpy()  # a diverged run still shows in its loss
         return dict(zip(batch.held_out, self.kind.outputs(finite, batch.features), strict=True))
 
     def predictions(self, outputs: Mapping[int, Any]) -> list[Prediction]:
@@ -101,12 +101,12 @@ def dev_scores(kind: Kind, task: Task, dev: Sequence[Example], predictions: Sequ
     return {**({} if loss is None else {"loss": loss}), **found}
 
 
-POOLED_BATCHES = 50  # are sorted together. More would save little padding, and make batches more alike
+POOLED_BATCHES = 50  # so many batches are sorted by length together. More would save little padding
 FEWEST_POOLS = 4  # so that a small set does not get the same batches in every epoch
 
 
 class Epochs:
-    """A function of the position in the run, so resuming skips nothing, and any number of ranks sees the same."""
+    """The order of the examples. It depends only on the position in the run, so resuming and more ranks keep it."""
 
     def __init__(self, lengths: np.ndarray, batch_size: int, seed: int) -> None:
         self._lengths, self._batch_size, self._seed = lengths, batch_size, seed
@@ -115,7 +115,7 @@ class Epochs:
         self._batches: list[np.ndarray] = []
 
     def at(self, positions: range) -> tuple[int, list[int]]:
-        """The epoch, and the examples at some positions of one step. A short batch has none at its last."""
+        """The epoch, and the examples at some positions of one step. A short batch leaves its last position empty."""
         step, first = divmod(positions.start, self._batch_size)
         epoch, step = divmod(step, self.steps)
         if epoch != self._epoch:
@@ -129,7 +129,7 @@ class Epochs:
 
     def _shuffle(self, epoch: int) -> list[np.ndarray]:
         order = np.argsort(hashed(self._seed, "examples", epoch, np.arange(len(self._lengths))))
-        # Batches differ in size by one at most, which spares the last from being a lone example.
+        # Batches differ in size by one at most, so the last is never a single example.
         batches = np.array_split(order, self.steps)
         pooled = min(POOLED_BATCHES, -(-self.steps // FEWEST_POOLS))
         for start in range(0, self.steps, pooled):

@@ -70,7 +70,7 @@ def fine_tune(run: Run, learner: Learner) -> Summary:
         return loops.summary
 
     saved = tested
-    if parts.refits:
+    if parts.refits and (chosen.step or parts.fits_head or tested.texts):  # or it has learned from no row
         try:
             if not (refitted := refit(run, learner, loops, chosen, tested)):
                 return loops.summary
@@ -179,20 +179,18 @@ def export(folder: Path, learner: Learner, saved: Candidate, network: Any, kind:
 
 
 def score(run: Run, learner: Learner, tested: Candidate, saved: Candidate) -> Summary:
-    """Score the saved files as `evaluate` would. Where those have learned from dev, `tested` answers for dev."""
+    """Score the saved files as `evaluate` would. If they have learned from dev, `tested` is scored on dev instead."""
     task, inputs, findings, path = learner.task, learner.inputs, learner.findings, run.folder.path
     stored = SavedModel.open(str(path / TASK_MODEL))
     assert stored.inference_config
-    model, baselines = (
-        stored.load(stored.inference_config, task.labels, learner.precision, run.cluster),
-        learner.baselines(),
-    )
+    model = stored.load(stored.inference_config, task.labels, learner.precision, run.cluster)
+    baselines = learner.baselines()
 
     def score_set(name: str, rows: Sequence[Example], candidate: Candidate) -> Summary:
-        is_saved = candidate.rows is saved.rows
-        guesses = (
-            predictions_of(model, rows, findings) if is_saved else _predict(run, learner, candidate, rows, findings)
-        )
+        if candidate.weights is saved.weights:
+            guesses = predictions_of(model, rows, findings)
+        else:
+            guesses = _predict(run, learner, candidate, rows, findings)
         run.cluster.on_main(partial(_write_predictions, path / PREDICTIONS, name, task, rows, guesses))
         rivals = baselines.beside(rows, candidate.rows) if baselines else {}
         rivals |= inputs.teacher.score_beside(task, rows) if inputs.teacher else {}

@@ -118,6 +118,6 @@ def calibration(task: Task, dev: Sequence[Example], predictions: Sequence[Predic
     def loss(log_scale: float) -> float:
         return sum(float(logsumexp(math.exp(log_scale) * piece, axis=1).sum()) for piece in pieces)
 
-    # The square is a prior, without which a few rows that are all right would ask for certainty.
+    # The square is a prior. Without it, a few rows that are all predicted correctly would give an infinite scale.
     best = minimize_scalar(lambda at: loss(at) + at**2, bounds=(-MOST_LOG_SCALE, MOST_LOG_SCALE)).x
     return {LOGIT_SCALE: math.exp(best), CALIBRATED_LOSS: loss(best) / len(known)}

@@ -24,7 +24,7 @@ OF_THE_SAVED_MODEL = (
 
 
 def upwards(metric: str, score: float) -> float:
-    """A score for which more is better."""
+    """The score, negated if less is better."""
     return -score if metric == "rmse" else score
 
 
@@ -76,7 +76,7 @@ def summarise_suite(tasks: Mapping[str, Summary]) -> Summary:
 
 
 def mean_score(scores: Iterable[tuple[str, str, float]]) -> float | None:
-    """Of headline scores, each after its kind of task and its metric, as a fraction."""
+    """The mean of (kind, metric, score) triples, as a fraction. RMSE has no such scale, and is left out."""
     fractions = [score / kind_spec(kind).score_scale for kind, metric, score in scores if metric != "rmse"]
     return fmean(fractions) if fractions else None
 

@@ -42,7 +42,7 @@ def finetuning_job(settings: FinetuneSettings, inputs: TaskInputs | None = None)
 
 class _SeveralRuns(Job[FinetuneSettings]):
     command = FinetuneJob.command
-    free_to_change = FREE_TO_CHANGE | {"lr", "epochs", "seeds"}  # more may be added. Each run checks its own
+    free_to_change = FREE_TO_CHANGE | {"lr", "epochs", "seeds"}  # a sweep may grow. Each run checks its values
 
     def resumes(self, folder: RunFolder) -> bool:
         resumes = super().resumes(folder)

@@ -119,8 +119,8 @@ class Problem:
         }
         self.device, self.rows = next(iter(self.weights.values())).device, None
         if functional_model.words and units:
-            # No step moves a word that the task lacks, and the whole table is most of a small model. The ids up to the
-            # padding's keep their numbers, which some models compare with.
+            # Only the embeddings of this task's tokens are copied, since the table is most of a small model. Ids up to
+            # the padding token's are kept as they are, because some models compare their inputs with that id.
             ids = [np.arange(max(kind.featurizer.pad_id, functional_model.model.config.pad_token_id or 0, 1) + 1)]
             ids += [feature.ids for unit in units for feature in unit]
             self.rows = torch.from_numpy(np.unique(np.concatenate(ids))).to(self.device)

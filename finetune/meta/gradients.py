@@ -33,7 +33,7 @@ class InnerLoop:
     seed: int | None = None  # makes dropout the same when the loop is run again
 
     def steps(self, start: Weights, *, differentiable: bool = False) -> Iterator[Step]:
-        """Unless it is `differentiable`, nothing of a step outlives the next."""
+        """Unless `differentiable`, each step's graph is freed before the next."""
         weights = start if differentiable else {name: weight.detach() for name, weight in start.items()}
         for number, (losses, rates) in enumerate(zip(self.support, self.rates, strict=True)):
             if self.seed is not None:
@@ -102,7 +102,7 @@ def second_order(loop: InnerLoop, start: Weights, query: Losses, shares: Sequenc
 
 def first_order(loop: InnerLoop, start: Weights, query: Losses, shares: Sequence[float]) -> OuterGradient:
     """FOMAML: the query's gradient at the adapted weights, as if they did not depend on the start."""
-    # The same leaves in every step, so that a query that was read once serves them all.
+    # Every step reuses the same leaf tensors, so the encoder's output for the query can be reused too.
     fixed = {name: weight.detach().requires_grad_() for name, weight in start.items() if name not in loop.names}
     names, total, losses, earlier = [*loop.names, *fixed], list[Tensor](), [], []
     for share, step in zip(shares, loop.steps(start), strict=True):
@@ -115,7 +115,7 @@ def first_order(loop: InnerLoop, start: Weights, query: Losses, shares: Sequence
             losses.append(share * loss)
     by_rate = None
     if loop.rates.requires_grad:
-        # A step's rate moves every query loss from there on. Running the steps again spares keeping their gradients.
+        # A step's learning rate affects all later query losses. Repeating the steps avoids storing their gradients.
         by_rate = torch.stack(earlier) - torch.stack(
             [_inner_products(step.gradient, total) for step in loop.steps(start)]
         )
@@ -138,7 +138,7 @@ def without_adapting(start: Weights, losses: Losses) -> OuterGradient:
 
 
 def with_gradient(loss: Tensor, tensors: Sequence[Tensor], gradient: Sequence[Tensor | None]) -> Tensor:
-    """`loss`, as a function of `tensors` that has this gradient. The engine then scales, sums and shares it as any."""
+    """A loss with this value whose gradient by `tensors` is the given one, so the engine can treat it as any loss."""
     return _GivenGradient.apply(loss, gradient, *tensors)
 
 
@@ -162,7 +162,7 @@ def _inner_products(gradient: Sequence[Tensor], sums: Sequence[Tensor]) -> Tenso
 
 
 def _require_second_order(gradient: Sequence[Tensor]) -> None:
-    """torch leaves a marker where a backward pass has no gradient, and `autograd.grad` can pass it by in silence."""
+    """torch marks a backward pass that cannot be differentiated, but `autograd.grad` may skip that mark silently."""
     pending, seen = [tensor.grad_fn for tensor in gradient], set()
     while pending:
         if (node := pending.pop()) and node not in seen:

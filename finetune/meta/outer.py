@@ -20,7 +20,7 @@ USUAL_STEPS, RATE_FOR_DATA_SETS = 5, 1e-3
 # A head's loss is more curved with fewer classes, so the rate that is stable for five is not for two.
 RATE_FOR_EPISODES, USUAL_WAYS = 0.01, 5
 FADING_SHARE = 0.5  # of the run, over which the multi-step loss comes to rest on the last step
-LR_OF_INNER_RATES = 0.01  # the outer rate of the inner rates' logarithms, which at the encoder's would hardly move
+LR_OF_INNER_RATES = 0.01  # for the inner rates' logarithms, which would hardly move at the encoder's learning rate
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class MetaBatch:
     query: Sequence[Unit]
     progress: float = 0.0
     columns: slice = field(default_factory=lambda: slice(None))
-    held_out: list[int] | None = None  # in an evaluation, what its outputs are of
+    held_out: list[int] | None = None  # in an evaluation, the numbers of the rows or episodes
     count: int = 1
     task: int = 0  # among data sets
 
@@ -64,7 +64,7 @@ def adapted_names(model: SharedEncoder, settings: MetaSettings) -> list[str]:
 
 
 def with_rates(model: SharedEncoder, settings: MetaSettings) -> SharedEncoder:
-    """Adds the learned rates, as logarithms of multiples of --inner-lr. They are flat, to escape weight decay."""
+    """Adds the learned rates, as logarithms of multiples of --inner-lr. A 1-D tensor gets no weight decay."""
     if settings.learned_rates:
         size = inner_steps(settings) * len(adapted_names(model, settings))
         model.register_parameter(RATES, nn.Parameter(torch.zeros(size)))

@@ -19,7 +19,7 @@ from multicourse.train.optimizer import LrPolicy
 from multicourse.train.stage import Metrics, Stage, StepOutput
 
 TASKS_OF_A_CLASS = 2  # on average, among the multitask baseline's fixed sets of classes
-BASELINE_HEAD_LR = 0.003  # a baseline's head has no inner loop to catch up in, and starts at zero
+BASELINE_HEAD_LR = 0.003  # high, since a baseline's head starts at zero and has no inner loop
 
 
 class OnTasks(SeveralTasks[MetaBatch]):
@@ -53,7 +53,7 @@ class OnTasks(SeveralTasks[MetaBatch]):
         for micro_batch in problem.micro_batches(batch.query):
             logits, features = micro_batch.logits(weights), micro_batch.features
             loss += kind.loss(logits, features)
-            finite = logits.nan_to_num(0, 0, 0).cpu().numpy()  # the loss shows a run gone wrong
+            finite = logits.nan_to_num(0, 0, 0).cpu().numpy()  # a diverged run still shows in its loss
             answers = kind.outputs(finite, features)
             outputs |= {places[id(feature)]: output for feature, output in zip(features, answers, strict=True)}
         return self.step_output(batch.task, loss, batch.count, outputs)

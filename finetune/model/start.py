@@ -56,7 +56,7 @@ def training_kind(settings: WindowSettings, task: Task, train: Sequence[Example]
 
 
 def saved_head(source: SourceModel, task: Task, asked: str | None = None) -> Head | None:
-    """The head beside the encoder to start from. Unasked, it must have just the task's labels."""
+    """The head beside the encoder to start from. Without --head, it must have exactly the task's labels."""
     saved = source.beside
     if (asked == NEW and NEW not in saved.heads) or not (head := saved.chosen(source.location, asked, task.name)):
         return None
@@ -77,7 +77,7 @@ def saved_head(source: SourceModel, task: Task, asked: str | None = None) -> Hea
 
 
 def related_head(source: SourceModel, task: Task) -> str | None:
-    """Of another task's heads that read as many texts and have all of these labels, the one with the fewest others."""
+    """The name of the smallest saved head that reads as many texts as the task and has all of its labels."""
     if not task.classes or not all(map(_says_what_it_means, task.labels)):
         return None
     related = {
@@ -122,6 +122,6 @@ def _says_what_it_means(label: str) -> bool:
 
 
 def _is_in_other_units(layer: Any) -> bool:
-    """Of a layer that should now give standard scores. A head for prices would take ages to reach ratings."""
+    """Whether the outputs are far from standard scores. A head for prices would be slow to learn ratings."""
     size = layer.weight.square().mean().sqrt().item() / NEW_HEAD_SPREAD
     return abs(layer.bias.item()) > FARTHEST_MEAN or not 1 / WIDEST_SCALE < size < WIDEST_SCALE

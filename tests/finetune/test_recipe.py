@@ -89,6 +89,12 @@ def test_a_failed_training_on_all_rows_is_not_saved(encoder, rows, tmp_path, mon
     assert found["metrics"]["accuracy"] > 0.6
 
 
+def test_a_model_that_is_kept_as_it_came_is_not_said_to_have_learned_from_all_rows(trained, tmp_path):
+    train = write_rows(tmp_path / "new.csv", reviews(45, 7))
+    summary = finetune_model(quick(trained("classification").run, train=train, lr=1, epochs=1, out=tmp_path / "run"))
+    assert (summary["best_step"], "all_rows" in summary) == (0, False)
+
+
 def test_the_dev_score_of_a_small_multilabel_file_is_at_the_saved_thresholds(encoder, tmp_path):
     train = write_rows(tmp_path / "rows.jsonl", topics(80))
     summary = finetune_model(quick(encoder, train=train, epochs=1, lr=1e-3, out=tmp_path / "run"))
