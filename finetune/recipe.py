@@ -234,7 +234,8 @@ def _is_clearly_better(run: Run, learner: Learner, ours: Mapping[str, Any], thei
 
 def _as_result(learner: Learner, evaluation: Metrics) -> Summary:
     """Where there is a threshold, the score that counts is that at the one which would be saved."""
-    return {"metrics": {name: evaluation.get(f"best_{name}", evaluation[name]) for name in learner.task.scored_by}}
+    metrics = {name: evaluation.get(f"best_{name}", evaluation[name]) for name in learner.task.scored_by}
+    return {"examples": len(learner.dev), "metrics": metrics}
 
 
 def _weights_of(network: Any) -> dict[str, Tensor]:

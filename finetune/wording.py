@@ -45,7 +45,9 @@ def history(summary: Result) -> Iterator[str]:
     metric = summary["metric"]
     if (start := summary.get("start")) and ("trained" in summary or summary["best_step"]):
         before, after = start["metrics"][metric], summary.get("trained", summary)["metrics"][metric]
-        yield f"Training took {score_title(summary)} from {before:.4f} to {after or 0:.4f}."
+        rows = start.get("examples", summary["examples"])
+        sample = f", in a sample of {rows:,} rows," if rows < summary["examples"] else ""
+        yield f"Training took {score_title(summary)}{sample} from {before:.4f} to {after or 0:.4f}."
     yield step_choice(summary)
     if summary.get("threshold_tuned_on_dev"):
         yield "Dev chose the thresholds." if summary["labels"] else "Dev chose the no-answer threshold."

@@ -23,7 +23,7 @@ INTERRUPTED = 130
 
 @dataclass(frozen=True)
 class Command:
-    """`work`, `show` and `closing` are `module:function`, imported only once the options are known to be good."""
+    """`work` and `show` are `module:function`, imported only once the options are known to be good."""
 
     name: str
     summary: str
@@ -32,7 +32,6 @@ class Command:
     example: str  # what follows its name
     usual: str  # the options that --help shows, each perhaps with its placeholder: `model=MODEL overwrite`
     show: str | None = None  # prints the result to standard output, for people
-    closing: str | None = None  # settings, the result of finished work -> lines that judge it and say what to run next
     preflight: str | None = "multicourse.preflight:check_paths"  # settings -> an error that needs no heavy import
     takes_configs: bool = False  # without --config, too
 
@@ -79,8 +78,6 @@ class Command:
                 print(json.dumps(result))
             elif self.show and is_main_process():
                 imported(self.show)(result)
-                if self.closing and result.get("finished", not result.get("dry_run")):
-                    print(*map(printable, imported(self.closing)(settings, result)), sep="\n")
 
     def _parser(self, *, shows_all: bool) -> argparse.ArgumentParser:
         fields, positional, usual = self.settings.model_fields, self.settings.positional, self.placeholders
