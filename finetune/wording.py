@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from multicourse.console import counted
+from multicourse.finetune.predict.inference import is_taught
 from multicourse.finetune.task.baselines import MOST_LABELS, TITLES
 
 Result = Mapping[str, Any]
@@ -22,7 +23,7 @@ def main_set(summary: Result) -> tuple[str, Result]:
 
 def is_agreement(summary: Result, split: str = "dev") -> bool:
     """Whether the set's labels are a teacher's answers."""
-    return split == "dev" and bool(summary.get("taught") and summary["held_out"])
+    return split == "dev" and is_taught(summary)
 
 
 def set_title(summary: Result, split: str) -> str:
