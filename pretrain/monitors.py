@@ -30,7 +30,7 @@ FLAT = "it gives all tokens the same score"
 SCORE, BASELINE = "matching/encoder", "matching/random_vectors"
 CHECK_SCORE, CHECK_START = "check/score", "check/start"
 MOST_SEQUENCES, FEWEST_SEQUENCES = 512, 32  # to match
-FORGETFUL = 2 / 3  # of the baseline. See the screening in docs/results.md
+FORGETFUL = 2 / 3  # of the baseline. See docs/pretraining.md
 
 
 def score_histogram(logits: Tensor, tampered: Tensor, where: Tensor) -> Tensor:
