@@ -57,7 +57,7 @@ SMALL_CORPUS, SMALL_LINES = {"vocab_size": 1024, "max_tokens": 100_000}, 60
 
 
 def pack(options: argparse.Namespace) -> None:
-    from transformers import AutoModel
+    from transformers import AutoModelForMaskedLM  # BLiMP reads its head
 
     from multicourse.models.tokenization import load_tokenizer
 
@@ -74,7 +74,7 @@ def pack(options: argparse.Namespace) -> None:
             )
         if options.small:
             _shorten(tasks)
-        AutoModel.from_pretrained(options.baseline).save_pretrained(tasks / BASELINE)
+        AutoModelForMaskedLM.from_pretrained(options.baseline).save_pretrained(tasks / BASELINE)
         load_tokenizer(options.baseline).save_pretrained(tasks / BASELINE)
         for folder in (tokens, tasks):
             archive = Path(shutil.make_archive(str(options.packed / folder.name), "xztar", folder))
@@ -88,6 +88,8 @@ def _shorten(tasks: Path) -> None:
     for file in (path for path in tasks.rglob("*") if path.is_file()):
         mark = "\n\n" if file.parent.name == "bc5cdr" else "\n"
         first, *rest = file.read_text(encoding="utf-8").split(mark)
+        if file.suffix == ".csv":  # a few intents, so that each keeps several rows
+            rest = sorted(filter(None, rest), key=lambda line: line.rpartition(",")[2])[:SMALL_LINES]
         kept = rest[:: max(len(rest) // SMALL_LINES, 1)]
         file.write_text(mark.join([first, *kept]), encoding="utf-8")
 

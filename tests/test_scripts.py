@@ -102,7 +102,7 @@ def test_the_step_benchmark_runs_beside_stock_transformers():
 @pytest.mark.launch
 def test_the_study_stops_resumes_and_scores_each_encoder(real_data, finished_run, tmp_path):
     study = [sys.executable, "benchmarks/study.py", tmp_path / "packed", "--small"]
-    output_of(start([*study, "--pack", real_data, "--baseline", finished_run / "encoder"]))
+    output_of(start([*study, "--pack", real_data, "--baseline", finished_run / "generator"]))
     study += ["--out", tmp_path / "study", "--arms", "mlm", "--tasks", "glue-rte", "--jobs", 1]
     stopped = start([*study, "--max-minutes", 0])
     assert "The same command goes on" in stopped.communicate(timeout=300)[1]
