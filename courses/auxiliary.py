@@ -1,7 +1,7 @@
 """What every auxiliary loss is: a further head on the states that the discriminator computes for the courses."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
@@ -28,17 +28,19 @@ class EncoderPass(NamedTuple):
     text: Sequences
     states: Tensor  # [rows, length, width]
     compile: bool
+    teacher: Callable[[Sequences], Tensor]  # its states, in a run that has one
 
 
 LossTargets = TypeVar("LossTargets", bound=Targets)
 
 
 class AuxiliaryLoss(ABC, Generic[LossTargets]):
-    """It has weight 1 unless --loss-weights names it, and its head is not exported."""
+    """Its head is not exported."""
 
     name: ClassVar[str]
     head_name: ClassVar[str]  # in checkpoints and blueprints
     needs: ClassVar[str]  # the built-in courses that `applies_to` accepts, for a message
+    weight: ClassVar[float] = 1.0  # unless --loss-weights names it
     detection_heads: ClassVar[int] = 0  # that it runs at every token, for estimates of cost
 
     @abstractmethod
@@ -50,7 +52,7 @@ class AuxiliaryLoss(ABC, Generic[LossTargets]):
 
     @abstractmethod
     def targets(self, groups: Sequence[ViewGroup], draws: DrawsByName, static_shapes: bool) -> LossTargets:
-        """`groups` are those that the discriminator reads."""
+        """`groups` are those that the encoder reads."""
 
     @abstractmethod
     def loss(self, head: nn.Module, encoded: EncoderPass, targets: LossTargets) -> Tensor:

@@ -11,6 +11,7 @@ from typing import Any
 from multicourse.courses.auxiliary import AuxiliaryLoss
 from multicourse.courses.clm import CorrectiveLanguageModelling
 from multicourse.courses.course import Course
+from multicourse.courses.distil import Distillation
 from multicourse.courses.itd import InsertedTokenDetection
 from multicourse.courses.mlm import MaskedLanguageModelling
 from multicourse.courses.neighbours import NeighbourSmoothing
@@ -23,7 +24,7 @@ from multicourse.errors import InputError, did_you_mean, first_line
 BUILT_IN: tuple[type[Course], ...] = (ReplacedTokenDetection, SwappedTokenDetection, InsertedTokenDetection)
 ALONE: tuple[type[Course], ...] = (MaskedLanguageModelling, NeighbourSmoothing)  # they need no second network
 AUXILIARY_LOSSES: dict[str, AuxiliaryLoss[Any]] = {
-    loss.name: loss for loss in (CorrectiveLanguageModelling(), RepeatDetection())
+    loss.name: loss for loss in (CorrectiveLanguageModelling(), RepeatDetection(), Distillation())
 }
 CORRECTION_PREFIX = "re-"
 ALLOWED = (
@@ -82,7 +83,7 @@ class Curriculum:
             weights |= first_pass
             if course in corrected:
                 weights |= {correction_name(loss): weight for loss, weight in first_pass.items()}
-        weights = _as_asked(weights | dict.fromkeys(auxiliary, 1.0), settings)
+        weights = _as_asked(weights | {name: AUXILIARY_LOSSES[name].weight for name in auxiliary}, settings)
         if frozen_generator:
             for loss in (course.generator_loss for course in courses if course.generator_loss):
                 weights.pop(correction_name(loss), None)
@@ -94,12 +95,13 @@ class Curriculum:
 
 
 def _auxiliary_losses(settings: CourseSettings, courses: tuple[type[Course], ...]) -> tuple[str, ...]:
-    """Those of --auxiliary-losses that apply to these courses. One that --courses names must apply."""
-    names = []
+    """Those of --auxiliary-losses that apply to these courses. One that --courses or --teacher asks for must apply."""
+    names, required = [], dict.fromkeys(map(str.lower, settings.courses), "--courses")
+    required |= {Distillation.name: "--teacher"} if settings.teacher else {}
     for name, loss in AUXILIARY_LOSSES.items():
-        is_required, applies = name in map(str.lower, settings.courses), any(map(loss.applies_to, courses))
+        is_required, applies = name in required, any(map(loss.applies_to, courses))
         if is_required and not applies:
-            raise InputError(f"--courses: {name} needs {loss.needs} as well. {ALLOWED}")
+            raise InputError(f"{required[name]}: {name} needs {loss.needs} as well. {ALLOWED}")
         if applies and (is_required or name in settings.auxiliary_losses):
             names.append(name)
     return tuple(names)

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat, field_validator
 
-from multicourse.config.settings import CommaList, NamedValues, Settings
+from multicourse.config.settings import CommaList, Location, NamedValues, Settings
 
 Rate = Annotated[float, Field(gt=0, le=0.5)]
 
@@ -22,6 +22,9 @@ class CourseSettings(Settings):
     auxiliary_losses: CommaList[str] = ["clm", "rep"]
     """Further losses of the encoder: clm (corrective language modelling), rep (repeat detection), or none. Each is
     left out if the courses give it nothing to work on. Naming one in --courses adds it."""
+    teacher: Location | None = None
+    """A public encoder, or a model folder, for the new one to start from and learn from. It gives the defaults of
+    --init-from, --keep-layers and --keep-tokens, and adds the loss distil."""
     schedule: Literal["full", "split", "mixed"] = "mixed"
     """full gives every sequence every course, as in the paper. split gives each sequence one course, and mixed puts all
     corruptions into it at a share of their rates. Those two cost one pass."""
@@ -31,7 +34,7 @@ class CourseSettings(Settings):
     """The share of the run after which self-correction starts."""
     loss_weights: NamedValues[NonNegativeFloat] = {}
     """Weights of single losses, as in rtd=20,re-mlm=0.5. The losses are mlm, slm, re-mlm and re-slm for the
-    generator (weight 1), and rtd, std, itd, re-rtd, re-std, and clm and rep (weight 1), for the discriminator."""
+    generator (weight 1), and for the encoder rtd, std, itd, re-rtd, re-std, clm and rep (weight 1) and distil (10)."""
     skip_losses: CommaList[str] = []
     """Losses to switch off, as in re-mlm,re-std."""
     discriminator_weight: NonNegativeFloat = 3.0

@@ -90,9 +90,9 @@ class Corrupter:
             sizes = () if second_rows is None else self._static_sizes(views, second_rows)
             groups[views[0].name] = ViewGroup({view.name: view for view in views}, uniforms, *sizes)
 
-        detected = _groups_of(groups.values(), lambda course: course.detects)
+        encoded = _groups_of(groups.values(), lambda course: course.detects) or list(groups.values())
         auxiliary = {
-            name: loss.targets(detected, draws, self.static_shapes)
+            name: loss.targets(encoded, draws, self.static_shapes)
             for name, loss in AUXILIARY_LOSSES.items()
             if name in self.weights and name not in self._course_losses
         }

@@ -81,7 +81,10 @@ def passes(blueprint: Blueprint, settings: PretrainSettings) -> list[Pass]:
         if course.rate_setting == "insert_rate":  # inserted tokens lengthen the text
             rate /= 1 + rate
         learns = bool(weights.get(course.generator_loss or "")) or (rows < 1 and curriculum.trains_generator)
-        found.append(Pass(blueprint.generator, rows, rate, is_generator=True, learns=learns, vocabulary_share=rate))
+        read = rate if course.detects or not auxiliary else 1  # the share of its last states
+        if blueprint.teacher:
+            found.append(Pass(blueprint.teacher, rows, learns=False, detection_heads=0))
+        found.append(Pass(blueprint.generator, rows, read, is_generator=True, learns=learns, vocabulary_share=rate))
         if course.detects:
             with_logits = sum(loss.vocabulary_share(course, rate, course in blended) for loss in auxiliary)
             heads = 1 + sum(loss.detection_heads for loss in auxiliary)

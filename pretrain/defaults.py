@@ -8,9 +8,11 @@ from multicourse.courses.curriculum import Curriculum
 from multicourse.courses.mlm import MaskedLanguageModelling
 from multicourse.courses.neighbours import NeighbourSmoothing
 from multicourse.errors import InputError
+from multicourse.models.loading import load_config
 from multicourse.models.packed import longest_input
 from multicourse.models.pooling import Pooling
 from multicourse.pretrain.corpus.packing import SPECIALS
+from multicourse.pretrain.corpus.sources import find_sources, prepared_folders
 from multicourse.pretrain.corpus.store import Corpus
 from multicourse.pretrain.model.heads import trained_heads
 from multicourse.pretrain.settings import PretrainSettings
@@ -23,18 +25,32 @@ NARROW_WIDTH, NARROW_LR = 128, 1e-3  # the learning rate falls with the width to
 PASSES, SMOOTHING_PASSES, FEWEST_STEPS = 20, 2, 20  # passes over the corpus, if it is small
 MOST_TOKENS = 1_500_000
 MOST_OPERATIONS = 1e14  # if these allow masked language modelling more tokens. Two cores take under half an hour
+STUDENTS_DEPTH, STUDENTS_TOKENS, MULTILINGUAL = 1 / 4, 16_000, 100_000  # the last is a size of vocabulary
+STUDENTS_TRAINING: dict[str, Any] = {"lr": 3e-4, "seq_len": 64, "batch_size": 16}
 DETECTION_OPTIONS = (
     *("auxiliary_losses", "schedule", "discriminator_weight", "swap_rate", "insert_rate", "swap_label"),
     *("generator_layers", "temperature", "sharing", "shared_head"),
 )
 
 
+def with_cut(settings: PretrainSettings) -> PretrainSettings:
+    """A teacher's student."""
+    if not settings.teacher:
+        return settings
+    config, is_raw = load_config(settings.teacher), not prepared_folders(find_sources(settings))
+    values = {
+        "keep_layers": max(round(STUDENTS_DEPTH * config.num_hidden_layers), 1),
+        "keep_tokens": STUDENTS_TOKENS if is_raw and config.vocab_size > MULTILINGUAL else config.vocab_size,
+    }
+    return settings.replace(**{name: value for name, value in values.items() if name in settings.unresolved})
+
+
 def with_objective(settings: PretrainSettings) -> PretrainSettings:
-    """An encoder goes on with the kind of training that made it."""
+    """An encoder goes on with the kind of training that made it. One that is cut is no longer a sentence encoder."""
     source = str(settings.init_from)
     if "courses" not in settings.unresolved or settings.generator or settings.freeze_generator or trained_heads(source):
         return settings
-    course = (NeighbourSmoothing if Pooling.read(source) else MaskedLanguageModelling).name
+    course = (NeighbourSmoothing if Pooling.read(source) and not settings.keep_layers else MaskedLanguageModelling).name
     if option := settings.first_changed(*DETECTION_OPTIONS):
         raise InputError(
             f"{option} is for the detection courses, and {source} is continued with --courses {course}. "
@@ -46,6 +62,10 @@ def with_objective(settings: PretrainSettings) -> PretrainSettings:
 def with_sizes(settings: PretrainSettings, start: StartModels, corpus: Corpus) -> PretrainSettings:
     """Each value follows from those before it, whether they were given or not."""
     config, curriculum = start.encoder.config, Curriculum.from_settings(settings)
+    if settings.teacher:  # its length is sized as a new encoder's is
+        values = STUDENTS_TRAINING | {"seq_len": min(STUDENTS_TRAINING["seq_len"], longest_input(config))}
+        values |= {"courses": settings.courses}
+        return settings.replace(**{name: value for name, value in values.items() if name in settings.unresolved})
     if "lr" in settings.unresolved and curriculum.has_one_network:
         settings = settings.replace(lr=float(f"{NARROW_LR * min(NARROW_WIDTH / config.hidden_size, 1) ** 1.5:.1e}"))
     if "seq_len" in settings.unresolved:

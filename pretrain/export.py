@@ -1,6 +1,7 @@
 """From a checkpoint to Hugging Face folders with model cards. They are reloaded and compared before they count."""
 
 import copy
+import re
 from collections.abc import Mapping
 from functools import partial, reduce
 from operator import or_
@@ -197,6 +198,10 @@ def model_card(
     origin = "from trained weights" if blueprint.inherited else "from scratch"
     if parent := record.get("parent"):
         origin = f"from step {parent['step']:,} of the run `{parent['name'].replace('`', '')}`"
+    if teacher := record.get("teacher"):
+        name, licence = (re.sub(r"[`\s]+", " ", str(teacher[key] or "")) for key in ("name", "licence"))
+        terms = f"whose licence is `{licence}`" if licence else "whose card states no licence"
+        purpose += f" It was cut from `{name}`, {terms}, and learned from it."
     courses = ", ".join(dict.fromkeys([*settings["courses"], *blueprint.auxiliary]))
     if skipped := settings.get("skip_losses"):
         courses += f"; without the losses {', '.join(skipped)}"

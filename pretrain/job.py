@@ -1,8 +1,10 @@
 """`multicourse pretrain`: what a pretraining run gives the driver."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -18,10 +20,10 @@ from multicourse.pretrain.check import Check, Checked, fingerprint, read_labelle
 from multicourse.pretrain.corpus.prepare import corpus_has_changed, open_corpus
 from multicourse.pretrain.corpus.settings import TOKENIZER_RECIPE, CorpusSettings
 from multicourse.pretrain.corpus.store import Corpus
-from multicourse.pretrain.defaults import with_objective, with_sizes
+from multicourse.pretrain.defaults import with_cut, with_objective, with_sizes
 from multicourse.pretrain.estimates import Devices, estimate_for_gpus, plan_layout, report_memory
 from multicourse.pretrain.export import export_models, save_inherited
-from multicourse.pretrain.guard import Guard, Weights, load_start, save_start
+from multicourse.pretrain.guard import Guard, Weights, load_blend, load_start, save_start
 from multicourse.pretrain.model.blueprint import Blueprint
 from multicourse.pretrain.model.networks import Networks
 from multicourse.pretrain.report import announce, conclude
@@ -30,6 +32,7 @@ from multicourse.pretrain.settings import EstimateSettings, PretrainSettings
 from multicourse.pretrain.sizes import sized, with_vocabulary
 from multicourse.pretrain.stage import Pretraining, compiles
 from multicourse.pretrain.start import StartModels, check_new_run, networks_for
+from multicourse.pretrain.teacher import compare_with_teacher, count_weights, describe_teacher
 from multicourse.pretrain.timing import timed_speed
 from multicourse.runs.driver import Plan, Run, execute
 from multicourse.runs.folder import CONFIG, RunFolder, Summary
@@ -62,6 +65,7 @@ class PretrainJob(TrainingJob[PretrainSettings]):
     _saved: RunFolder | None = None
     _start: Weights | None = None  # of a new run, until they are written
     _resolved: Sequence[str] = ()
+    _teacher: Mapping[str, Any] = MappingProxyType({})  # for the record
 
     @property
     def curriculum(self) -> Curriculum:
@@ -91,9 +95,11 @@ class PretrainJob(TrainingJob[PretrainSettings]):
         else:
             check_new_run(self.settings)
             self._resolved = self.settings.unresolved
-            self.settings = with_vocabulary(with_objective(self.settings), local_device().type)
-            self.start_models = StartModels.load(self.settings)
-            self.corpus = open_corpus(self.settings, tokenizer=self.start_models.tokenizer)
+            self.settings = with_vocabulary(with_objective(with_cut(self.settings)), local_device().type)
+            start = StartModels.load(self.settings)
+            if self.settings.teacher:
+                self._teacher = {"teacher": describe_teacher(self.settings.teacher, count_weights(start.teacher))}
+            self.start_models, self.corpus = start.with_corpus(self.settings)
             if self.settings.init_from:
                 self.settings = with_sizes(self.settings, self.start_models, self.corpus)
             elif self.corpus.is_demo and not self.settings.train_minutes:
@@ -140,7 +146,7 @@ class PretrainJob(TrainingJob[PretrainSettings]):
     def begin(self, folder: RunFolder) -> dict[str, Any]:
         self.blueprint.save(folder.path)
         self.record_trained_rows(folder)
-        record = {"corpus_stamp": self.corpus.stamp, "resolved": list(self._resolved)}
+        record = {"corpus_stamp": self.corpus.stamp, "resolved": list(self._resolved), **self._teacher}
         if not self._start:
             return record
         save_start(self._start, folder.path)
@@ -154,23 +160,36 @@ class PretrainJob(TrainingJob[PretrainSettings]):
         self._start = None
         return super().run(run)
 
-    def continued(self, run: Run, trained: Trained) -> Trained:
-        def compare() -> Summary:
-            guard = Guard(self.blueprint, self.corpus, self.settings, self._check)
-            return guard.compare(load_start(run.folder.path), run.folder.checkpoints.weights(trained.position.step))
-
+    def finish(self, run: Run, trained: Trained) -> Summary:
+        """Compare a continued encoder with its start, export it, and compare a student with its teacher."""
+        path, step, found = run.folder.path, trained.position.step, dict[str, Any]()
         if self.settings.init_from and run.record.get("keeps_start"):
             say("Comparing the encoder with its start.")
-            trained.summary["comparison"] = run.cluster.on_main(compare)
-        return trained
+            found["comparison"] = run.cluster.on_main(lambda: self._compare_with_start(run.folder, step))
+        share = found.get("comparison", {}).get("share", 1)
+        run.cluster.on_main(lambda: export_models(path, step, path, share))
+        if run.record.get("keeps_start") and (teacher := run.record.get("teacher")):
+            figures = run.cluster.on_main(
+                lambda: self._compare_with_teacher(run.folder, step, share, teacher["weights"])
+            )
+            found["teacher"] = teacher | {"comparison": figures}
+        self.conclude(trained.summary | found)
+        return found
 
-    def export(self, folder: RunFolder, trained: Trained) -> None:
-        share = trained.summary.get("comparison", {}).get("share", 1)
-        export_models(folder.path, trained.position.step, folder.path, share)
+    def conclude(self, summary: Summary) -> None:
+        conclude(summary, self.curriculum, self.corpus)
 
-    def score(self, run: Run, trained: Trained) -> Summary:
-        conclude(trained.summary, self.curriculum, self.corpus)
-        return {}
+    def _compare_with_start(self, folder: RunFolder, step: int) -> Summary:
+        # A student's vectors are meant to leave those of its start.
+        blueprint = replace(self.blueprint, pooling=None) if self.settings.teacher else self.blueprint
+        guard = Guard(blueprint, self.corpus, self.settings, self._check)
+        return guard.compare(load_start(folder.path), folder.checkpoints.weights(step))
+
+    def _compare_with_teacher(self, folder: RunFolder, step: int, share: float, weights: int) -> Summary:
+        load_blend(
+            student := Networks(self.blueprint), load_start(folder.path), folder.checkpoints.weights(step), share
+        )
+        return compare_with_teacher(student, weights, self.corpus, self._check, self.settings.seq_len)
 
     @cached_property
     def _check(self) -> Check | None:
@@ -189,7 +208,7 @@ class PretrainJob(TrainingJob[PretrainSettings]):
     def _start_fingerprints(self, saved: RunFolder | None) -> dict[str, Any]:
         """Of the trained models that it starts from. Resuming needs neither, so one may be gone. And of --check."""
         fingerprints: dict[str, Any] = {"--check": self.settings.check and fingerprint(self._labelled)}
-        for name, part in (("init_from", "encoder"), ("generator", "generator")):
+        for name, part in (("init_from", "encoder"), ("teacher", "encoder"), ("generator", "generator")):
             location = getattr(self.settings, name)
             is_same = saved and saved.record()["settings"].get(name) == location
             if not (is_same and location and not Path(location).expanduser().exists()):

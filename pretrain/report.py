@@ -94,6 +94,13 @@ def _show_comparison(comparison: Mapping[str, Any], run: str) -> None:
         say("That does not show that your task gains. To see whether it does, give --check a small labelled file.")
 
 
+def _show_teacher(teacher: Mapping[str, Any]) -> None:
+    styles = {"weights": ("weights", ",.0f"), "speed": ("relative speed", ".1f"), CHECK: (TITLES[CHECK], ".3f")}
+    figures = teacher["comparison"].items()
+    rows = [[styles[name][0], *(format(value, styles[name][1]) for value in both)] for name, both in figures]
+    say(f"\n{table([['', 'this encoder', teacher['name']], *rows])}")
+
+
 def _show_courses(summary: dict[str, Any], curriculum: Curriculum) -> None:
     figures = summary["eval"]
     say(f"\n{'held-out':<10}{'AUC':>7}{'precision':>11}{'recall':>8}{'tampered':>10}{'generator loss':>16}")
@@ -126,6 +133,9 @@ def conclude(summary: dict[str, Any], curriculum: Curriculum, corpus: Corpus) ->
         (say if figures[CHECK_SCORE] > figures[CHECK_START] else warn)(check_progress(figures))
     else:
         say(f"{learned(figures, summary['unigram_entropy'])} To follow your own task too, use --check.")
+
+    if "teacher" in summary:
+        _show_teacher(summary["teacher"])
 
     say(f"\nThe encoder is in {run / 'encoder'}, for transformers' AutoModel.from_pretrained.")
     if corpus.is_demo:

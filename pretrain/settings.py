@@ -15,14 +15,16 @@ from multicourse.train.gpus import known_gpu
 
 # What a run derives, unless a preset or the user states it: with --init-from in defaults.py, and otherwise in sizes.py.
 FROM_THE_START = ("courses", "lr", "seq_len", "batch_size", "steps")
+FROM_THE_TEACHER = ("keep_layers", "keep_tokens", "train_minutes")
 FROM_THE_MACHINE = (
     *("layers", "width", "heads", "global_every", "local_window", "init_std", "vocab_size", "sharing"),
     *("seq_len", "batch_size", "steps", "train_minutes", "lr", "embedding_lr_scale", "weight_decay"),
 )
+FOR_NEW_WEIGHTS = {"lr", "sharing", "generator_layers"}
 WHOLE_RUN = {"layers", "width", "steps"}  # every preset states them
 CONTINUING_LR, HEAD_WIDTH = 1e-4, 64
 NARROW = 128  # up to this width, the demo's attention window, initialisation and learning rate apply
-WIDEST_MEASURED = 512  # see docs/results.md
+WIDEST_MEASURED = 512  # see docs/pretraining.md
 LR_TIMES_WIDTH, STD_TIMES_ROOT_WIDTH = 0.384, 0.9
 PUBLISHED_LR_TIMES_WIDTH = 0.128  # gives ELECTRA's 5e-4 at width 256, and about its 2e-4 at 768
 
@@ -99,7 +101,8 @@ class PretrainSettings(
     """The recipe, starting weights and the generator."""
 
     preset_package: ClassVar[str | None] = "multicourse.configs.pretrain"
-    overrules_presets: ClassVar[dict[str, set[str]]] = {"init_from": {"lr", "sharing", "generator_layers"}}
+    supersedes: ClassVar[dict[str, str]] = TrainingSettings.supersedes | {"init_from": "teacher"}
+    overrules_presets: ClassVar[dict[str, set[str]]] = dict.fromkeys(("init_from", "teacher"), FOR_NEW_WEIGHTS)
 
     recipe: Literal["default", "paper"] = "default"
     """The defaults of the method. paper has --courses rtd,std,itd,re-rtd,re-std, --auxiliary-losses none, --schedule
@@ -107,6 +110,11 @@ class PretrainSettings(
     init_from: Location | None = None
     """Continue this encoder: a hub name, a model folder or one of our runs. The model and the corpus then give the
     defaults of --courses, --lr, --seq-len, --batch-size and --steps."""
+    keep_layers: Depth | None = None
+    """With --init-from, keep only so many of its lowest layers. With --teacher, the default is a quarter of them."""
+    keep_tokens: Annotated[int, Field(ge=32)] | None = None
+    """With --init-from, trim its vocabulary to at most so many tokens, by a corpus of raw text. With --teacher, the
+    default is 16,000 for a multilingual vocabulary."""
     check: Location | None = None
     """A small labelled file, on which a probe scores the frozen encoder at the start and at each evaluation. With
     --init-from, what is exported never scores lower than the start."""
@@ -144,8 +152,13 @@ class PretrainSettings(
     def unresolved(self) -> list[str]:
         stated = self.stated
         if self.init_from:
-            implied = {"courses": self.recipe != "default", "steps": self.train_minutes}
-            return [name for name in FROM_THE_START if name not in stated and not implied.get(name)]
+            names = (*FROM_THE_START, *(FROM_THE_TEACHER if self.teacher else ()))
+            implied = {
+                "courses": self.recipe != "default",
+                "steps": self.train_minutes,
+                "train_minutes": "steps" in stated,
+            }
+            return [name for name in names if name not in stated and not implied.get(name)]
         if stated >= WHOLE_RUN or not (self.corpus or self.train_minutes):
             return ["batch_size"] if self.train_minutes and "batch_size" not in stated else []
         return [name for name in FROM_THE_MACHINE if name not in stated]
@@ -158,7 +171,8 @@ class PretrainSettings(
     @classmethod
     def implied_by(cls, values: Mapping[str, Any]) -> dict[str, Any]:
         implied = _recipe_defaults(str(values.get("recipe", "default"))) | _shape_defaults(values)
-        return implied | _width_defaults(values) | ({"lr": CONTINUING_LR} if values.get("init_from") else {})
+        start = values.get("init_from") or values.get("teacher")
+        return implied | _width_defaults(values) | ({"init_from": start, "lr": CONTINUING_LR} if start else {})
 
     @classmethod
     def upgraded(cls, values: Mapping[str, Any]) -> dict[str, Any]:
@@ -183,6 +197,14 @@ class PretrainSettings(
             raise ValueError("--freeze-generator needs a trained model: give --generator.")
         if self.tokenizer == TRAIN and (self.generator or self.init_from):
             raise ValueError("A trained model needs its own tokenizer. Leave out --tokenizer train.")
+        return self
+
+    @model_validator(mode="after")
+    def _check_start(self) -> Self:
+        if self.teacher and self.init_from != self.teacher:
+            raise ValueError("A run starts from its --teacher. Leave out --init-from.")
+        if not self.init_from and (option := self.first_changed("keep_layers", "keep_tokens")):
+            raise ValueError(f"{option} cuts a trained encoder. Name one with --init-from or --teacher.")
         return self
 
     @model_validator(mode="after")

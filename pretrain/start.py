@@ -2,7 +2,7 @@
 
 import copy
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch
 from transformers import AutoModel, AutoModelForMaskedLM
 
 from multicourse.config.settings import flag
+from multicourse.console import say
 from multicourse.courses.course import DetectionHead
 from multicourse.courses.curriculum import AUXILIARY_LOSSES, Curriculum, is_correction
 from multicourse.courses.sequences import start_at_frequencies
@@ -21,14 +22,17 @@ from multicourse.models.packed import longest_input
 from multicourse.models.pooling import Pooling
 from multicourse.models.tokenization import load_tokenizer, tokenizer_fingerprint
 from multicourse.pretrain.corpus.prepare import open_corpus
+from multicourse.pretrain.corpus.sources import find_sources, prepared_folders
 from multicourse.pretrain.corpus.store import Corpus
 from multicourse.pretrain.model.blueprint import Blueprint, new_config
 from multicourse.pretrain.model.heads import DetectionHeads, trained_heads
 from multicourse.pretrain.model.networks import Networks
+from multicourse.pretrain.model.trimming import tokens_to_keep, trim_model, trimmed_tokenizer
 from multicourse.pretrain.model.word_vectors import start_at_word_vectors
 from multicourse.pretrain.settings import PretrainSettings
 
 USUAL_TAMPERED_SHARE = 0.12
+MOST_UNKNOWN = 0.05
 LARGEST_DEMO = 4 * 128**2  # layers times the squared width: the `tiny` preset
 
 
@@ -43,6 +47,7 @@ class StartModels:
     heads: DetectionHeads | None = None
     tokenizer: Any = None
     pooling: Pooling | None = None
+    teacher: Any = None
 
     @staticmethod
     def load(settings: PretrainSettings) -> "StartModels":
@@ -73,13 +78,37 @@ class StartModels:
         is_whole = bool(given or settings.freeze_generator)
         if missing and is_whole:
             raise InputError(f"{given or source} has no masked-language-model head. Give a --generator that has one.")
+        teacher = copy.deepcopy(encoder) if settings.teacher else None
+        is_cut = bool(encoder and settings.keep_layers and settings.keep_layers != encoder.config.num_hidden_layers)
+        for model in [encoder, *([] if is_whole else [generator])] if is_cut else []:
+            _keep_first_layers(model, settings.keep_layers, "--keep-layers")
         if not (is_whole or is_alone):
-            _keep_first_layers(generator, settings.generator_layers)
+            _keep_first_layers(generator, settings.generator_layers, "--generator-layers")
         for model in filter(None, (encoder, generator)):
             if len(tokenizers[0]) > model.config.vocab_size:
                 raise InputError(f"The tokenizer of {source or given} has more tokens than its model has embeddings.")
         heads, pooling = (trained_heads(source), Pooling.read(source)) if source else (None, None)
-        return StartModels(encoder, generator, is_whole, not missing, heads, tokenizers[0], pooling)
+        if is_cut:  # its heads read the last layer, and only a teacher brings its vectors back
+            heads, pooling = None, pooling if teacher else None
+        return StartModels(encoder, generator, is_whole, not missing, heads, tokenizers[0], pooling, teacher)
+
+    def with_corpus(self, settings: PretrainSettings) -> tuple["StartModels", Corpus]:
+        """With --keep-tokens, the models are trimmed in place, and the text is encoded again with what is left."""
+        trims = settings.keep_tokens and settings.keep_tokens < len(self.tokenizer)
+        if trims and (prepared := prepared_folders(find_sources(settings))):
+            raise InputError(f"--keep-tokens changes the tokenizer, and {prepared[0]} is prepared. Pass the raw text.")
+        corpus = open_corpus(settings, tokenizer=self.tokenizer)
+        if settings.teacher or trims:
+            _require_readable(corpus, str(settings.init_from))
+        if not trims:
+            return self, corpus
+        kept = tokens_to_keep(self.tokenizer, corpus.token_counts, settings.keep_tokens or 0)
+        share = corpus.token_counts[kept].sum() / corpus.token_counts.sum()
+        say(f"Keeping {len(kept):,} of {len(self.tokenizer):,} tokens, which make up {share:.1%} of the corpus.")
+        for model in filter(None, (self.encoder, self.generator, self.teacher)):
+            trim_model(model, kept)
+        start = replace(self, tokenizer=trimmed_tokenizer(self.tokenizer, kept))
+        return start, open_corpus(settings.replace(tokenizer=None), tokenizer=start.tokenizer)
 
 
 def check_new_run(settings: PretrainSettings) -> None:
@@ -97,8 +126,7 @@ def check_new_run(settings: PretrainSettings) -> None:
 
 
 def fresh_start(settings: PretrainSettings) -> tuple[Corpus, Networks]:
-    trained = StartModels.load(settings)
-    corpus = open_corpus(settings, tokenizer=trained.tokenizer)
+    trained, corpus = StartModels.load(settings).with_corpus(settings)
     return corpus, networks_for(corpus, settings, trained)
 
 
@@ -121,6 +149,8 @@ def first_networks(
     networks = Networks(blueprint_of(settings, trained, tokenizer))
     if trained.generator:
         networks.generator.load_state_dict(trained.generator.state_dict())
+    if trained.teacher:
+        networks.teacher.load_state_dict(trained.teacher.state_dict())
     if trained.encoder:
         networks.load_encoder_state(trained.encoder.state_dict())
     else:
@@ -170,9 +200,8 @@ def blueprint_of(settings: PretrainSettings, trained: StartModels, tokenizer: An
         inherited += [f"heads.{name}" for name, _ in trained.heads.named_children()]
     sharing = "whole" if curriculum.has_one_network else _sharing(settings, trained)
     shared_head = settings.shared_head and bool(findings)
-    return Blueprint(
-        encoder, generator, tokenizer, sharing, findings, shared_head, inherited, curriculum.auxiliary, trained.pooling
-    )
+    extras = curriculum.auxiliary, trained.pooling, trained.teacher and copy.deepcopy(trained.teacher.config)
+    return Blueprint(encoder, generator, tokenizer, sharing, findings, shared_head, inherited, *extras)
 
 
 def _sharing(settings: PretrainSettings, trained: StartModels) -> str:
@@ -212,15 +241,24 @@ def _require_positions(settings: PretrainSettings, models: list[tuple[str | None
             raise InputError(f"--seq-len {settings.seq_len} is longer than the {limit} positions of {owner}. Lower it.")
 
 
+def _require_readable(corpus: Corpus, model: str) -> None:
+    unknown = corpus.tokenizer.unk_token_id
+    if unknown is not None and (share := corpus.token_counts[unknown] / corpus.token_counts.sum()) > MOST_UNKNOWN:
+        raise InputError(
+            f"{model} cannot read this corpus: {share:.0%} of its tokens are unknown. Choose an encoder for its "
+            "language, such as sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2."
+        )
+
+
 def _a_third(layers: int) -> int:
     return max(round(layers / 3), 1)
 
 
-def _keep_first_layers(model: Any, count: int | None) -> None:
+def _keep_first_layers(model: Any, count: int | None, option: str) -> None:
     config, layers = model.config, layer_stack(model)
     count = count or _a_third(len(layers))
     if count > len(layers):
-        raise InputError(f"--generator-layers {count} is more than the {len(layers)} layers of the encoder.")
+        raise InputError(f"{option} {count} is more than the {len(layers)} layers of the encoder.")
     del layers[count:]
     config.num_hidden_layers = count
     if getattr(config, "layer_types", None):

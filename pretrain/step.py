@@ -17,6 +17,7 @@ from multicourse.courses.losses import detection_loss, vocabulary_loss
 from multicourse.courses.notebook import Notebook
 from multicourse.courses.sequences import Sequences
 from multicourse.courses.views import Selection, ViewGroup, gather, join, parts, union
+from multicourse.models.packed import vocabulary_logits
 from multicourse.pretrain.batch import CourseBatch, Decisions
 from multicourse.pretrain.model.networks import Networks
 
@@ -82,7 +83,13 @@ def _generate(networks: Networks, batch: CourseBatch, groups: list[ViewGroup], m
     if not groups:
         return output
     selections = [Selection.from_mask(group.text, group.chosen, group.capacity) for group in groups]
-    logits, labels = networks.predict(*join(selections)), _labels(groups, selections)
+    (text, wanted), labels = join(selections), _labels(groups, selections)
+    if batch.auxiliary and networks.blueprint.sharing == "whole":  # the encoder's one pass serves all losses
+        states = networks.encode(text)
+        logits = vocabulary_logits(networks.generator, states.flatten(0, 1).index_select(0, wanted))
+        output.losses.update(_auxiliary_losses(networks, batch, text, states))
+    else:
+        logits = networks.predict(text, wanted)
     uniforms = gather(selections, (group.uniforms for group in groups))
     losses, samples = vocabulary_loss(logits, labels, uniforms, batch.temperature, compile=networks.execution.compile)
     is_correct = logits.argmax(dim=1) == labels if measure else None
@@ -115,10 +122,16 @@ def discriminate(networks: Networks, batch: CourseBatch, filled: Mapping[str, Te
             output.notebooks[name] = Notebook(view.loss_mask, labels, batch.replay.flagged.get(name, logits > 0))
             if name in batch.weights:
                 output.losses[name] = detection_loss(logits, labels, view.loss_mask)
-    encoded = EncoderPass(networks.discriminator, text, states, networks.execution.compile)
-    for name, targets in batch.auxiliary.items():
-        output.losses[name] = AUXILIARY_LOSSES[name].loss(networks.auxiliary_head(name), encoded, targets)
+    output.losses.update(_auxiliary_losses(networks, batch, text, states))
     return output
+
+
+def _auxiliary_losses(networks: Networks, batch: CourseBatch, text: Sequences, states: Tensor) -> Losses:
+    encoded = EncoderPass(networks.discriminator, text, states, networks.execution.compile, networks.teachers_states)
+    return {
+        name: AUXILIARY_LOSSES[name].loss(networks.auxiliary_head(name), encoded, targets)
+        for name, targets in batch.auxiliary.items()
+    }
 
 
 def regenerate(networks: Networks, batch: CourseBatch, notebooks: Mapping[str, Notebook]) -> Losses:

@@ -27,6 +27,9 @@ class Reference:
         stock = {"attn_implementation": "eager"}
         self.generator = AutoModelForMaskedLM.from_config(copy.deepcopy(blueprint.generator), **stock).eval()
         self.discriminator = AutoModel.from_config(copy.deepcopy(blueprint.encoder), **stock).eval()
+        self.teacher = blueprint.teacher and AutoModel.from_config(copy.deepcopy(blueprint.teacher), **stock).eval()
+        if self.teacher:
+            self.teacher.load_state_dict(networks.teacher.state_dict())
 
     def generate(self, ids):
         weights = {name: self.weights[f"generator.{name}"] for name, _ in self.generator.named_parameters()}
@@ -92,6 +95,9 @@ class Reference:
                 self.terms["clm"].append(cross_entropy(self.name_tokens(states)[place], torch.tensor(original[place])))
         for place in places if "repeat_head.dense.bias" in self.weights else ():
             self.terms["rep"].append(binary_loss(self.detect(states, "rep")[place], filled.count(filled[place]) > 1))
+        if self.teacher:
+            clean = [filled[place] if owner.get(place) == "itd" else original[place] for place in places]
+            self.terms["distil"] += distances(states, self.teacher(torch.tensor([clean])).last_hidden_state[0].detach())
 
         labels = [owner.get(place) == "itd" or filled[place] != original[place] for place in places]
         pos4, pos2_and_pos3 = [], []
@@ -113,6 +119,15 @@ class Reference:
             self.terms[f"re-{GENERATOR_LOSS[owner[place]]}"].append(loss)
         for course, place in pos2_and_pos3:
             self.terms[f"re-{course}"].append(binary_loss(self.detect(states, course)[place], labels[place]))
+
+
+def distances(ours, theirs):
+    """For each token of a document."""
+
+    def distance(first, second):
+        return 1 - first @ second / first.norm() / second.norm()
+
+    return [distance(*pair) + distance(ours.mean(0), theirs.mean(0)) for pair in zip(ours, theirs, strict=True)]
 
 
 def binary_loss(logit, label):

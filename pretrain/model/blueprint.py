@@ -29,6 +29,7 @@ class Blueprint:
     inherited: list[str]  # the parts that came trained: discriminator, generator, heads.<name>
     auxiliary: tuple[str, ...] = ()  # the auxiliary losses that have a head
     pooling: Pooling | None = None  # if the encoder came as a sentence encoder
+    teacher: Any = None  # a config too
 
     def save(self, run: Path) -> None:
         with new_folder(run / FOLDER) as folder:
@@ -36,6 +37,8 @@ class Blueprint:
             if self.pooling:
                 self.pooling.write(folder / "discriminator")
             self.generator.save_pretrained(folder / "generator")
+            if self.teacher:
+                self.teacher.save_pretrained(folder / "teacher")
             self.tokenizer.save_pretrained(folder)
             plain = {name: getattr(self, name) for name in PLAIN}
             heads = {loss.head_name: name in self.auxiliary for name, loss in AUXILIARY_LOSSES.items()}
@@ -49,7 +52,9 @@ class Blueprint:
         auxiliary = tuple(name for name, loss in AUXILIARY_LOSSES.items() if stored.get(loss.head_name))
         plain = {name: stored[name] for name in PLAIN}
         pooling = Pooling.read(str(folder / "discriminator"))
-        return Blueprint(encoder, generator, load_tokenizer(str(folder)), auxiliary=auxiliary, pooling=pooling, **plain)
+        teacher = load_config(str(folder / "teacher")) if (folder / "teacher").is_dir() else None
+        parts: dict[str, Any] = {"auxiliary": auxiliary, "pooling": pooling, "teacher": teacher}
+        return Blueprint(encoder, generator, load_tokenizer(str(folder)), **parts, **plain)
 
 
 def shape_of(config: Any) -> str:

@@ -1,4 +1,4 @@
-"""The generator, the discriminator and its heads, as one module."""
+"""The generator, the discriminator, its heads and any teacher, as one module."""
 
 import copy
 from collections.abc import Mapping
@@ -47,6 +47,10 @@ class Networks(nn.Module):
         self.heads = DetectionHeads(blueprint.findings, blueprint.encoder.hidden_size, blueprint.shared_head)
         for loss in (AUXILIARY_LOSSES[name] for name in blueprint.auxiliary):
             self.add_module(loss.head_name, loss.new_head(self.discriminator))
+        self.teacher: Any = None
+        if blueprint.teacher:
+            self.teacher = AutoModel.from_config(copy.deepcopy(blueprint.teacher), dtype=torch.float32)
+            self.teacher.eval().requires_grad_(False)
         self.generator_is_frozen, self.uses_dropout = False, True
         self._execution = PLAINLY
         if getattr(self.discriminator, "pooler", None) is not None:  # no loss reads it; it is exported as it came
@@ -79,6 +83,10 @@ class Networks(nn.Module):
     def encode(self, text: Sequences, wanted: Tensor | None = None) -> Tensor:
         """The discriminator's states [rows, length, width], or [wanted, width]."""
         return self._states(self.discriminator, text, wanted)
+
+    @torch.no_grad()
+    def teachers_states(self, text: Sequences) -> Tensor:
+        return self._states(self.teacher, text, None)
 
     def auxiliary_head(self, loss: str) -> nn.Module:
         return self.get_submodule(AUXILIARY_LOSSES[loss].head_name)

@@ -25,7 +25,7 @@ from multicourse.pretrain.tools.ingredient_settings import INGREDIENTS, chosen, 
 from multicourse.pretrain.tools.settings import IngredientsSettings
 from multicourse.runs.driver import Job, Plan, Run, differences, execute
 from multicourse.runs.folder import CONFIG, BusyError, RunFolder, Summary, claim_run_folder, is_run
-from multicourse.runs.training import Trained, Training, join_training_cluster
+from multicourse.runs.training import Training, join_training_cluster
 from multicourse.train.cluster import Cluster
 from multicourse.train.loop import DivergedError
 
@@ -175,14 +175,15 @@ class IngredientJob(PretrainJob):
         return replace(training, facts=training.facts | self._lineage, start=None if resumed else branch.snapshot())
 
     def begin(self, folder: RunFolder) -> dict[str, Any]:
-        return super().begin(folder) | self._lineage
+        teacher = self.branch.run.record().get("teacher")
+        return super().begin(folder) | self._lineage | ({"teacher": teacher} if teacher else {})
 
     def record_trained_rows(self, folder: RunFolder) -> None:
         if trained_on := read_inherited(self.branch.run.path):
             trained_on.save(folder.path / BLUEPRINT / TRAINED_ON)
 
-    def score(self, run: Run, trained: Trained) -> Summary:
-        return {}
+    def conclude(self, summary: Summary) -> None:
+        """The ingredients are shown together, at the end."""
 
 
 def _require_unchanged(run: Run) -> None:

@@ -36,7 +36,7 @@ def roughen(networks, batch):
         {"architecture": "electra", "sharing": "disentangled", "shared_head": True},
         {"architecture": "mpnet", "recompute_activations": True},
         {"architecture": "mpnet", "sharing": "none"},
-        # Wide enough for the C kernels.
+        # Wide enough for our CPU kernels.
         {"architecture": "modernbert", "width": 64, "heads": 4},
         {"architecture": "electra", "width": 32, "heads": 2},
         # As on a GPU: fixed shapes, PyTorch's attention, and traced layers.

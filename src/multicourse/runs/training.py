@@ -53,12 +53,9 @@ class TrainingJob(Job[JobSettings]):
     def training(self, *, resumed: bool) -> Training:
         """The stage with its first weights, which a checkpoint's will replace if it is `resumed`."""
 
+    @abstractmethod
     def finish(self, run: Run, trained: Trained) -> Summary:
         """Export the finished model, and return what the summary says of it. All ranks call this."""
-        job: Any = self
-        trained = job.continued(run, trained)
-        run.cluster.on_main(lambda: job.export(run.folder, trained))
-        return trained.summary | job.score(run, trained)
 
     def joined(self) -> AbstractContextManager[Cluster]:
         return join_training_cluster(self.settings)

@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from typing import Any
 
-import psutil
+import joblib
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
@@ -192,9 +192,7 @@ def limit_kept_kernels() -> None:
 def use_idle_cores() -> None:
     """Launchers allow each process one thread, which suits GPUs. Undo that on a CPU, unless the user chose it."""
     if launcher.imposed_one_thread():
-        cores = psutil.cpu_count(logical=False) or 1
-        if hasattr(os, "sched_getaffinity"):
-            cores = min(cores, len(os.sched_getaffinity(0)))
+        cores = joblib.cpu_count(only_physical_cores=True)
         torch.set_num_threads(max(cores // int(os.environ.get("LOCAL_WORLD_SIZE", "1")), 1))
 
 

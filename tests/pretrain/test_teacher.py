@@ -1,0 +1,199 @@
+"""Cutting a trained encoder, and pretraining with a teacher."""
+
+import json
+
+import pytest
+import torch
+from transformers import AutoModel, AutoModelForMaskedLM, AutoTokenizer
+
+from multicourse import (
+    IngredientsSettings,
+    InputError,
+    PrepareSettings,
+    PretrainSettings,
+    SoupSettings,
+    make_soup,
+    prepare_corpus,
+    pretrain_encoder,
+    train_ingredients,
+)
+from multicourse.models.pooling import Pooling
+from multicourse.models.tokenization import load_tokenizer
+from multicourse.pretrain.start import StartModels
+from tests.pretrain.starts import BODIES, stock_states, write_labelled
+from tests.reference import Reference, distances
+from tests.support import (
+    assert_identical,
+    assert_same_training,
+    on_two_ranks,
+    small,
+    small_flags,
+    stage_of,
+    stepper_of,
+    stop_after,
+    stories,
+    write_stories,
+)
+
+OTHER_WORDS = "zebras quiz jovial foxes while kangaroos juggle"
+GREEK = "ο μάγειρας μαγείρεψε το γεύμα χθες"
+
+
+@pytest.fixture(scope="module")
+def text(tmp_path_factory):
+    return write_stories(tmp_path_factory.mktemp("text") / "stories.jsonl")
+
+
+@pytest.fixture(scope="module")
+def wide_tokenizers(tmp_path_factory):
+    """Of each kind, with words and a script that the stories lack."""
+    folder = tmp_path_factory.mktemp("wide")
+    lines = [f"{story} {OTHER_WORDS} {GREEK}" for story in stories(200)]
+    (folder / "text.txt").write_text("\n".join(lines), encoding="utf-8")
+    kinds = "wordpiece", "bpe", "unigram"
+    for kind in kinds:
+        prepare_corpus(
+            PrepareSettings(corpus=folder / "text.txt", tokenizer_kind=kind, vocab_size=600, out=folder / kind)
+        )
+    return {kind: load_tokenizer(str(folder / kind)) for kind in kinds}
+
+
+def untrained(text, out, **changes):
+    pretrain_encoder(small(text, recipe="default", courses="mlm", steps=1, lr=1e-12, out=out, **changes))
+    return out / "encoder"
+
+
+@pytest.mark.parametrize(
+    ("architecture", "kind"), [*zip(BODIES, ["wordpiece", "bpe", "unigram"] * 3, strict=True)], ids=str
+)
+def test_a_cut_encoder_gives_the_lower_layers_states_and_splits_text_as_before(
+    text, saved, wide_tokenizers, tmp_path, architecture, kind
+):
+    whole = wide_tokenizers[kind]
+    start = saved(architecture, tokenizer=whole, max_position_embeddings=250)
+    cut = untrained(text, tmp_path / "run", init_from=start, keep_layers=2, keep_tokens=len(whole) - 1)
+    trimmed, known = AutoTokenizer.from_pretrained(cut), stories(3, seed=9)
+    assert len(trimmed) == AutoModel.from_pretrained(cut).config.vocab_size < len(whole) - 5
+    assert [trimmed.tokenize(each) for each in known] == [whole.tokenize(each) for each in known]
+    pieces = trimmed.tokenize(OTHER_WORDS)
+    assert len(pieces) > len(whole.tokenize(OTHER_WORDS))
+    assert trimmed.convert_tokens_to_string(pieces).strip() == OTHER_WORDS
+
+    layers = {"layer_types": json.loads((cut / "config.json").read_text()).get("layer_types")}
+    lower = AutoModel.from_pretrained(start, num_hidden_layers=2, **layers if architecture == "modernbert" else {})
+    for story, found in zip(known, stock_states(cut, known), strict=True):
+        expected = lower(whole(story, return_tensors="pt").input_ids).last_hidden_state[0]
+        torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["wordpiece", "bpe", "unigram"])
+def test_a_tight_limit_keeps_the_commonest_tokens_and_their_logits(text, saved, wide_tokenizers, tmp_path, kind):
+    whole = wide_tokenizers[kind]
+    start = saved(tokenizer=whole)
+    loose = StartModels.load(settings := small(text, init_from=start, keep_tokens=len(whole) - 1)).with_corpus(settings)
+    limit = len(loose[0].tokenizer) - 10
+    untrained(text, tmp_path / "run", init_from=start, keep_tokens=limit)
+    trimmed = AutoTokenizer.from_pretrained(tmp_path / "run/generator")
+    assert (len(trimmed) <= limit, trimmed.tokenize("the the")) == (True, whole.tokenize("the the"))
+    assert trimmed.unk_token_id not in trimmed(" ".join(stories(20))).input_ids
+    kept = whole.convert_tokens_to_ids(trimmed.convert_ids_to_tokens(range(len(trimmed))))
+    found, expected = (
+        AutoModelForMaskedLM.from_pretrained(folder)(tokenizer("the the", return_tensors="pt").input_ids).logits
+        for folder, tokenizer in ((tmp_path / "run/generator", trimmed), (start, whole))
+    )
+    torch.testing.assert_close(found, expected[..., kept], atol=1e-4, rtol=1e-4)
+
+
+def test_what_cannot_be_cut_is_refused_before_training(text, corpus, saved, wide_tokenizers, tmp_path):
+    (tmp_path / "little.txt").write_text("\n".join([*stories(4), OTHER_WORDS]))
+    (tmp_path / "greek.txt").write_text("\n".join(f"{GREEK} {number}" for number in range(200)), encoding="utf-8")
+    start, wide = saved(), saved(name="wide", tokenizer=wide_tokenizers["wordpiece"])
+    cases = {
+        "more than the 3 layers": {"init_from": start, "keep_layers": 4},
+        "is too few": {"init_from": wide, "keep_tokens": 32},
+        "is prepared": {"init_from": start, "keep_tokens": 100, "corpus": corpus},
+        "too small to trim": {"init_from": wide, "keep_tokens": 200, "corpus": tmp_path / "little.txt"},
+        "cannot read this corpus": {"teacher": start, "corpus": tmp_path / "greek.txt"},
+        "cuts a trained encoder": {"keep_layers": 1},
+        "Leave out --init-from": {"teacher": start, "init_from": wide},
+        "distil needs": {"teacher": start, "courses": "neighbours"},
+    }
+    for message, changes in cases.items():
+        with pytest.raises(InputError, match=message):
+            pretrain_encoder(PretrainSettings(**{"corpus": text, "out": tmp_path / "run"} | changes))
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("schedule", ["full", "mixed"])
+def test_the_fast_path_has_the_references_losses_and_gradients(corpus, saved, schedule):
+    changes = {"teacher": saved(), "keep_layers": 2, "courses": "rtd,std,itd", "schedule": schedule, "dropout": 0}
+    stepper = stepper_of(small(corpus, **changes))
+    stage, reference = stepper.stage, Reference(stepper.stage.model)
+    expected = reference.losses(stage.batch(range(6), 0), retried=())
+    sum(weight * expected[name] for name, weight in stage.loss_weights.items()).backward()
+    found = stepper.engine.accumulate([stage.batch(range(2), 0), stage.batch(range(2, 6), 0)], measure=True).metrics()
+    assert found["loss/distil"] == pytest.approx(expected["distil"].item(), rel=1e-4)
+    for name, gradient in stepper.engine.gradients().items():
+        assert not name.startswith("teacher")
+        torch.testing.assert_close(gradient, reference.weights[name].grad, rtol=1e-3, atol=2e-4, msg=name)
+
+
+def test_under_masked_language_modelling_the_teacher_reads_the_clean_text(corpus, saved):
+    stage = stage_of(small(corpus, teacher=(start := saved()), keep_layers=1, courses="mlm"))
+    stage.model.eval()
+    batch, expected = stage.batch(range(3), 0), 0
+    student, teacher = AutoModel.from_pretrained(start, num_hidden_layers=1), AutoModel.from_pretrained(start)
+    masked = batch.views["mlm"].corruption
+    for row, documents in enumerate(masked.text.documents):
+        for here in (documents == number for number in range(1, int(documents.max()) + 1)):
+            ours, theirs = student(masked.text.ids[row, here][None]), teacher(masked.original[row, here][None])
+            expected += sum(distances(ours.last_hidden_state[0], theirs.last_hidden_state[0]))
+    torch.testing.assert_close(stage.forward(batch, measure=False).losses["distil"], expected)
+
+
+def test_a_student_nears_its_teacher_and_says_whose_it_is(text, saved, tmp_path, capfd):
+    start, run = saved(name="wise"), tmp_path / "run"
+    Pooling.mean(16, 40).write(start)
+    (start / "README.md").write_text("---\nlicense: apache-2.0\n---\n")
+    write_labelled(tmp_path / "check.csv")
+    options = {"steps": 40, "lr": 5e-3, "eval_every": 10, "eval_sequences": 8, "check": tmp_path / "check.csv"}
+    summary = pretrain_encoder(PretrainSettings(teacher=start, corpus=text, out=run, **options))
+    losses = [
+        line["eval/loss/distil"] for line in map(json.loads, (run / "metrics.jsonl").read_text().splitlines()[1:])
+    ]
+    assert losses[-1] < 0.9 * losses[0]
+    sizes = [AutoModel.from_pretrained(folder).num_parameters() for folder in (run / "encoder", start)]
+    assert summary["teacher"]["comparison"]["weights"] == sizes
+    assert len(summary["teacher"]["comparison"]["check"]) == 2
+    assert "relative speed" in capfd.readouterr().err
+    card = (run / "encoder/README.md").read_text()
+    assert ("`wise`" in card, "apache-2.0" in card, str(tmp_path) in card) == (True, True, False)
+    assert Pooling.read(str(run))
+
+
+def test_a_students_ingredients_make_a_soup(corpus, saved, tmp_path):
+    pretrain_encoder(small(corpus, teacher=saved(), courses="rtd,std", steps=2, out=tmp_path / "run"))
+    train_ingredients(IngredientsSettings(from_=tmp_path / "run", only="re-rtd,re-std", steps=1, out=tmp_path / "each"))
+    assert "cut from `start`" in (tmp_path / "each/re-rtd/encoder/README.md").read_text()
+    make_soup(SoupSettings(models=tmp_path / "each", method="greedy", out=tmp_path / "soup"))
+    assert AutoModel.from_pretrained(tmp_path / "soup").config.num_hidden_layers == 1
+
+
+def test_a_run_with_a_teacher_resumes_exactly_once_the_teacher_is_gone(text, saved, wide_tokenizers, tmp_path):
+    start = saved(tokenizer=wide_tokenizers["unigram"])
+    settings = PretrainSettings(teacher=start, keep_tokens=len(wide_tokenizers["unigram"]) - 1, corpus=text, steps=4)
+    pretrain_encoder(settings.replace(out=tmp_path / "whole"))
+    with stop_after(2):
+        pretrain_encoder(settings.replace(out=tmp_path / "parts"))
+    start.rename(tmp_path / "gone")
+    pretrain_encoder(settings.replace(out=tmp_path / "parts"))
+    assert_identical(tmp_path / "whole", tmp_path / "parts")
+
+
+@pytest.mark.launch
+@pytest.mark.parametrize(("courses", "engine"), [("rtd,std,itd", []), ("mlm", ["--deepspeed", "zero3"])])
+def test_two_ranks_learn_from_a_teacher_as_one_does(corpus, saved, tmp_path, courses, engine):
+    changes = {"teacher": saved(), "keep_layers": 1, "courses": courses, "batch_size": 5, "steps": 3, "dropout": 0}
+    on_two_ranks(["pretrain", *small_flags(corpus, **changes, out=tmp_path / "two"), *engine])
+    pretrain_encoder(small(corpus, **changes, out=tmp_path / "one"))
+    assert_same_training(tmp_path / "two", tmp_path / "one")
