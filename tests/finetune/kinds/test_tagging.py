@@ -190,7 +190,7 @@ def test_a_korean_tagger_is_trained_scored_exported_and_learned_from(tmp_path):
     mc.predict_file(mc.PredictSettings(model=run, input=test, out=out))
     scored = mc.score_predictions(mc.ScoreSettings(data=test, predictions=out))
     assert (scored["metrics"]["f1"], scored["data"]) == (1, {})
-    mc.export_checkpoint(mc.ExportSettings(model=run, format="onnx", out=onnx))
+    mc.export_checkpoint(mc.ExportSettings(run=run, format="onnx", out=onnx))
     (answer,) = mc.load_predictor(onnx)(["하은이가 오늘 제주에서 온다."])
     assert [entity["text"] for entity in answer["entities"]] == ["하은이", "제주"]
     student = quick(encoder, teacher=run, unlabelled=train, dev=test, steps=40, out=tmp_path / "student")
