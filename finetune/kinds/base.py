@@ -125,8 +125,8 @@ class Kind(ABC):
         threshold = self.inference_config.threshold
         return {} if threshold is None else {"threshold": threshold, "threshold_tuned_on_dev": True}
 
-    def threshold_note(self) -> str:
-        """For the model card."""
+    def card_note(self) -> str:
+        """What the model card says of how its outputs are read."""
         return ""
 
 

@@ -257,7 +257,7 @@ class Multilabel(WholeText):
     def threshold_facts(self) -> dict[str, Any]:
         return {"threshold_tuned_on_dev": True}
 
-    def threshold_note(self) -> str:
+    def card_note(self) -> str:
         return " A label applies where its sigmoid is above 0.5: its threshold, tuned on dev, is part of its bias."
 
 

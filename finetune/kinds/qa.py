@@ -242,7 +242,7 @@ class Answering(Kind):
         alike = [window for window in edited if bool(window.target[0]) == bool(feature.target[0])]
         return min(alike, key=lambda window: abs(offset(window) - offset(feature)), default=feature)
 
-    def threshold_note(self) -> str:
+    def card_note(self) -> str:
         threshold = self.inference_config.threshold
         return "" if threshold is None else f" It gives no answer where the no-answer score is above {threshold:.3f}."
 

@@ -289,7 +289,7 @@ class Tagging(Kind):
         fault = f"with an entity that starts or ends inside a {unit}, which the model can only tag whole"
         findings.about("widened_spans", widened, fault)
 
-    def threshold_note(self) -> str:
+    def card_note(self) -> str:
         if self.inference_config.tags_tokens:
             return (
                 " It tags every token, and `predict` takes the best sequence of tags that makes whole entities. The "

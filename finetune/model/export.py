@@ -131,7 +131,7 @@ def write_task_card(path: Path, source: SourceModel, network: Any, kind: Kind, t
         loading = STOCK_LOADING.format(head=kind.head, seq_len=seq_len, separator=source.tokenizer.sep_token)
         loading += POOLING if isinstance(network, PooledClassifier) and network.config.model_type in LAYOUTS else ""
     card = CARD.format(
-        kind=task.kind, parent=source.quoted_name, account=account, threshold=kind.threshold_note(), loading=loading
+        kind=task.kind, parent=source.quoted_name, account=account, threshold=kind.card_note(), loading=loading
     )
     write_card(path, _with_parents_modules(card, source))
 
