@@ -3,15 +3,15 @@
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import filterfalse, groupby, pairwise
+from itertools import filterfalse, groupby, islice, pairwise, takewhile
 from typing import Any
 
 from multicourse.errors import InputError
 from multicourse.finetune.data.names import named
 from multicourse.finetune.data.settings import ReadingSettings
-from multicourse.finetune.task.entities import has_entities, is_entity_tag
+from multicourse.finetune.task.entities import BARE_TAGS, has_entities, is_entity_tag
 from multicourse.io.cells import as_list, as_text, is_blank
-from multicourse.io.records import Record, folded, numbered
+from multicourse.io.records import TITLE_LINES, Record, folded, numbered
 from multicourse.io.text import BadLineError, BadLineHandler, InputFile, is_unicode
 
 SUFFIXES = (".conll", ".conllu", ".iob", ".iob2", ".bio", ".bmes")
@@ -23,6 +23,7 @@ SENTENCE_NAME = re.compile(r"sent(?:ence)?_?(?:#|id|idx|no|nr|num|number)?")
 CONLL_U = ["id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc"]
 PHRASE_TAG = re.compile(r"[BI]-[NV]P")  # CoNLL-2003 has chunks beside its entities
 SPACE_AS_WORD = re.compile(r"([^\S\t\n])[\t ](O|[A-Z][-_]\S+)\s*")  # in a file with a character on each line
+TAG_OR_BLANK = re.compile(r"\s(?:O|_|[A-Z][-_]\S+)(?:\s|$)")
 MOST_FIELDS = 12
 
 Line = tuple[int, list[str]]
@@ -40,9 +41,12 @@ class ConllLayout:
 
 
 def looks_like_conll(file: InputFile) -> bool:
+    top = list(islice((line for line in file.head_lines if line.strip() and line[0] != "#"), 20))
+    if file.suffix not in SUFFIXES and not any(TAG_OR_BLANK.search(line[:500]) for line in top):
+        return False  # prose, found quickly, as a corpus may have many files
     rows = _head_rows(file)
-    if rows and all(len(row) == len(CONLL_U) and WORD_NUMBER.fullmatch(row[0]) for row in rows):
-        return rows[0][0][0] == "1" and "_" in rows[0]
+    if sum(len(row) == len(CONLL_U) and row[0].isdecimal() and "_" in row for row in rows) > 0.8 * len(rows):
+        return True
     if rows and any(SENTENCE_NAME.fullmatch(folded(name)) for name in rows[0]):
         return False
     if 2 * sum(len(row[0]) > 1 and row[0].endswith((",", ";")) for row in rows) > len(rows):
@@ -142,14 +146,21 @@ def _head_rows(file: InputFile) -> list[list[str]]:
 
 
 def _comment_test(file: InputFile) -> Callable[[str], bool]:
-    """A line that starts with # may be a word, such as a hashtag. It is a comment if it has no word's shape."""
+    """Finds comments and a title. A line that starts with # is a word, such as a hashtag, if it has a word's shape."""
     others = [line for line in file.head_lines if line.strip() and line[0] != "#"]
     has_tabs = 2 * sum("\t" in line for line in others) > len(others)
     has_tags = 2 * sum(any(map(is_entity_tag, line.split()[1:])) for line in others) > len(others)
 
+    top = list(takewhile(str.strip, file.head_lines[: TITLE_LINES + 1]))
+    is_tagged = any(is_entity_tag(field) or field in BARE_TAGS for line in top for field in line.split()[1:])
+    is_header = any(folded(field) in WORD_NAMES for line in top for field in line.split())
+    title = top if has_tags and len(top) <= TITLE_LINES and not (is_tagged or is_header) else []
+
     def is_comment(line: str) -> bool:
-        if line[0] != "#" or COMMENT.match(line):
-            return bool(COMMENT.match(line))
+        if line in title or COMMENT.match(line):
+            return True
+        if line[0] != "#":
+            return False
         if has_tabs:
             return "\t" not in line or " " in line.partition("\t")[0].strip()
         return not any(map(is_entity_tag, line.split())) if has_tags else line.startswith("## ")
@@ -179,6 +190,10 @@ def _holds_tags(column: Sequence[str]) -> bool:
     return has_entities(column) and sum(is_entity_tag(tag) or len(tag) == 1 for tag in column) >= 0.9 * len(column)
 
 
+def _is_comment_cell(cell: Any) -> bool:
+    return isinstance(cell, str) and bool(re.match(r"#+ \S", cell))
+
+
 @dataclass(frozen=True)
 class WordRows:
     """A table with a word on each row. A sentence ends where its column's value changes, or else at an empty row."""
@@ -189,7 +204,8 @@ class WordRows:
     @staticmethod
     def find(source: str, sample: Sequence[Record]) -> "WordRows | None":
         columns = list(dict.fromkeys(name for _, values in sample for name in values))
-        cells = {name: [str(row[name]).strip() for _, row in sample if not is_blank(row.get(name))] for name in columns}
+        rows = [values for _, values in sample if not any(map(_is_comment_cell, values.values()))]
+        cells = {name: [str(row[name]).strip() for row in rows if not is_blank(row.get(name))] for name in columns}
         tagged = [name for name in columns if "O" in cells[name] and _holds_tags(cells[name])]
         sentence = next((name for name in columns if SENTENCE_NAME.fullmatch(folded(name))), None)
         others = [name for name in columns if name not in (*tagged, sentence)]
@@ -220,9 +236,10 @@ class WordRows:
                 sentence = record.line - position
             elif not is_blank(record.values.get(self.sentence)):  # often only the first word has it
                 sentence = record.values[self.sentence]
-            yield sentence, record
+            if not _is_comment_cell(record.values.get(self.word)):
+                yield sentence, record
 
     def _join_rows(self, rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         columns = {name: [row.get(name) for row in rows] for name in rows[0] if name != self.sentence}
-        columns[self.word] = [as_text(word).strip() for word in columns[self.word]]
+        columns[self.word] = [word.strip() or word[:1] for word in map(as_text, columns[self.word])]
         return {"id": rows[0].get(self.sentence), **columns} if self.sentence else columns

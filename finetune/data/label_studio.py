@@ -2,12 +2,13 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from multicourse.errors import InputError
 from multicourse.finetune.data.names import named
-from multicourse.io.cells import parsed
-from multicourse.io.records import Record
+from multicourse.io.cells import is_number, parsed
+from multicourse.io.records import Record, folded
 from multicourse.io.text import BadLineError, BadLineHandler
 
 LISTS, NUMBERS = ("labels", "choices", "taxonomy"), ("rating", "number")  # the types of result that are read
@@ -56,8 +57,9 @@ def task_records(
             on_bad_line(BadLineError(f"{source}, task {task.get('id', line)}", fault))
 
 
-def is_flat_row(values: Mapping[str, Any]) -> bool:
-    return "annotation_id" in values and "annotator" in values
+@lru_cache(maxsize=64)
+def is_flat_export(*columns: str) -> bool:
+    return {"annotation_id", "annotator"} <= set(map(folded, columns))
 
 
 def plain_cell(cell: Any) -> Any:
@@ -122,7 +124,7 @@ def _labels(value: Mapping[str, Any]) -> list[Any] | None:
     labels = [LEVELS.join(label) if key == "taxonomy" else label for label in labels]
     if "start" not in value:
         return None if key == "labels" else labels
-    if not (key in LISTS and isinstance(value["start"], int) and isinstance(value["end"], int)):
+    if not (key in LISTS and is_number(value["start"]) and is_number(value["end"])):
         return None
     return [{"start": value["start"], "end": value["end"], "text": value.get("text"), "label": name} for name in labels]
 

@@ -25,7 +25,7 @@ SPLIT_FOLDERS = ("train", "training", "dev", "valid", "validation", "val", "test
 def from_labelling_tools(records: Iterable[Record]) -> Iterator[Record]:
     """Other records pass as they are. A label is a name, a list of names or a list of character spans."""
     for line, values in records:
-        if label_studio.is_flat_row(values):
+        if label_studio.is_flat_export(*values):
             yield Record(line, {name: label_studio.plain_cell(cell) for name, cell in values.items()})
         elif values.get("answer") in PRODIGY_ANSWERS and not PRODIGY_KEYS.isdisjoint(values):
             yield Record(line, _prodigy(values))

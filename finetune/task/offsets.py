@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
+from unicodedata import normalize
 
 from multicourse.finetune.task.entities import Entity
 from multicourse.io.cells import AmbiguousCellError, CellError, as_label, as_list
@@ -30,13 +31,14 @@ def read_marks(cell: Any) -> list[Mark] | None:
     for item in listed:
         match item:
             case (
-                [int(start), int(end), name]
-                | {"start": int(start), "end": int(end), "label": name}
-                | {"start": int(start), "end": int(end), "labels": [name]}
-                | {"start": int(start), "end": int(end), "type": name}
-                | {"start_offset": int(start), "end_offset": int(end), "label": name}
-            ):
-                marks.append(Mark(start, end, name, item.get("text") if isinstance(item, dict) else None))
+                [start, end, name]
+                | {"start": start, "end": end, "label": name}
+                | {"start": start, "end": end, "labels": [name]}
+                | {"start": start, "end": end, "type": name}
+                | {"start_offset": start, "end_offset": end, "label": name}
+            ) if _is_offset(start) and _is_offset(end):
+                text = item.get("text") if isinstance(item, dict) else None
+                marks.append(Mark(int(float(start)), int(float(end)), name, text))
             case _:
                 return None
     return marks
@@ -67,6 +69,11 @@ def marked_entities(text: str, marks: list[Mark], count: str | None) -> list[Ent
         marked = text[slice(*place)] if place else ""
         if not (place and marked.strip() and (name := as_label(mark.label))):
             raise CellError(f"has a span from {mark.start} to {mark.end} that has no label, or is not in its text")
+        if not text.isascii() and any(_splits_a_letter(text, at) for at in place):
+            raise CellError(
+                f"has a span from {mark.start} to {mark.end} that cuts a letter in two. "
+                "If the text was changed to Unicode's form NFD after it was labelled, change it back to NFC"
+            )
         start = place[0] + len(marked) - len(marked.lstrip())
         entities.add(Entity(name, start, start + len(marked.strip())))
     ordered = sorted(entities, key=lambda entity: entity.start)
@@ -86,6 +93,16 @@ def locate_text(text: str, start: Any, context: str) -> tuple[int, int] | None:
         if spans := [match.span() for match in re.finditer(pattern, context)]:
             return min(spans, key=lambda span: abs(span[0] - (stated or 0)))
     return None
+
+
+def _is_offset(value: Any) -> bool:
+    """pandas and spreadsheets turn 20 into 20.0 or "20"."""
+    return bool(re.fullmatch(r"-?\d{1,12}(?:\.0)?", str(value)))
+
+
+def _splits_a_letter(text: str, at: int) -> bool:
+    pair = text[max(at - 2, 0) : at], text[at : at + 1]
+    return "".join(normalize("NFC", part) for part in pair) != normalize("NFC", "".join(pair))
 
 
 def _place(text: str, mark: Mark, places: list[tuple[int, int] | None]) -> tuple[int, int] | None:

@@ -62,7 +62,7 @@ def test_a_type_of_result_that_is_not_read_is_named(tmp_path):
 def test_label_studios_flat_exports(tmp_path, suffix, cells, wanted):
     cells = [cell if isinstance(cell, str) or suffix != ".csv" else json.dumps(cell) for cell in cells]
     rows = [
-        {"annotation_id": at, "annotator": 1 + at % 2, "lead_time": 2.5, "text": text, "feel": cells[at % len(cells)]}
+        {"Annotation ID": at, "annotator": 1 + at % 2, "lead_time": 2.5, "text": text, "feel": cells[at % len(cells)]}
         for at, ((text,), _) in enumerate(MOODS)
     ]
     assert targets(write_rows(tmp_path / f"a{suffix}", rows)) == wanted

@@ -58,6 +58,8 @@ def write_words(path, line, top="", between="\n"):
         ("a.csv", "word,tag\n", "{2},{3}", "\n"),
         ("a.tsv", "", "{0}\t{2}\t{3}", ""),
         ("a.tsv", "# a source\t2020\n", "{1}\t{2}\t{3}\t-", "\n# another\n"),
+        ("a.csv", "word;tag\n## s0;as written\n", "{2};{3}", "\n## s1;as written\n"),
+        ("a.txt", "Tagged sample\n\n", "{2}\t{3}", "\n"),
         ("a.txt", "", "{2} NN B-NP {3}", "\n"),
     ],
 )

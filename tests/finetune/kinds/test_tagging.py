@@ -4,6 +4,7 @@ import random
 import re
 from itertools import product
 from types import SimpleNamespace
+from unicodedata import normalize
 
 import numpy as np
 import pytest
@@ -155,6 +156,13 @@ def test_offsets_that_fit_both_counts_ask(tmp_path):
     with pytest.raises(InputError, match=r'"Graz".*"Bern".*--offsets characters or --offsets utf-16'):
         read(path, skip_bad_lines=True)
     assert (marked(path, offsets="characters"), marked(path, offsets="utf-16")) == ([["Graz"]], [["Bern"]])
+
+
+def test_offsets_as_decimals_are_read_and_one_inside_a_letter_is_refused(tmp_path):
+    row = {"text": "민수가 왔다", "label": [[0.0, "2", "PER"]]}
+    assert marked(write_rows(tmp_path / "a.jsonl", [row])) == [["민수"]]
+    with pytest.raises(InputError, match="cuts a letter in two"):
+        read(write_rows(tmp_path / "a.jsonl", [row | {"text": normalize("NFD", row["text"])}]))
 
 
 def test_a_spans_own_text_corrects_its_offsets(tmp_path):
