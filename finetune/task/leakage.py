@@ -118,12 +118,13 @@ def _warn_of_no_record(model: str) -> None:
 
 
 def without_rows(train: Sequence[Example], scored: Iterable[Example], findings: Findings, where: str) -> list[Example]:
-    """The training rows that are not among those `scored` in `where`, and are no copies of such a row."""
+    """The training rows that are not among those `scored` in `where`, and are no copies or originals of such a row."""
+    scored = list(scored)
     keys = set(map(text_key, scored))
     is_shared = [text_key(example) in keys for example in train]
     copied = {family(example) for example in train if example.is_copy}
     originals = [example for example, shared in zip(train, is_shared, strict=True) if shared and not example.is_copy]
-    families = copied & set(map(family, originals))
+    families = copied & set(map(family, originals)) | _split_families(train, scored)
     kept, left_out = list[Example](), list[Example]()
     for example, shared in zip(train, is_shared, strict=True):
         (left_out if shared or family(example) in families else kept).append(example)
@@ -131,3 +132,15 @@ def without_rows(train: Sequence[Example], scored: Iterable[Example], findings: 
         raise InputError(f"Every row of {train[0].source} is also in {where}. Score on other rows than the training's.")
     findings.about("overlap", left_out, f"with the same text as in {where}, not trained on")
     return kept
+
+
+def _split_families(train: Sequence[Example], scored: Sequence[Example]) -> set[tuple[str, str]]:
+    """The training families with a member among the scored rows, as in a file that was augmented and then split.
+
+    Any two files may have the same ids. So an id counts only if it has copies, and its original is on one side at most.
+    """
+    sides = [[(family(row)[1], row.is_copy) for row in rows if row.id] for rows in (train, scored)]
+    originals, scored_originals = ({name for name, is_copy in side if not is_copy} for side in sides)
+    with_copies = {name for side in sides for name, is_copy in side if is_copy}
+    split = with_copies & {name for name, _ in sides[1]} - (originals & scored_originals)
+    return {family(row) for row in train if row.id and family(row)[1] in split} if split else set()

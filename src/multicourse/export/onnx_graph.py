@@ -123,6 +123,8 @@ def _with_length(model: LoadedModel, seq_len: int) -> LoadedModel:
 def _trace(model: LoadedModel, outputs: Sequence[str]) -> tuple[Any, set[str]]:
     """The program, and the names of the encoder's nodes, without those of the head or the pooling."""
     graph, featurizer = Graph(model).eval(), model.kind.featurizer
+    with _quiet():  # the fused form is exported with a search for NaN, which takes an eighth of a long text's time
+        graph.network.base_model.set_attn_implementation("eager")
     inputs = featurizer.padded(next(sample_batches(featurizer)))
     shapes: dict[str, Any] = {name: {0: "batch", 1: "length"} for name in inputs}
     for name, value in fixed_inputs(model.kind).items():

@@ -119,12 +119,12 @@ def test_predictions_for_a_file_without_a_header_can_be_scored(trained, tmp_path
 def test_predict_streams_and_keeps_every_row_in_order(trained, tmp_path, monkeypatch):
     rows = [{"key": at, "Text": row["text"], "prediction": row["label"]} for at, row in enumerate(reviews(50, 2))]
     rows[7]["Text"] = ""
-    held, run = [], TaskModel.predict
+    model, held, run = trained("classification").run, [], TaskModel.predict
     monkeypatch.setattr("multicourse.finetune.predict.inference.MOST_ROWS", 16)
     monkeypatch.setattr(TaskModel, "predict", lambda self, own, *rest: held.append(len(own)) or run(self, own, *rest))
     out = json_lines(
         predict(
-            trained("classification").run,
+            model,
             write_rows(tmp_path / "a.jsonl", rows),
             tmp_path / "b.jsonl",
             probabilities=True,

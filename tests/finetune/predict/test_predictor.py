@@ -1,7 +1,11 @@
 """`load_predictor`."""
 
+import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from http.client import HTTPConnection
+from wsgiref.simple_server import make_server
 
 import pytest
 import torch
@@ -11,6 +15,7 @@ from transformers import AutoModelForSequenceClassification, pipeline
 from multicourse import InputError, PredictSettings, load_predictor, predict_file
 from multicourse.finetune.model.pooled import LAYOUTS, PooledClassifier, as_stock, from_stock, pooled_network
 from tests.finetune.toys import DATA, json_lines, reviews, toy_tokenizer, write_encoder, write_rows
+from tests.support import ROOT
 
 COLUMNS = {"ranking": ["query", "candidate"], "tagging": ["tokens"], "qa": ["question", "context"]}
 TEXTS = [row["text"] for row in reviews(12, seed=5)]
@@ -104,3 +109,19 @@ def test_weights_that_are_rounded_once_give_autocasts_answers(tmp_path, monkeypa
     monkeypatch.setattr("multicourse.finetune.model.task_model.cast_body", lambda *_: None)
     assert answers == load_predictor(tmp_path, precision="bf16")(TEXTS)
     assert answers != load_predictor(tmp_path, precision="fp32")(TEXTS)
+
+
+def test_the_manuals_http_endpoint_answers_as_the_predictor(trained, monkeypatch):
+    page, example = (ROOT / "docs/serving.md").read_text(), {}
+    monkeypatch.setenv("MODEL", str(trained("classification").run))
+    exec(page.split("### Over HTTP")[1].split("```python")[1].split("```")[0], example)
+    with make_server("127.0.0.1", 0, example["app"]) as server, ThreadPoolExecutor(1) as thread:
+
+        def post(body):
+            thread.submit(server.handle_request)
+            with closing(HTTPConnection("127.0.0.1", server.server_port)) as connection:
+                connection.request("POST", "/", body)
+                return (response := connection.getresponse()).status, json.load(response)
+
+        assert post('["lovely soup"]') == (200, load_predictor(trained("classification").run)(["lovely soup"]))
+        assert [post(body)[0] for body in ("{", '"one text"', "[null]")] == [400] * 3

@@ -52,6 +52,14 @@ def test_a_copy_that_equals_a_dev_row_does_not_take_its_original_along(tmp_path)
     assert len(training_data(train=train, dev=write_rows(tmp_path / "b.csv", dev)).train) == 6
 
 
+def test_a_file_that_was_augmented_and_then_split_is_kept_apart(tmp_path):
+    ids = ["0", "0#copy1", "1#copy1", "2", "3", "4", "5"]
+    train = [row | {"id": name} for row, name in zip(reviews(7), ids, strict=True)]
+    dev = [row | {"id": name} for row, name in zip(reviews(3, 1), ["0", "1", "2#copy1"], strict=True)]
+    data = training_data(train=write_rows(tmp_path / "a.csv", train), dev=write_rows(tmp_path / "b.csv", dev))
+    assert [example.id for example in data.train] == ["0", "0#copy1", "3", "4", "5"]  # both files have their own 0
+
+
 def test_a_published_split_stays_as_published(glue, tmp_path):
     folder = shutil.copytree(glue / "SST-2", tmp_path / "SST-2")
     with (folder / "train.tsv").open("a") as file:
