@@ -22,7 +22,7 @@ from multicourse.finetune.kinds import multilabel, qa
 from multicourse.finetune.task.examples import Example
 from multicourse.finetune.task.findings import Findings
 from multicourse.finetune.task.kind import KindSpec, LabelColumn, TargetParser, kind_spec, kind_specs
-from multicourse.finetune.task.labels import find_misspellings, labels_of, relabel, respelled, shown
+from multicourse.finetune.task.labels import find_misspellings, labels_of, relabel, respell, shown
 from multicourse.finetune.task.task import Task, load_task, task_file
 from multicourse.io.cells import AmbiguousCellError, CellError, is_blank
 from multicourse.io.records import Record
@@ -96,8 +96,8 @@ class LabelledReader:
     def splits(self, data: str | None, task_name: str | None) -> Splits:
         return find_splits(self._task, data, self.options, task_file(task_name).parent if task_name else None)
 
-    def chosen(self, settings: LabelledSettings) -> list[Example]:
-        """The file, or the split, that `evaluate` and `score` were given."""
+    def read_split(self, settings: LabelledSettings) -> list[Example]:
+        """Read the file, or the split, that `evaluate` and `score` were given."""
         path = Path(settings.data or "").expanduser()
         if settings.data and (path.is_file() or (path.is_dir() and not settings.task and class_folders(path))):
             if settings.split != "dev":
@@ -189,7 +189,7 @@ class LabelledReader:
             raise InputError(f"{examples[0].source} has over {MOST_LABELS:,} different labels. Check --label-field.")
         merged = find_misspellings(counts, known, self.options.similar_labels, examples[0].source)
         if self.declares_labels:
-            return respelled(examples, self.task.labels, declared=True, exact=self.options.similar_labels == "keep")
+            return respell(examples, self.task.labels, declared=True, exact=self.options.similar_labels == "keep")
         pairs = shown([f"{old} as {new}" for old, new in merged.items()])
         message = f"Other spellings of a label count as that label: {pairs}."
         self.findings.add("respelled_labels", sum(counts[label] for label in merged), message)

@@ -21,7 +21,7 @@ from multicourse.finetune.task.task import Task
 from multicourse.io.atomic import DamagedFileError, read_versioned_json, write_json
 from multicourse.models.batching import of_equal_length
 from multicourse.models.folder import ONNX_GRAPH
-from multicourse.models.tokenization import described_encoder
+from multicourse.models.tokenization import encoder_from_description
 from multicourse.train.cores import usable_cores
 from multicourse.train.launcher import world_size
 
@@ -147,7 +147,7 @@ def open_session(folder: Path, seq_len: int, pad_id: int) -> tuple[Any, Featuriz
     import_runtime()
     try:
         session = new_session(folder / ONNX_GRAPH)
-        backend = described_encoder(json.loads((folder / TOKENIZER).read_bytes()))
+        backend = encoder_from_description(json.loads((folder / TOKENIZER).read_bytes()))
     except Exception as error:  # neither library's errors have a base class of their own
         raise DamagedFileError(f"Cannot load the model {folder}: {first_line(error)}. Export it again.") from error
     uses_types = any(argument.name == "token_type_ids" for argument in session.get_inputs())

@@ -67,7 +67,7 @@ def read_eval_set(settings: EvaluateSettings, also_seen: TrainedOn = NOTHING) ->
     is_open = not (given or settings.kind) and len(model.possible_kinds) > 1
     hint = given or (None if is_open else model.task.as_hint())
     reader = LabelledReader(settings, hint, declared=bool(given), model_labels=model.labels, kinds=model.possible_kinds)
-    examples = reader.chosen(settings)
+    examples = reader.read_split(settings)
     require_applicable(settings, reader.task.spec)
     if is_open:
         model = open_model(settings, None, reader.task.kind)

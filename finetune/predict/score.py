@@ -15,7 +15,7 @@ from multicourse.finetune.predict.settings import ScoreSettings
 from multicourse.finetune.task.examples import Example, Prediction
 from multicourse.finetune.task.findings import Findings
 from multicourse.finetune.task.kind import LabelColumn, TargetParser, require_applicable
-from multicourse.finetune.task.labels import found_labels, labels_of, respelled, shown
+from multicourse.finetune.task.labels import found_labels, labels_of, respell, shown
 from multicourse.finetune.task.metrics import result
 from multicourse.finetune.task.task import Task
 from multicourse.io.cells import CellError, decimal_mark
@@ -35,7 +35,7 @@ class Written(NamedTuple):
 def score_predictions(settings: ScoreSettings) -> dict[str, Any]:
     """Predictions are matched to examples by id where both have one, and otherwise by their order."""
     reader = LabelledReader(settings, given_task(settings.task))
-    examples, task = reader.chosen(settings), reader.task
+    examples, task = reader.read_split(settings), reader.task
     require_applicable(settings, task.spec)
     guesses = Guesses.open(settings.predictions, settings.encoding, settings.prediction_field, task.text)
     source = guesses.table.name
@@ -139,7 +139,7 @@ def _place(guess: Written, source: str) -> str:
 
 
 def _in_the_tasks_spelling(guesses: list[Example], task: Task, reader: LabelledReader) -> list[Example]:
-    guesses = respelled(guesses, task.labels, declared=reader.declares_labels)
+    guesses = respell(guesses, task.labels, declared=reader.declares_labels)
     if blank := next((guess for guess in guesses if guess.target is None), None):
         raise InputError(f"{blank.place}: has no prediction.")
     if task.labels and set(task.labels).isdisjoint(labels_of(guesses)):

@@ -133,7 +133,7 @@ def _is_qa(settings: VoteSettings, members: Sequence[Member]) -> bool:
     if not kind and (settings.data or settings.task):
         reader = LabelledReader(settings, given_task(settings.task))
         with hushed():
-            reader.chosen(ScoreSettings.load(**_scoring(settings), predictions=members[0].name))
+            reader.read_split(ScoreSettings.load(**_scoring(settings), predictions=members[0].name))
         kind = reader.task.kind
         reader.task.spec.require_votable()
     if kind:

@@ -73,7 +73,7 @@ def relabel(examples: Iterable[Example], names: Mapping[str, str | None]) -> lis
     return [example if names.keys().isdisjoint(labels_of([example])) else changed(example) for example in examples]
 
 
-def respelled(
+def respell(
     examples: Sequence[Example], labels: Sequence[str], *, declared: bool, exact: bool = False
 ) -> list[Example]:
     """Examples with their labels spelled as in `labels`.

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from multicourse.io.header import (
     ROWS_ABOVE_HEADER,
     ROWS_SAMPLED,
-    Row,
+    SampledRow,
     expecting,
     find_header,
     likeliest_header,
@@ -40,8 +40,8 @@ class Sample(NamedTuple):
     """The start of a file, as one dialect reads it."""
 
     dialect: Dialect
-    rows: list[Row]
-    header: Row  # the likeliest, or the first row if there is none
+    rows: list[SampledRow]
+    header: SampledRow  # the likeliest, or the first row if there is none
     known: int  # the usual names in it
     good: int  # the rows below it that are as wide
     bad: int
@@ -128,8 +128,8 @@ def _best_sample(file: InputFile, hints: Hints) -> Sample:
 def _sample(lines: Sequence[tuple[int, str]], dialect: Dialect, hints: Hints) -> Sample:
     # Whether a TSV file is quoted shows only in its few rows with quotation marks, so all of the head is read.
     parsed = list(islice(_parse(lines, dialect), None if dialect.separator == "\t" else ROWS_SAMPLED))
-    rows = [Row(first, last, _stripped(cells)) for first, last, cells in parsed if isinstance(cells, list)]
-    rows = rows or [Row(1, 1, [""])]
+    rows = [SampledRow(first, last, _stripped(cells)) for first, last, cells in parsed if isinstance(cells, list)]
+    rows = rows or [SampledRow(1, 1, [""])]
     index = 0 if hints.has_header is False else likeliest_header(rows, hints)
     header, known = rows[index], 0 if hints.has_header is False else usual_names_in(rows, index, hints)
     below = [cells for first, _, cells in parsed if first > header.line]
@@ -194,7 +194,7 @@ def _fits(cells: Sequence[str], names: Sequence[str]) -> bool:
     return not any(map(str.strip, cells[len(names) :])) and not any(names[len(cells) :])
 
 
-def _is_names(row: Row) -> bool:
+def _is_names(row: SampledRow) -> bool:
     return all(len(cell.split()) <= 3 and not SENTENCE.search(cell) for cell in row.cells)
 
 

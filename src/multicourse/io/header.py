@@ -17,7 +17,7 @@ CODE = re.compile(r"(?=.*\d)(?:[!-~]{1,40}|[\d\s./:,%-]{1,30}(?:[AP]M)?)")  # a 
 NUMBER = re.compile(r"[+-]?[\d.,]*\d(?:e[+-]?\d+)?")
 
 
-class Row(NamedTuple):
+class SampledRow(NamedTuple):
     """A row that is not empty, with its cells as stripped text."""
 
     line: int  # the first, where a cell spans several
@@ -50,7 +50,7 @@ def expecting(columns: Sequence[str], hints: Hints) -> Hints:
     return replace(hints, usual_names=hints.usual_names | set(map(folded, columns)))
 
 
-def find_header(rows: Sequence[Row], hints: Hints, origin: object) -> Header:
+def find_header(rows: Sequence[SampledRow], hints: Hints, origin: object) -> Header:
     """Raises UnclearHeaderError if the hints leave it to the rows whether there is one, and they do not settle it."""
     index = likeliest_header(rows, hints)
     has_header = hints.has_header
@@ -72,7 +72,7 @@ def find_header(rows: Sequence[Row], hints: Hints, origin: object) -> Header:
     return Header(0, numbered(len(rows[0].cells)))
 
 
-def likeliest_header(rows: Sequence[Row], hints: Hints) -> int:
+def likeliest_header(rows: Sequence[SampledRow], hints: Hints) -> int:
     """The index of the row with the most usual names, or else of the first that is not a title."""
     top = range(min(len(rows), ROWS_ABOVE_HEADER + 1))
     named = max(top, key=lambda index: (usual_names_in(rows, index, hints), rows[index].width > 1))
@@ -84,14 +84,14 @@ def likeliest_header(rows: Sequence[Row], hints: Hints) -> int:
     return next((index for index in wide if not _is_title(rows, index)), 0)
 
 
-def usual_names_in(rows: Sequence[Row], index: int, hints: Hints) -> int:
+def usual_names_in(rows: Sequence[SampledRow], index: int, hints: Hints) -> int:
     """How many a row has. A lone "Text" above a blank line and several columns is a title, and has none."""
     row, below = rows[index], rows[index + 1 : index + 2]
     is_set_apart = row.width == 1 and below and below[0].line > row.last_line + 1
     return 0 if is_set_apart and re.search(r"[\t;,|]\S", "\t".join(below[0].cells)) else hints.known(row.cells)
 
 
-def _has_only_titles_above(rows: Sequence[Row], index: int, hints: Hints) -> bool:
+def _has_only_titles_above(rows: Sequence[SampledRow], index: int, hints: Hints) -> bool:
     """Whether the rows above are titles. If they are data, this row's usual name is only a label's value."""
     row = rows[index]
     alike = [above for above in range(index) if rows[above].width >= row.width and not _is_title(rows, above)]
@@ -101,7 +101,7 @@ def _has_only_titles_above(rows: Sequence[Row], index: int, hints: Hints) -> boo
     return sum(evidence) > 1
 
 
-def _is_title(rows: Sequence[Row], index: int) -> bool:
+def _is_title(rows: Sequence[SampledRow], index: int) -> bool:
     """Whether a row such as "Exported, 1 March 2024" stands above what looks like a header."""
     if index + 1 == len(rows):
         return False
@@ -113,7 +113,7 @@ def _is_title(rows: Sequence[Row], index: int) -> bool:
     return is_narrower or any(map(DATED.search, row.cells)) or (is_set_apart and len(row.cells) != len(below.cells))
 
 
-def _survey_rows(names: Sequence[str], below: Sequence[Row]) -> int:
+def _survey_rows(names: Sequence[str], below: Sequence[SampledRow]) -> int:
     """How many more rows the header has. Qualtrics adds one with the questions, and often one of import ids."""
     for count, row in enumerate(below[:2], 1):
         if row.cells[0].startswith('{"ImportId"'):
@@ -125,7 +125,7 @@ def _survey_rows(names: Sequence[str], below: Sequence[Row]) -> int:
     return int(any(spelled_out))
 
 
-def _is_header(rows: Sequence[Row], hints: Hints) -> bool | None:
+def _is_header(rows: Sequence[SampledRow], hints: Hints) -> bool | None:
     """Whether the first row names the columns below it, or is data like them. None if there is no telling."""
     names = rows[0].cells
     below = rows[1 + _survey_rows(names, rows[1:]) :]

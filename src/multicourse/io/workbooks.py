@@ -10,7 +10,7 @@ from itertools import chain, islice
 from typing import Any
 
 from multicourse.errors import InputError, did_you_mean, first_line
-from multicourse.io.header import ROWS_ABOVE_HEADER, ROWS_SAMPLED, Row, expecting, find_header
+from multicourse.io.header import ROWS_ABOVE_HEADER, ROWS_SAMPLED, SampledRow, expecting, find_header
 from multicourse.io.records import Hints, Record, folded
 from multicourse.io.text import InputFile
 from multicourse.io.writers import FormattedCell, formatted_number
@@ -77,7 +77,7 @@ def _records(file: InputFile, rows: Iterator[SheetRow], columns: Sequence[str], 
     def padded(cells: list[Any]) -> list[Any]:
         return cells + [None] * (width - len(cells))
 
-    sample = [Row(number, number, _as_texts(padded(cells))) for number, cells in head]
+    sample = [SampledRow(number, number, _as_texts(padded(cells))) for number, cells in head]
     header = find_header(sample, expecting(columns, hints), file.path)
     positions = header.positions(columns, hints, file.path)
     for number, cells in chain(head, rows):

@@ -74,10 +74,10 @@ def wrap_tokenizer(backend: Tokenizer, special_tokens: Mapping[str, str]) -> HfT
 
 def text_encoder(tokenizer: HfTokenizer) -> Tokenizer:
     """A private copy that never truncates or pads, and for which a literal "[MASK]" in the text is text."""
-    return described_encoder(tokenizer_description(tokenizer))
+    return encoder_from_description(tokenizer_description(tokenizer))
 
 
-def described_encoder(description: dict[str, Any]) -> Tokenizer:
+def encoder_from_description(description: dict[str, Any]) -> Tokenizer:
     """`text_encoder`, from a `tokenizer_description`, which it uses up."""
     model = description["model"]
     # Unigram and some others match special pieces by themselves, so those get names that no text holds.

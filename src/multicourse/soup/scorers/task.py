@@ -54,7 +54,7 @@ def check_task_data(settings: SoupSettings) -> None:
             finetuning = _finetuning_settings(settings, NOT_YET_MADE)
             TaskInputs(finetuning).check(finetuning)
         elif settings.task:
-            LabelledReader(settings, given_task(settings.task)).chosen(_evaluation_settings(settings, NOT_YET_MADE))
+            LabelledReader(settings, given_task(settings.task)).read_split(_evaluation_settings(settings, NOT_YET_MADE))
 
 
 class LabelledScorer(Scorer):
