@@ -10,7 +10,14 @@ import xxhash
 
 from multicourse.console import counted, say, warn
 from multicourse.errors import InputError
-from multicourse.io.atomic import DamagedFileError, checksum, locked, removed_if_empty, unused_run_path
+from multicourse.io.atomic import (
+    DamagedFileError,
+    checksum,
+    locked,
+    removed_if_empty,
+    require_free_folder,
+    unused_run_path,
+)
 from multicourse.io.ledger import LEDGER, Ledger
 from multicourse.models.folder import cache_root
 from multicourse.models.tokenization import HfTokenizer, load_tokenizer, tokenizer_fingerprint
@@ -167,12 +174,9 @@ def _check_max_tokens(prepared: Prepared, settings: CorpusSettings) -> None:
 
 def _check_out(out: Path, overwrite: bool) -> None:
     """Only a corpus of ours is ever replaced. Other files may stand beside one, or beside unfinished work."""
-    if out.is_file():
-        raise InputError(f"--out {out} is a file. Name a folder.")
     names = {path.name for path in out.glob("*")} - {LOCK, WORK_FOLDER}
-    if _has_our_manifest(out):
-        if not overwrite:
-            raise InputError(f"{out} already holds a prepared corpus. Pass --overwrite, or choose another --out.")
+    if out.is_file() or _has_our_manifest(out):
+        require_free_folder(out, "a prepared corpus", overwrite, holds_result=out.is_dir())
         return
     work = work_folders(out)
     was_moving_files_in = any((folder / FINISHED).is_dir() for folder in work)
