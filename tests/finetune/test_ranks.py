@@ -36,6 +36,16 @@ def test_two_ranks_train_as_one_does(encoder, tmp_path, kind, stage):
     torch.testing.assert_close(*saved, rtol=1e-2, atol=1e-3)
 
 
+def test_two_ranks_take_every_part_of_the_recipe_as_one_does(encoder, tmp_path):
+    train, texts = (write_rows(tmp_path / f"{seed}.csv", DATA["classification"](45, seed)) for seed in (0, 2))
+    options = QUICK | {"train": train, "unlabelled": texts, "epochs": 3, "lr": 3e-3}
+    one = finetune_model(quick(encoder, **options, out=tmp_path / "one"))
+    (two,) = on_two_ranks(["finetune", *flags(**options, model=encoder, deepspeed="zero3", out=tmp_path / "two")])
+    assert list(two["further"]) == list(one["further"]) == ["unlabelled", "all-rows", "all-rows-unlabelled"]
+    saved = (load_file(tmp_path / name / "model/model.safetensors") for name in ("two", "one"))
+    torch.testing.assert_close(*saved, rtol=1e-2, atol=1e-1)  # the export multiplies the head by 256
+
+
 def test_two_ranks_run_one_seed_after_another_under_zero(encoder, tmp_path):
     train, dev = (write_rows(tmp_path / f"{seed}.jsonl", DATA["qa"](12, seed)) for seed in (0, 1))
     options = QUICK | {"train": train, "dev": dev, "steps": 2, "precision": "bf16", "deepspeed": "zero2"}
