@@ -4,10 +4,12 @@ A row is read, or else it is named in an error or a warning.
 """
 
 import re
-from collections import Counter
-from collections.abc import Iterable, Sequence
+import sys
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from multicourse.console import say
 from multicourse.errors import InputError
@@ -133,13 +135,13 @@ class LabelledReader:
         takes_questions = bool(spec and "questions" in spec.layouts)
         by_sentence = takes_questions and not options.label_field and _has_only_answers(table)
         columns = find_columns(table, options, *((None, qa.SPEC) if by_sentence else (task, spec)))
-        records = _without_long_unused_cells(table.read(on_bad_line), columns)
+        records = HeldRows(table.read(on_bad_line), columns)
         column = self._label_column(table, columns, records)
         spec = spec or (multilabel.SPEC if columns.flags else self._recognise_kind(column))
 
         reader, examples = ExampleReader(table.name, columns, qa.SPEC if by_sentence else spec, task), []
         parse_target = reader.spec.target_parser(column)
-        for record in records:
+        for record in records.drain():
             try:
                 examples.append(reader.example(record, parse_target))
             except BadLineError as error:
@@ -162,13 +164,13 @@ class LabelledReader:
         say(_describe_table(table, columns, len(examples), spec.name))
         return examples
 
-    def _label_column(self, table: Table, columns: Columns, records: Sequence[Record]) -> LabelColumn:
+    def _label_column(self, table: Table, columns: Columns, records: Iterable[Record]) -> LabelColumn:
         return LabelColumn(
             table.name,
             columns.label or "",
             [columns.label_cell(values) for _, values in records],
             columns.text,
-            [[cell(values, name) for name in columns.text] for _, values in records],
+            [tuple(cell(values, name) for name in columns.text) for _, values in records],
             self.options.decimal,
             (self._task and self._task.labels) or self._model_labels,
             bounds=self._task.bounds if self._task else None,
@@ -199,13 +201,29 @@ class LabelledReader:
         return examples
 
 
-def _without_long_unused_cells(records: Iterable[Record], columns: Columns) -> list[Record]:
-    """Saves memory, as the table is held whole. Short cells stay, since a kind may need one such as answer_start."""
-    used = {name.casefold() for name in (*columns.text, columns.label, columns.id) if name}
-    return [
-        Record(line, {name: value for name, value in values.items() if name.casefold() in used or len(str(value)) < 40})
-        for line, values in records
-    ]
+class HeldRows:
+    """A whole table in little memory. Unused cells stay if they are short, since a kind may need answer_start."""
+
+    def __init__(self, records: Iterable[Record], columns: Columns) -> None:
+        used = {name.casefold() for name in (*columns.text, columns.label, columns.id) if name}
+        self._rows, headers = deque[tuple[Any, ...]](), dict[tuple[str, ...], tuple[str, ...]]()
+        for line, values in records:
+            names = tuple(name for name, value in values.items() if name.casefold() in used or len(str(value)) < 40)
+            if type(label := values.get(columns.label or "")) is str:
+                values = values | {columns.label or "": sys.intern(label)}
+            self._rows.append((line, headers.setdefault(names, names), *map(values.get, names)))
+
+    def __iter__(self) -> Iterator[Record]:
+        return map(self._record, self._rows)
+
+    def drain(self) -> Iterator[Record]:
+        """Each row is freed as it is given."""
+        while self._rows:
+            yield self._record(self._rows.popleft())
+
+    @staticmethod
+    def _record(row: tuple[Any, ...]) -> Record:
+        return Record(row[0], dict(zip(row[1], row[2:], strict=True)))
 
 
 def _has_only_answers(table: Table) -> bool:

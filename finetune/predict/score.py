@@ -4,6 +4,7 @@ import sys
 from collections import Counter
 from collections.abc import Container, Sequence
 from dataclasses import replace
+from functools import cache
 from itertools import chain, repeat
 from typing import Any, NamedTuple
 
@@ -19,8 +20,6 @@ from multicourse.finetune.task.labels import found_labels, labels_of, respell, s
 from multicourse.finetune.task.metrics import result
 from multicourse.finetune.task.task import Task
 from multicourse.io.cells import CellError, decimal_mark
-
-NO_DETAILS: dict[str, Any] = {}  # shared, since a million empty dicts take 64 MB
 
 
 class Written(NamedTuple):
@@ -49,14 +48,15 @@ def score_predictions(settings: ScoreSettings) -> dict[str, Any]:
     decimal = "auto" if decimal_mark(cells, "auto") else settings.decimal if has_commas else "point"
     column = LabelColumn(source, "prediction", cells, decimal=decimal, known=task.labels, is_kind_stated=True)
     parse = task.spec.prediction_parser(column)
-    read: list[Any] = aligned  # each row gives way to its example, so that memory never holds both
-    for at, example in enumerate(examples):
-        read[at] = read[at] and _parsed(read[at], source, example, task, parse)
+    read, firsts = list[Any](), dict[object, Example]()  # equal predictions share the first's objects, to save memory
+    for example, guess in zip(examples, aligned, strict=True):
+        parsed = guess and _parsed(guess, source, example, task, parse)
+        read.append(parsed and firsts.setdefault((parsed.target, parsed.words), parsed))
+    del aligned
     if task.spec.labels_in(examples):
         read = _in_the_tasks_spelling(read, task, reader)
-    for at, guess in enumerate(read):
-        read[at] = Prediction(guess.target, NO_DETAILS, words=guess.words) if guess else Prediction(None)
-    scores = result(task, examples, read)
+    prediction = cache(lambda target, words: Prediction(target, words=words))
+    scores = result(task, examples, [prediction(own.target, own.words) if own else Prediction(None) for own in read])
     return {"task": task.name, "kind": task.kind, "metric": task.scored_by[0]} | scores | {"data": reader.findings}
 
 

@@ -15,20 +15,22 @@ def scores(task: Task, examples: Sequence[Example], predictions: Sequence[Predic
 
 def result(task: Task, examples: Sequence[Example], predictions: Sequence[Prediction]) -> dict[str, Any]:
     """The scores of the labelled examples, beside those of a constant prediction, and by file if there are several."""
-    by_source = defaultdict(list)
+    by_source = defaultdict[str, tuple[list[Example], list[Prediction]]](lambda: ([], []))
     for example, prediction in zip(examples, predictions, strict=True):
         if example.target is not None:
-            by_source[example.source].append((example, prediction))
+            rows, guesses = by_source[example.source]
+            rows.append(example)
+            guesses.append(prediction)
 
-    def scored(pairs: list[tuple[Example, Prediction]]) -> dict[str, Any]:
-        return {"examples": len(pairs), "metrics": scores(task, *zip(*pairs, strict=True))}
+    def scored(rows: Sequence[Example], guesses: Sequence[Prediction]) -> dict[str, Any]:
+        return {"examples": len(rows), "metrics": scores(task, rows, guesses)}
 
-    pairs = [pair for part in by_source.values() for pair in part]
-    whole = scored(pairs) | task.spec.breakdown(task, *zip(*pairs, strict=True))
-    if baseline := task.spec.baseline([example for example, _ in pairs]):
+    rows = [row for own, _ in by_source.values() for row in own]
+    guesses = [guess for _, own in by_source.values() for guess in own]
+    whole = scored(rows, guesses) | task.spec.breakdown(task, rows, guesses)
+    if baseline := task.spec.baseline(rows):
         description, value = baseline
-        metrics = scored([(example, Prediction(value)) for example, _ in pairs])["metrics"]
-        whole["baseline"] = {"always": description, "metrics": metrics}
+        whole["baseline"] = {"always": description, "metrics": scores(task, rows, [Prediction(value)] * len(rows))}
     if len(by_source) > 1:
-        whole["files"] = {name: scored(part) for name, part in by_source.items()}
+        whole["files"] = {name: scored(*part) for name, part in by_source.items()}
     return whole

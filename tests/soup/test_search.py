@@ -201,7 +201,7 @@ def test_encoders_are_fine_tuned_to_be_scored_and_give_the_right_derivative(
     recipe = {name: value for name, value in QUICK.items() if name != "precision"} | {"steps": 40}
     options = {"train": run.train, "data": run.dev, "finetune": recipe | {"lr": 5e-3}}
     result = soup(encoder, dead, method="learned", **options, out=tmp_path / "soup")
-    assert result["scores"]["measure"] == "accuracy on dev.jsonl after fine-tuning"
+    assert result["scores"]["measure"] == "accuracy on labelled rows after fine-tuning"
     assert result["members"][0]["scores"]["choosing"] > result["members"][1]["scores"]["choosing"]
     assert tensors(tmp_path / "soup").keys() == tensors(encoder).keys()
     with pytest.raises(InputError, match="one learning rate"):

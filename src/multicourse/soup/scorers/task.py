@@ -63,7 +63,7 @@ class LabelledScorer(Scorer):
     def __init__(self, task: Task, examples: Sequence[Example], report_share: float, precision: str) -> None:
         super().__init__(precision)
         self.task, self.cluster = task, Cluster(self.device)
-        data = " ".join(filter(None, [task.title, Path(examples[0].source).name]))
+        data = task.title or "labelled rows"  # the card shows it, so it names no file
         self.measure, self.lower_is_better = f"{task.scored_by[0]} on {data}", task.scored_by[0] == "rmse"
         choosing, reporting = list(examples), list[Example]()
         if report_share:
