@@ -1,7 +1,6 @@
 """The options of the fine-tuning commands. Imports nothing heavy, so `--help` is quick."""
 
-from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
@@ -55,11 +54,6 @@ class FinetuneSettings(EditSettings, TrainingDataSettings, WindowSettings, Optim
     """ranking only: how many of a query's candidates a step compares, one of them relevant."""
     augment: Annotated[float, Field(ge=0, le=1)] = 0
     """The chance that a training example is edited, each time that it is drawn. Dev never is."""
-
-    @classmethod
-    def upgraded(cls, values: Mapping[str, Any]) -> dict[str, Any]:
-        """Format 1 had only the plain recipe."""
-        return super().upgraded({"recipe": "plain", **values})
 
     @model_validator(mode="after")
     def _check_choices(self) -> Self:

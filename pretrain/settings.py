@@ -174,23 +174,6 @@ class PretrainSettings(
         start = values.get("init_from") or values.get("teacher")
         return implied | _width_defaults(values) | ({"init_from": start, "lr": CONTINUING_LR} if start else {})
 
-    @classmethod
-    def upgraded(cls, values: Mapping[str, Any]) -> dict[str, Any]:
-        """Format 1 had no recipe. Its `courses` held the auxiliary losses, and brought the paper's defaults with it."""
-        if "recipe" in values or "courses" not in values:
-            return dict(values)
-        paper = _recipe_defaults("paper")
-        values = paper | dict(values)
-        lists = {name: values.get(name, []) for name in ("courses", "auxiliary_losses", "skip_losses")}
-        canonical = CourseSettings(**lists).canonical_courses()
-        default = CourseSettings(skip_losses=lists["skip_losses"])
-        was_default = canonical == default.canonical_courses() and any(
-            values[name] != paper[name] for name in paper.keys() - lists.keys()
-        )
-        if was_default:
-            return values | {"recipe": "default"} | default.model_dump(include={"courses", "auxiliary_losses"})
-        return values | {"recipe": "paper"}
-
     @model_validator(mode="after")
     def _check_generator(self) -> Self:
         if self.freeze_generator and not (self.generator or self.init_from):

@@ -1,7 +1,6 @@
 """The options of augmentation. Imports nothing heavy, so `--help` is quick."""
 
-from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import Field
 
@@ -22,11 +21,6 @@ class EditSettings(Settings):
     synonyms: Location = "none"
     """wordnet, or a folder or zip file that holds it. A masked model is much slower, and its words fit the sentence
     but may mean the opposite. With none, words are only swapped and deleted."""
-
-    @classmethod
-    def upgraded(cls, values: Mapping[str, Any]) -> dict[str, Any]:
-        """Runs that augmented stored the source that `auto` had found. The others stored `auto`, and used none."""
-        return super().upgraded({**values, "synonyms": "none"} if values.get("synonyms") == "auto" else values)
 
 
 class AugmentSettings(EditSettings, ReadingSettings):

@@ -41,11 +41,6 @@ class MixSettings(ReadingSettings, WindowSettings, OptimiserSettings):
     resemble: CommaList[Location] = []
     """Importance sampling: draw examples by how much they resemble the training texts of these files or tasks."""
 
-    @classmethod
-    def upgraded(cls, values: Mapping[str, Any]) -> dict[str, Any]:
-        """Format 1 cut long texts."""
-        return super().upgraded({"long_texts": "cut", **values})
-
 
 class MultitaskSettings(MixSettings):
     """The mix."""

@@ -5,6 +5,7 @@ import yaml
 
 from multicourse import InputError, PretrainSettings
 from multicourse.cli import main
+from multicourse.config.migrations import upgraded
 from multicourse.courses.curriculum import Curriculum
 from multicourse.pretrain.start import check_new_run
 from tests.support import ROOT, small_flags
@@ -97,7 +98,7 @@ def test_a_released_config_means_the_same_run(run, recipe):
     assert sorted(stored.pop("courses")) == sorted(canonical["courses"] + canonical["auxiliary_losses"])
     expected = {"schedule": "full", "start_at_word_vectors": False, "recipe": recipe} | stored
     assert settings.model_dump(include=set(expected)) == expected
-    assert PretrainSettings.upgraded(settings.model_dump()) == settings.model_dump()
+    assert upgraded(PretrainSettings, settings.model_dump()) == settings.model_dump()
 
 
 @pytest.mark.parametrize(

@@ -23,6 +23,7 @@ from pydantic import (
 )
 from pydantic_core import ErrorDetails
 
+from multicourse.config.migrations import upgraded
 from multicourse.errors import InputError, did_you_mean, first_line
 
 CONFIG_FORMAT = 2
@@ -166,11 +167,6 @@ class Settings(BaseModel):
         return {}
 
     @classmethod
-    def upgraded(cls, values: Mapping[str, Any]) -> dict[str, Any]:
-        """Settings that were stored in config format 1, as today's. Today's come back unchanged."""
-        return dict(values)
-
-    @classmethod
     def presets(cls) -> dict[str, Path]:
         return packaged_files(cls.preset_package, ".yaml") if cls.preset_package else {}
 
@@ -224,7 +220,7 @@ class Settings(BaseModel):
         if version not in range(1, CONFIG_FORMAT + 1):
             raise InputError(f"{config} has a format from a newer multicourse. Upgrade to read it.")
         if version < CONFIG_FORMAT:
-            layer = cls.upgraded(layer)
+            layer = upgraded(cls, layer)
         for key in layer:
             if key not in cls.model_fields:
                 raise InputError(f"{config}: unknown setting {key}.{did_you_mean(key, cls.model_fields)}")

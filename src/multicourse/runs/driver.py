@@ -10,13 +10,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
+from multicourse.config import migrations
 from multicourse.config.settings import Settings, flag
 from multicourse.config.training import RunSettings
 from multicourse.console import is_main_process, say
 from multicourse.errors import InputError
 from multicourse.io.atomic import unused_run_path
 from multicourse.io.ledger import record, recording
-from multicourse.runs import migrations
 from multicourse.runs.folder import SUMMARY, RunFolder, Summary, claim_run_folder, clear_folder, open_ledger
 from multicourse.runs.trackers import require_trackers
 from multicourse.train.cluster import Cluster, join_cluster

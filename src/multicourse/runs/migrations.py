@@ -1,4 +1,4 @@
-"""Reading what earlier releases stored. Format 1 of a run has no ledger, and some of its defaults were others."""
+"""The files of earlier releases' runs, which have no ledger. config/migrations.py reads their settings."""
 
 import json
 from collections.abc import Mapping
@@ -6,28 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from multicourse.config.settings import Settings
 from multicourse.io.ledger import belongs_to
-
-# Settings whose default has changed since format 1. Such a run keeps its value, unless the user gives another.
-CHANGED_DEFAULTS = {
-    "pretrain": {
-        *("courses", "auxiliary_losses", "schedule", "discriminator_weight", "start_at_word_vectors"),
-        *("global_every", "local_window", "init_std", "lr", "batch_size"),
-    },
-    "finetune": {"recipe", "batch_size", "head_seed", "synonyms"},
-    "multitask": {"long_texts"},
-    "meta": {"long_texts"},
-    "robust": {"recipe", "synonyms"},
-}
-# These were fixed numbers, and are now derived. Such a record has no `resolved`.
-FIXED_DEFAULTS = {
-    "pretrain": {
-        *("layers", "width", "heads", "global_every", "local_window", "init_std", "vocab_size", "sharing"),
-        *("seq_len", "batch_size", "steps", "train_minutes", "lr", "embedding_lr_scale", "weight_decay"),
-        "tokenizer_kind",
-    },
-}
 
 _TOKENIZER = [
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "vocab.txt"),
@@ -67,28 +46,6 @@ _WRITTEN = {
     "pipeline": ["report.html", "demo-data/packages.*", "demo-data/kinds.*", f"outdated/*-{'?' * 7}*/"],
 }
 _ROBUST_STEPS = ("untouched", "plain", "fomaml", "maml", "fine-tuned-[0-9]", "augmented-[0-9]", "vote", "soup")
-
-
-def upgraded_settings(record: Mapping[str, Any], kind: type[Settings]) -> dict[str, Any]:
-    """The settings of a run's record, in today's terms. One that it lacks had the default of its time."""
-    settings = dict(record.get("settings", {}))
-    if record["format"] == 1 and settings:
-        settings = kind.upgraded(settings)
-        if record["stage"] == "finetune" and not record.get("members") and settings.get("head_seed") is None:
-            settings["head_seed"] = settings["seed"]  # the seeds of a sweep did not share it
-    return {name: field.default for name, field in kind.model_fields.items()} | settings
-
-
-def kept_settings(record: Mapping[str, Any], settings: Settings) -> set[str]:
-    """The settings that a saved run derived, or took from a default that has changed, and that are not stated now."""
-    stated = settings.stated
-    stated |= {settings.supersedes[name] for name in stated & settings.given if name in settings.supersedes}
-    if "resolved" in record:
-        return set(record["resolved"]) - stated
-    kept = {*record.get("derived", ()), *FIXED_DEFAULTS.get(record["stage"], ())} - stated
-    if record["format"] == 1:  # some presets had other values too
-        kept |= CHANGED_DEFAULTS.get(record["stage"], set()) - (stated & settings.given)
-    return kept
 
 
 def unrecorded_command(folder: Path) -> str | None:

@@ -76,11 +76,6 @@ class RobustSettings(FirstStageSettings, EditSettings, WindowSettings, ReadingSe
     """Remove what the run in --out wrote, and start again."""
 
     @classmethod
-    def upgraded(cls, values: Mapping[str, Any]) -> dict[str, Any]:
-        """Format 1 took every step."""
-        return super().upgraded({"recipe": "paper", **values})
-
-    @classmethod
     def implied_by(cls, values: Mapping[str, Any]) -> dict[str, Any]:
         return {"first_stage": ["plain"]} if values.get("sources") and "first_stage" not in values else {}
 

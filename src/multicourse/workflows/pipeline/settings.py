@@ -8,18 +8,9 @@ from pydantic import BeforeValidator, PositiveFloat, model_validator
 
 from multicourse.config.settings import Location, Settings, Several, spelled_as_field
 from multicourse.config.training import OptimiserSettings, Precision, Seed
-from multicourse.finetune.multitask.settings import MixSettings
-from multicourse.finetune.settings import FinetuneSettings
-from multicourse.pretrain.settings import PretrainSettings
 
 STAGES = ("prepare", "pretrain", "ingredients", "soup", "multitask", "meta", "finetune", "probe")
 REPORT = "report"
-UPGRADED_STAGES: dict[str, type[Settings]] = {
-    "pretrain": PretrainSettings,
-    "multitask": MixSettings,
-    "meta": MixSettings,
-    "finetune": FinetuneSettings,
-}
 
 
 def _as_options(value: Any) -> Any:
@@ -94,11 +85,6 @@ class PipelineSettings(StageSections):
     @property
     def sections(self) -> dict[str, dict[str, Any]]:
         return {name: options for name in (*STAGES, REPORT) if isinstance(options := getattr(self, name), dict)}
-
-    @classmethod
-    def upgraded(cls, values: Mapping[str, Any]) -> dict[str, Any]:
-        kinds = {name: kind for name, kind in UPGRADED_STAGES.items() if isinstance(values.get(name), dict)}
-        return {**values, **{name: kind.upgraded(values[name]) for name, kind in kinds.items()}}
 
     @classmethod
     def _layered(cls, below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
