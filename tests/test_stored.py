@@ -8,7 +8,8 @@ blueprint-2 holds a run of the default courses on format-1's corpus, stopped aft
 robust-1 holds a `robust` run that was stopped in its first augmented seed.
 run-2 holds a run of the default fine-tuning recipe that was stopped while it learned from all rows, that run's model
 once finished, a multi-task model, and their scores.
-onnx-1 holds a classifier's int8 export, and its answers. trackers-1 holds the ids of a run's records.
+onnx-1 holds a classifier's int8 export, and its answers. onnx-2 holds those of a sentence encoder, with the
+checksums in its `.written`. trackers-1 holds the ids of a run's records.
 """
 
 import json
@@ -155,6 +156,15 @@ def test_an_onnx_export_answers_as_it_did_then(opened):
     then = json_lines(opened("onnx-1") / "answers.jsonl")
     for row, now in zip(then, load_predictor("int8")(then), strict=True):
         assert (now["prediction"], now["confidence"]) == (row["prediction"], pytest.approx(row["confidence"], abs=1e-3))
+
+
+def test_an_encoders_onnx_export_gives_its_vectors_and_knows_an_edited_file(opened):
+    then = json_lines((folder := opened("onnx-2")) / "answers.jsonl")
+    for row, now in zip(then, load_predictor("int8")(then), strict=True):
+        assert now["vector"] == pytest.approx(row["vector"], abs=1e-2)
+    (folder / "int8/README.md").write_text("mine")
+    clear_folder(folder / "int8")
+    assert [path.name for path in (folder / "int8").glob("[!.]*")] == ["README-2.md"]
 
 
 def test_a_pipeline_keeps_all_that_it_had_done(opened):

@@ -5,7 +5,7 @@ This imports no torch, so that an ONNX model answers without it.
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -38,7 +38,7 @@ class LoadedModel(ABC):
     @abstractmethod
     def logits(self, features: Sequence[Feature]) -> np.ndarray: ...
 
-    def all_logits(self, batches: Iterable[Sequence[Feature]]) -> Iterator[np.ndarray]:
+    def all_logits(self, batches: Sequence[Sequence[Feature]]) -> Iterator[np.ndarray]:
         return map(self.logits, batches)
 
     def predict(

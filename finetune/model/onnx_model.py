@@ -2,8 +2,10 @@
 
 import json
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +30,7 @@ from multicourse.train.launcher import world_size
 TOKENIZER, RECORD, FORMAT = "tokenizer.json", "onnx.json", 2
 LOGITS, UNPOOLED = "logits", "unpooled_tokens"
 BATCH_TOKENS = 512  # more would leave the CPU's cache
+BATCHES_A_CORE = 4
 SLOWER_FUSIONS = ["SkipLayerNormFusion"]  # on a CPU, than the two operators that it replaces
 
 
@@ -45,6 +48,8 @@ class OneProcess:
 
 @dataclass(frozen=True)
 class OnnxModel(LoadedModel):
+    graph: Path
+    graph_time: int
     output: str = LOGITS
     fixed_inputs: dict[str, np.ndarray] = field(default_factory=dict)
     rounds_by_batch: bool = False  # as int8 did in the first release, where a row's answer depends on its batch
@@ -56,7 +61,25 @@ class OnnxModel(LoadedModel):
         return list(of_equal_length([len(feature.ids) for feature in features], BATCH_TOKENS))
 
     def logits(self, features: Sequence[Feature]) -> np.ndarray:
-        return self.network.run([self.output], self.kind.featurizer.arrays(features) | self.fixed_inputs)[0]
+        return self._run(self.network, features)
+
+    def all_logits(self, batches: Sequence[Sequence[Feature]]) -> Iterator[np.ndarray]:
+        """With enough batches, each core takes whole ones, which is far faster than sharing out every operator."""
+        cores = self.network.get_session_options().intra_op_num_threads
+        if cores == 1 or len(batches) < BATCHES_A_CORE * cores:
+            yield from map(self.logits, batches)
+            return
+        with ThreadPoolExecutor(cores) as threads:
+            yield from threads.map(partial(self._run, self._one_thread_session), batches)
+
+    @cached_property
+    def _one_thread_session(self) -> Any:
+        """It holds the weights a second time, so it waits until it is needed. By then the file may be another."""
+        is_same = self.graph.is_file() and self.graph.stat().st_mtime_ns == self.graph_time
+        return new_session(self.graph, threads=1) if is_same else self.network
+
+    def _run(self, session: Any, features: Sequence[Feature]) -> np.ndarray:
+        return session.run([self.output], self.kind.featurizer.arrays(features) | self.fixed_inputs)[0]
 
 
 @dataclass(frozen=True)
@@ -92,12 +115,14 @@ class OnnxFolder(StoredModel):
     def load(self, inference_config: InferenceConfig, labels: Sequence[str], precision: str) -> OnnxModel:
         if precision not in ("auto", self.weights):
             raise InputError(f"{self.location} runs in {self.weights}, as it was exported. Leave out --precision.")
-        session, featurizer = open_session(Path(self.location).expanduser(), inference_config.seq_len, self.pad_id)
+        graph = Path(self.location).expanduser().absolute() / ONNX_GRAPH
+        session, featurizer = open_session(graph.parent, inference_config.seq_len, self.pad_id)
+        source = graph, graph.stat().st_mtime_ns
         if not self.prompting:
             kind = kind_class(self.task.kind)(featurizer, inference_config, list(labels))
-            return OnnxModel(session, kind, self.weights, OneProcess(), rounds_by_batch=self.rounds_by_batch)
+            return OnnxModel(session, kind, self.weights, OneProcess(), *source, rounds_by_batch=self.rounds_by_batch)
         vectors = Vectors(featurizer, inference_config, prompting=self.prompting)
-        return OnnxModel(session, vectors, self.weights, OneProcess(), VECTOR, fixed_inputs(vectors))
+        return OnnxModel(session, vectors, self.weights, OneProcess(), *source, VECTOR, fixed_inputs(vectors))
 
     def load_on_ranks(self, inference_config: InferenceConfig, labels: Sequence[str], precision: str) -> Any:
         if world_size() > 1:
@@ -132,10 +157,10 @@ def import_runtime() -> Any:
     return import_optional("onnxruntime", "multicourse[onnx]")
 
 
-def new_session(graph: Path) -> Any:
+def new_session(graph: Path, threads: int | None = None) -> Any:
     runtime = import_runtime()
     options = runtime.SessionOptions()
-    options.intra_op_num_threads = usable_cores()  # left to itself, it pins a thread to each core of the whole host
+    options.intra_op_num_threads = threads or usable_cores()  # or it pins a thread to each core of the host
     options.log_severity_level = 4  # what it would log is also in the error
     return runtime.InferenceSession(
         graph, options, providers=["CPUExecutionProvider"], disabled_optimizers=SLOWER_FUSIONS

@@ -131,6 +131,17 @@ def test_an_int8_answer_does_not_depend_on_the_other_rows(few_labels):
     assert [row["confidence"] for row in predictor(TEXTS)] == pytest.approx(alone, abs=1e-6)
 
 
+def test_many_batches_on_two_cores_answer_alike_even_if_the_export_has_gone(few_labels, tmp_path, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")
+    folder = shutil.copytree(few_labels.int8, tmp_path / "export")
+    early, late = (load_predictor(folder, batch_size=1) for _ in range(2))
+    expected = [early([text])[0] for text in TEXTS]
+    assert_same_answers(early(TEXTS), expected)
+    assert early._model._one_thread_session is not early._model.network
+    shutil.rmtree(folder)
+    assert_same_answers(late(TEXTS), expected)
+
+
 def test_predict_runs_an_export_without_torch_and_the_export_holds_no_local_path(few_labels, tmp_path):
     words = ["predict", "--model", few_labels.int8, "--input", few_labels.test, "--out", tmp_path / "out.jsonl"]
     script = (
