@@ -5,8 +5,9 @@ import json
 import math
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from string import ascii_letters
+from typing import Any
 
 import numpy as np
 import xxhash
@@ -36,6 +37,9 @@ DOTLESS_I, DOTTED_CAPITAL_I = "\u0131", "\u0130"
 BYTE_TOKENS = [f"<0x{byte:02X}>" for byte in range(256)]
 
 SAMPLE_CHARACTERS = {"wordpiece": 24_000_000, "bpe": 24_000_000, "unigram": 8_000_000}  # Unigram needs the most memory
+UNIGRAM_CHARACTERS_PER_ENTRY = 250
+# Text without spaces gives the trainer a million candidates, which its defaults take minutes to prune.
+QUICK_UNIGRAM = {"max_piece_length": 10, "shrinking_factor": 0.5}
 PIECE_LENGTH = 1024
 PIECE_OVERHEAD = 32  # charged for each piece of the sample, which bounds memory when documents are a word long
 CHARACTERS_PER_TOKEN = 5  # roughly
@@ -49,8 +53,11 @@ def train_tokenizer(sample: Sequence[str], settings: CorpusSettings) -> HfTokeni
     letters = sum(count for character, count in characters.items() if character.isalpha())
     is_ascii = sum(characters[letter] for letter in ascii_letters) >= LEAST_ASCII * letters
     kind = settings.tokenizer_kind or ("wordpiece" if is_ascii else "unigram")
-    if sum(map(len, sample)) > SAMPLE_CHARACTERS[kind]:
-        sample = bottom_k_sample(sample, SAMPLE_CHARACTERS[kind])
+    budget = SAMPLE_CHARACTERS[kind]
+    if kind == "unigram" and not is_ascii:  # its time grows with the different words, and without spaces all are
+        budget = min(budget, UNIGRAM_CHARACTERS_PER_ENTRY * max(settings.vocab_size, 4096))
+    if sum(map(len, sample)) > budget:
+        sample = bottom_k_sample(sample, budget)
     say(f"Training a {kind} tokenizer on {sum(map(len, sample)):,} characters.")
     steps = _normalizers(settings, has_dotless_i=characters[DOTLESS_I] > LEAST_DOTLESS * characters["i"])
     if kind == "wordpiece":
@@ -59,7 +66,13 @@ def train_tokenizer(sample: Sequence[str], settings: CorpusSettings) -> HfTokeni
         backend = _train_bpe(sample, steps, settings.vocab_size)
     else:
         has_bytes = not is_ascii and settings.vocab_size >= 2 * len(BYTE_TOKENS)
-        backend = _train_unigram(sample, characters, steps, settings.vocab_size - has_bytes * len(BYTE_TOKENS))
+        backend = _train_unigram(
+            sample,
+            characters,
+            steps,
+            settings.vocab_size - has_bytes * len(BYTE_TOKENS),
+            {} if is_ascii else QUICK_UNIGRAM,
+        )
         backend = _with_byte_fallback(backend) if has_bytes else backend
     return wrap_tokenizer(backend, SPECIAL_TOKENS)
 
@@ -108,7 +121,9 @@ def _train_bpe(sample: Sequence[str], steps: Normalizers, vocab_size: int) -> To
     return _train(tokenizer, trainer, sample)
 
 
-def _train_unigram(sample: Sequence[str], characters: Counter[str], steps: Normalizers, vocab_size: int) -> Tokenizer:
+def _train_unigram(
+    sample: Sequence[str], characters: Counter[str], steps: Normalizers, vocab_size: int, options: Mapping[str, Any]
+) -> Tokenizer:
     tokenizer = Tokenizer(models.Unigram())
     tokenizer.normalizer = normalizers.Sequence(steps)
     words = Regex(r"▁?[\p{L}\p{M}]+|▁?\p{N}+|▁?[^▁\p{L}\p{M}\p{N}]+")
@@ -122,7 +137,7 @@ def _train_unigram(sample: Sequence[str], characters: Counter[str], steps: Norma
     sample = [tokenizer.normalizer.normalize_str(text) for text in sample] if rare else sample
     blanks = dict.fromkeys(map(ord, rare), " ")
     trainer = trainers.UnigramTrainer(
-        vocab_size=vocab_size, special_tokens=SPECIALS, unk_token=UNKNOWN, show_progress=False
+        vocab_size=vocab_size, special_tokens=SPECIALS, unk_token=UNKNOWN, show_progress=False, **options
     )
     return _train(tokenizer, trainer, [text.translate(blanks) for text in sample] if rare else sample)
 
