@@ -20,7 +20,6 @@ from typing import Any
 
 import numpy as np
 
-ROUNDS = 3
 REFERENCE = "sentence-transformers, torch"
 
 
@@ -74,6 +73,7 @@ def main() -> None:
     parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
     for backend in ("torch", "onnx", "openvino"):
         parser.add_argument(f"--{backend}-python", default=sys.executable if backend == "torch" else None)
+    parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
 
     for form in ("onnx", "onnx-int8"):
@@ -99,7 +99,7 @@ def main() -> None:
     workers = {name: worker for name, worker in workers.items() if worker.stdout.readline()}  # those that could load
     for texts in options.texts:
         speeds, vectors = {name: list[float]() for name in workers}, {}
-        for _ in range(ROUNDS):
+        for _ in range(options.rounds):
             for name, worker in workers.items():
                 print(json.dumps([str(texts), str(options.out / "vectors.npy")]), file=worker.stdin, flush=True)
                 speeds[name].append(float(worker.stdout.readline()))
