@@ -15,9 +15,10 @@ from multicourse.finetune.kinds.base import Kind
 from multicourse.finetune.kinds.features import Feature
 from multicourse.finetune.loader import Unit
 from multicourse.finetune.meta.gradients import InnerLoop, Weights
-from multicourse.finetune.model.batching import BATCH_TOKENS, unit_batches
+from multicourse.finetune.model.batching import unit_batches
 from multicourse.finetune.model.networks import depths, widened
 from multicourse.finetune.multitask.shared_encoder import SharedEncoder, head_of
+from multicourse.models.batching import BATCH_TOKENS
 from multicourse.models.kernels import layer_stack
 from multicourse.models.packed import ARCHITECTURES
 from multicourse.train.hardware import DTYPES, choose_precision, local_device

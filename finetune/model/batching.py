@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 
 from multicourse.finetune.kinds.features import Feature
-from multicourse.models.batching import BATCH_TOKENS as BATCH_TOKENS
 from multicourse.models.batching import by_length
 
 

@@ -11,13 +11,15 @@ from multicourse.io.atomic import naming_write_errors, new_contents, require_fre
 from multicourse.io.ledger import Ledger, files_below
 from multicourse.models.folder import locate
 from multicourse.models.pooling import MODULES
-from multicourse.runs.folder import is_run
+from multicourse.runs.folder import checkpoint_at, is_run
 from multicourse.train.launcher import world_size
 
 
 def export_checkpoint(settings: ExportSettings) -> dict[str, Any]:
     """Write a model in a `format` for serving, or else the encoder and the generator of a pretraining checkpoint."""
     if not (settings.format and settings.out):
+        if not (is_run(run := Path(settings.run).expanduser()) or checkpoint_at(run)):  # before torch is imported
+            raise InputError(f"{settings.run} is not a run folder, or a checkpoint in one. For a model, give --format.")
         from multicourse.pretrain.export import export_step
 
         return export_step(settings.run, settings.step, settings.out, settings.overwrite)
