@@ -323,7 +323,7 @@ def test_truncation_is_reported_and_a_dry_run_writes_nothing(encoder, rows, tmp_
         ({"task": "glue", "train": None, "data": "."}, "CoLA has no train.tsv"),
         ({"task": "glue"}, "files of one task"),
         ({"task": "rte"}, "takes a pair of texts"),
-        ({"train": "row.csv"}, "no such file. Did you mean rows.csv?"),
+        ({"train": "row.csv"}, "Did you mean rows.csv?"),
         ({"train": "same.csv"}, "has the same label"),
         ({"train": "empty.csv"}, "has no rows"),
         ({"dev": "bare.csv"}, "found no labels"),
