@@ -24,7 +24,7 @@ SHRUNK = {
 }
 STAND_INS = {
     "accelerate launch pretrain/run.py": "multicourse pretrain",
-    "--train-minutes 30": "--train-minutes 0.01",
+    "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2": "encoder",
     "sentence-transformers/all-MiniLM-L6-v2": "encoder",
     "distilbert/distilbert-base-uncased": "encoder",
 }
@@ -70,10 +70,11 @@ def test_the_readmes_main_path(capfd):
 def test_the_readmes_starting_points_that_need_no_gpu(capfd):
     write_rows(Path("reviews.csv"), reviews(30))
     lines = re.findall(r"\| `multicourse ([^`]*)` \|", page("README.md"))
-    run([line for line in lines if not re.search("--launcher|electra-base", line)], capfd)
+    run([line for line in lines if not re.search("--launcher|^pretrain --corpus", line)], capfd)
     assert sorted(RunFolder(path).record()["stage"] for path in Path("runs").iterdir()) == [
         "finetune",
         "pipeline",
+        "pretrain",
         "pretrain",
     ]
     assert "Soups" in Path("runs/demo/report.html").read_text(encoding="utf-8")
