@@ -69,6 +69,7 @@ def test_the_readmes_main_path(capfd):
 
 def test_the_readmes_starting_points_that_need_no_gpu(capfd):
     write_rows(Path("reviews.csv"), reviews(30))
+    Path("my-text/stories.txt").write_text("\n".join(next(iter(row.values())) for row in reviews(300)))
     lines = re.findall(r"\| `multicourse ([^`]*)` \|", page("README.md"))
     run([line for line in lines if not re.search("--launcher|^pretrain --corpus", line)], capfd)
     assert sorted(RunFolder(path).record()["stage"] for path in Path("runs").iterdir()) == [
