@@ -4,6 +4,8 @@
 
 The members are bert-base-uncased with noise added, and take 0.44 GB of disk each. Contenders take turns, each as a
 whole command in a process of its own, with the members in the page cache. Every result is compared with the plain mean.
+
+mergekit 0.1.5 reads BERT only with `list(...)` around `w_in.aliases` in its plan.py.
 """
 
 import os

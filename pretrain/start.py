@@ -32,7 +32,7 @@ from multicourse.pretrain.model.word_vectors import start_at_word_vectors
 from multicourse.pretrain.settings import PretrainSettings
 
 USUAL_TAMPERED_SHARE = 0.12
-MOST_UNKNOWN = 0.05
+MOST_UNKNOWN = 1 / 3  # of the characters. Less gets a warning
 LARGEST_DEMO = 4 * 128**2  # layers times the squared width: the `tiny` preset
 
 
@@ -98,7 +98,7 @@ class StartModels:
         if trims and (prepared := prepared_folders(find_sources(settings))):
             raise InputError(f"--keep-tokens changes the tokenizer, and {prepared[0]} is prepared. Pass the raw text.")
         corpus = open_corpus(settings, tokenizer=self.tokenizer)
-        if settings.teacher or trims:
+        if self.encoder:
             _require_readable(corpus, str(settings.init_from))
         if not trims:
             return self, corpus
@@ -242,10 +242,9 @@ def _require_positions(settings: PretrainSettings, models: list[tuple[str | None
 
 
 def _require_readable(corpus: Corpus, model: str) -> None:
-    unknown = corpus.tokenizer.unk_token_id
-    if unknown is not None and (share := corpus.token_counts[unknown] / corpus.token_counts.sum()) > MOST_UNKNOWN:
+    if (share := corpus.lost_share) > MOST_UNKNOWN:
         raise InputError(
-            f"{model} cannot read this corpus: {share:.0%} of its tokens are unknown. Choose an encoder for its "
+            f"{model} cannot read this corpus: {share:.0%} of its characters are unknown. Choose an encoder for its "
             "language, such as sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2."
         )
 

@@ -92,6 +92,8 @@ def open_corpus(settings: CorpusSettings, *, tokenizer: HfTokenizer | None = Non
     for item in found:
         sources += next(next_given).sources if isinstance(item, Path) else [next(next_made)]
     digests = [folders[0].manifest.tokenizer_fingerprint, *(source.fingerprint for source in sources)]
+    figures = [prepared.manifest.figures() for prepared in folders]
+    lost, characters = (sum(each[name] for each in figures) for name in ("lost_characters", "characters"))
     return Corpus(
         sources=_apply_weights(sources, settings, len(folders)),
         tokenizer=tokenizer or load_tokenizer(str(made[0].folder)),
@@ -99,6 +101,7 @@ def open_corpus(settings: CorpusSettings, *, tokenizer: HfTokenizer | None = Non
         token_counts=np.sum([prepared.token_counts for prepared in folders], axis=0),
         is_demo=all(prepared.manifest.is_demo for prepared in folders),
         stamp=_stamp(found, raw, settings),
+        lost_share=lost / max(characters, 1),
     )
 
 

@@ -69,6 +69,7 @@ class Corpus:
     token_counts: np.ndarray  # [vocabulary] how often each token occurs in the training documents
     is_demo: bool
     stamp: str = ""  # of the sources' names, sizes and times. While it stays the same, so does `fingerprint`
+    lost_share: float = 0  # of its characters, in unknown tokens
 
     @property
     def size(self) -> int:
