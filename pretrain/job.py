@@ -15,7 +15,7 @@ from multicourse.courses.curriculum import Curriculum
 from multicourse.courses.settings import CourseSettings
 from multicourse.errors import InputError
 from multicourse.io.atomic import checksum
-from multicourse.models.loading import locate, weight_files
+from multicourse.models.folder import locate, weight_files
 from multicourse.pretrain.check import Check, Checked, fingerprint, read_labelled
 from multicourse.pretrain.corpus.prepare import corpus_has_changed, open_corpus
 from multicourse.pretrain.corpus.settings import TOKENIZER_RECIPE, CorpusSettings

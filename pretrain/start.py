@@ -16,8 +16,9 @@ from multicourse.courses.course import DetectionHead
 from multicourse.courses.curriculum import AUXILIARY_LOSSES, Curriculum, is_correction
 from multicourse.courses.sequences import start_at_frequencies
 from multicourse.errors import InputError
+from multicourse.models.folder import HEADS_RECORD, locate
 from multicourse.models.kernels import layer_stack
-from multicourse.models.loading import HEADS_RECORD, load_config, load_model, locate, set_dropout
+from multicourse.models.loading import load_config, load_model, set_dropout
 from multicourse.models.packed import longest_input
 from multicourse.models.pooling import Pooling
 from multicourse.models.tokenization import load_tokenizer, tokenizer_fingerprint

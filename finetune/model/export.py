@@ -143,6 +143,7 @@ def export_encoder(
     body.config.id2label, body.config.label2id = {0: "LABEL_0", 1: "LABEL_1"}, {"LABEL_0": 0, "LABEL_1": 1}
     body.config.problem_type = None
     heads = replace(heads, seen_classes=list(dict.fromkeys([*heads.seen_classes, *source.beside.seen_classes])))
+    trained_on = replace(trained_on, heads=tuple(heads.stored_as.items()))
     card, write_heads = card and _with_parents_modules(card, source), partial(heads.write, parent=source.as_parent)
     ModelFolder(body, source.tokenizer, card, [write_heads], trained_on=trained_on | source.trained_on).save(path)
 

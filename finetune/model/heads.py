@@ -1,7 +1,8 @@
 """The heads that lie beside a bare encoder: heads.json says what each is for, and heads.safetensors holds them."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from itertools import count
 from pathlib import Path
 from typing import Any, Literal, get_args
 
@@ -17,12 +18,14 @@ from multicourse.finetune.model.base import shared_task
 from multicourse.finetune.model.networks import head_parameters, labelled_config, output_layer, with_head
 from multicourse.finetune.model.own_heads import AnswerNetwork, MeanClassifier
 from multicourse.finetune.task.labels import label_positions, shown
+from multicourse.finetune.task.leakage import read_record
 from multicourse.finetune.task.task import Task
 from multicourse.io.atomic import DamagedFileError, read_versioned_json, write_json
 from multicourse.models.folder import TASK_HEADS_RECORD, TASK_HEADS_WEIGHTS, locate, model_file
 from multicourse.models.loading import load_model
 
 FORMAT = 2
+UNNAMED = "task_"
 Form = Literal["stock", "san", "mean"]
 
 
@@ -74,6 +77,7 @@ class SavedHeads:
     heads: Mapping[str, Head]  # by task
     adaptation: Adaptation | None = None
     seen_classes: Sequence[str] = ()  # in episodes that trained or chose this encoder, or one that it came from
+    stored_as: Mapping[str, str] = field(default_factory=dict)  # for the heads that are named for a training file
 
     @staticmethod
     def single(head: Head) -> "SavedHeads":
@@ -94,12 +98,28 @@ class SavedHeads:
             heads = {name: _head(entry, _under(tensors, f"heads/{name}/")) for name, entry in record["heads"].items()}
             learned: dict[str, Any] = {part: _under(tensors, f"episodes/{part}/") for part in ("head", "rates")}
             adaptation = Adaptation(**record["episodes"], **learned) if "episodes" in record else None
-            return SavedHeads(heads, adaptation, list(map(str, record["seen_classes"])))
+            saved = SavedHeads(heads, adaptation, list(map(str, record["seen_classes"])))
         except (InputError, AttributeError, KeyError, TypeError, ValueError, OSError, SafetensorError) as error:
             raise DamagedFileError(f"{found} or the weights beside it are damaged ({first_line(error)}).") from None
+        return saved._with_file_names(folder) if any(name.startswith(UNNAMED) for name in heads) else saved
+
+    def hiding(self, file_names: Iterable[str]) -> "SavedHeads":
+        """These heads are stored under numbers. Only the private record of the run says which file each came from."""
+        free = (name for number in count(1) if (name := f"{UNNAMED}{number}") not in self.heads)
+        return replace(self, stored_as=dict(zip(sorted(file_names), free, strict=False)))
+
+    def stored_name(self, name: str) -> str:
+        return self.stored_as.get(name, name)
+
+    def _with_file_names(self, folder: str) -> "SavedHeads":
+        names = {stored: name for name, stored in read_record(folder, is_ours=False).heads if stored in self.heads}
+        named = {names.get(stored, stored): head for stored, head in self.heads.items()}
+        heads = {name: replace(head, task=head.task.model_copy(update={"name": name})) for name, head in named.items()}
+        return replace(self, heads=heads, stored_as={name: stored for stored, name in names.items()})
 
     def chosen(self, location: str, asked: str | None, task: str | None) -> Head | None:
         """The head that --head names, or else the task's own, or else the one that all tasks share."""
+        asked = next((name for name, stored in self.stored_as.items() if stored == asked), asked)
         if asked and asked not in self.heads:
             known = f"has heads for {shown(list(self.heads))}" if self.heads else "has no heads to choose from"
             raise InputError(f"--head {asked}: {location} {known}.{did_you_mean(asked, self.heads)}")
@@ -109,15 +129,15 @@ class SavedHeads:
 
     def write(self, folder: Path, parent: Mapping[str, Any]) -> None:
         heads = {
-            name: {
+            self.stored_name(name): {
                 "form": head.form,
-                "task": shared_task(head.task, head.task.name),
+                "task": shared_task(head.task, self.stored_name(name)),
                 "usage": asdict(head.inference_config),
             }
             for name, head in self.heads.items()
         }
         record = {"heads": heads, "seen_classes": list(self.seen_classes)}
-        parts = {f"heads/{name}": head.weights for name, head in self.heads.items()}
+        parts = {f"heads/{self.stored_name(name)}": head.weights for name, head in self.heads.items()}
         if self.adaptation:
             record["episodes"] = facts = dict(vars(self.adaptation))
             parts |= {f"episodes/{part}": facts.pop(part) for part in ("head", "rates")}

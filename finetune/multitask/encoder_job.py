@@ -183,7 +183,9 @@ class TaskSetJob(EncoderJob[EncoderSettings]):
         for loader, number in zip(self.mix.loaders, self.mix.heads, strict=True):
             rescale_output(model.heads[number], loader.kind.spread, loader.kind.mean)
             heads[loader.task.name] = Head.from_network(model.heads[number], loader.task, loader.kind.inference_config)
-        return SavedHeads(heads), "on " + ", ".join(f"`{name}`" for name in heads)
+        items = zip(self.tasks, task_names(self.settings.tasks), strict=True)
+        saved = SavedHeads(heads).hiding(name for name, item in items if task_name(item) is None)
+        return saved, "on " + ", ".join(f"`{saved.stored_name(name)}`" for name in heads)
 
     def trained_on(self) -> TrainedOn:
         return reduce(or_, (TrainedOn.from_examples(data.task, data.train) for data in self.tasks.values()))

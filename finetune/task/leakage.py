@@ -31,6 +31,7 @@ class TrainedOn:
 
     rows: frozenset[int] = frozenset()
     classes: frozenset[str] = frozenset()
+    heads: tuple[tuple[str, str], ...] = ()  # of a multi-task model: a training file's name, and its head's
 
     @staticmethod
     def from_examples(task: Task, examples: Sequence[Example]) -> "TrainedOn":
@@ -43,13 +44,15 @@ class TrainedOn:
         record = read_versioned_json(path, FORMAT)
         try:
             rows = np.frombuffer(base64.b64decode(record["rows"], validate=True), DIGEST)
-            return TrainedOn(frozenset(rows.tolist()), frozenset(map(str, record["classes"])))
-        except (KeyError, TypeError, ValueError) as error:
+            heads = tuple(record.get("heads", {}).items())
+            return TrainedOn(frozenset(rows.tolist()), frozenset(map(str, record["classes"])), heads)
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise DamagedFileError(f"{path} is damaged ({first_line(error)}).") from None
 
     def save(self, path: Path) -> None:
         rows = base64.b64encode(np.array(sorted(self.rows), DIGEST).tobytes()).decode()
-        write_json(path, {"format": FORMAT, "classes": sorted(self.classes), "rows": rows})
+        heads = {"heads": dict(self.heads)} if self.heads else {}
+        write_json(path, {"format": FORMAT, "classes": sorted(self.classes), "rows": rows, **heads})
 
     def write(self, scratch_model: Path) -> None:
         """Into a model's own folder, which is only for a model that is never shared."""
@@ -59,7 +62,7 @@ class TrainedOn:
         return bool(self.rows or self.classes)
 
     def __or__(self, other: "TrainedOn") -> "TrainedOn":
-        return TrainedOn(self.rows | other.rows, self.classes | other.classes)
+        return TrainedOn(self.rows | other.rows, self.classes | other.classes, self.heads or other.heads)
 
     def __contains__(self, example: object) -> bool:
         return bool(self.rows) and isinstance(example, Example) and text_key(example) in self.rows

@@ -12,7 +12,8 @@ from multicourse.courses.course import DetectionHead
 from multicourse.courses.rtd import ReplacedTokenDetection
 from multicourse.errors import first_line
 from multicourse.io.atomic import DamagedFileError, read_versioned_json, write_json
-from multicourse.models.loading import HEADS_RECORD, HEADS_WEIGHTS, load_config, load_model, locate
+from multicourse.models.folder import HEADS_RECORD, HEADS_WEIGHTS, locate
+from multicourse.models.loading import load_config, load_model
 
 FORMAT = 1
 

@@ -10,7 +10,8 @@ from transformers import AutoModel
 from multicourse.console import printable
 from multicourse.errors import InputError
 from multicourse.io.text import is_unicode
-from multicourse.models.loading import load_model, locate
+from multicourse.models.folder import locate
+from multicourse.models.loading import load_model
 from multicourse.models.packed import longest_input
 from multicourse.models.tokenization import load_tokenizer, text_encoder
 from multicourse.pretrain.model.heads import trained_heads

@@ -11,18 +11,9 @@ from safetensors.torch import load_file
 from transformers import AutoConfig, BertConfig, PreTrainedConfig
 
 from multicourse.errors import InputError
-from multicourse.models.folder import (  # noqa: F401
-    HEADS_RECORD,
-    HEADS_WEIGHTS,
-    TASK_HEADS_RECORD,
-    TASK_HEADS_WEIGHTS,
-    TASK_MODEL,
-    TASK_RECORD,
-    WEIGHTS_NAMES,
+from multicourse.models.folder import (
     explaining_load_errors,
     locate,
-    model_file,
-    quiet_transformers,
     weight_files,
 )
 from multicourse.models.packed import ARCHITECTURES

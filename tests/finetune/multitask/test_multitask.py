@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 from collections import Counter
 from types import SimpleNamespace
@@ -21,6 +22,7 @@ from multicourse import (
     train_multitask,
 )
 from multicourse.cli import main
+from multicourse.finetune.model.heads import SavedHeads
 from multicourse.finetune.multitask.job import MultitaskJob
 from multicourse.finetune.multitask.stage import TaskOrder
 from tests.finetune.toys import DATA, QUICK, flags, json_lines, pairs, quick, reviews, write_rows, write_tasks
@@ -155,7 +157,7 @@ def test_another_tasks_head_gives_the_outputs_of_the_same_meaning(mixed, tmp_pat
     options = {"head": "classification", "recipe": "plain", "steps": 1, "lr": 1e-9}  # the default rescales the logits
     finetune_model(quick(mixed.run, train=write_rows(tmp_path / "a.csv", rows), **options, out=tmp_path / "run"))
     model = AutoModelForSequenceClassification.from_pretrained(tmp_path / "run/model")
-    bad, fair, good = load_file(mixed.run / "model/heads.safetensors")["heads/classification/classifier.weight"]
+    bad, fair, good = SavedHeads.read(str(mixed.run)).heads["classification"].weights["classifier.weight"]
     assert list(model.config.label2id) == ["BAD", "Good", "other"]
     torch.testing.assert_close(model.classifier.weight[:2], torch.stack([bad, good]))
     assert not torch.allclose(model.classifier.weight[2], fair, atol=1e-3)
@@ -243,6 +245,19 @@ def test_the_answer_network_replaces_a_saved_plain_head_when_it_is_asked_for(enc
     (file,) = write_tasks(tmp_path, 30, nli=pairs)
     train_multitask(mix(encoder, file, steps=1, out=tmp_path / "plain"))
     train_multitask(mix(tmp_path / "plain", file, steps=1, pair_head="san", out=tmp_path / "san"))
-    assert json.loads((tmp_path / "san/model/heads.json").read_text())["heads"]["nli"]["form"] == "san"
+    assert SavedHeads.read(str(tmp_path / "san")).heads["nli"].form == "san"
     assert main(["finetune", *flags(model=tmp_path / "san", train=file, steps=1, out=tmp_path / "run")]) == 0
     assert "for `multicourse predict`." in capsys.readouterr().out
+
+
+def test_a_shared_model_names_no_training_file_and_its_run_still_knows_them(encoder, tmp_path):
+    files = [
+        write_rows(tmp_path / f"{name}.jsonl", reviews(30, seed)) for seed, name in enumerate(("layoffs", "audit"))
+    ]
+    train_multitask(mix(encoder, files, steps=4, out=(run := tmp_path / "run")))
+    shared = shutil.copytree(run / "model", tmp_path / "shared")
+    assert not [file for file in shared.iterdir() if re.search(b"layoffs|audit", file.read_bytes())]
+    ours, theirs = SavedHeads.read(str(run)).heads, SavedHeads.read(str(shared)).heads
+    assert (list(ours), list(theirs)) == (["layoffs", "audit"], ["task_2", "task_1"])
+    assert ours["audit"].is_same(theirs["task_1"])
+    assert not ours["audit"].is_same(theirs["task_2"])

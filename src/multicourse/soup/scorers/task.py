@@ -102,7 +102,8 @@ class TaskScorer(LabelledScorer):
         loss, network = loaded.backward(self.splits["choosing"]), loaded.network
         if not (head := self._data.model.head if isinstance(self._data.model, SavedModel) else None):
             return loss, {"model": gradients_of(network.named_parameters())}
-        name = next(name for name, saved in SavedHeads.read(str(model)).heads.items() if saved.task == head.task)
+        beside = SavedHeads.read(str(model))
+        name = next(beside.stored_name(name) for name, saved in beside.heads.items() if saved.task == head.task)
         return loss, {
             "model": gradients_of(network.base_model.named_parameters()),
             "task_heads": gradients_of(head_parameters(network).items(), prefix=f"heads/{name}/"),
