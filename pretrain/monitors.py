@@ -19,6 +19,7 @@ from multicourse.train.stage import Metrics
 BINS, LOGIT_RANGE = 8192, 16.0  # a bin is 0.004 of a logit wide, and zero is an edge
 
 GUESSING, CHANCE, LEARNED = 0.51, 0.53, 0.6  # AUC. A weak run that still learns can stay near 0.54
+CLEARLY_LEARNED = 0.65  # which a small evaluation of a weak run does not reach twice in a row by luck
 WINDOW = 10  # logged steps, over which a noisy figure is averaged
 FLAT_STD, FLAT_SHARE = 0.03, 0.1  # logits are flat below this standard deviation, and below this share of its peak
 SMALLEST_PEAK = 0.01  # under this, the histogram is too coarse to show a fall
@@ -76,7 +77,7 @@ class CollapseWatch:
         self._aucs: deque[float] = deque(maxlen=WINDOW)
         self._peak_std = 0.0
         self._flat_since: list[float] = []  # the progress at each logged step of the present flat stretch
-        self._has_learned = self._is_lost = False
+        self._has_learned = self._was_good = self._is_lost = False
 
     def look(self, line: Mapping[str, float | None], progress: float) -> str | None:
         """`line` holds the figures of a logged step or, after `eval/`, of an evaluation. And its number, as `step`."""
@@ -90,7 +91,7 @@ class CollapseWatch:
     def _in_training(self, line: Mapping[str, float | None], progress: float) -> str | None:
         if aucs := self._figures(line, "auc"):
             self._aucs.append(fmean(aucs))
-            self._has_learned |= len(self._aucs) == WINDOW and fmean(self._aucs) >= LEARNED
+            self._has_learned |= len(self._aucs) == WINDOW and fmean(self._aucs) >= CLEARLY_LEARNED
         if stds := self._figures(line, "logit_std"):
             self._flat_since = [*self._flat_since, progress] if self._are_flat(stds) else []
 
@@ -107,8 +108,10 @@ class CollapseWatch:
         if not aucs or (line.get("step") or 0) < EARLY_STEPS:
             return None
         is_flat, was_lost = self._are_flat(stds), self._is_lost
-        self._is_lost = max(aucs) < CHANCE and (is_flat or self._has_learned)
-        self._has_learned |= fmean(aucs) >= LEARNED
+        has_fallen = self._has_learned and bool(self._aucs) and self._aucs[-1] < CHANCE
+        self._is_lost = max(aucs) < CHANCE and (is_flat or has_fallen)
+        is_good = fmean(aucs) >= CLEARLY_LEARNED
+        self._has_learned, self._was_good = self._has_learned or (is_good and self._was_good), is_good
         if not (self._is_lost and (was_lost or progress == 1)):
             return None
         return FLAT if is_flat else "it has lost what it had learned"

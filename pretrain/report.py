@@ -32,7 +32,7 @@ def announce(stage: Pretraining | SentenceTraining, corpus: Corpus, layout: Layo
     """Describe the run, and return its sizes. Call it before ZeRO-3 shares out the parameters."""
     networks = stage.model
     sizes = {
-        "parameters": _count(networks),
+        "parameters": _count(networks) - (_count(networks.teacher) if networks.teacher else 0),
         "encoder_parameters": sum(tensor.numel() for tensor in networks.encoder_state().values()),
         "corpus_tokens": corpus.size,
     }

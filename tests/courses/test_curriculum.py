@@ -74,4 +74,4 @@ def test_the_manuals_own_course_trains_with_self_correction(corpus, tmp_path, mo
 
 
 def test_the_settings_know_every_auxiliary_loss():
-    assert tuple(AUXILIARY_LOSSES) == AUXILIARY_NAMES
+    assert tuple(AUXILIARY_LOSSES) == (*AUXILIARY_NAMES, "distil")  # which only --teacher brings
