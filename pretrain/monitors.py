@@ -19,7 +19,6 @@ from multicourse.train.stage import Metrics
 BINS, LOGIT_RANGE = 8192, 16.0  # a bin is 0.004 of a logit wide, and zero is an edge
 
 GUESSING, CHANCE, LEARNED = 0.51, 0.53, 0.6  # AUC. A weak run that still learns can stay near 0.54
-CLEARLY_LEARNED = 0.65  # which a small evaluation of a weak run does not reach twice in a row by luck
 WINDOW = 10  # logged steps, over which a noisy figure is averaged
 FLAT_STD, FLAT_SHARE = 0.03, 0.1  # logits are flat below this standard deviation, and below this share of its peak
 SMALLEST_PEAK = 0.01  # under this, the histogram is too coarse to show a fall
@@ -68,8 +67,8 @@ def ratio(part: Tensor, whole: Tensor) -> float | None:
 class CollapseWatch:
     """Notices a discriminator that is of no use, though its loss looks calm. Its alarm ends the run.
 
-    An AUC at chance is not enough, since a healthy run starts there and a short one may end there. A collapsed
-    discriminator has also come to give every token the same logit, or once did far better.
+    An AUC at chance is not enough, since a healthy run starts there, and falls back if its generator catches up. A
+    collapsed discriminator has also come to give every token the same logit.
     """
 
     def __init__(self, courses: list[str]) -> None:
@@ -77,7 +76,7 @@ class CollapseWatch:
         self._aucs: deque[float] = deque(maxlen=WINDOW)
         self._peak_std = 0.0
         self._flat_since: list[float] = []  # the progress at each logged step of the present flat stretch
-        self._has_learned = self._was_good = self._is_lost = False
+        self._evaluated_flat = False  # at the latest evaluation
 
     def look(self, line: Mapping[str, float | None], progress: float) -> str | None:
         """`line` holds the figures of a logged step or, after `eval/`, of an evaluation. And its number, as `step`."""
@@ -91,7 +90,6 @@ class CollapseWatch:
     def _in_training(self, line: Mapping[str, float | None], progress: float) -> str | None:
         if aucs := self._figures(line, "auc"):
             self._aucs.append(fmean(aucs))
-            self._has_learned |= len(self._aucs) == WINDOW and fmean(self._aucs) >= CLEARLY_LEARNED
         if stds := self._figures(line, "logit_std"):
             self._flat_since = [*self._flat_since, progress] if self._are_flat(stds) else []
 
@@ -107,14 +105,8 @@ class CollapseWatch:
         aucs, stds = self._figures(line, "auc", "eval/"), self._figures(line, "logit_std", "eval/")
         if not aucs or (line.get("step") or 0) < EARLY_STEPS:
             return None
-        is_flat, was_lost = self._are_flat(stds), self._is_lost
-        has_fallen = self._has_learned and bool(self._aucs) and self._aucs[-1] < CHANCE
-        self._is_lost = max(aucs) < CHANCE and (is_flat or has_fallen)
-        is_good = fmean(aucs) >= CLEARLY_LEARNED
-        self._has_learned, self._was_good = self._has_learned or (is_good and self._was_good), is_good
-        if not (self._is_lost and (was_lost or progress == 1)):
-            return None
-        return FLAT if is_flat else "it has lost what it had learned"
+        was_flat, self._evaluated_flat = self._evaluated_flat, self._are_flat(stds) and max(aucs) < CHANCE
+        return FLAT if self._evaluated_flat and (was_flat or progress == 1) else None
 
     def _are_flat(self, stds: list[float]) -> bool:
         self._peak_std = max(self._peak_std, *stds)

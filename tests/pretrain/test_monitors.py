@@ -140,10 +140,9 @@ def test_the_alarm_tells_a_collapse_from_a_healthy_run(stretches, steps, is_coll
     ("evaluations", "is_collapsed"),
     [
         pytest.param([(0.5, 0.001)], True, id="flat at the end"),
-        pytest.param([(0.7, 1), (0.7, 1), (0.5, 0.2), (0.51, 0.2), (0.7, 1)], True, id="a lasting fall"),
-        pytest.param([(0.7, 1), (0.7, 1), (0.5, 0.2)], True, id="a fall at the end"),
+        pytest.param([(0.7, 1), (0.5, 0.01), (0.51, 0.01), (0.7, 1)], True, id="flat twice in a row"),
+        pytest.param([(0.7, 1), (0.7, 1), (0.5, 0.3)], False, id="a generator that catches up"),
         pytest.param([(0.7, 1), (0.5, 0.001), (0.7, 1)], False, id="a spike"),
-        pytest.param([(0.66, 1), (0.6, 1), (0.52, 1), (0.5, 1)], False, id="a weak run with noisy evaluations"),
         pytest.param([(0.5, 0.1), (0.51, 0.1), (0.52, 0.1)], False, id="a slow start"),
     ],
 )
