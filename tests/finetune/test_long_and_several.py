@@ -33,7 +33,7 @@ def evaluated(model, data, **options):
 @given(st.lists(st.integers(0, 60), min_size=1, max_size=2), st.integers(0, 20))
 def test_windows_fit_and_cover_the_text_and_a_text_that_fits_is_as_before(lengths, overlap):
     texts = [list(range(100 * number + 100, 100 * number + 100 + length)) for number, length in enumerate(lengths)]
-    features, whole = KIND.encoder.windowed(0, texts, overlap, None), KIND.encoder.framed(0, *texts)
+    features, whole = KIND.featurizer.windowed(0, texts, overlap, None), KIND.featurizer.framed(0, *texts)
     read = {token for feature in features for token in feature.ids.tolist()}
     assert all(len(feature.ids) <= 16 for feature in features)
     assert read >= set(max(texts, key=len))
@@ -44,7 +44,7 @@ def test_windows_fit_and_cover_the_text_and_a_text_that_fits_is_as_before(length
 def test_a_huge_text_is_read_whole_and_a_step_takes_a_few_of_its_windows():
     texts = ["", " soup ", "lovely café " * 5000 + "oslo", "中文" * 11_000]
     wanted = toy_tokenizer()(texts, add_special_tokens=False)["input_ids"]
-    assert [ids.tolist() for ids in KIND.encoder.all_ids(texts)] == wanted
+    assert [ids.tolist() for ids in KIND.featurizer.all_ids(texts)] == wanted
     examples = [Example((text,), "a") for text in texts[:3]]
     units = KIND.units(examples, KIND.features(examples))
     assert [len(KIND.drawn(unit, 2, 0)) for unit in units] == [1, 1, MOST_WINDOWS]
