@@ -42,7 +42,7 @@ def with_cut(settings: PretrainSettings) -> PretrainSettings:
         "keep_layers": max(round(STUDENTS_DEPTH * config.num_hidden_layers), 1),
         "keep_tokens": STUDENTS_TOKENS if is_raw and config.vocab_size > MULTILINGUAL else config.vocab_size,
     }
-    return settings.replace(**{name: value for name, value in values.items() if name in settings.unresolved})
+    return settings.filled(values)
 
 
 def with_objective(settings: PretrainSettings) -> PretrainSettings:
@@ -65,7 +65,7 @@ def with_sizes(settings: PretrainSettings, start: StartModels, corpus: Corpus) -
     if settings.teacher:  # its length is sized as a new encoder's is
         values = STUDENTS_TRAINING | {"seq_len": min(STUDENTS_TRAINING["seq_len"], longest_input(config))}
         values |= {"courses": settings.courses}
-        return settings.replace(**{name: value for name, value in values.items() if name in settings.unresolved})
+        return settings.filled(values)
     if "lr" in settings.unresolved and curriculum.has_one_network:
         settings = settings.replace(lr=float(f"{NARROW_LR * min(NARROW_WIDTH / config.hidden_size, 1) ** 1.5:.1e}"))
     if "seq_len" in settings.unresolved:

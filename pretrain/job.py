@@ -1,10 +1,9 @@
 """`multicourse pretrain`: what a pretraining run gives the driver."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
-from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -65,7 +64,7 @@ class PretrainJob(TrainingJob[PretrainSettings]):
     _saved: RunFolder | None = None
     _start: Weights | None = None  # of a new run, until they are written
     _resolved: Sequence[str] = ()
-    _teacher: Mapping[str, Any] = MappingProxyType({})  # for the record
+    _teacher: dict[str, Any] | None = None  # for the record
 
     @property
     def curriculum(self) -> Curriculum:
@@ -98,7 +97,7 @@ class PretrainJob(TrainingJob[PretrainSettings]):
             self.settings = with_vocabulary(with_objective(with_cut(self.settings)), local_device().type)
             start = StartModels.load(self.settings)
             if self.settings.teacher:
-                self._teacher = {"teacher": describe_teacher(self.settings.teacher, count_weights(start.teacher))}
+                self._teacher = describe_teacher(self.settings.teacher, count_weights(start.teacher))
             self.start_models, self.corpus = start.with_corpus(self.settings)
             if self.settings.init_from:
                 self.settings = with_sizes(self.settings, self.start_models, self.corpus)
@@ -146,7 +145,8 @@ class PretrainJob(TrainingJob[PretrainSettings]):
     def begin(self, folder: RunFolder) -> dict[str, Any]:
         self.blueprint.save(folder.path)
         self.record_trained_rows(folder)
-        record = {"corpus_stamp": self.corpus.stamp, "resolved": list(self._resolved), **self._teacher}
+        record: dict[str, Any] = {"corpus_stamp": self.corpus.stamp, "resolved": list(self._resolved)}
+        record |= {"teacher": self._teacher} if self._teacher else {}
         if not self._start:
             return record
         save_start(self._start, folder.path)
@@ -208,11 +208,12 @@ class PretrainJob(TrainingJob[PretrainSettings]):
     def _start_fingerprints(self, saved: RunFolder | None) -> dict[str, Any]:
         """Of the trained models that it starts from. Resuming needs neither, so one may be gone. And of --check."""
         fingerprints: dict[str, Any] = {"--check": self.settings.check and fingerprint(self._labelled)}
+        checksum_once = cache(checksum)  # a teacher is also the start
         for name, part in (("init_from", "encoder"), ("teacher", "encoder"), ("generator", "generator")):
             location = getattr(self.settings, name)
             is_same = saved and saved.record()["settings"].get(name) == location
             if not (is_same and location and not Path(location).expanduser().exists()):
-                fingerprints[flag(name)] = location and list(map(checksum, weight_files(locate(location, part))))
+                fingerprints[flag(name)] = location and list(map(checksum_once, weight_files(locate(location, part))))
         return fingerprints
 
 

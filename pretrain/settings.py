@@ -163,6 +163,10 @@ class PretrainSettings(
             return ["batch_size"] if self.train_minutes and "batch_size" not in stated else []
         return [name for name in FROM_THE_MACHINE if name not in stated]
 
+    def filled(self, values: Mapping[str, Any]) -> Self:
+        """With these values for the settings that are unresolved. Any others are ignored."""
+        return self.replace(**{name: values[name] for name in self.unresolved if name in values})
+
     def completed(self) -> Self:
         """With the present values in place of any that are unresolved."""
         values = self.model_dump(include=set(self.unresolved), exclude_none=True)

@@ -125,7 +125,5 @@ def _candidates(settings: PretrainSettings, start: StartModels) -> list[tuple[Si
         if settings.start_at_word_vectors:
             values["embedding_lr_scale"] = WORD_VECTOR_LR_SCALE
         with suppress(InputError):  # such as a --generator-width that does not suit this size's heads
-            found.append(
-                (size, settings.replace(**{name: values[name] for name in settings.unresolved if name in values}))
-            )
+            found.append((size, settings.filled(values)))
     return found

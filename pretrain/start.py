@@ -21,7 +21,7 @@ from multicourse.models.kernels import layer_stack
 from multicourse.models.loading import load_config, load_model, set_dropout
 from multicourse.models.packed import longest_input
 from multicourse.models.pooling import Pooling
-from multicourse.models.tokenization import load_tokenizer, tokenizer_fingerprint
+from multicourse.models.tokenization import MULTILINGUAL_ENCODER, load_tokenizer, tokenizer_fingerprint
 from multicourse.pretrain.corpus.prepare import open_corpus
 from multicourse.pretrain.corpus.sources import find_sources, prepared_folders
 from multicourse.pretrain.corpus.store import Corpus
@@ -246,7 +246,7 @@ def _require_readable(corpus: Corpus, model: str) -> None:
     if (share := corpus.lost_share) > MOST_UNKNOWN:
         raise InputError(
             f"{model} cannot read this corpus: {share:.0%} of its characters are unknown. Choose an encoder for its "
-            "language, such as sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2."
+            f"language, such as {MULTILINGUAL_ENCODER}."
         )
 
 

@@ -18,11 +18,10 @@ from multicourse.finetune.task.examples import Example
 from multicourse.finetune.task.labels import label_positions, shown
 from multicourse.finetune.task.task import Task
 from multicourse.io.cells import label_key
-from multicourse.models.tokenization import text_encoder
+from multicourse.models.tokenization import MULTILINGUAL_ENCODER, text_encoder
 
 NEW = "new"  # as --head
 FARTHEST_MEAN, WIDEST_SCALE = 10, 100
-MULTILINGUAL_ENCODER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 MOST_UNKNOWN_LETTERS, TEXTS_READ, CHARACTERS_READ = 1 / 3, 1000, 500
 
 

@@ -175,8 +175,8 @@ class IngredientJob(PretrainJob):
         return replace(training, facts=training.facts | self._lineage, start=None if resumed else branch.snapshot())
 
     def begin(self, folder: RunFolder) -> dict[str, Any]:
-        teacher = self.branch.run.record().get("teacher")
-        return super().begin(folder) | self._lineage | ({"teacher": teacher} if teacher else {})
+        self._teacher = self.branch.run.record().get("teacher")
+        return super().begin(folder) | self._lineage
 
     def record_trained_rows(self, folder: RunFolder) -> None:
         if trained_on := read_inherited(self.branch.run.path):
