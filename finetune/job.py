@@ -1,8 +1,5 @@
 """One fine-tuning run, as the driver sees it. recipe.py has the work itself."""
 
-from contextlib import AbstractContextManager
-from typing import Any
-
 from multicourse.errors import InputError
 from multicourse.finetune.data.settings import ReadingSettings
 from multicourse.finetune.defaults import RecipeParts, resolve_settings
@@ -12,10 +9,9 @@ from multicourse.finetune.model.start import related_head, saved_head
 from multicourse.finetune.recipe import fine_tune
 from multicourse.finetune.settings import FinetuneSettings
 from multicourse.finetune.task.subsets import subset
-from multicourse.runs.driver import Job, Plan, Run
+from multicourse.runs.driver import Job, Plan, Run, join_cluster_for, plan_new
 from multicourse.runs.folder import RunFolder, Summary
-from multicourse.runs.training import join_training_cluster, time_steps
-from multicourse.train.cluster import Cluster
+from multicourse.runs.training import time_steps
 
 # These name the model and the data, which are compared by their content. --eval-every decides the best checkpoint.
 FREE_TO_CHANGE = (Job.free_to_change - {"eval_every"}) | {
@@ -37,9 +33,6 @@ class FinetuneJob(Job[FinetuneSettings]):
     def check(self) -> None:
         self.inputs.check(self.settings)
 
-    def decisive_settings(self) -> dict[str, Any]:
-        return self._new_learner().settings.model_dump(exclude=self.free_to_change)
-
     def resumes(self, folder: RunFolder) -> bool:
         resumes = super().resumes(folder)
         if resumes and folder.members():
@@ -48,9 +41,11 @@ class FinetuneJob(Job[FinetuneSettings]):
             )
         return resumes
 
-    def plan(self, saved: RunFolder | None) -> Plan:
+    def resolve(self, saved: RunFolder | None) -> None:
         self.learner = self._new_learner()
         self.settings = self.learner.settings
+
+    def plan(self, saved: RunFolder | None) -> Plan:
         if saved:  # a run goes on with the rows that it began with
             self.learner.learns_label_names = saved.record().get(LABEL_NAMES, True)
         else:
@@ -58,23 +53,17 @@ class FinetuneJob(Job[FinetuneSettings]):
         self.inputs.source.fingerprint_from(self.learner.encoder)
         return Plan(self.inputs.fingerprints())
 
-    def joined(self) -> AbstractContextManager[Cluster]:
-        return join_training_cluster(self.settings)
-
-    def prepare(self, run: Run) -> None:
-        """Whatever cannot be trained fails here, before an earlier run is overwritten."""
-        self.learner.announce(self.learner.first_training(self.learner.network()))
-
-    def begin(self, folder: RunFolder) -> dict[str, Any]:
-        return {LABEL_NAMES: self.learner.learns_label_names}
-
     def run(self, run: Run) -> Summary:
-        return fine_tune(run, self.learner)
+        learner = self.learner
+        # Whatever cannot be trained fails here, before an earlier run is overwritten.
+        learner.announce(learner.first_training(learner.network()))
+        run.begin(lambda _: {LABEL_NAMES: learner.learns_label_names})
+        return fine_tune(run, learner)
 
     def dry_run(self) -> Summary:
-        self.plan(None)
+        plan_new(self)
         learner, parts = self.learner, self.learner.parts
-        with self.joined() as cluster:
+        with join_cluster_for(self) as cluster:
             learner.announce(training := learner.first_training(learner.start(learner.rows)))
             timed = time_steps(training, cluster)
         further = len(self.inputs.unlabelled) / timed["batch_size"] / timed["steps"] if parts.self_trains else 0

@@ -1,7 +1,6 @@
 """`multicourse finetune`: one run, a sweep of runs over a grid and seeds, or a suite with either for each task."""
 
 import shutil
-from contextlib import AbstractContextManager
 from functools import cache, cached_property, partial
 from itertools import product
 from pathlib import Path
@@ -19,10 +18,8 @@ from multicourse.finetune.task.kind import require_applicable
 from multicourse.finetune.task.task import task_names
 from multicourse.io.atomic import new_folder
 from multicourse.models.folder import copy_model
-from multicourse.runs.driver import ChangedError, Job, Plan, Run, differences, execute, has_result, refuse_changes
+from multicourse.runs.driver import ChangedError, Job, Plan, Run, execute, is_finished, plan_new, plan_resumed
 from multicourse.runs.folder import CHECKPOINTS, RunFolder, Summary, written_files
-from multicourse.runs.training import join_training_cluster
-from multicourse.train.cluster import Cluster
 from multicourse.train.loop import DivergedError
 
 Point = tuple[float | None, float | None, int]  # a learning rate and epochs, unless left to the recipe, and a seed
@@ -52,9 +49,6 @@ class _SeveralRuns(Job[FinetuneSettings]):
             )
         return resumes
 
-    def joined(self) -> AbstractContextManager[Cluster]:
-        return join_training_cluster(self.settings)
-
 
 class Sweep(_SeveralRuns):
     """The best point of the grid gives the result, and its best seed the model."""
@@ -79,13 +73,14 @@ class Sweep(_SeveralRuns):
                     f"{member.path} has --lr {rate:g}, --epochs {epochs:g} and seed {seed}, which this command leaves "
                     "out. A sweep can only be added to: list those too, choose another --out, or pass --overwrite."
                 )
-            refuse_changes(member, differences(self._job(point, member.path), member))
+            plan_resumed(self._job(point, member.path), member)
             grid[point] = member.path.name  # it may have been named when the grid had fewer axes
             matched.add(point)
         self.points = {name: point for point, name in grid.items()}
         return Plan(self.inputs.fingerprints(), members=list(self.points))
 
     def run(self, run: Run) -> Summary:
+        run.begin()
         path = run.folder.path
         say(f"{self.inputs.labelled.task.name}: {len(self.points)} runs.")
         runs = {name: self._run_member(run, path / name, point) for name, point in self.points.items()}
@@ -143,21 +138,21 @@ class Suite(_SeveralRuns):
 
     def plan(self, saved: RunFolder | None) -> Plan:
         fingerprints = {name: inputs.fingerprints() for name, inputs in self.inputs.items()}
+        finished = []
         for name, job in self._jobs(saved.path if saved else None).items():  # so that none fails after hours
             if saved and (member := RunFolder(saved.path / name)).has_work:
-                refuse_changes(member, differences(job, member))
+                finished.append(is_finished(plan_resumed(job, member), member))
             else:
-                job.plan(None)
+                plan_new(job)
+                finished.append(False)
         # Tasks may be added, so only those that it started with are compared.
         names = saved.record()["data"][DATA] if saved and saved.members() else fingerprints
         data = {name: fingerprints.get(name, {}).get(DATA) for name in names}
-        return Plan({MODEL: next(iter(fingerprints.values()))[MODEL], DATA: data}, members=list(self.inputs))
-
-    def is_done(self, folder: RunFolder) -> bool:
-        jobs = self._jobs(folder.path).items()
-        return super().is_done(folder) and all(has_result(job, RunFolder(folder.path / name)) for name, job in jobs)
+        inputs = {MODEL: next(iter(fingerprints.values()))[MODEL], DATA: data}
+        return Plan(inputs, members=list(self.inputs), has_work_left=not all(finished))
 
     def run(self, run: Run) -> Summary:
+        run.begin()
         runs = {name: run.member(job) for name, job in self._jobs(run.folder.path).items()}
         if len(done := [name for name, summary in runs.items() if summary["finished"]]) < len(runs):
             return {"finished": False, "done": done}

@@ -8,15 +8,14 @@ import torch
 from torch import nn
 
 from multicourse.console import duration, say, table
-from multicourse.pretrain.corpus.prepare import known_tokenizer, open_corpus
+from multicourse.pretrain.corpus.prepare import known_tokenizer
 from multicourse.pretrain.corpus.vocabulary import numbered_tokenizer
 from multicourse.pretrain.cost import activations_per_token, operations_per_token, passes
-from multicourse.pretrain.defaults import with_cut, with_objective, with_sizes
 from multicourse.pretrain.model.blueprint import Blueprint, shape_of
 from multicourse.pretrain.model.networks import Networks
 from multicourse.pretrain.settings import PretrainSettings
-from multicourse.pretrain.sizes import sized, with_vocabulary
-from multicourse.pretrain.start import StartModels, blueprint_of
+from multicourse.pretrain.sizes import read_inputs, sized
+from multicourse.pretrain.start import blueprint_of
 from multicourse.train.gpus import GPUS, Gpu
 from multicourse.train.hardware import DTYPES, device_memory, local_device
 from multicourse.train.layout import Layout
@@ -61,17 +60,14 @@ def _peak(gpu: Gpu, count: int, precision: str) -> float:
 
 def estimate_for_gpus(settings: PretrainSettings) -> dict[str, Any]:
     """`--dry-run --gpu NAME`. It makes no weights of its own, and reads text only for settings that are unresolved."""
-    settings = with_vocabulary(with_objective(with_cut(settings)), "cuda")
-    start, gpu = StartModels.load(settings), GPUS[settings.gpu or ""]
-    tokenizer = known_tokenizer(settings, start.tokenizer) or numbered_tokenizer(settings.vocab_size)
+    settings, start, corpus, _ = read_inputs(settings, "cuda", is_estimate=True)
+    gpu = GPUS[settings.gpu or ""]
+    tokenizer = corpus.tokenizer if corpus else known_tokenizer(settings, start.tokenizer)
+    tokenizer = tokenizer or numbered_tokenizer(settings.vocab_size)
     precision = gpu.precision if settings.precision == "auto" else settings.precision
     peak = _peak(gpu, settings.gpu_count, precision)
-    if settings.init_from and (settings.unresolved or settings.keep_tokens):
-        start, corpus = start.with_corpus(settings)
-        settings, tokenizer = with_sizes(settings, start, corpus), start.tokenizer
     if settings.unresolved:
-        needs_size = settings.corpus and settings.unresolved != ["batch_size"]
-        size = open_corpus(settings, tokenizer=start.tokenizer).size if needs_size else math.inf
+        size = corpus.size if corpus and settings.corpus else math.inf
         settings = sized(settings, start, tokenizer, size, "cuda", lambda _: SHARES_OF_PEAK[0] * peak).settings
     blueprint = blueprint_of(settings, start, tokenizer)
     devices = Devices("cuda", settings.gpu_count, precision, gpu.gigabytes * 2**30)

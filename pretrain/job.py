@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 
 from multicourse.config.settings import flag
-from multicourse.console import say, warn
+from multicourse.console import is_main_process, say, warn
 from multicourse.courses.curriculum import Curriculum
-from multicourse.courses.settings import CourseSettings
 from multicourse.errors import InputError
 from multicourse.io.atomic import checksum
 from multicourse.models.folder import locate, weight_files
@@ -19,7 +18,6 @@ from multicourse.pretrain.check import Check, Checked, fingerprint, read_labelle
 from multicourse.pretrain.corpus.prepare import corpus_has_changed, open_corpus
 from multicourse.pretrain.corpus.settings import TOKENIZER_RECIPE, CorpusSettings
 from multicourse.pretrain.corpus.store import Corpus
-from multicourse.pretrain.defaults import with_cut, with_objective, with_sizes
 from multicourse.pretrain.estimates import Devices, estimate_for_gpus, plan_layout, report_memory
 from multicourse.pretrain.export import export_models, save_inherited
 from multicourse.pretrain.guard import Guard, Weights, load_blend, load_start, save_start
@@ -28,10 +26,10 @@ from multicourse.pretrain.model.networks import Networks
 from multicourse.pretrain.report import announce, conclude
 from multicourse.pretrain.sentences import SentenceTraining
 from multicourse.pretrain.settings import EstimateSettings, PretrainSettings
-from multicourse.pretrain.sizes import sized, with_vocabulary
+from multicourse.pretrain.sizes import read_inputs, sized
 from multicourse.pretrain.stage import Pretraining, compiles
 from multicourse.pretrain.start import StartModels, check_new_run, networks_for
-from multicourse.pretrain.teacher import compare_with_teacher, count_weights, describe_teacher
+from multicourse.pretrain.teacher import compare_with_teacher, describe_teacher
 from multicourse.pretrain.timing import timed_speed
 from multicourse.runs.driver import Plan, Run, execute
 from multicourse.runs.folder import CONFIG, RunFolder, Summary
@@ -79,30 +77,25 @@ class PretrainJob(TrainingJob[PretrainSettings]):
         if not (curriculum.trains_generator or curriculum.has_one_network or settings.generator or settings.init_from):
             warn("None of these losses trains the generator, so its tokens will be easy to detect. Add rtd or std.")
 
-    def comparable(self, values: dict[str, Any]) -> dict[str, Any]:
-        lists = {name: values[name] for name in ("courses", "auxiliary_losses", "skip_losses")}
-        return values | CourseSettings(**lists).canonical_courses()
+    def resolve(self, saved: RunFolder | None) -> None:
+        if saved:
+            self.settings, self._saved = self.settings.completed(), saved
+            return
+        check_new_run(self.settings)
+        self._resolved, inputs = self.settings.unresolved, read_inputs(self.settings, local_device().type)
+        assert inputs.corpus
+        self.settings, self.start_models, self.corpus = inputs.settings, inputs.start, inputs.corpus
+        if self.settings.teacher:
+            self._teacher = describe_teacher(self.settings.teacher, inputs.teacher_weights)
 
     def plan(self, saved: RunFolder | None) -> Plan:
         if saved and not saved.summary and "parent" in saved.record():
             raise InputError(f"{saved.path} is an ingredient. Resume it with its `multicourse ingredients` command.")
         if saved:  # training a tokenizer again may give other ids, and --init-from may be gone
-            self.blueprint, self.settings, self._saved = Blueprint.load(saved.path), self.settings.completed(), saved
+            self.blueprint = Blueprint.load(saved.path)
             if saved.summary and self._names_its_corpus_unchanged(saved):
                 return Plan(self._start_fingerprints(saved))  # which spares preparing it again
             self.corpus = open_corpus(self.settings, tokenizer=self.blueprint.tokenizer)
-        else:
-            check_new_run(self.settings)
-            self._resolved = self.settings.unresolved
-            self.settings = with_vocabulary(with_objective(with_cut(self.settings)), local_device().type)
-            start = StartModels.load(self.settings)
-            if self.settings.teacher:
-                self._teacher = describe_teacher(self.settings.teacher, count_weights(start.teacher))
-            self.start_models, self.corpus = start.with_corpus(self.settings)
-            if self.settings.init_from:
-                self.settings = with_sizes(self.settings, self.start_models, self.corpus)
-            elif self.corpus.is_demo and not self.settings.train_minutes:
-                self.settings = self.settings.completed()
         return Plan(corpus_fingerprints(self.corpus) | self._start_fingerprints(saved))
 
     def _fit_to_devices(self, start: StartModels) -> None:
@@ -125,7 +118,7 @@ class PretrainJob(TrainingJob[PretrainSettings]):
                 self._fit_to_devices(start)
             networks = networks_for(self.corpus, self.settings, start)
             self.blueprint, self.start_models = networks.blueprint, None
-            if (self.settings.init_from or self.settings.check) and not self._saved:
+            if (self.settings.init_from or self.settings.check) and not self._saved and is_main_process():
                 self._start = {name: weight.detach().clone() for name, weight in networks.named_parameters()}
         return self.training_of(networks)
 
@@ -142,7 +135,7 @@ class PretrainJob(TrainingJob[PretrainSettings]):
             facts |= report_memory(networks.blueprint, settings, devices, layout.micro_batch_size)
         return Training(Checked(stage, networks, self._check) if self._check else stage, settings, layout, facts)
 
-    def begin(self, folder: RunFolder) -> dict[str, Any]:
+    def write_start(self, folder: RunFolder) -> dict[str, Any]:
         self.blueprint.save(folder.path)
         self.record_trained_rows(folder)
         record: dict[str, Any] = {"corpus_stamp": self.corpus.stamp, "resolved": list(self._resolved)}
@@ -150,15 +143,12 @@ class PretrainJob(TrainingJob[PretrainSettings]):
         if not self._start:
             return record
         save_start(self._start, folder.path)
+        self._start = None
         return record | {"keeps_start": True}
 
     def record_trained_rows(self, folder: RunFolder) -> None:
         """The labelled rows that its starting model has trained on, which no later score may count."""
         save_inherited(folder.path, self.settings.init_from)
-
-    def run(self, run: Run) -> Summary:
-        self._start = None
-        return super().run(run)
 
     def finish(self, run: Run, trained: Trained) -> Summary:
         """Compare a continued encoder with its start, export it, and compare a student with its teacher."""

@@ -169,14 +169,21 @@ class PretrainSettings(
 
     def completed(self) -> Self:
         """With the present values in place of any that are unresolved."""
-        values = self.model_dump(include=set(self.unresolved), exclude_none=True)
-        return self.replace(**values | {"train_minutes": self.train_minutes}) if values else self
+        return self.keeping(self.model_dump(include=set(self.unresolved), exclude_none=True))
 
     @classmethod
-    def implied_by(cls, values: Mapping[str, Any]) -> dict[str, Any]:
-        implied = _recipe_defaults(str(values.get("recipe", "default"))) | _shape_defaults(values)
+    def canonical(cls, values: dict[str, Any]) -> dict[str, Any]:
+        lists = {name: values[name] for name in ("courses", "auxiliary_losses", "skip_losses")}
+        return values | CourseSettings(**lists).canonical_courses()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _default_from_other_options(cls, values: dict[str, Any]) -> dict[str, Any]:
+        """The values are still unchecked here."""
+        defaults = _recipe_defaults(str(values.get("recipe", "default"))) | _shape_defaults(values)
+        defaults |= _width_defaults(values)
         start = values.get("init_from") or values.get("teacher")
-        return implied | _width_defaults(values) | ({"init_from": start, "lr": CONTINUING_LR} if start else {})
+        return defaults | ({"init_from": start, "lr": CONTINUING_LR} if start else {}) | values
 
     @model_validator(mode="after")
     def _check_generator(self) -> Self:

@@ -1,4 +1,4 @@
-"""The vocabulary, shape, batch and length of a new encoder's run, as far as no preset or option states them."""
+"""The settings that no preset or option states: `read_inputs` derives some, and `sized` the rest from the speed."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -10,9 +10,12 @@ from multicourse.console import duration
 from multicourse.errors import InputError
 from multicourse.models.packed import longest_input
 from multicourse.pretrain.corpus.sources import Demo, RawSource, find_sources, size_of
+from multicourse.pretrain.corpus.store import Corpus
 from multicourse.pretrain.cost import operations_per_token
+from multicourse.pretrain.defaults import with_cut, with_objective, with_sizes
 from multicourse.pretrain.settings import PretrainSettings, width_for
 from multicourse.pretrain.start import StartModels, blueprint_of
+from multicourse.pretrain.teacher import count_weights
 
 Speed = Callable[[Any], float]  # an encoder's config -> the operations a second of all devices together
 
@@ -59,6 +62,32 @@ class Sized(NamedTuple):
             f"Sized for this corpus and hardware: expect {duration(self.seconds)}, and about "
             f"{float(f'{self.tokens:.2g}'):,.0f} tokens. To repeat these choices, add\n  {options}"
         )
+
+
+class Inputs(NamedTuple):
+    settings: PretrainSettings  # whatever is still unresolved depends on the devices
+    start: StartModels
+    corpus: Corpus | None
+    teacher_weights: int  # before its vocabulary was trimmed
+
+
+def read_inputs(settings: PretrainSettings, device: str, *, is_estimate: bool = False) -> Inputs:
+    """Load a new run's models and corpus. An estimate opens the corpus only if a setting depends on it."""
+    settings = with_vocabulary(with_objective(with_cut(settings)), device)
+    start = StartModels.load(settings)
+    teacher_weights = count_weights(start.teacher) if start.teacher else 0
+    if settings.init_from:
+        depends_on_text = settings.unresolved or settings.keep_tokens
+    else:
+        depends_on_text = settings.corpus and settings.unresolved not in ([], ["batch_size"])
+    if is_estimate and not depends_on_text:
+        return Inputs(settings, start, None, teacher_weights)
+    start, corpus = start.with_corpus(settings)
+    if settings.init_from:
+        settings = with_sizes(settings, start, corpus)
+    elif corpus.is_demo and not settings.train_minutes:
+        settings = settings.completed()
+    return Inputs(settings, start, corpus, teacher_weights)
 
 
 def with_vocabulary(settings: PretrainSettings, device: str) -> PretrainSettings:

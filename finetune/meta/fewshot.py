@@ -255,6 +255,7 @@ class ClassifierJob(Job[FewshotSettings]):
         return Plan({MODEL: self.source.fingerprint, DATA: self.classes.fingerprint})
 
     def run(self, run: Run) -> Summary:
+        run.begin()
         classes, rows = self.classes, self.classes.rows
         task = classes.task.replace(labels=[label for label in classes.task.labels if label in classes.members])
         facts = {"method": self.settings.method, "examples": len(rows), "labels": task.labels}

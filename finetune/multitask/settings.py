@@ -1,6 +1,5 @@
 """The options of `multitask`, and those that `meta` shares with it. Imports nothing heavy."""
 
-from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
@@ -58,9 +57,10 @@ class MultitaskSettings(MixSettings):
     optimizer: Literal["adamw", "adamax"] = "adamw"
     """Both take --beta1, --beta2, --epsilon and --weight-decay."""
 
+    @model_validator(mode="before")
     @classmethod
-    def implied_by(cls, values: Mapping[str, Any]) -> dict[str, Any]:
-        return {"sampling": "temperature"} if values.get("temperature") else {}
+    def _default_sampling(cls, values: dict[str, Any]) -> dict[str, Any]:
+        return {"sampling": "temperature"} | values if values.get("temperature") else values
 
     @model_validator(mode="after")
     def _check_mix(self) -> Self:

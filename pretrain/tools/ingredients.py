@@ -3,9 +3,8 @@
 Any number of jobs may run the same command. Each takes the next ingredient whose lock is free.
 """
 
-from contextlib import AbstractContextManager
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from multicourse.console import duration, say, warn
@@ -23,10 +22,9 @@ from multicourse.pretrain.settings import PretrainSettings
 from multicourse.pretrain.tools.branch import Branch, corpus_of_run
 from multicourse.pretrain.tools.ingredient_settings import INGREDIENTS, chosen, ingredient_settings
 from multicourse.pretrain.tools.settings import IngredientsSettings
-from multicourse.runs.driver import Job, Plan, Run, differences, execute
+from multicourse.runs.driver import Job, Plan, Run, can_resume, execute
 from multicourse.runs.folder import CONFIG, BusyError, RunFolder, Summary, claim_run_folder, is_run
-from multicourse.runs.training import Training, join_training_cluster
-from multicourse.train.cluster import Cluster
+from multicourse.runs.training import Training
 from multicourse.train.loop import DivergedError
 
 PARENT = "parent"
@@ -54,40 +52,25 @@ class IngredientsJob(Job[IngredientsSettings]):
     def resumes(self, folder: RunFolder) -> bool:
         """Another job may have started the folder and saved nothing yet. --overwrite with --only spares the others."""
         if not self.settings.overwrite:
-            return folder.has_work or (
-                is_run(folder.path) and "parent" in folder.record() and not differences(self, folder)
-            )
+            return folder.has_work or (is_run(folder.path) and "parent" in folder.record() and can_resume(self, folder))
         spared = [run.path for run in folder.members() if run.has_work and run.path.name not in self.names]
         if not (self.settings.only and spared):
             return False
-        if differences(self, folder):
+        if not can_resume(self, folder):
             raise InputError(f"{spared[0]} was made with other settings. Leave out --only to start all again.")
         return True
 
     def plan(self, saved: RunFolder | None) -> Plan:
         parent, step = self._parent
         inputs = {"--from": parent.identity(), **corpus_fingerprints(self._corpus)} | ({"--step": step} if step else {})
-        return Plan(inputs, members=self.names)
-
-    def joined(self) -> AbstractContextManager[Cluster]:
-        return join_training_cluster(self.settings)
-
-    def is_done(self, folder: RunFolder) -> bool:
-        return (
-            not self.settings.overwrite
-            and all(RunFolder(folder.path / name).summary for name in self.names)
-            and super().is_done(folder)
-        )
-
-    def prepare(self, run: Run) -> None:
-        if not run.is_resumed:
-            self._branch = run.cluster.on_main(self._new_branch)
-
-    def begin(self, folder: RunFolder) -> dict[str, Any]:
-        self._branch.copy_to(folder.path / PARENT)
-        return {"data": {**self.plan(None).inputs, "--step": self._branch.step}, "parent": self._branch.record()}
+        are_finished = saved and all(RunFolder(saved.path / name).summary for name in self.names)
+        return Plan(inputs, members=self.names, has_work_left=self.settings.overwrite or not are_finished)
 
     def run(self, run: Run) -> Summary:
+        if run.is_resumed:
+            run.begin()
+        else:
+            run.begin(partial(self._save_branch, run.cluster.on_main(self._new_branch)))
         path, lineage, diverged = run.folder.path, run.record["parent"], []
         branch = Branch(RunFolder(path / PARENT), lineage["step"], lineage["name"])
         for name in self.names:
@@ -141,6 +124,10 @@ class IngredientsJob(Job[IngredientsSettings]):
         parent, step = self._parent
         return Branch(parent, parent.sound_step(step), parent.path.resolve().name)
 
+    def _save_branch(self, branch: Branch, folder: RunFolder) -> dict[str, Any]:
+        branch.copy_to(folder.path / PARENT)
+        return {"data": {**self.plan(None).inputs, "--step": branch.step}, "parent": branch.record()}
+
     def _sum_up(self, folder: RunFolder) -> Summary:
         """Of every job's ingredients."""
         with claim_run_folder(str(folder.path), self.command, wait=True):
@@ -164,6 +151,9 @@ class IngredientJob(PretrainJob):
         super().__init__(settings)
         self.branch, self.blueprint, self.corpus = branch, blueprint, corpus
 
+    def resolve(self, saved: RunFolder | None) -> None:
+        """Its settings are its parent's, which are complete."""
+
     def plan(self, saved: RunFolder | None) -> Plan:
         return Plan(corpus_fingerprints(self.corpus))
 
@@ -174,9 +164,9 @@ class IngredientJob(PretrainJob):
         self._lineage = {"parent": branch.record(), "losses": list(training.stage.loss_weights)}
         return replace(training, facts=training.facts | self._lineage, start=None if resumed else branch.snapshot())
 
-    def begin(self, folder: RunFolder) -> dict[str, Any]:
+    def write_start(self, folder: RunFolder) -> dict[str, Any]:
         self._teacher = self.branch.run.record().get("teacher")
-        return super().begin(folder) | self._lineage
+        return super().write_start(folder) | self._lineage
 
     def record_trained_rows(self, folder: RunFolder) -> None:
         if trained_on := read_inherited(self.branch.run.path):

@@ -15,7 +15,7 @@ from tests.support import stop_after, stories, write_stories
 def planned(*configs, **values):
     job = PretrainJob(PretrainSettings.load(*configs, **values))
     job.check()
-    job.plan(None)
+    job.resolve(None)
     return job.settings
 
 

@@ -31,6 +31,7 @@ class CopyJob(Job):
         return Plan({"source": self.text}, members=self.settings.members)
 
     def run(self, run):
+        run.begin()
         for name in self.settings.members:
             run.member(CopyJob(self.settings.replace(members=[], out=run.folder.path / name, overwrite=False)))
         with new_folder(run.folder.path / "model") as folder:

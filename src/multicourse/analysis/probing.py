@@ -58,12 +58,11 @@ class ProbeJob(Job[ProbeSettings]):
         tasks = [[task.name, task.fingerprint] for task in self._tasks]
         return Plan({"--model": models, "task or data": tasks}, parts=PARTS)
 
-    def prepare(self, run: Run) -> None:
-        for encoder in self._encoders:
-            encoder.require_disk_space(max(len(task.rows) for task in self._tasks), run.folder.path)
-
     def run(self, run: Run) -> Summary:
         settings, out = self.settings, run.folder.path
+        for encoder in self._encoders:
+            encoder.require_disk_space(max(len(task.rows) for task in self._tasks), out)
+        run.begin()
         for task in self._built:
             task.write(out / TASKS)
         models = _probed_models(self._encoders, settings.random_weights)

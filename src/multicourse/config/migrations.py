@@ -82,13 +82,15 @@ def upgraded_settings(record: Mapping[str, Any], kind: type["Settings"]) -> dict
     return {name: field.default for name, field in kind.model_fields.items()} | settings
 
 
-def kept_settings(record: Mapping[str, Any], settings: "Settings") -> set[str]:
-    """The settings that a saved run derived, or took from a default that has changed, and that are not stated now."""
+def kept_values(record: Mapping[str, Any], settings: "Settings") -> Values:
+    """What a saved run derived, or took from a default that has changed, as far as `settings` do not state it."""
     stated = settings.stated
     stated |= {settings.supersedes[name] for name in stated & settings.given if name in settings.supersedes}
     if "resolved" in record:
-        return set(record["resolved"]) - stated
-    kept = {*record.get("derived", ()), *FIXED_DEFAULTS.get(record["stage"], ())} - stated
-    if record["format"] == 1:  # some presets had other values too
-        kept |= CHANGED_DEFAULTS.get(record["stage"], set()) - (stated & settings.given)
-    return kept
+        kept = set(record["resolved"]) - stated
+    else:
+        kept = {*record.get("derived", ()), *FIXED_DEFAULTS.get(record["stage"], ())} - stated
+        if record["format"] == 1:  # some presets had other values too
+            kept |= CHANGED_DEFAULTS.get(record["stage"], set()) - (stated & settings.given)
+    saved = upgraded_settings(record, type(settings))
+    return {name: saved[name] for name in kept & type(settings).model_fields.keys()}

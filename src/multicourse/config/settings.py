@@ -84,8 +84,7 @@ def spelled_as_field(key: Any) -> str:
 class Settings(BaseModel):
     """A command's options. Each field is a flag and a YAML key, and its docstring is its help.
 
-    From weakest to strongest, a value comes from its default, a preset, a file, and a flag or keyword. A default may
-    follow from other options, through `implied_by`.
+    From weakest to strongest, a value comes from its default, a preset, a file, and a flag or keyword.
     """
 
     model_config = ConfigDict(
@@ -122,6 +121,11 @@ class Settings(BaseModel):
     def replace(self, **changes: Any) -> Self:
         """A checked copy, as if these had been the last flags."""
         return self.__new__(type(self))._build(self._layered(self._stated, changes), {*self._given, *changes})
+
+    def keeping(self, values: Mapping[str, Any]) -> Self:
+        """A checked copy with these values, which unlike flags supersede no other setting."""
+        spared = self.model_dump(include={self.supersedes[name] for name in values if name in self.supersedes})
+        return self.replace(**{**spared, **values}) if values else self
 
     def __eq__(self, other: object) -> bool:
         """By value, wherever each came from."""
@@ -162,9 +166,9 @@ class Settings(BaseModel):
         return []
 
     @classmethod
-    def implied_by(cls, values: Mapping[str, Any]) -> dict[str, Any]:
-        """Defaults that follow from the stated values, which are still unchecked."""
-        return {}
+    def canonical(cls, values: dict[str, Any]) -> dict[str, Any]:
+        """Stored or dumped values, in one form for all the ways of writing them, so that runs can be compared."""
+        return values
 
     @classmethod
     def presets(cls) -> dict[str, Path]:
@@ -190,7 +194,7 @@ class Settings(BaseModel):
     def _build(self, stated: Mapping[str, Any], given: Set[str]) -> Self:
         values = self._applying(stated, given)
         try:
-            super().__init__(**self.implied_by(values) | values)
+            super().__init__(**values)
         except ValidationError as error:
             raise InputError("\n".join(self._explain(fault) for fault in error.errors())) from None
         self._given = frozenset(given & stated.keys())

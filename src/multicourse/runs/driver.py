@@ -1,19 +1,18 @@
 """The one driver of runs. It owns the lock, the deadline, the check of settings, resuming and the summary."""
 
-import copy
 import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
 from multicourse.config import migrations
 from multicourse.config.settings import Settings, flag
-from multicourse.config.training import RunSettings
-from multicourse.console import is_main_process, say
+from multicourse.config.training import DeviceSettings, RunSettings
+from multicourse.console import hushed, is_main_process, say
 from multicourse.errors import InputError
 from multicourse.io.atomic import unused_run_path
 from multicourse.io.ledger import record, recording
@@ -22,6 +21,7 @@ from multicourse.runs.trackers import require_trackers
 from multicourse.train.cluster import Cluster, join_cluster
 from multicourse.train.hardware import explaining_memory_errors, local_device
 from multicourse.train.launcher import world_size
+from multicourse.train.layout import Layout
 
 JobSettings = TypeVar("JobSettings", bound=Settings)
 
@@ -37,6 +37,8 @@ class Plan:
     inputs: Mapping[str, Any] = field(default_factory=dict)  # fingerprints, each under its name in messages
     members: Sequence[str] = ()  # the folders of the runs that it consists of. A later command may add to them
     parts: Sequence[str] = ()  # the folders that hold its work, if it has no checkpoints
+    # Even if the saved run has a summary. The ranks may see other jobs' progress differently, so only rank 0's counts.
+    has_work_left: bool = field(default=False, repr=False)
 
 
 class Job(ABC, Generic[JobSettings]):
@@ -59,37 +61,20 @@ class Job(ABC, Generic[JobSettings]):
     def check(self) -> None:
         """Refuse bad options and data. The model to start from may not exist yet, so this does not read it."""
 
-    def decisive_settings(self) -> dict[str, Any]:
-        return self.settings.model_dump(exclude=self.free_to_change)
-
-    def comparable(self, values: dict[str, Any]) -> dict[str, Any]:
-        """Settings, in one form for all the ways of writing them."""
-        return values
-
     def resumes(self, folder: RunFolder) -> bool:
         """Whether to go on with what the folder holds. If not, it is cleared."""
         return folder.has_work and not getattr(self.settings, "overwrite", False)
 
+    def resolve(self, saved: RunFolder | None) -> None:
+        """Give `settings` the values that follow from the inputs. `saved` is the run's folder, if it is resumed."""
+
     @abstractmethod
     def plan(self, saved: RunFolder | None) -> Plan:
-        """Read the inputs. `saved` is the run's folder, if it is to be resumed."""
-
-    def joined(self) -> AbstractContextManager[Cluster]:
-        return nullcontext(Cluster(local_device())) if self.single_process else join_cluster()
-
-    def is_done(self, folder: RunFolder) -> bool:
-        return folder.summary is not None
-
-    def prepare(self, run: "Run") -> None:
-        """Whatever else may fail before the work starts. Nothing has been removed yet."""
-
-    def begin(self, folder: RunFolder) -> dict[str, Any]:
-        """Write what a new run keeps from its start, on rank 0. Returns further keys for its record."""
-        return {}
+        """Read and fingerprint the inputs."""
 
     @abstractmethod
     def run(self, run: "Run") -> Summary:
-        """Do the work that is left. The summary says under `finished` whether that was all."""
+        """Do whatever may still fail, call `run.begin`, and do the work. The summary says whether it is `finished`."""
 
     def dry_run(self) -> Summary:
         """With --dry-run, the driver calls only `check` and then this."""
@@ -108,7 +93,7 @@ class Deadline:
         return max((self.at - time.monotonic()) / 60, 1e-9) if math.isfinite(self.at) else None
 
 
-@dataclass(frozen=True)
+@dataclass
 class Run:
     """What the driver gives a job."""
 
@@ -116,7 +101,23 @@ class Run:
     cluster: Cluster
     deadline: Deadline
     is_resumed: bool
-    record: Mapping[str, Any] = field(default_factory=dict)  # run.json, as it was once the folder was open
+    _job: Job[Any]
+    _plan: Plan
+    _lock: ExitStack
+    record: Mapping[str, Any] = field(default_factory=dict)  # run.json, as `begin` left it
+
+    def begin(self, write_start: Callable[[RunFolder], Mapping[str, Any]] = lambda _: {}) -> None:
+        """Reopen the folder, or else clear it and record the new run. Until this call, nothing has been removed.
+
+        For a new run, rank 0 calls `write_start`, which saves its first files and returns further keys for its record.
+        """
+        job, plan, folder = self._job, self._plan, self.folder
+        self.cluster.on_main(
+            lambda: _reopen(job, plan, folder) if self.is_resumed else _start(job, plan, folder, write_start)
+        )
+        self.record = self.cluster.on_main(folder.record)
+        if job.shares_folder:
+            self._lock.close()
 
     def member(self, job: Job[Any]) -> Summary:
         """Start, resume or skip a run whose `out` lies in this one's folder."""
@@ -139,36 +140,29 @@ def execute(job: Job[Any], parent: Run | None = None) -> Summary:
 
         lock = stack.enter_context(ExitStack())
         folder = _claim(job, lock, parent)
-        asked, job = job, with_saved_settings(job, folder)
-        if job is not asked and "resolved" not in folder.record():
+        asked, job.settings = job.settings, resumed_settings(job, folder)
+        if job.settings != asked and "resolved" not in folder.record():
             say(f"The run in {folder.path} is from an earlier release, and keeps the defaults that it began with.")
         job.check()
-        if is_resumed := job.resumes(folder):
-            refuse_changes(folder, _changed_settings(job, folder))
-        plan = job.plan(folder if is_resumed else None)
-        if is_resumed:
-            refuse_changes(folder, _changed_inputs(plan, folder))
+        is_resumed = job.resumes(folder)
+        plan = plan_resumed(job, folder) if is_resumed else plan_new(job)
 
         # All that is slow came before the ranks meet, so that none times out. None has written yet, so all agree.
-        cluster = stack.enter_context(job.joined())
+        cluster = stack.enter_context(join_cluster_for(job))
         cluster.require_same(
             f"{plan} {is_resumed}",
             "The machines see different data, models or run folders. Keep them on a shared disk.",
         )
-        run = Run(cluster.on_main(lambda: folder), cluster, deadline, is_resumed)
-        if is_resumed and cluster.on_main(lambda: job.is_done(folder) and not _new_members(plan, folder)):
+        run = Run(cluster.on_main(lambda: folder), cluster, deadline, is_resumed, job, plan, lock)
+        if is_resumed and cluster.on_main(lambda: is_finished(plan, folder)):
             say(f"The run in {folder.path} is finished, and was left as it is. --overwrite would start it again.")
             return cluster.on_main(lambda: folder.summary or {})
 
         if parent:
             cluster.on_main(lambda: record(folder.path))
         stack.enter_context(recording(run.folder.path))
-        job.prepare(run)
-        cluster.on_main(lambda: _reopen(job, plan, folder) if is_resumed else _start(job, plan, folder))
-        run = replace(run, record=cluster.on_main(folder.record))
-        if job.shares_folder:
-            lock.close()
         result = job.run(run)
+        assert run.record, "a job must call `begin`"
         summary = result | {"out": str(run.folder.path)}
         if not job.shares_folder:
             cluster.on_main(lambda: folder.write_summary(result if job.is_public else summary))
@@ -177,44 +171,58 @@ def execute(job: Job[Any], parent: Run | None = None) -> Summary:
     return summary
 
 
-def with_saved_settings(job: Job[JobSettings], folder: RunFolder) -> Job[JobSettings]:
-    """The job, with the saved run's values for the settings that it derived, so that the same command resumes it."""
-    if not folder.has_work or getattr(job.settings, "overwrite", False):
-        return job
-    saved = folder.record()
-    then, now = migrations.upgraded_settings(saved, type(job.settings)), job.decisive_settings()
-    names = migrations.kept_settings(saved, job.settings).intersection(now)
-    if all(then[name] == now[name] for name in names):
-        return job
-    job = copy.copy(job)
-    supersedes = job.settings.supersedes  # a kept value must not unset what the user has given
-    untouched = {supersedes[name]: getattr(job.settings, supersedes[name]) for name in names & supersedes.keys()}
-    job.settings = job.settings.replace(**untouched | {name: then[name] for name in names})
-    return job
+def plan_new(job: Job[Any]) -> Plan:
+    job.resolve(None)
+    return job.plan(None)
 
 
-def differences(job: Job[Any], folder: RunFolder) -> list[str]:
-    """Why the job, once checked, could not go on with the run in `folder`."""
-    job = with_saved_settings(job, folder)
+def plan_resumed(job: Job[Any], saved: RunFolder) -> Plan:
+    """Raises `ChangedError` if the job, which has been checked, cannot go on with the saved run."""
+    job.settings = resumed_settings(job, saved)
+    job.resolve(saved)
+    _refuse_changes(saved, _changed_settings(job, saved))  # first, since reading the inputs may take long
+    plan = job.plan(saved)
+    _refuse_changes(saved, _changed_inputs(plan, saved))
+    return plan
+
+
+def can_resume(job: Job[Any], saved: RunFolder) -> bool:
     try:
-        return _changed_settings(job, folder) or _changed_inputs(job.plan(folder), folder)
-    except ChangedError as error:  # in one of its members
-        return [f"other runs ({error})"]
+        plan_resumed(job, saved)
+    except ChangedError:
+        return False
+    return True
 
 
-def has_result(job: Job[Any], folder: RunFolder) -> bool:
-    """Whether a run that has no differences from the job leaves it nothing to do."""
-    job = with_saved_settings(job, folder)
-    return job.is_done(folder) and not _new_members(job.plan(folder), folder)
+def is_finished(plan: Plan, saved: RunFolder) -> bool:
+    return saved.summary is not None and not plan.has_work_left and not _new_members(plan, saved)
+
+
+def resumed_settings(job: Job[JobSettings], folder: RunFolder) -> JobSettings:
+    """The job's settings, with the values that the folder's run derived, so that the same command resumes it."""
+    if not folder.has_work or getattr(job.settings, "overwrite", False):
+        return job.settings
+    kept = migrations.kept_values(folder.record(), job.settings)
+    return job.settings.keeping({name: value for name, value in kept.items() if name not in job.free_to_change})
+
+
+def join_cluster_for(job: Job[Any]) -> AbstractContextManager[Cluster]:
+    if job.single_process:
+        return nullcontext(Cluster(local_device()))
+    if not isinstance(job.settings, DeviceSettings):
+        return join_cluster()
+    with hushed():
+        uses_deepspeed = Layout.of_batch(1, deepspeed=job.settings.deepspeed).deepspeed is not None
+    return join_cluster(even_alone=uses_deepspeed)
 
 
 def _changed_settings(job: Job[Any], folder: RunFolder) -> list[str]:
     """A setting that names an input is left out. The input is compared by its fingerprint, so that it may move."""
-    saved = folder.record()
-    then = job.comparable(migrations.upgraded_settings(saved, type(job.settings)))
+    saved, kind = folder.record(), type(job.settings)
+    then = kind.canonical(migrations.upgraded_settings(saved, kind))
     return [
         f"{flag(name)} {_shown(then[name])} (now {_shown(value)})"
-        for name, value in job.comparable(job.decisive_settings()).items()
+        for name, value in kind.canonical(job.settings.model_dump(exclude=job.free_to_change)).items()
         if then[name] != value and flag(name) not in saved.get("data", {})
     ]
 
@@ -226,7 +234,7 @@ def _changed_inputs(plan: Plan, folder: RunFolder) -> list[str]:
     ]
 
 
-def refuse_changes(folder: RunFolder, changes: Sequence[str]) -> None:
+def _refuse_changes(folder: RunFolder, changes: Sequence[str]) -> None:
     if changes:
         raise ChangedError(
             f"The run in {folder.path} was made with {', '.join(changes)}, which would alter its result. "
@@ -248,14 +256,15 @@ def _claim(job: Job[Any], lock: ExitStack, parent: Run | None) -> RunFolder:
     return RunFolder(Path(out).expanduser() if out else unused_run_path(f".{job.command}"))
 
 
-def _start(job: Job[Any], plan: Plan, folder: RunFolder) -> None:
+def _start(job: Job[Any], plan: Plan, folder: RunFolder, write_start: Callable[[RunFolder], Mapping[str, Any]]) -> None:
     clear_folder(folder.path, _words(job.settings.model_dump(exclude={"out"}).values()))
     if steps := folder.checkpoints.steps():  # a later command would resume from it
         raise InputError(f"{folder.checkpoints.path(steps[-1])} is not this run's. Move it, or choose another --out.")
-    folder.write_record({"stage": job.command})  # if `begin` is killed, this matches no command
-    whole = {"stage": job.command, "settings": job.decisive_settings(), "data": dict(plan.inputs)}
+    folder.write_record({"stage": job.command})  # if `write_start` is killed, this matches no command
+    decisive = job.settings.model_dump(exclude=job.free_to_change)
+    whole = {"stage": job.command, "settings": decisive, "data": dict(plan.inputs)}
     whole |= {key: list(names) for key, names in (("members", plan.members), ("parts", plan.parts)) if names}
-    folder.write_record(whole | job.begin(folder))
+    folder.write_record({**whole, **write_start(folder)})
     if not job.is_public:
         folder.write_config(job.settings)
 

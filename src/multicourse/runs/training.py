@@ -2,18 +2,18 @@
 
 import gc
 from abc import abstractmethod
-from contextlib import AbstractContextManager, closing
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
 from multicourse.config.training import TrainingSettings
-from multicourse.console import hushed, say, warn
-from multicourse.runs.driver import Job, JobSettings, Run
+from multicourse.console import say, warn
+from multicourse.runs.driver import Job, JobSettings, Run, join_cluster_for, plan_new
 from multicourse.runs.folder import RunFolder, Summary, open_ledger
 from multicourse.runs.recorder import FolderRecorder
-from multicourse.train.cluster import Cluster, join_cluster
+from multicourse.train.cluster import Cluster
 from multicourse.train.engine import Snapshot, load_weights
 from multicourse.train.layout import Layout
 from multicourse.train.loop import Loop, Position
@@ -57,20 +57,21 @@ class TrainingJob(Job[JobSettings]):
     def finish(self, run: Run, trained: Trained) -> Summary:
         """Export the finished model, and return what the summary says of it. All ranks call this."""
 
-    def joined(self) -> AbstractContextManager[Cluster]:
-        return join_training_cluster(self.settings)
-
-    def prepare(self, run: Run) -> None:
-        resumed = _newest_snapshot(run, run.folder) if run.is_resumed else None
-        self._loop = _OpenLoop(run, run.folder, self.training(resumed=resumed is not None), resumed)
+    def write_start(self, folder: RunFolder) -> dict[str, Any]:
+        """Save a new run's first files, on rank 0, and return further keys for its record."""
+        return {}
 
     def run(self, run: Run) -> Summary:
-        trained = self._loop.train(keeps_best=self.keeps_best)
+        resumed = _newest_snapshot(run, run.folder) if run.is_resumed else None
+        loop = _OpenLoop(run, run.folder, self.training(resumed=resumed is not None), resumed)
+        del resumed  # a copy of the weights and of Adam's state
+        run.begin(self.write_start)
+        trained = loop.train(keeps_best=self.keeps_best)
         return trained.summary | self.finish(run, trained) if trained.summary["finished"] else trained.summary
 
     def dry_run(self) -> Summary:
-        self.plan(None)
-        with self.joined() as cluster:
+        plan_new(self)
+        with join_cluster_for(self) as cluster:
             return time_steps(self.training(resumed=False), cluster, keeps_best=self.keeps_best)
 
 
@@ -142,13 +143,6 @@ def time_steps(training: Training, cluster: Cluster, *, keeps_best: bool = True)
 def check_devices(settings: Any) -> None:
     """Refuse what the devices cannot do, before the size of a step is known."""
     Layout.of_batch(1, precision=settings.precision, deepspeed=settings.deepspeed)
-
-
-def join_training_cluster(settings: Any) -> AbstractContextManager[Cluster]:
-    """DeepSpeed needs a process group, even in a lone process."""
-    with hushed():
-        uses_deepspeed = Layout.of_batch(1, deepspeed=settings.deepspeed).deepspeed is not None
-    return join_cluster(even_alone=uses_deepspeed)
 
 
 def _newest_snapshot(run: Run, folder: RunFolder) -> Snapshot | None:

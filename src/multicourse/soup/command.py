@@ -5,8 +5,6 @@ The scorers are imported only when needed, since that takes longer than a plain 
 
 import glob
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -30,7 +28,6 @@ from multicourse.soup.report import PLOT, model_card, plot_scores
 from multicourse.soup.scorers.base import Scorer
 from multicourse.soup.search import Weights, WeightSearch, in_proportion
 from multicourse.soup.settings import SoupSettings
-from multicourse.train.cluster import Cluster
 from multicourse.train.hardware import DTYPES, choose_precision, local_device
 
 SCRATCH, TRIALS = f".scratch{PARTIAL_SUFFIX}", "trials.json"
@@ -51,8 +48,6 @@ class SoupJob(Job[SoupSettings]):
     single_process = "A soup is made by one process. Run it without the launcher."
     is_public = True
     memory_advice = "A soup needs memory for one model, and for its gradient too if it is learned."
-
-    _scratch: Path | None = None
 
     def check(self) -> None:
         settings = self.settings
@@ -79,24 +74,23 @@ class SoupJob(Job[SoupSettings]):
         digests = {name: xxhash.xxh3_128_hexdigest(repr(content).encode()) for name, content in inputs.items()}
         return Plan(digests, parts=[TRIALS])
 
-    @contextmanager
-    def joined(self) -> Iterator[Cluster]:
-        try:
-            yield Cluster(local_device())
-        except SafetensorError as error:
-            raise MulticourseError(f"Cannot write the soup in {self._scratch}: {first_line(error)}") from error
-        finally:
-            if self._scratch:
-                shutil.rmtree(self._scratch, ignore_errors=True)
-
-    def prepare(self, run: Run) -> None:
-        """The first merge reads all weights, so it is done here, where a refusal leaves an earlier soup as it is."""
-        settings, out = self.settings, run.folder.path
+    def run(self, run: Run) -> Summary:
+        out, scratch = run.folder.path, run.folder.path / SCRATCH
         if (out / RECIPE).is_file() and not is_run(out):  # from before soups were runs
-            require_free_folder(out, "a soup", settings.overwrite, holds_result=True)
-        self._scratch = scratch = out / SCRATCH
+            require_free_folder(out, "a soup", self.settings.overwrite, holds_result=True)
         shutil.rmtree(scratch, ignore_errors=True)
         scratch.mkdir()
+        try:
+            self._merge(scratch)  # it reads all weights, and a refusal leaves an earlier soup as it is
+            run.begin()
+            return self._score_and_save(scratch, out)
+        except SafetensorError as error:
+            raise MulticourseError(f"Cannot write the soup in {scratch}: {first_line(error)}") from error
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+
+    def _merge(self, scratch: Path) -> None:
+        settings = self.settings
         with recording(scratch):  # not in the run's ledger, since starting the run removes what that lists
             members = [
                 open_member(location, name, scratch / f"member-{number}")
@@ -110,9 +104,8 @@ class SoupJob(Job[SoupSettings]):
                 self._merger.check_unused(self._weights)
                 self._write_model(scratch / "soup")
 
-    def run(self, run: Run) -> Summary:
-        out, scratch, search = run.folder.path, run.folder.path / SCRATCH, None
-        soup = scratch / "soup"
+    def _score_and_save(self, scratch: Path, out: Path) -> Summary:
+        soup, search = scratch / "soup", None
         with recording(scratch):
             if self._scorer:
                 say(f"Scoring by {self._scorer.measure}.")

@@ -1,6 +1,5 @@
 """The options of `soup`. Imports nothing heavy, so `--help` is quick."""
 
-from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
@@ -43,9 +42,10 @@ class MergeSettings(Settings):
     def chooses_by_score(self) -> bool:
         return self.method != "uniform" and not self.weights
 
+    @model_validator(mode="before")
     @classmethod
-    def implied_by(cls, values: Mapping[str, Any]) -> dict[str, Any]:
-        return {"method": "weighted"} if values.get("weights") else {}
+    def _default_method(cls, values: dict[str, Any]) -> dict[str, Any]:
+        return {"method": "weighted"} | values if values.get("weights") else values
 
     @model_validator(mode="after")
     def _check_weights(self) -> Self:

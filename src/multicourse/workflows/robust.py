@@ -82,8 +82,16 @@ class RobustJob(Job[RobustSettings]):
         data = [[file.checksum for file in self.sources], {domain.name: domain.fingerprint for domain in self.domains}]
         return Plan({MODEL: source.fingerprint, DATA: data}, parts=PARTS)
 
-    def prepare(self, run: Run) -> None:
-        """Set up every kind of run on a few questions, so that none fails after hours."""
+    def run(self, run: Run) -> Summary:
+        settings, out = self.settings, run.folder.path
+        self._try_first_stages()
+        run.begin(lambda _: {GUARDS_ALL: True})
+        files = [source.training_file(out / QUESTIONS / "sources", settings) for source in self.sources]
+        summary = RobustSteps(settings, self.domains, files, out, run.member).run()
+        return summary | {"left_out_of_sources": {source.name: source.left_out for source in self.sources}}
+
+    def _try_first_stages(self) -> None:
+        """Set each up on a few questions, so that none fails after hours."""
         with TemporaryDirectory() as scratch, hushed():
             samples = [source.write_sample(Path(scratch) / "sources") for source in self.sources]
             trial = RobustSteps(self.settings, self.domains, samples, Path(scratch), execute)
@@ -92,15 +100,6 @@ class RobustJob(Job[RobustSettings]):
                 job = trial.first_stage_job(stage, self.settings.model)
                 job.check()
                 job.training(resumed=False)
-
-    def begin(self, folder: RunFolder) -> dict[str, Any]:
-        return {GUARDS_ALL: True}
-
-    def run(self, run: Run) -> Summary:
-        settings, out = self.settings, run.folder.path
-        files = [source.training_file(out / QUESTIONS / "sources", settings) for source in self.sources]
-        summary = RobustSteps(settings, self.domains, files, out, run.member).run()
-        return summary | {"left_out_of_sources": {source.name: source.left_out for source in self.sources}}
 
 
 @dataclass

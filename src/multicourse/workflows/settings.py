@@ -1,6 +1,5 @@
 """The options of `robust`. Imports nothing heavy, so `--help` is quick."""
 
-from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
@@ -75,9 +74,10 @@ class RobustSettings(FirstStageSettings, EditSettings, WindowSettings, ReadingSe
     overwrite: bool = False
     """Remove what the run in --out wrote, and start again."""
 
+    @model_validator(mode="before")
     @classmethod
-    def implied_by(cls, values: Mapping[str, Any]) -> dict[str, Any]:
-        return {"first_stage": ["plain"]} if values.get("sources") and "first_stage" not in values else {}
+    def _default_first_stage(cls, values: dict[str, Any]) -> dict[str, Any]:
+        return {"first_stage": ["plain"]} | values if values.get("sources") else values
 
     @model_validator(mode="after")
     def _check_recipe(self) -> Self:

@@ -20,7 +20,6 @@ from multicourse import (
 )
 from multicourse.cli import main
 from multicourse.pretrain.tools.ingredient_settings import chosen
-from multicourse.pretrain.tools.ingredients import IngredientsJob
 from tests.soup.models import assert_mean, rewritten, soup, tensors
 from tests.support import (
     ROOT,
@@ -137,12 +136,12 @@ def test_ingredients_read_the_same_text_unless_told_otherwise(finished_run, four
 
 
 def test_a_job_stops_if_another_starts_the_folder_again_before_its_first_step(finished_run, tmp_path, monkeypatch):
-    def overtaken(self, run):
+    def overtaken(run, *write_start):
         monkeypatch.undo()
+        run.begin(*write_start)
         branch(finished_run, tmp_path / "out", only="2", lr=1e-5)
-        self.run(run)
 
-    monkeypatch.setattr(IngredientsJob, "run", overtaken)
+    monkeypatch.setattr("multicourse.runs.driver.Run.begin", overtaken)
     with pytest.raises(MulticourseError, match="again, with other settings"):
         branch(finished_run, tmp_path / "out", only="1")
     assert not (tmp_path / "out/re-mlm").exists()

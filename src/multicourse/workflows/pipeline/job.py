@@ -68,12 +68,10 @@ class PipelineJob(Job[PipelineSettings]):
 
     def plan(self, saved: RunFolder | None) -> Plan:
         self._last_command = read_mapping(saved.path / CONFIG) if saved and (saved.path / CONFIG).exists() else {}
-        return Plan()
-
-    def is_done(self, folder: RunFolder) -> bool:
-        return False  # only its stages can tell
+        return Plan(has_work_left=True)  # only its stages can tell
 
     def run(self, run: Run) -> Summary:
+        run.begin()
         out = self.started_in = run.folder.path
         remove_written(out / DEMO_DATA)
         stages = self._stages(out / DEMO_DATA, out, run.record)

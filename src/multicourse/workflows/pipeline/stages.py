@@ -32,7 +32,7 @@ from multicourse.pretrain.job import PretrainJob
 from multicourse.pretrain.settings import PretrainSettings
 from multicourse.pretrain.tools.ingredients import IngredientsJob
 from multicourse.pretrain.tools.settings import IngredientsSettings
-from multicourse.runs.driver import Job, Run, differences, has_result, with_saved_settings
+from multicourse.runs.driver import Job, Run, can_resume, is_finished, plan_resumed, resumed_settings
 from multicourse.runs.folder import RunFolder, Summary, is_run
 from multicourse.runs.migrations import is_soup_of, unrecorded_command
 from multicourse.soup.command import SoupJob, recipe_options
@@ -96,10 +96,11 @@ class Stage:
 
     def matches(self, path: Path) -> bool:
         """Whether that work is of today's settings and inputs."""
-        return is_run(path) and not differences(self._checked_job(), RunFolder(path))
+        return is_run(path) and can_resume(self._checked_job(), RunFolder(path))
 
     def is_finished(self) -> bool:
-        return is_run(self.path) and has_result(self._checked_job(), RunFolder(self.path))
+        folder = RunFolder(self.path)
+        return folder.summary is not None and is_finished(plan_resumed(self._checked_job(), folder), folder)
 
     def run(self, run: Run, launcher: str | None) -> None:
         job = RUNS[self.name].job(self.settings)
@@ -107,7 +108,7 @@ class Stage:
             run.member(job)
             return
         record(self.path)
-        settings = with_saved_settings(job, RunFolder(self.path)).settings
+        settings = resumed_settings(job, RunFolder(self.path))
         launch(launcher, self.name, settings.replace(max_minutes=run.deadline.minutes_left), self.is_finished)
 
     def _checked_job(self) -> Job[Any]:
