@@ -1,6 +1,7 @@
 """Turning a settings class and a function into a command with the shared conventions."""
 
 import argparse
+import gc
 import importlib
 import inspect
 import io
@@ -56,6 +57,14 @@ class Command:
             return _fail("Interrupted.", INTERRUPTED)
         return 0
 
+    def call(self, settings: Settings, *, freeze: bool = False) -> Any:
+        """With `freeze`, garbage collection skips the imports for good, which suits a process that is ours."""
+        if self.preflight:
+            imported(self.preflight)(settings)
+        with _collection_paused(freeze=freeze):
+            work = imported(self.work)
+        return work(settings)
+
     def _run(self, argv: Sequence[str]) -> None:
         parser = self._parser(shows_all="--help-all" in argv)
         namespace, unknown = parser.parse_known_args(argv)
@@ -69,10 +78,8 @@ class Command:
             with _printing():
                 print(settings.to_yaml(), end="")
             return
-        if self.preflight:
-            imported(self.preflight)(settings)
         with _stdout_to_stderr():
-            result = imported(self.work)(settings)
+            result = self.call(settings, freeze=True)
         with _printing():
             if as_json and is_main_process():
                 print(json.dumps(result))
@@ -120,6 +127,20 @@ class Command:
 def imported(target: str) -> Any:
     module, _, name = target.partition(":")
     return getattr(importlib.import_module(module), name)
+
+
+@contextmanager
+def _collection_paused(*, freeze: bool) -> Iterator[None]:
+    """torch and transformers make a million objects, and looking for garbage among them is a quarter of the import."""
+    was_enabled, modules = gc.isenabled(), len(sys.modules)
+    gc.disable()
+    try:
+        yield
+    finally:
+        if freeze and len(sys.modules) > modules:
+            gc.freeze()
+        if was_enabled:
+            gc.enable()
 
 
 class _Parser(argparse.ArgumentParser):
