@@ -2,7 +2,9 @@
 # Set up, lint, check the types and run the tests. Options go to pytest.
 set -eu
 cd "$(dirname "$0")/.."
-sh scripts/setup.sh
+# Compile only the modules that get imported, a fifth of those installed, and only once for all the tests' processes.
+unset PYTHONDONTWRITEBYTECODE
+PIP_COMPILE=false sh scripts/setup.sh
 
 .venv/bin/ruff check .
 .venv/bin/ruff format --check .
@@ -12,6 +14,10 @@ tree=build/types
 rm -rf "$tree" && mkdir -p "$tree"
 cp -Rp src/multicourse benchmarks "$tree"
 cp -Rp configs courses ds_configs finetune pretrain "$tree/multicourse"
-(cd "$tree" && ../../.venv/bin/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache multicourse benchmarks)
+(cd "$tree" && ../../.venv/bin/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache multicourse benchmarks) \
+    >"$tree.log" 2>&1 &
 
-exec .venv/bin/pytest --numprocesses auto --maxprocesses 4 --dist worksteal --durations 10 "$@"
+status=0
+.venv/bin/pytest --numprocesses auto --maxprocesses 4 --dist worksteal --durations 25 "$@" || status=$?
+wait $! || { cat "$tree.log" && status=1; }
+exit $status
