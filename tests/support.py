@@ -1,5 +1,6 @@
 """Small corpora, models and launches that many tests share."""
 
+import itertools
 import json
 import multiprocessing
 import os
@@ -11,6 +12,7 @@ import sys
 import tempfile
 import time
 from contextlib import contextmanager
+from multiprocessing import forkserver
 from pathlib import Path
 from unittest import mock
 
@@ -21,10 +23,12 @@ from safetensors.torch import load_file
 from transformers import AutoConfig
 
 from multicourse import PretrainSettings, Sequences
+from multicourse.cli import main
 from multicourse.config.settings import flag
 from multicourse.courses.sequences import Vocabulary
 from multicourse.pretrain.stage import Pretraining
 from multicourse.pretrain.start import fresh_start
+from multicourse.runs import checkpoints
 from multicourse.train import compiling
 from multicourse.train.cluster import Cluster
 from multicourse.train.layout import Layout
@@ -195,13 +199,17 @@ def output_of(process):
     return output
 
 
-def on_two_ranks(*jobs):
-    """Rank 0's results of these commands, each perhaps with a step to stop after.
-
-    The ranks are forked from a server that has its imports done, which cost more than a small run.
-    """
+def warm_processes():
+    """Its processes are forked from a server that has its imports done, which cost more than a small run."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["tests.workers.in_turn"])
+    forkserver.ensure_running()
+    return context
+
+
+def on_two_ranks(*jobs):
+    """Rank 0's results of these commands, each perhaps with a step to stop after."""
+    context = warm_processes()
     jobs = [job if isinstance(job, tuple) else (job, None) for job in jobs]
     meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
     with tempfile.NamedTemporaryFile("r") as output, tempfile.NamedTemporaryFile("r") as errors:
@@ -226,6 +234,19 @@ def _be_rank(*arguments):
     from tests.workers.in_turn import run_in_turn
 
     run_in_turn(*arguments)
+
+
+def run_and_die_in_a_save(command, files):
+    """For a process of its own, which is killed when it has written that many of its checkpoints' files."""
+    written, save_file = itertools.count(1), checkpoints.save_file
+
+    def watched(*arguments):
+        save_file(*arguments)
+        if next(written) == files:
+            signal.raise_signal(signal.SIGKILL)
+
+    checkpoints.save_file = watched
+    sys.exit(main(command))
 
 
 def rows_of(documents, length):

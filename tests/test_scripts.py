@@ -1,15 +1,18 @@
 """The shell scripts, with stand-ins for SLURM and pip, and the GPU's benchmarks in their small forms."""
 
+import importlib
 import json
 import os
 import shutil
 import signal
 import subprocess
 import sys
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
-from tests.support import BIN, ROOT, free_port, logged, output_of, small_flags, start, wait_for
+from tests.support import BIN, ROOT, free_port, logged, output_of, small_flags, start, wait_for, warm_processes
 
 
 def write_program(path, body):
@@ -100,14 +103,22 @@ def test_the_step_benchmark_runs_beside_stock_transformers():
 
 
 @pytest.mark.launch
-def test_the_study_stops_resumes_and_scores_each_encoder(real_data, finished_run, tmp_path):
-    study = [sys.executable, "benchmarks/study.py", tmp_path / "packed", "--small"]
-    output_of(start([*study, "--pack", real_data, "--baseline", finished_run / "generator"]))
-    study += ["--out", tmp_path / "study", "--arms", "mlm", "--tasks", "glue-rte", "--jobs", 1]
-    stopped = start([*study, "--max-minutes", 0])
-    assert "The same command goes on" in stopped.communicate(timeout=300)[1]
+def test_the_study_stops_resumes_and_scores_each_encoder(real_data, finished_run, tmp_path, monkeypatch):
+    context = warm_processes()
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    monkeypatch.setattr("workers.multiprocessing", SimpleNamespace(get_context=lambda _: context))
+
+    def study(*options):
+        command = ["study.py", *map(str, [tmp_path / "packed", "--small", *options])]
+        with mock.patch.object(sys, "argv", command), mock.patch.dict(os.environ):
+            importlib.import_module("study").main()
+
+    study("--pack", real_data, "--baseline", finished_run / "generator")
+    options = ["--out", tmp_path / "study", "--arms", "mlm", "--tasks", "glue-rte", "--jobs", 1]
+    with pytest.raises(SystemExit, match="The same command goes on"):
+        study(*options, "--max-minutes", 0)
     shutil.rmtree(tmp_path / "packed")
-    output_of(start(study))
+    study(*options)
     rows = [line.split("|")[1:-1] for line in (tmp_path / "study/results.md").read_text().splitlines()[:8]]
     scored = [row[0].strip() for row in rows[2:] if row[rows[0].index(" RTE* ")].strip()]
     assert scored == ["bert-tiny", "mlm"]

@@ -25,12 +25,14 @@ from tests.support import (
     assert_identical,
     logged,
     on_two_ranks,
+    run_and_die_in_a_save,
     small,
     small_flags,
     start,
     stop_after,
     torchrun,
     wait_for,
+    warm_processes,
     write_stories,
 )
 
@@ -175,41 +177,35 @@ def test_any_checkpoint_can_be_exported(stopped_run, finished_run, tmp_path):
 @pytest.mark.launch
 def test_twenty_kills_change_nothing(corpus, tmp_path):
     # Some 14 steps make an epoch, so many kills fall near an epoch's end.
-    flags = small_flags(corpus, steps=120, batch_size=24, dropout=0.1, save_every=2, eval_every=7)
-    server = start([BIN / "python", "-m", "tests.workers.fork_server"], stdin=-1, stderr=None)
+    flags = small_flags(corpus, steps=100, batch_size=24, dropout=0.1, save_every=2, eval_every=7)
 
-    def launch(run):
-        print(json.dumps(["pretrain", *flags, "--out", str(run)]), file=server.stdin, flush=True)
-        return int(server.stdout.readline())
+    def launch(run, dies_after_files=None):
+        command = ["pretrain", *flags, "--out", str(run)]
+        process = warm_processes().Process(target=run_and_die_in_a_save, args=(command, dies_after_files))
+        process.start()
+        return process
 
     def newest_step():
         return max(checkpoints.Checkpoints(run / "checkpoints").steps(), default=0)
 
-    run, chance, during_saves = tmp_path / "killed", random.Random(0), 0
-    try:
-        launch(tmp_path / "whole")
-        assert server.stdout.readline() == "0\n"
-        for kill in range(20):
-            step, process = newest_step(), launch(run)
-            if kill == 0:
-                wait_for((run / "run.json").exists)
-            elif kill % 2:
-                wait_for(lambda step=step: newest_step() > step)
-                time.sleep(chance.uniform(0, 0.05))
-            else:
-                wait_for(
-                    lambda step=step: (
-                        any(run.glob(f"checkpoints/.step-{step + 4:08}.*.partial/*")) or newest_step() > step + 4
-                    )
-                )
-            os.kill(process, signal.SIGKILL)
-            assert server.stdout.readline() == f"{-signal.SIGKILL}\n"
-            during_saves += any(run.glob("checkpoints/.*.partial"))
-        launch(run)
-        assert server.stdout.readline() == "0\n"
-    finally:
-        server.communicate()
-    assert during_saves >= 2
+    def status_of(process):
+        process.join(300)
+        process.kill()
+        return process.exitcode
+
+    run, chance = tmp_path / "killed", random.Random(0)
+    assert status_of(launch(tmp_path / "whole")) == 0
+    for kill in range(20):
+        if kill and kill % 2 == 0:  # a checkpoint has two such files
+            assert status_of(launch(run, dies_after_files=chance.choice([3, 4]))) == -signal.SIGKILL
+            assert any(run.glob("checkpoints/.*.partial/*"))
+            continue
+        step, process = newest_step(), launch(run)
+        wait_for((lambda step=step: newest_step() > step) if kill else (run / "run.json").exists, pause=0.01)
+        time.sleep(chance.uniform(0, 0.05) if kill else 0)
+        process.kill()
+        assert status_of(process) == -signal.SIGKILL
+    assert status_of(launch(run)) == 0
     assert_identical(run, tmp_path / "whole")
     assert (run / "encoder/model.safetensors").read_bytes() == (
         tmp_path / "whole/encoder/model.safetensors"
@@ -220,7 +216,7 @@ def test_twenty_kills_change_nothing(corpus, tmp_path):
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_sigterm_through_the_launcher_saves_and_resuming_is_exact(corpus, tmp_path, ranks):
     launcher = [BIN / "accelerate", "launch", "--num_processes", 1] if ranks == 1 else torchrun()
-    flags = small_flags(corpus, steps=60, dropout=0.1, **{"deepspeed": "zero2"} if ranks == 2 else {})
+    flags = small_flags(corpus, steps=1000, dropout=0.1, **{"deepspeed": "zero2"} if ranks == 2 else {})
     run = tmp_path / "stopped"
     process = start([*launcher, "pretrain/run.py", *flags, "--out", run])
     wait_for(
@@ -228,11 +224,18 @@ def test_sigterm_through_the_launcher_saves_and_resuming_is_exact(corpus, tmp_pa
     )
     process.terminate()
     process.communicate(timeout=120)
-    assert 3 <= len(logged(run)) < 60
-    assert checkpoints.Checkpoints(run / "checkpoints").steps() == [len(logged(run))]
+    stopped_at = len(logged(run))
+    assert 3 <= stopped_at < 1000
+    assert checkpoints.Checkpoints(run / "checkpoints").steps() == [stopped_at]
 
-    jobs = [["pretrain", *flags, "--out", str(out)] for out in (run, tmp_path / "whole")]
-    assert on_two_ranks(*jobs) if ranks == 2 else list(map(main, jobs)) == [0, 0]
+    jobs = [(["pretrain", *flags, "--out", str(out)], stopped_at + 3) for out in (run, tmp_path / "whole")]
+    if ranks == 2:
+        on_two_ranks(*jobs)
+    else:
+        for command, last_step in jobs:
+            with stop_after(last_step):
+                main(command)
+    assert len(logged(run)) == stopped_at + 3
     assert_identical(run, tmp_path / "whole")
 
 

@@ -3,8 +3,9 @@
 import gc
 import os
 
+import torch
 import torch.distributed as dist
-from transformers import AutoModel, AutoTokenizer, BertModel, ModernBertForMaskedLM  # noqa: F401
+from transformers import AutoModel, AutoTokenizer, BertModel, ElectraModel, ModernBertModel, MPNetModel  # noqa: F401
 
 from multicourse.cli import COMMANDS, main
 from multicourse.config.command import imported
@@ -14,10 +15,13 @@ from tests.support import stop_after
 local_device()  # DeepSpeed must hear of the CPU before it is imported
 for target in (
     "multicourse.train.zero:ZeroEngine",
-    "sklearn.metrics:f1_score",
+    "multicourse.models.loops:softmax",
+    "sklearn.linear_model:LogisticRegression",
     *(command.work for command in COMMANDS.values()),
 ):
     imported(target)
+torch.compile(abs)  # as DeepSpeed does in its first step, which imports the compiler
+os.fsync = lambda descriptor: None  # as in conftest.py
 gc.freeze()  # DeepSpeed collects garbage often, which would walk through every imported object
 
 
