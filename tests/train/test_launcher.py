@@ -151,3 +151,15 @@ def test_accelerates_one_thread_is_undone_unless_the_user_chose_it(launched, mon
     monkeypatch.setattr(torch, "set_num_threads", set_threads := mock.Mock())
     hardware.use_idle_cores()
     assert set_threads.called == imposed
+
+
+@pytest.mark.parametrize(("allowed", "ranks", "threads"), [(16, 2, 4), (12, 2, 4), (4, 2, 2), (1, 2, 1), (12, 1, 8)])
+def test_ranks_share_the_physical_cores_that_they_may_use(launched, monkeypatch, allowed, ranks, threads):
+    launched(None)
+    os.environ.update(OMP_NUM_THREADS="1", LOCAL_WORLD_SIZE=str(ranks))
+    monkeypatch.setattr(psutil.Process, "environ", lambda _: {})
+    monkeypatch.setattr(psutil, "cpu_count", lambda logical=True: 16 if logical else 8)
+    monkeypatch.setattr("joblib.cpu_count", lambda **_: allowed)
+    monkeypatch.setattr(torch, "set_num_threads", set_threads := mock.Mock())
+    hardware.use_idle_cores()
+    set_threads.assert_called_once_with(threads)

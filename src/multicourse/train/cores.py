@@ -5,11 +5,14 @@ import os
 import joblib
 import psutil
 
+from multicourse.train.launcher import imposed_one_thread
+
 
 def usable_cores() -> int:
-    """OMP_NUM_THREADS, or else the physical cores, within the process's affinity and its container's quota."""
+    """The user's OMP_NUM_THREADS, or else this rank's share of the physical cores, within any affinity and quota."""
     asked = os.environ.get("OMP_NUM_THREADS", "")
-    if asked.isdecimal() and int(asked):
+    if asked.isdecimal() and int(asked) and not imposed_one_thread():
         return int(asked)
-    allowed = joblib.cpu_count()
-    return min(allowed, psutil.cpu_count(logical=False) or allowed)
+    allowed = joblib.cpu_count()  # with `only_physical_cores`, it counts hyperthreads once there is such a limit
+    cores = min(allowed, psutil.cpu_count(logical=False) or allowed)
+    return max(cores // int(os.environ.get("LOCAL_WORLD_SIZE", "1")), 1)

@@ -11,13 +11,13 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from typing import Any
 
-import joblib
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from multicourse.errors import InputError, MulticourseError
 from multicourse.train import launcher
+from multicourse.train.cores import usable_cores
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 KEPT_KERNELS = 192  # a step of five courses needs about half as many
@@ -192,8 +192,7 @@ def limit_kept_kernels() -> None:
 def use_idle_cores() -> None:
     """Launchers allow each process one thread, which suits GPUs. Undo that on a CPU, unless the user chose it."""
     if launcher.imposed_one_thread():
-        cores = joblib.cpu_count(only_physical_cores=True)
-        torch.set_num_threads(max(cores // int(os.environ.get("LOCAL_WORLD_SIZE", "1")), 1))
+        torch.set_num_threads(usable_cores())
 
 
 def peak_memory(device: torch.device) -> int | None:
