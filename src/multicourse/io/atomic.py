@@ -15,7 +15,6 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from multicourse.console import warn
 from multicourse.errors import InputError, MulticourseError, first_line
 from multicourse.io.ledger import (
     PARTIAL_SUFFIX,
@@ -161,14 +160,8 @@ def _set_mode(path: Path, mode: int) -> None:
 
 
 def _make_way(sources: Mapping[Path, Path]) -> None:
-    """List these paths as ours. A file there that the user wrote or edited is renamed, and not replaced."""
     if sources and (ledger := ledger_for(next(iter(sources)))):
-        ledger.set_aside_edited([path for path in sources if path.exists()])
-        taken = [path for path in sources if path.exists()]
-        ours = {entry.absolute() for entry in ledger.entries()} if taken else set()
-        for path in (path for path in taken if path.absolute() not in ours):
-            warn(f"{path} was not written by this run, and is kept as {path.rename(unused_name(path)).name}.")
-        ledger.add_finished(sources)
+        ledger.make_way(sources)
 
 
 def _version(path: Path) -> tuple[int, int] | None:

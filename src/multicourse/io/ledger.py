@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -35,15 +35,23 @@ class Ledger:
 
     def entries(self) -> set[Path]:
         """The listed paths that exist."""
-        return set(self._checksums())
+        return set(self._checksums(lambda _: True))
 
     def add(self, *paths: Path) -> None:
         """Call this before writing them, so that a kill leaves nothing unlisted."""
         self._append(map(self._name, paths))
 
-    def add_finished(self, sources: Mapping[Path, Path]) -> None:
-        """List each path with the checksum of the file that is about to be moved there."""
+    def make_way(self, sources: Mapping[Path, Path]) -> None:
+        """List each path with the checksum of the file that is about to be moved there.
+
+        A file there that the user wrote or edited is renamed, so that it is not replaced.
+        """
         names = {self._name(path): source for path, source in sources.items()}
+        if taken := {name for name in names if (self.root / name).exists()}:
+            ours = self._checksums(taken.__contains__)
+            _set_aside_edited(ours)
+            for path in sorted({self.root / name for name in taken} - ours.keys()):
+                warn(f"{path} was not written by this run, and is kept as {path.rename(unused_name(path)).name}.")
         self._append(
             name
             if name.partition("/")[0] in UNEDITABLE or any(map(is_scratch, Path(name).parents))
@@ -51,31 +59,31 @@ class Ledger:
             for name, source in names.items()
         )
 
-    def set_aside_edited(self, paths: Collection[Path]) -> None:
-        """Rename those of these files that have changed since we wrote them."""
-        wanted = {path.absolute() for path in paths}
-        for path, written in self._checksums().items() if wanted else ():
-            if written and path.absolute() in wanted and path.is_file() and checksum(path) != written:
-                warn(f"{path} was edited, and is kept as {path.rename(unused_name(path)).name}.")
+    def set_aside_edited(self) -> None:
+        """Rename the files that have changed since we wrote them."""
+        _set_aside_edited(self._checksums(lambda _: True))
 
     def remove(self, path: Path) -> None:
         """Remove the listed files at or below `path`."""
-        below = [entry for entry in self.entries() if entry.absolute().is_relative_to(path.absolute())]
-        self.set_aside_edited(below)
+        prefix = "" if (top := self._name(path)) == "." else f"{top}/"
+        below = self._checksums(lambda name: f"{name}/".startswith(prefix))
+        _set_aside_edited(below)
         remove_files([entry for entry in below if entry.is_file() or is_scratch(entry)], up_to=path.parent)
 
     def remove_scratch(self) -> None:
         """What killed jobs left behind. Call this only while holding the folder's lock."""
         remove_files(list(filter(is_scratch, self.entries())), up_to=self.root)
 
-    def _checksums(self) -> dict[Path, str | None]:
-        """By the paths that exist. A path's last line counts."""
+    def _checksums(self, is_wanted: Callable[[str], bool]) -> dict[Path, str | None]:
+        """Of the wanted names that exist, by path. A name's last line counts. Only those are looked up on the disk."""
         found: dict[str, str | None] = {}
         for line in self.path.read_bytes().splitlines() if self.path.is_file() else ():
             with suppress(ValueError):  # a line that a kill cut short
                 name, written = entry if isinstance(entry := json.loads(line), list) else (entry, None)
                 found[str(name)] = written
-        paths = {self.root / name: written for name, written in found.items() if Path(name).name not in ("", "..")}
+        paths = {
+            self.root / name: found[name] for name in filter(is_wanted, found) if Path(name).name not in ("", "..")
+        }
         return {path: written for path, written in paths.items() if path.exists() and belongs_to(self.root, path)}
 
     def _name(self, path: Path) -> str:
@@ -85,6 +93,12 @@ class Ledger:
         lines = "".join(f"\n{json.dumps(entry)}" for entry in entries)
         with self.path.open("a", encoding="utf-8") as file:
             file.write(lines)
+
+
+def _set_aside_edited(checksums: Mapping[Path, str | None]) -> None:
+    for path, written in checksums.items():
+        if written and path.is_file() and checksum(path) != written:
+            warn(f"{path} was edited, and is kept as {path.rename(unused_name(path)).name}.")
 
 
 @contextmanager

@@ -210,7 +210,7 @@ def clear_folder(folder: Path, inputs: Iterable[str] = ()) -> None:
             remove_files([part / LEDGER], up_to=folder)
     # The record goes last, so that a kill leaves a folder that is still known to be ours.
     files = sorted((path for path in ledger.entries() if not _is_part(path)), key=lambda path: path.name == RECORD)
-    ledger.set_aside_edited(files)
+    ledger.set_aside_edited()
     remove_files(files, up_to=folder)
     ledger.path.write_bytes(b"")
 
