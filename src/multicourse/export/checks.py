@@ -29,8 +29,8 @@ class ShapeCheck:
 
     def __init__(self, original: LoadedModel) -> None:
         featurizer = original.kind.featurizer
-        self._inputs = [featurizer.arrays(rows) for rows in sample_batches(featurizer)]
-        self._outputs = [original.logits(rows) for rows in sample_batches(featurizer)]
+        batches = list(sample_batches(featurizer))
+        self._inputs, self._outputs = list(map(featurizer.arrays, batches)), list(map(original.logits, batches))
         self._size = size_of(np.concatenate(list(map(_read, self._outputs, self._inputs))))
 
     def require_same(self, export: LoadedModel) -> float:
