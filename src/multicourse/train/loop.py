@@ -18,6 +18,7 @@ from multicourse.train.stage import Metrics, finite_or_none
 from multicourse.train.stepper import Stepper
 
 EVALUATIONS = 5  # in a run without --eval-every
+TRAINED_PER_EVALUATED = 3  # tokens. An evaluation has no backward pass, so it then takes about a tenth of the time
 MOST_SKIPS_IN_A_ROW = 8
 MOST_FP16_SKIPS_IN_A_ROW = 12  # each halves the loss scale, which may have some way to fall
 
@@ -163,7 +164,11 @@ class Loop:
     def _evaluation_is_due(self, progress_before: float) -> bool:
         if self.settings.eval_every:
             return self.progress == 1 or _is_multiple(self.position.step, self.settings.eval_every)
-        return int(self.progress * EVALUATIONS) > int(progress_before * EVALUATIONS)
+        number = int(self.progress * EVALUATIONS)
+        # A run by the clock pays for all but its last evaluation with steps.
+        is_affordable = self.position.tokens >= number * TRAINED_PER_EVALUATED * self.engine.stage.evaluation_tokens
+        is_free = self.progress == 1 or not self.settings.train_minutes
+        return number > int(progress_before * EVALUATIONS) and (is_free or is_affordable)
 
     def _keep_if_best(self) -> None:
         stage, position = self.engine.stage, self.position

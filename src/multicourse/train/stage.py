@@ -43,6 +43,7 @@ class Stage(ABC, Generic[StageBatch]):
     loss_weights: Mapping[str, float]
     headline: str = "loss"  # the held-out figure that the progress bar shows
     patience: int = 0  # evaluations in a row without a better `merit` that end the run; 0 for no limit
+    evaluation_tokens: int = 0  # that every evaluation reads, however short the run
     optimizer: str = "adamw"
     decay: str = "linear"  # of the learning rate, after the warm-up
     compiles: bool = False  # in its first step, which then takes minutes
