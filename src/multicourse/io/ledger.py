@@ -81,9 +81,8 @@ class Ledger:
             with suppress(ValueError):  # a line that a kill cut short
                 name, written = entry if isinstance(entry := json.loads(line), list) else (entry, None)
                 found[str(name)] = written
-        paths = {
-            self.root / name: found[name] for name in filter(is_wanted, found) if Path(name).name not in ("", "..")
-        }
+        names = [name for name in found if is_wanted(name) and Path(name).name not in ("", "..")]
+        paths = {self.root / name: found[name] for name in names}
         return {path: written for path, written in paths.items() if path.exists() and belongs_to(self.root, path)}
 
     def _name(self, path: Path) -> str:
