@@ -9,7 +9,7 @@ from multicourse.config.settings import flag
 from multicourse.console import duration
 from multicourse.errors import InputError
 from multicourse.models.packed import longest_input
-from multicourse.pretrain.corpus.sources import Demo, RawSource, find_sources, size_of
+from multicourse.pretrain.corpus.prepare import with_vocabulary
 from multicourse.pretrain.corpus.store import Corpus
 from multicourse.pretrain.cost import operations_per_token
 from multicourse.pretrain.defaults import with_cut, with_objective, with_sizes
@@ -44,9 +44,6 @@ WORD_VECTOR_LR_SCALE = 0.4
 USUAL_MINUTES = {"cpu": 30, "cuda": 60}
 PASSES = 20  # over a corpus that is too small to fill those minutes
 SURE_SHARE = 2 / 3  # of the minutes. A run that may come nearer to them than this goes by the clock
-# On a GPU, from so many bytes of text. On a CPU, logits over 8,192 tokens are already a third of a step.
-VOCABULARIES = {2e7: 16384, 2e8: 32768}
-BYTES_A_TOKEN = 4
 
 
 class Sized(NamedTuple):
@@ -73,7 +70,7 @@ class Inputs(NamedTuple):
 
 def read_inputs(settings: PretrainSettings, device: str, *, is_estimate: bool = False) -> Inputs:
     """Load a new run's models and corpus. An estimate opens the corpus only if a setting depends on it."""
-    settings = with_vocabulary(with_objective(with_cut(settings)), device)
+    settings = with_vocabulary(with_objective(with_cut(settings)), lambda: device)
     start = StartModels.load(settings)
     teacher_weights = count_weights(start.teacher) if start.teacher else 0
     if settings.init_from:
@@ -88,17 +85,6 @@ def read_inputs(settings: PretrainSettings, device: str, *, is_estimate: bool = 
     elif corpus.is_demo and not settings.train_minutes:
         settings = settings.completed()
     return Inputs(settings, start, corpus, teacher_weights)
-
-
-def with_vocabulary(settings: PretrainSettings, device: str) -> PretrainSettings:
-    """It is settled before the corpus is read, and so by the size of its files."""
-    if device == "cpu" or "vocab_size" not in settings.unresolved:
-        return settings
-    sources = [source.inputs for source in find_sources(settings) if isinstance(source, RawSource)]
-    most = BYTES_A_TOKEN * (settings.max_tokens or math.inf)
-    size = sum(min(sum(size_of(each) for each in inputs if each != Demo()), most) for inputs in sources)
-    fitting = [tokens for smallest, tokens in VOCABULARIES.items() if size >= smallest]
-    return settings.replace(vocab_size=fitting[-1]) if fitting else settings
 
 
 def sized(

@@ -1,9 +1,10 @@
 """Preparing a corpus into a folder or the cache, opening one for training, and reporting on it."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 import xxhash
@@ -29,18 +30,25 @@ from multicourse.pretrain.corpus.sources import (
     LOCK,
     MANIFEST,
     WORK_FOLDER,
+    Demo,
     File,
     RawSource,
     check_weights,
     find_sources,
     prepared_folders,
     raw_sources,
+    size_of,
 )
 from multicourse.pretrain.corpus.store import Corpus, Manifest, Prepared, Source, SourceEntry, open_prepared
 
 MOST_LOST = 0.005
 MOST_TOKENS_PER_WORD = 3.0
 SOURCES_NAMED = 3
+# On a GPU, from so many bytes of text. On a CPU, logits over 8,192 tokens are already a third of a step.
+VOCABULARIES = {2e7: 16384, 2e8: 32768}
+BYTES_A_TOKEN = 4
+
+Reading = TypeVar("Reading", bound=CorpusSettings)
 
 
 def prepare_corpus(settings: PrepareSettings) -> dict[str, Any]:
@@ -52,7 +60,8 @@ def prepare_corpus(settings: PrepareSettings) -> dict[str, Any]:
     out = Path(settings.out).expanduser() if settings.out else unused_run_path("corpus")
     _check_out(out, settings.overwrite)
     _protect_inputs(out, sources, settings)
-    tokenizer = _named_tokenizer(settings)
+    if not (tokenizer := _named_tokenizer(settings)):
+        settings = with_vocabulary(settings, _local_device)
 
     def refuse_to_share() -> NoReturn:
         raise InputError(f"Another process is preparing {out}. Wait for it, or choose another --out.")
@@ -65,6 +74,23 @@ def prepare_corpus(settings: PrepareSettings) -> dict[str, Any]:
     say(f"Train on it with: multicourse pretrain --corpus {out}")
     each = [{"name": entry.name, "weight": entry.weight, **manifest.figures(entry)} for entry in manifest.sources]
     return manifest.figures() | {"vocab_size": manifest.vocab_size, "sources": each, "out": str(out)}
+
+
+def with_vocabulary(settings: Reading, device: Callable[[], str]) -> Reading:
+    """Choose --vocab-size by the size of the files, unless it is stated. Only a large corpus asks for the device."""
+    if "vocab_size" not in settings.unresolved:
+        return settings
+    sources = [source.inputs for source in find_sources(settings) if isinstance(source, RawSource)]
+    most = BYTES_A_TOKEN * (settings.max_tokens or math.inf)
+    size = sum(min(sum(size_of(each) for each in inputs if each != Demo()), most) for inputs in sources)
+    fitting = [tokens for smallest, tokens in VOCABULARIES.items() if size >= smallest]
+    return settings.replace(vocab_size=fitting[-1]) if fitting and device() != "cpu" else settings
+
+
+def _local_device() -> str:
+    from multicourse.train.hardware import local_device  # torch takes seconds to import
+
+    return local_device().type
 
 
 def open_corpus(settings: CorpusSettings, *, tokenizer: HfTokenizer | None = None) -> Corpus:

@@ -40,7 +40,7 @@ class CorpusSettings(Settings):
     tokenizer_kind: TokenizerKind | None = None
     """The kind of tokenizer to train. Without it, wordpiece for text in the letters a to z, and otherwise unigram."""
     vocab_size: int = Field(default=8192, ge=32, le=1_000_000)
-    """The most tokens that a trained tokenizer may have."""
+    """The most tokens that a trained tokenizer may have. On a GPU, the default grows with a corpus of over 20 MB."""
     cased: bool = False
     """Train a tokenizer that tells capitals from small letters."""
     strip_accents: bool = False
@@ -54,3 +54,7 @@ class PrepareSettings(CorpusSettings):
     """The folder to write. Without it, a new one under runs/."""
     overwrite: bool = False
     """Replace a prepared corpus that is already in --out."""
+
+    @property
+    def unresolved(self) -> list[str]:
+        return [] if "vocab_size" in self.stated else ["vocab_size"]

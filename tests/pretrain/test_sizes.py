@@ -13,8 +13,9 @@ from safetensors.torch import load_file
 
 from multicourse import InputError, PretrainSettings, pretrain_encoder
 from multicourse.cli import main
+from multicourse.pretrain.corpus.prepare import with_vocabulary
 from multicourse.pretrain.corpus.vocabulary import numbered_tokenizer
-from multicourse.pretrain.sizes import Size, sized, with_vocabulary
+from multicourse.pretrain.sizes import Size, sized
 from multicourse.pretrain.start import StartModels
 from tests.support import assert_identical, small, stop_after
 
@@ -109,7 +110,7 @@ def test_a_gpu_gets_a_vocabulary_that_grows_with_the_text(tmp_path):
     def vocabulary(megabytes, device, **given):
         with (tmp_path / "text.txt").open("wb") as file:
             file.truncate(megabytes * 10**6)
-        return with_vocabulary(PretrainSettings(corpus=tmp_path / "text.txt", **given), device).vocab_size
+        return with_vocabulary(PretrainSettings(corpus=tmp_path / "text.txt", **given), lambda: device).vocab_size
 
     assert [vocabulary(size, "cuda") for size in (1, 100, 1000)] == [8192, 16384, 32768]
     assert (vocabulary(1000, "cpu"), vocabulary(1000, "cuda", max_tokens=10**6)) == (8192, 8192)

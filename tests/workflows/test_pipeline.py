@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -171,3 +172,28 @@ def test_ingredients_ask_a_continued_encoder_for_detection(tmp_path):
         )
 
     assert set(unresolved()) - set(unresolved(ingredients=None)) == {"courses"}
+
+
+def test_prepare_takes_a_gpus_vocabulary_unless_one_is_stated(recipe, monkeypatch):
+    monkeypatch.setattr("multicourse.pretrain.corpus.prepare.VOCABULARIES", {0: 9000})
+    monkeypatch.setattr("multicourse.pretrain.corpus.prepare._local_device", lambda: "cuda")
+    words = ["".join(letters) for letters in product("abcdefghijk", repeat=4)]
+    Path("words.txt").write_text("\n".join(" ".join(words[at : at + 20] * 3) for at in range(0, len(words), 20)))
+
+    def vocabulary(**sections):
+        states({"corpus": "words.txt", "prepare": None, "out": "run"} | sections)
+        return json.loads(Path("run/prepare/prepared.json").read_text())["vocab_size"]
+
+    assert (vocabulary(), vocabulary(prepare={"vocab_size": 8192})) == (9000, 8192)
+    for options, expected in (({}, ["vocab_size"]), ({"config": "tiny"}, [])):
+        chain = Chain(PipelineSettings(corpus="words.txt", prepare=True, pretrain=options), Path(), Path())
+        assert chain.stages["prepare"].settings.unresolved == expected
+
+
+def test_a_students_vocabulary_is_trimmed_also_with_a_prepare_stage(recipe, finished_run):
+    student = {"teacher": str(finished_run), "keep_tokens": 100, "steps": 1, "eval_sequences": 2}
+    recipe = {"corpus": "stories.jsonl", "prepare": {"held_out_share": 0.1}, "pretrain": student, "out": "run"}
+    assert states(recipe) == "done"
+    assert json.loads(Path("run/pretrain/encoder/config.json").read_text())["vocab_size"] <= 100
+    assert yaml.safe_load(Path("run/pretrain/config.yaml").read_text())["held_out_share"] == 0.1
+    assert states(recipe) == "kept"

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from multicourse.console import say
 from multicourse.errors import InputError
 from multicourse.finetune.meta.functional_model import frozen_layers
 from multicourse.finetune.model.export import SourceModel
@@ -30,7 +31,14 @@ class Chain:
         self.stages: dict[str, Stage] = {}
         links = {"prepare": self._prepare, "pretrain": self._pretrain, "ingredients": self._ingredients}
         links |= {"soup": self._soup, "probe": self._probe}
-        for name in (name for name in STAGES if name in pipeline.sections):
+        names = [name for name in STAGES if name in pipeline.sections]
+        if "pretrain" in names:
+            with in_stage("pretrain"):  # its settings as they would be without a prepare stage
+                self._pretraining = self._load("pretrain", corpus=pipeline.corpus, init_from=pipeline.model)
+            if "prepare" in names and (self._pretraining.teacher or self._pretraining.keep_tokens):
+                say("pretrain will prepare the corpus itself, since it needs raw text to trim a vocabulary.")
+                names.remove("prepare")
+        for name in names:
             with in_stage(name):
                 settings, reads = links[name]() if name in links else self._on_the_last_encoder(name)
                 kind = {"prepare": PrepareStage, "soup": SoupStage}.get(name, Stage)
@@ -42,7 +50,7 @@ class Chain:
             with in_stage(name):
                 stage.check(self.pipeline.launcher)
                 if name == "pretrain" and not RunFolder(stage.path).has_work:
-                    check_new_run(self._load(name, corpus=self.pipeline.corpus, init_from=self.pipeline.model))
+                    check_new_run(self._pretraining)
                     StartModels.load(stage.settings)
                 elif name in ("multitask", "meta", "finetune", "probe"):
                     self._check_shape(stage.settings)
@@ -50,15 +58,20 @@ class Chain:
     def _prepare(self) -> tuple[Any, list[str]]:
         if "pretrain" not in self.pipeline.sections:
             return self._load("prepare", corpus=self.pipeline.corpus), []
-        with in_stage("pretrain"):
-            later = self._load("pretrain", corpus=self.pipeline.corpus, init_from=self.pipeline.model)
+        later = self._pretraining
         text = later.model_dump(include=set(CorpusSettings.model_fields), exclude_defaults=True)
+        if "vocab_size" not in later.unresolved:  # a preset's size holds even if it is the default
+            text["vocab_size"] = later.vocab_size
         return self._load("prepare", **text | {"tokenizer": later.tokenizer or later.init_from or later.generator}), []
 
     def _pretrain(self) -> tuple[Any, list[str]]:
-        settings = self._load("pretrain", corpus=self.pipeline.corpus, init_from=self.pipeline.model)
+        settings = self._pretraining
         if "ingredients" in self.pipeline.sections and "courses" in settings.unresolved:
             settings = settings.replace(courses=settings.courses)  # they need detection, whatever the model
+        if "prepare" in self.pipeline.sections and not self._prepared:
+            reading = self._load("prepare")
+            given = reading.model_dump(include=CorpusSettings.model_fields.keys() & reading.given)
+            return settings.replace(**given), []
         if not self._prepared:
             return settings, []
         return settings.replace(corpus=self._prepared, corpus_weights=[], tokenizer=None), ["prepare"]

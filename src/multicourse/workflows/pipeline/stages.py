@@ -28,6 +28,7 @@ from multicourse.models.tokenization import load_tokenizer, tokenizer_fingerprin
 from multicourse.pretrain.corpus.prepare import prepare_corpus
 from multicourse.pretrain.corpus.settings import TRAIN, PrepareSettings
 from multicourse.pretrain.corpus.sources import MANIFEST, DataSet, File, RawSource, find_sources
+from multicourse.pretrain.corpus.store import Manifest
 from multicourse.pretrain.job import PretrainJob
 from multicourse.pretrain.settings import PretrainSettings
 from multicourse.pretrain.tools.ingredients import IngredientsJob
@@ -163,7 +164,8 @@ class PrepareStage(Stage):
         return self.recorded_key or "unknown" if (path / MANIFEST).is_file() else None
 
     def matches(self, path: Path) -> bool:
-        return self.recorded_key == self.key() if path == self.path else path.name.endswith(self.key()[:12])
+        has_key = self.recorded_key == self.key() if path == self.path else path.name.endswith(self.key()[:12])
+        return has_key and not self._exceeds_stated_default(path)
 
     def is_finished(self) -> bool:
         return (self.path / MANIFEST).is_file()
@@ -172,6 +174,13 @@ class PrepareStage(Stage):
         record(self.path)
         prepare_corpus(self.settings)
         (self.path / LEDGER).unlink(missing_ok=True)  # the empty one that clearing left. A corpus has none
+
+    def _exceeds_stated_default(self, path: Path) -> bool:
+        """The key is the same whether the default --vocab-size is stated or a larger one was chosen."""
+        settings = self.settings
+        if settings.unresolved or settings.first_changed("vocab_size") or settings.tokenizer not in (None, TRAIN):
+            return False
+        return Manifest.read(path).vocab_size > settings.vocab_size
 
     def _content(self, origin: object, known: dict[str, str]) -> Any:
         if isinstance(origin, DataSet):
