@@ -100,12 +100,12 @@ def test_a_file_that_cannot_be_scored_is_refused_at_once(corpus, tmp_path, rows,
     assert not (tmp_path / "run").exists()
 
 
-@pytest.mark.parametrize(("batch_size", "evaluations"), [(2, 1), (128, 5)])
+@pytest.mark.parametrize(("batch_size", "evaluations"), [(2, 1), (512, 5)])
 def test_a_run_by_the_clock_scores_the_check_midway_only_if_that_is_cheap(
     corpus, tmp_path, monkeypatch, batch_size, evaluations
 ):
     monkeypatch.setattr("multicourse.train.loop.Loop.progress", property(lambda loop: loop.position.step / 5))
     write_labelled(check := tmp_path / "labels.csv")
-    settings = small(corpus, check=check, batch_size=batch_size, eval_every=None, out=tmp_path / "run")
+    settings = small(corpus, check=check, courses="rtd", batch_size=batch_size, eval_every=None, out=tmp_path / "run")
     pretrain_encoder(settings.replace(train_minutes=9))
     assert sum("eval/check/score" in line for line in logged(tmp_path / "run")) == evaluations
