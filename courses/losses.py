@@ -15,7 +15,7 @@ CPU_CHUNK, GPU_CHUNK = 1 << 18, 1 << 26
 BLOCK = 128  # tokens of the vocabulary
 
 
-class Guesses(NamedTuple):
+class TokenGuesses(NamedTuple):
     losses: Tensor  # [tokens]
     samples: Tensor  # [tokens], or empty if none was asked for
 
@@ -28,7 +28,7 @@ def detection_loss(logits: Tensor, tampered: Tensor, where: Tensor) -> Tensor:
 
 def vocabulary_loss(
     logits: Tensor, targets: Tensor, uniforms: Tensor | None = None, temperature: float = 1, *, compile: bool = False
-) -> Guesses:
+) -> TokenGuesses:
     """The cross-entropy of logits [tokens, vocabulary] and, given `uniforms` [tokens], a sample from each.
 
     One sweep over the logits serves both, and a second gives the gradient. No probabilities are kept in between,
@@ -38,10 +38,10 @@ def vocabulary_loss(
     peaks, blocks = _block_sums(scores, 1, compile)
     losses = _CrossEntropy.apply(logits, targets[:, None], peaks, blocks.sum(dim=1, keepdim=True), compile)
     if uniforms is None:
-        return Guesses(losses, targets[:0])
+        return TokenGuesses(losses, targets[:0])
     if temperature != 1:
         _, blocks = _block_sums(scores, temperature, compile)
-    return Guesses(losses, _sample(scores, peaks, blocks, uniforms, temperature))
+    return TokenGuesses(losses, _sample(scores, peaks, blocks, uniforms, temperature))
 
 
 def _block_sums(logits: Tensor, temperature: float, compile: bool) -> tuple[Tensor, Tensor]:

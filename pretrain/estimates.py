@@ -14,7 +14,7 @@ from multicourse.pretrain.cost import activations_per_token, operations_per_toke
 from multicourse.pretrain.model.blueprint import Blueprint, shape_of
 from multicourse.pretrain.model.networks import Networks
 from multicourse.pretrain.settings import PretrainSettings
-from multicourse.pretrain.sizes import read_inputs, sized
+from multicourse.pretrain.sizes import read_inputs, size_run
 from multicourse.pretrain.start import blueprint_of
 from multicourse.train.gpus import GPUS, Gpu
 from multicourse.train.hardware import DTYPES, device_memory, local_device
@@ -68,7 +68,7 @@ def estimate_for_gpus(settings: PretrainSettings) -> dict[str, Any]:
     peak = _peak(gpu, settings.gpu_count, precision)
     if settings.unresolved:
         size = corpus.size if corpus and settings.corpus else math.inf
-        settings = sized(settings, start, tokenizer, size, "cuda", lambda _: SHARES_OF_PEAK[0] * peak).settings
+        settings = size_run(settings, start, tokenizer, size, "cuda", lambda _: SHARES_OF_PEAK[0] * peak).settings
     blueprint = blueprint_of(settings, start, tokenizer)
     devices = Devices("cuda", settings.gpu_count, precision, gpu.gigabytes * 2**30)
     fitting = _fitting(blueprint, settings, devices, ENGINES.get(settings.deepspeed or "ddp", 0))

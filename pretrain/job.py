@@ -26,7 +26,7 @@ from multicourse.pretrain.model.networks import Networks
 from multicourse.pretrain.report import announce, conclude
 from multicourse.pretrain.sentences import SentenceTraining
 from multicourse.pretrain.settings import EstimateSettings, PretrainSettings
-from multicourse.pretrain.sizes import read_inputs, sized
+from multicourse.pretrain.sizes import read_inputs, size_run
 from multicourse.pretrain.stage import Pretraining, compiles
 from multicourse.pretrain.start import StartModels, check_new_run, networks_for
 from multicourse.pretrain.teacher import compare_with_teacher, describe_teacher
@@ -102,7 +102,7 @@ class PretrainJob(TrainingJob[PretrainSettings]):
         """The last part of resolving the settings, for which the ranks must have met."""
         with join_cluster() as cluster:
             speed = timed_speed(cluster, Layout.plan(self.settings).precision)
-            fitted = sized(self.settings, start, self.corpus.tokenizer, self.corpus.size, cluster.device.type, speed)
+            fitted = size_run(self.settings, start, self.corpus.tokenizer, self.corpus.size, cluster.device.type, speed)
         say(fitted.describe(self._resolved))
         self.settings = fitted.settings
 

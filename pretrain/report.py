@@ -68,7 +68,7 @@ def outcome(comparison: Mapping[str, Any]) -> str:
     return f"{worse} No blend passes either, so the export has the starting weights: this run gained nothing."
 
 
-def learned(figures: Mapping[str, Any], unigram_entropy: float) -> str:
+def describe_skills(figures: Mapping[str, Any], unigram_entropy: float) -> str:
     """Random weights detect at chance, and at best fill masks by token frequencies."""
     skills = {}
     if aucs := [auc for name, auc in figures.items() if name.endswith("/auc") and auc is not None]:
@@ -132,7 +132,7 @@ def conclude(summary: dict[str, Any], curriculum: Curriculum, corpus: Corpus) ->
     elif CHECK_SCORE in figures:
         (say if figures[CHECK_SCORE] > figures[CHECK_START] else warn)(check_progress(figures))
     else:
-        say(f"{learned(figures, summary['unigram_entropy'])} To follow your own task too, use --check.")
+        say(f"{describe_skills(figures, summary['unigram_entropy'])} To follow your own task too, use --check.")
 
     if "teacher" in summary:
         _show_teacher(summary["teacher"])

@@ -1,4 +1,4 @@
-"""The settings that no preset or option states: `read_inputs` derives some, and `sized` the rest from the speed."""
+"""The settings that no preset or option states: `read_inputs` derives some, and `size_run` the rest from the speed."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -46,7 +46,7 @@ PASSES = 20  # over a corpus that is too small to fill those minutes
 SURE_SHARE = 2 / 3  # of the minutes. A run that may come nearer to them than this goes by the clock
 
 
-class Sized(NamedTuple):
+class SizedRun(NamedTuple):
     settings: PretrainSettings
     tokens: float  # that the run is expected to read
     seconds: float
@@ -87,9 +87,9 @@ def read_inputs(settings: PretrainSettings, device: str, *, is_estimate: bool = 
     return Inputs(settings, start, corpus, teacher_weights)
 
 
-def sized(
+def size_run(
     settings: PretrainSettings, start: StartModels, tokenizer: Any, corpus_tokens: float, device: str, speed: Speed
-) -> Sized:
+) -> SizedRun:
     """The largest size that the corpus and the time are enough for, and then its batch and its length."""
     unresolved, minutes = settings.unresolved, settings.train_minutes or USUAL_MINUTES[device]
     has_steps = "steps" not in unresolved and not settings.train_minutes
@@ -124,7 +124,7 @@ def sized(
         changes |= {"steps": steps} if tokens == PASSES * corpus_tokens else {"train_minutes": minutes}
     chosen = chosen.replace(**chosen.model_dump(include=set(unresolved) - {"steps"}) | changes).completed()
     tokens = tokens if chosen.train_minutes else chosen.steps * a_step
-    return Sized(chosen, tokens, tokens / rate)
+    return SizedRun(chosen, tokens, tokens / rate)
 
 
 def _candidates(settings: PretrainSettings, start: StartModels) -> list[tuple[Size, PretrainSettings]]:

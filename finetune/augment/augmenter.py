@@ -6,7 +6,7 @@ from random import Random
 
 from multicourse.console import say
 from multicourse.errors import InputError
-from multicourse.finetune.augment.edits import Span, Synonyms, edited
+from multicourse.finetune.augment.edits import Span, Synonyms, edit_text
 from multicourse.finetune.augment.settings import EditSettings
 from multicourse.finetune.augment.synonyms import load_synonyms
 from multicourse.finetune.kinds.base import Kind
@@ -49,7 +49,7 @@ class Augmenter:
 
     def _edit(self, example: Example, kind: str, operation: str, rng: Random) -> Example:
         def edit(text: str, kept: Sequence[Span]) -> tuple[str, list[Span]]:
-            return edited(text, kept, operation, self.alpha, self._synonyms_of_content, rng)
+            return edit_text(text, kept, operation, self.alpha, self._synonyms_of_content, rng)
 
         return kind_spec(kind).edited(example, edit)
 

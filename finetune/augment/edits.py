@@ -25,7 +25,7 @@ class Edit(NamedTuple):
     text: str
 
 
-def edited(
+def edit_text(
     text: str, kept: Sequence[Span], operation: str, alpha: float, synonyms: Synonyms, rng: Random
 ) -> tuple[str, list[Span]]:
     """The new text, and where the `kept` spans, which no edit touches, lie in it."""

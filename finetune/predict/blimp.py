@@ -29,7 +29,7 @@ TOKENS_AT_ONCE = 4096
 Scorer = Callable[[Tensor], Tensor]  # sentences of one length [rows, length] -> the log-probability of each
 
 
-class Pair(NamedTuple):
+class MinimalPair(NamedTuple):
     paradigm: str  # the name of its file
     good: str
     bad: str
@@ -65,14 +65,14 @@ def evaluate_pairs(settings: EvaluateSettings) -> dict[str, Any]:
     return {"task": TASK, "metric": "accuracy", "method": method, **whole, "files": files}
 
 
-def _read_pairs(settings: EvaluateSettings) -> list[Pair]:
+def _read_pairs(settings: EvaluateSettings) -> list[MinimalPair]:
     data, pairs = Path(settings.data or "").expanduser(), []
     files = [data] if data.is_file() else sorted([*data.glob("[!.]*.jsonl"), *data.glob("data/[!.]*.jsonl")])
     for file in files if settings.data else ():
         for line, values in read_table(file, COLUMNS, encoding=settings.encoding):
             if not all(isinstance(values[name], str) for name in COLUMNS):
                 raise InputError(f"{file}, line {line}: {' and '.join(COLUMNS)} should both be text.")
-            pairs.append(Pair(file.stem, *(values[name].strip() for name in COLUMNS)))
+            pairs.append(MinimalPair(file.stem, *(values[name].strip() for name in COLUMNS)))
     if not pairs:
         raise InputError(f"--task {TASK} needs --data: a folder of .jsonl files with {' and '.join(COLUMNS)}.")
     return random.Random(settings.seed).sample(pairs, min(settings.sample, len(pairs))) if settings.sample else pairs

@@ -14,7 +14,7 @@ from multicourse.finetune.task.kind import kind_spec
 from multicourse.finetune.task.task import Task
 from multicourse.io.atomic import naming_write_errors, new_file, require_free
 from multicourse.io.records import folded
-from multicourse.io.writers import as_text, plain_type, require_writable, table_writer
+from multicourse.io.writers import cell_text, plain_type, require_writable, table_writer
 
 MISTAKES_KEPT = 200
 
@@ -72,7 +72,7 @@ class PredictionFile:
             if value is not None:
                 types.add(str if isinstance(value, int) and abs(value) >= 2**63 else plain_type(value))
         if self.path.suffix.lower() == ".xlsx":
-            require_writable(self.path, self.rows, max((len(as_text(value)) for value in row.values()), default=0))
+            require_writable(self.path, self.rows, max((len(cell_text(value)) for value in row.values()), default=0))
 
     @contextmanager
     def writing(self) -> Iterator[Write]:

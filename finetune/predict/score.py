@@ -38,7 +38,7 @@ def score_predictions(settings: ScoreSettings) -> dict[str, Any]:
     require_applicable(settings, task.spec)
     guesses = Guesses.open(settings.predictions, settings.encoding, settings.prediction_field, task.text)
     source = guesses.table.name
-    aligned = _aligned(examples, _written(guesses, task, examples), source, task, reader.findings)
+    aligned = _match_to_examples(examples, _read_predictions(guesses, task, examples), source, task, reader.findings)
     aligned = [guess for example, guess in zip(examples, aligned, strict=True) if example.target is not None]
     examples = [example for example in examples if example.target is not None]
 
@@ -50,7 +50,7 @@ def score_predictions(settings: ScoreSettings) -> dict[str, Any]:
     parse = task.spec.prediction_parser(column)
     read, firsts = list[Any](), dict[object, Example]()  # equal predictions share the first's objects, to save memory
     for example, guess in zip(examples, aligned, strict=True):
-        parsed = guess and _parsed(guess, source, example, task, parse)
+        parsed = guess and _parse_prediction(guess, source, example, task, parse)
         read.append(parsed and firsts.setdefault((parsed.target, parsed.words), parsed))
     del aligned
     if task.spec.labels_in(examples):
@@ -60,7 +60,7 @@ def score_predictions(settings: ScoreSettings) -> dict[str, Any]:
     return {"task": task.name, "kind": task.kind, "metric": task.scored_by[0]} | scores | {"data": reader.findings}
 
 
-def _written(guesses: Guesses, task: Task, examples: Sequence[Example]) -> list[Written]:
+def _read_predictions(guesses: Guesses, task: Task, examples: Sequence[Example]) -> list[Written]:
     """Equal labels, and a text or an id that equals its example's, share one string."""
     others = [
         name for name in guesses.table.columns if guesses.column and name not in (guesses.column, guesses.id_column)
@@ -80,7 +80,7 @@ def _written(guesses: Guesses, task: Task, examples: Sequence[Example]) -> list[
     return written
 
 
-def _aligned(
+def _match_to_examples(
     examples: Sequence[Example], guesses: Sequence[Written], source: str, task: Task, findings: Findings
 ) -> list[Written | None]:
     """Each example's prediction."""
@@ -120,7 +120,7 @@ def _in_order(
     return aligned
 
 
-def _parsed(guess: Written, source: str, example: Example, task: Task, parse: TargetParser) -> Example:
+def _parse_prediction(guess: Written, source: str, example: Example, task: Task, parse: TargetParser) -> Example:
     """The example with the prediction as its target, at the prediction's place."""
     if guess.text is not None and guess.text != example.texts[0] and task.spec.is_other_text(guess.text, example):
         raise InputError(

@@ -52,7 +52,7 @@ class Vote(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Member:
+class Voter:
     name: str
     votes: dict[str, Vote]  # by id, or else by the row's number
     has_ids: bool
@@ -127,7 +127,7 @@ def vote_predictions(settings: VoteSettings) -> dict[str, Any]:
     return result | ({"metrics": _scored(out, settings, None), "others": scores} if is_scored else {})
 
 
-def _is_qa(settings: VoteSettings, members: Sequence[Member]) -> bool:
+def _is_qa(settings: VoteSettings, members: Sequence[Voter]) -> bool:
     """By --kind, or else by the labelled data, or else by the looks of the predictions."""
     kind = settings.kind
     if not kind and (settings.data or settings.task):
@@ -152,7 +152,7 @@ def _grouped(votes: Sequence[Vote], key: Callable[[str], str]) -> dict[str, list
     return groups
 
 
-def _label_names(members: Sequence[Member], choice: str) -> dict[str, str]:
+def _label_names(members: Sequence[Voter], choice: str) -> dict[str, str]:
     """Members may spell a label differently. Two spellings that one member uses are two labels."""
     used = [{vote.value for vote in member.votes.values()} for member in members]
     distinct = {key for labels in used for key, count in Counter(map(label_key, labels)).items() if count > 1}
@@ -163,7 +163,7 @@ def _label_names(members: Sequence[Member], choice: str) -> dict[str, str]:
     }
 
 
-def _require_matching(members: Sequence[Member]) -> None:
+def _require_matching(members: Sequence[Voter]) -> None:
     first = members[0]
     for member in members[1:]:
         if member.votes.keys().isdisjoint(first.votes):
@@ -184,7 +184,7 @@ def _require_matching(members: Sequence[Member]) -> None:
                     )
 
 
-def _identifying_columns(member: Member) -> list[str]:
+def _identifying_columns(member: Voter) -> list[str]:
     """Columns of text, which say which example a row is for. One that only names the member is always the same."""
     texts = defaultdict(set)
     for vote in member.votes.values():
@@ -194,7 +194,7 @@ def _identifying_columns(member: Member) -> list[str]:
     return [name for name, values in texts.items() if len(values) > 1 or folded(name) in names.TEXTS[0]]
 
 
-def _missing(members: Sequence[Member], ids: Sequence[str], is_qa: bool) -> dict[str, list[str]]:
+def _missing(members: Sequence[Voter], ids: Sequence[str], is_qa: bool) -> dict[str, list[str]]:
     missing = {}
     for member in members:
         given = {key for key, vote in member.votes.items() if is_qa or vote.value.strip()}
@@ -215,7 +215,7 @@ def _agreement(outcomes: Sequence[Outcome]) -> dict[str, float]:
     }
 
 
-def _write(file: PredictionFile, outcomes: dict[str, Outcome], members: Sequence[Member]) -> None:
+def _write(file: PredictionFile, outcomes: dict[str, Outcome], members: Sequence[Voter]) -> None:
     """Each row keeps the members' other columns, but for what a model wrote of its own prediction."""
     outputs = kind_spec(file.kind).output_columns([])
     all_cells = [[member.votes[key].row for member in members if key in member.votes] for key in outcomes]
@@ -268,7 +268,7 @@ def _member_files(locations: Sequence[str]) -> list[Path]:
     return files
 
 
-def _read_member(path: Path, settings: VoteSettings) -> Member:
+def _read_member(path: Path, settings: VoteSettings) -> Voter:
     file = Guesses.open(path, settings.encoding, settings.prediction_field)
     guesses, columns, beside = (
         list(file),
@@ -291,7 +291,7 @@ def _read_member(path: Path, settings: VoteSettings) -> Member:
     may_be_answers = has_questions or (not file.column and all(isinstance(guess.cell, str) for guess in guesses))
     is_marked = has_beside or names.named(columns, "no_answer_score", "prediction_text", "answers")
     holds_answers = is_marked or (may_be_answers and _are_answers([vote.value for vote in votes.values()]))
-    return Member(str(path), votes, file.has_ids, bool(holds_answers))
+    return Voter(str(path), votes, file.has_ids, bool(holds_answers))
 
 
 def _are_answers(texts: Sequence[str]) -> bool:
@@ -302,7 +302,7 @@ def _are_answers(texts: Sequence[str]) -> bool:
     return not given or (2 * len(different) > len(given) and not are_words)
 
 
-def _require_labels(member: Member) -> None:
+def _require_labels(member: Voter) -> None:
     """A CSV holds quantities and tags as text, which would pass for labels."""
     values = {vote.value for vote in member.votes.values() if vote.value}
     if are_quantities(values) or any(as_list(value) or TAGS.fullmatch(value) for value in values):

@@ -71,17 +71,17 @@ class TextBatch(NamedTuple):
     share_done: float
 
 
-class Encoded(NamedTuple):
+class TokenizedBatch(NamedTuple):
     ids: np.ndarray  # [tokens]
     ends: np.ndarray  # [documents that end in the batch] offsets into `ids`
     words: int
     characters: int
     lost_characters: int
 
-    def first(self, tokens: int) -> "Encoded":
+    def first(self, tokens: int) -> "TokenizedBatch":
         """The first tokens, with the last document cut short and the counts scaled to match."""
         ends = np.append(self.ends[self.ends < tokens], tokens)
-        return Encoded(self.ids[:tokens], ends, *(round(count * tokens / len(self.ids)) for count in self[2:]))
+        return TokenizedBatch(self.ids[:tokens], ends, *(round(count * tokens / len(self.ids)) for count in self[2:]))
 
 
 class CorpusTokenizer:
@@ -153,10 +153,10 @@ class CorpusTokenizer:
             tally, stream, skip, done = tally + reader.tally, None, 0, done + size_of(origin)
         yield TextBatch(index, batch, ReadPosition(len(inputs), tally), tally, 1.0)
 
-    def _encode_on_all_cores(self, batches: Iterable[TextBatch]) -> Iterator[tuple[TextBatch, Encoded]]:
+    def _encode_on_all_cores(self, batches: Iterable[TextBatch]) -> Iterator[tuple[TextBatch, TokenizedBatch]]:
         """Threads suffice, as the tokenizer lets go of the GIL. They also need no `if __name__` in users' scripts."""
         workers = min(os.cpu_count() or 1, MOST_WORKERS)
-        pending: deque[tuple[TextBatch, Future[Encoded]]] = deque()
+        pending: deque[tuple[TextBatch, Future[TokenizedBatch]]] = deque()
         with ThreadPoolExecutor(workers) as pool:
             for batch in batches:
                 pending.append((batch, pool.submit(self._encode, batch.pieces)))
@@ -165,13 +165,13 @@ class CorpusTokenizer:
                     yield oldest, future.result()
             yield from ((batch, future.result()) for batch, future in pending)
 
-    def _encode(self, batch: list[Piece]) -> Encoded:
+    def _encode(self, batch: list[Piece]) -> TokenizedBatch:
         texts = [piece.text for piece in batch]
         lists = [encoding.ids for encoding in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
         ids = np.fromiter(chain.from_iterable(lists), self._dtype)
         ends = np.cumsum(list(map(len, lists)), dtype=INT64)[[piece.ends_document for piece in batch]]
         words, characters = count_text(" ".join(texts))
-        return Encoded(ids, ends, words, characters, self._lost_characters(texts, ids, characters))
+        return TokenizedBatch(ids, ends, words, characters, self._lost_characters(texts, ids, characters))
 
     def _lost_characters(self, texts: list[str], ids: np.ndarray, characters: int) -> int:
         """Those in unknown tokens. Offsets are slow, so they are asked for only where the other tokens leave a gap."""
@@ -184,7 +184,7 @@ class CorpusTokenizer:
         tokens = chain.from_iterable(zip(encoding.ids, encoding.offsets, strict=True) for encoding in encodings)
         return sum(end - start for index, (start, end) in tokens if index == self._unknown_id)
 
-    def _append(self, batch: TextBatch, encoded: Encoded, tokens: BinaryIO, ends: BinaryIO) -> None:
+    def _append(self, batch: TextBatch, encoded: TokenizedBatch, tokens: BinaryIO, ends: BinaryIO) -> None:
         source, progress, position = self._sources[batch.source], self._progress[batch.source], batch.position
         if progress.tokens >= self._max_tokens:  # this batch was read ahead
             return

@@ -16,7 +16,7 @@ SHARE_OF_STEPS, SHARE_OF_RATE = 1 / 10, 1 / 3
 OVERRIDES = {"warmup", "seed", "batch_size", "seq_len", "dropout", "corpus"}
 
 
-def chosen(only: list[str]) -> list[str]:
+def chosen_ingredients(only: list[str]) -> list[str]:
     by_losses = {frozenset(losses): name for name, losses in INGREDIENTS.items()}
     by_word = {str(number): name for number, name in enumerate(FOURTEEN, 1)} | {"none": "none", "all": "all"}
     names = []

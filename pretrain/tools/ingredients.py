@@ -20,7 +20,7 @@ from multicourse.pretrain.model.networks import Networks
 from multicourse.pretrain.report import conclude_ingredients
 from multicourse.pretrain.settings import PretrainSettings
 from multicourse.pretrain.tools.branch import Branch, corpus_of_run
-from multicourse.pretrain.tools.ingredient_settings import INGREDIENTS, chosen, ingredient_settings
+from multicourse.pretrain.tools.ingredient_settings import INGREDIENTS, chosen_ingredients, ingredient_settings
 from multicourse.pretrain.tools.settings import IngredientsSettings
 from multicourse.runs.driver import Job, Plan, Run, can_resume, execute
 from multicourse.runs.folder import CONFIG, BusyError, RunFolder, Summary, claim_run_folder, is_run
@@ -43,7 +43,7 @@ class IngredientsJob(Job[IngredientsSettings]):
     def __init__(self, settings: IngredientsSettings, parent_settings: PretrainSettings | None = None) -> None:
         """With `parent_settings`, it can be checked before the parent has run."""
         super().__init__(settings)
-        self.names, self._parent_settings = chosen(settings.only), parent_settings
+        self.names, self._parent_settings = chosen_ingredients(settings.only), parent_settings
 
     def check(self) -> None:
         for name in self.names:

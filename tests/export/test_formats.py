@@ -233,12 +233,12 @@ def test_an_export_for_sentence_transformers_is_the_same_model_or_says_what_it_r
 
 def test_a_graph_that_is_right_only_at_the_traced_length_is_not_kept(trained, exported, tmp_path, monkeypatch):
     out = shutil.copytree(exported("tagging"), tmp_path / "out")
-    before, forward = tree(out), onnx_graph.Graph.forward
+    before, forward = tree(out), onnx_graph.ExportedNetwork.forward
 
     def drifting(self, input_ids, attention_mask, token_type_ids):
         return forward(self, input_ids, attention_mask, token_type_ids) + (attention_mask.cumsum(1) > 12)[..., None]
 
-    monkeypatch.setattr(onnx_graph.Graph, "forward", drifting)
+    monkeypatch.setattr(onnx_graph.ExportedNetwork, "forward", drifting)
     with pytest.raises(MulticourseError, match="1 x 13 tokens are off by"):
         export(trained("tagging").run, out, overwrite=True)
     assert tree(out) == before
@@ -262,7 +262,7 @@ def test_what_cannot_be_exported_gets_a_short_error_and_leaves_nothing(
     assert "already an ONNX export" in refused(exported("tagging"))
     assert "finished model" in refused(encoder, "--step", "2")
     assert "no heads" in refused(encoder, "--head", "nli")
-    monkeypatch.setattr(onnx_graph.Graph, "forward", branching)
+    monkeypatch.setattr(onnx_graph.ExportedNetwork, "forward", branching)
     assert "A bert model does not export to ONNX" in refused(encoder)
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     assert "pip install 'multicourse[onnx]'" in refused(encoder)

@@ -15,7 +15,7 @@ from multicourse import InputError, PretrainSettings, pretrain_encoder
 from multicourse.cli import main
 from multicourse.pretrain.corpus.prepare import with_vocabulary
 from multicourse.pretrain.corpus.vocabulary import numbered_tokenizer
-from multicourse.pretrain.sizes import Size, sized
+from multicourse.pretrain.sizes import Size, size_run
 from multicourse.pretrain.start import StartModels
 from tests.support import assert_identical, small, stop_after
 
@@ -25,7 +25,7 @@ TOKENIZER = numbered_tokenizer(8192)
 
 def outcome(*configs, corpus_tokens=math.inf, speed=TWO_CORES, device="cpu", **given):
     settings = PretrainSettings.load(*configs, corpus="text", **given)
-    return sized(settings, StartModels(), TOKENIZER, corpus_tokens, device, lambda _: speed)
+    return size_run(settings, StartModels(), TOKENIZER, corpus_tokens, device, lambda _: speed)
 
 
 def fitted(*configs, **given):

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from multicourse.cli import main
-from multicourse.pretrain.report import learned
+from multicourse.pretrain.report import describe_skills
 from tests.finetune.toys import intents, reviews, write_rows
 
 
@@ -85,4 +85,4 @@ def test_a_dry_run_and_json_have_no_closing_lines(printed, tmp_path):
     ],
 )
 def test_pretraining_says_what_it_has_learned(figures, words):
-    assert words in learned(figures, unigram_entropy=6)
+    assert words in describe_skills(figures, unigram_entropy=6)

@@ -31,7 +31,7 @@ class ShapeCheck:
         featurizer = original.kind.featurizer
         batches = list(sample_batches(featurizer))
         self._inputs, self._outputs = list(map(featurizer.arrays, batches)), list(map(original.logits, batches))
-        self._size = size_of(np.concatenate(list(map(_read, self._outputs, self._inputs))))
+        self._size = root_mean_square(np.concatenate(list(map(_read, self._outputs, self._inputs))))
 
     def require_same(self, export: LoadedModel) -> float:
         """The export makes its own inputs, so this checks its tokenizer too. Returns the largest error of a batch."""
@@ -45,7 +45,7 @@ class ShapeCheck:
             except Exception as error:  # onnxruntime's have no base class of their own
                 message = f"The export fails on {shape}, so it was not kept: {first_line(error)}"
                 raise MulticourseError(message) from error
-            errors.append(size_of(_read(difference, inputs)) / self._size)
+            errors.append(root_mean_square(_read(difference, inputs)) / self._size)
             require_within(errors[-1], export.precision, shape)
         return max(errors)
 
@@ -61,10 +61,10 @@ def require_within(error: float, weights: str, inputs: str) -> None:
 def error_of(outputs: Sequence[np.ndarray], expected: Sequence[np.ndarray]) -> float:
     """As a share of how much the expected rows differ. What they all have in common tells nothing, however large."""
     found, wanted = (np.concatenate([own.reshape(-1, own.shape[-1]) for own in each]) for each in (outputs, expected))
-    return size_of(found - wanted) / size_of(wanted - wanted.mean(0) if len(wanted) > 1 else wanted)
+    return root_mean_square(found - wanted) / root_mean_square(wanted - wanted.mean(0) if len(wanted) > 1 else wanted)
 
 
-def size_of(values: np.ndarray) -> float:
+def root_mean_square(values: np.ndarray) -> float:
     """The root mean square, and never 0."""
     return float(np.sqrt(np.square(values, dtype=float).mean())) or 1e-30
 

@@ -49,7 +49,7 @@ FP32_SHARES = (0, 1 / 24, 1 / 8, 1 / 4)  # of the matrices, worst first, that ar
 WORTH_IT = 0.85  # more fp32 must bring the error down to this share
 
 
-class Graph(nn.Module):
+class ExportedNetwork(nn.Module):
     """A network with a task's logits as its output, or with an encoder's states and vectors."""
 
     def __init__(self, model: LoadedModel) -> None:
@@ -122,7 +122,7 @@ def _with_length(model: LoadedModel, seq_len: int) -> LoadedModel:
 
 def _trace(model: LoadedModel, outputs: Sequence[str]) -> tuple[Any, set[str]]:
     """The program, and the names of the encoder's nodes, without those of the head or the pooling."""
-    graph, featurizer = Graph(model).eval(), model.kind.featurizer
+    graph, featurizer = ExportedNetwork(model).eval(), model.kind.featurizer
     with _quiet():  # the fused form is exported with a search for NaN, which takes an eighth of a long text's time
         graph.network.base_model.set_attn_implementation("eager")
     inputs = featurizer.padded(next(sample_batches(featurizer)))

@@ -11,10 +11,10 @@ from multicourse.io.header import (
     ROWS_ABOVE_HEADER,
     ROWS_SAMPLED,
     SampledRow,
-    expecting,
     find_header,
     likeliest_header,
     usual_names_in,
+    with_usual_names,
 )
 from multicourse.io.records import Hints, Record
 from multicourse.io.text import MAX_RECORD_CHARACTERS, BadLineError, BadLineHandler, InputFile, is_unicode
@@ -50,7 +50,7 @@ class Sample(NamedTuple):
 def csv_records(file: InputFile, columns: Sequence[str], hints: Hints, on_bad_line: BadLineHandler) -> Iterator[Record]:
     if not file.head.strip():
         return
-    expected = expecting(columns, hints)
+    expected = with_usual_names(columns, hints)
     sample = _best_sample(file, expected)
     if not is_unicode("".join(sample.header.cells)):
         raise BadLineError(file.place(sample.header.line), file.encoding_fault())
@@ -82,7 +82,7 @@ def csv_records(file: InputFile, columns: Sequence[str], hints: Hints, on_bad_li
 
 def looks_like_csv(file: InputFile, columns: Sequence[str]) -> bool:
     """Whether a file without a telling extension has a header, and rows of its width below."""
-    hints = expecting(columns, Hints())
+    hints = with_usual_names(columns, Hints())
     top = [CELL_BOUNDARY.split(line.strip()) for line in file.head_lines[: ROWS_ABOVE_HEADER + 1]]
     starts_with_names = bool(top) and len(top[0]) > 1 and all(map(IDENTIFIER.fullmatch, top[0]))
     if file.suffix in MARKUP_SUFFIXES or not (starts_with_names or any(map(hints.known, top))):

@@ -45,7 +45,7 @@ class Header(NamedTuple):
         return {name: names.index(spelling) for name, spelling in found.items()}
 
 
-def expecting(columns: Sequence[str], hints: Hints) -> Hints:
+def with_usual_names(columns: Sequence[str], hints: Hints) -> Hints:
     """The hints, with the wanted columns among the usual names."""
     return replace(hints, usual_names=hints.usual_names | set(map(folded, columns)))
 

@@ -10,7 +10,7 @@ from itertools import chain, islice
 from typing import Any
 
 from multicourse.errors import InputError, did_you_mean, first_line
-from multicourse.io.header import ROWS_ABOVE_HEADER, ROWS_SAMPLED, SampledRow, expecting, find_header
+from multicourse.io.header import ROWS_ABOVE_HEADER, ROWS_SAMPLED, SampledRow, find_header, with_usual_names
 from multicourse.io.records import Hints, Record, folded
 from multicourse.io.text import InputFile
 from multicourse.io.writers import FormattedCell, formatted_number
@@ -43,7 +43,7 @@ def workbook_records(file: InputFile, columns: Sequence[str], hints: Hints) -> I
                     openpyxl.load_workbook(stack.enter_context(file.path.open("rb")), read_only=True, data_only=only)
                     for only in (True, False)
                 )
-            sheet = _chosen_sheet(file, values, expecting(columns, hints))
+            sheet = _chosen_sheet(file, values, with_usual_names(columns, hints))
             yield from _records(file, _rows(values[sheet], formulas[sheet]), columns, hints)
     except InputError:
         raise
@@ -78,7 +78,7 @@ def _records(file: InputFile, rows: Iterator[SheetRow], columns: Sequence[str], 
         return cells + [None] * (width - len(cells))
 
     sample = [SampledRow(number, number, _as_texts(padded(cells))) for number, cells in head]
-    header = find_header(sample, expecting(columns, hints), file.path)
+    header = find_header(sample, with_usual_names(columns, hints), file.path)
     positions = header.positions(columns, hints, file.path)
     for number, cells in chain(head, rows):
         cells = padded(cells)

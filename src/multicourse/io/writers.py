@@ -101,7 +101,7 @@ def unguarded(text: str) -> str:
     return text[1:] if text.startswith("'") and guarded(text[1:]) == text else text
 
 
-def as_text(value: Any) -> str:
+def cell_text(value: Any) -> str:
     return "" if value is None else _as_json(value) if isinstance(value, list | tuple | dict) else str(value)
 
 
@@ -117,7 +117,7 @@ def _delimited(path: Path, columns: Columns, separator: str) -> Iterator[Write]:
     with path.open("w", encoding=CSV_ENCODING, errors="backslashreplace", newline="") as file:
         writer = csv.writer(file, delimiter=separator)
         writer.writerow(map(guarded, columns))
-        yield lambda rows: writer.writerows([guarded(as_text(row.get(name))) for name in columns] for row in rows)
+        yield lambda rows: writer.writerows([guarded(cell_text(row.get(name))) for name in columns] for row in rows)
 
 
 @contextmanager
@@ -154,7 +154,7 @@ def _parquet(path: Path, columns: Columns) -> Iterator[Write]:
     schema = pyarrow.schema({name: arrow or pyarrow.string() for name, arrow in kept.items()})
 
     def cell(name: str, value: Any) -> Any:
-        return value if value is None or kept[name] else as_text(value)
+        return value if value is None or kept[name] else cell_text(value)
 
     with parquet.ParquetWriter(path, schema) as writer:
         yield lambda rows: writer.write_table(
@@ -180,7 +180,7 @@ def _workbook(path: Path, columns: Columns) -> Iterator[Write]:
             return value
         if isinstance(value, datetime.date) and not getattr(value, "tzinfo", None):
             return value
-        text = WriteOnlyCell(sheet, NOT_XML.sub(lambda match: f"_x{ord(match[0]):04X}_", as_text(value)))
+        text = WriteOnlyCell(sheet, NOT_XML.sub(lambda match: f"_x{ord(match[0]):04X}_", cell_text(value)))
         text.data_type = "s"
         return text
 

@@ -46,7 +46,7 @@ def greedy(scores: Sequence[float], score_of: Callable[[Weights], float]) -> Wei
     return uniform(kept)
 
 
-def learned(count: int, loss_of: Callable[[Weights], tuple[float, np.ndarray]], passes: int) -> Weights:
+def learn_weights(count: int, loss_of: Callable[[Weights], tuple[float, np.ndarray]], passes: int) -> Weights:
     """Softmax weights, fitted by L-BFGS from the uniform soup. `loss_of` also gives its gradient by the weights."""
     from scipy.optimize import minimize
     from scipy.special import softmax
@@ -94,7 +94,7 @@ class WeightSearch:
             return by_score(scores, settings.temperature)
         if settings.method == "greedy":
             return greedy(scores, self._choosing_score)
-        return learned(len(scores), self._loss, settings.passes)
+        return learn_weights(len(scores), self._loss, settings.passes)
 
     def comparison(self, soup: Path) -> dict[str, Any]:
         """The finished soup beside the best member, on the reporting split if there is one."""

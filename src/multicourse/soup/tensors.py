@@ -70,7 +70,7 @@ class ParameterLayout:
         return bool(self.prefix) and key.startswith(self.prefix)
 
 
-class Entry(NamedTuple):
+class StoredTensor(NamedTuple):
     file: Path
     name: str
     shape: tuple[int, ...]
@@ -86,19 +86,21 @@ class TensorReader:
         for file in files:
             with self._open(file) as opened:
                 slices = ((name, opened.get_slice(name)) for name in opened.offset_keys())
-                entries += [Entry(file, name, tuple(part.get_shape()), part.get_dtype()) for name, part in slices]
+                entries += [
+                    StoredTensor(file, name, tuple(part.get_shape()), part.get_dtype()) for name, part in slices
+                ]
         keys = self.layout.keys_of([entry.name for entry in entries])
         self.stored = {keys[entry.name]: entry for entry in entries}
         if len(self.stored) < len(entries):
             raise InputError(f"{title} holds a tensor twice. Remove the shards that are left from another save.")
         self.is_prefixed = any(_normalised(entry.name).startswith(self.layout.prefix) for entry in entries)
 
-    def find(self, key: str) -> Entry | None:
+    def find(self, key: str) -> StoredTensor | None:
         """A tied tensor may be stored under any of its keys."""
         aliases = (key, *self.layout.ties.get(key, ()))
         return next((self.stored[alias] for alias in aliases if alias in self.stored), None)
 
-    def entry(self, key: str) -> Entry:
+    def entry(self, key: str) -> StoredTensor:
         if not (entry := self.find(key)):
             raise InputError(f"{self.title} lacks the weights {key}.")
         return entry

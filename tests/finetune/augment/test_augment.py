@@ -14,7 +14,7 @@ from transformers import AutoModelForMaskedLM
 from multicourse import AugmentSettings, InputError, augment_file, finetune_model
 from multicourse.finetune.augment import synonyms
 from multicourse.finetune.augment.augmenter import Augmenter
-from multicourse.finetune.augment.edits import edited
+from multicourse.finetune.augment.edits import edit_text
 from multicourse.finetune.augment.masked import MaskedModel
 from multicourse.finetune.inputs import TaskInputs
 from multicourse.finetune.job import FinetuneJob
@@ -70,12 +70,12 @@ def test_answers_and_punctuation_survive_every_edit(example, operation, alpha, k
     ],
 )
 def test_worked_examples(operation, text, possible):
-    assert {edited(text, [], operation, 0.1, always("stew"), Random(key))[0] for key in range(40)} == possible
+    assert {edit_text(text, [], operation, 0.1, always("stew"), Random(key))[0] for key in range(40)} == possible
 
 
 def test_alpha_sets_how_many_words_are_edited():
     words = [f"w{number}" for number in range(57)]
-    found = {own: edited(" ".join(words), [], own, 0.1, always("x"), Random(0))[0].split() for own in OPERATIONS}
+    found = {own: edit_text(" ".join(words), [], own, 0.1, always("x"), Random(0))[0].split() for own in OPERATIONS}
     assert (found["replace"].count("x"), len(found["insert"]), len(found["delete"])) == (5, 62, 52)
     assert sum(one != other for one, other in zip(words, found["swap"], strict=True)) == 10
 
@@ -83,7 +83,7 @@ def test_alpha_sets_how_many_words_are_edited():
 @pytest.mark.parametrize("operation", OPERATIONS)
 def test_a_negation_stays_where_it_is(operation):
     for key in range(20):
-        text = edited("Not good, isn't hot, do n't go", [], operation, 0.5, always("x"), Random(key))[0]
+        text = edit_text("Not good, isn't hot, do n't go", [], operation, 0.5, always("x"), Random(key))[0]
         assert regex.fullmatch(r"Not[\w ]*, isn't[\w ]*,[\w ]* n't[\w ]*", text)
 
 

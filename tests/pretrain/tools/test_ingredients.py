@@ -19,7 +19,7 @@ from multicourse import (
     train_ingredients,
 )
 from multicourse.cli import main
-from multicourse.pretrain.tools.ingredient_settings import chosen
+from multicourse.pretrain.tools.ingredient_settings import chosen_ingredients
 from tests.soup.models import assert_mean, rewritten, soup, tensors
 from tests.support import (
     ROOT,
@@ -76,7 +76,7 @@ def test_a_branch_with_the_parents_losses_and_rates_retraces_the_parent(finished
 
 
 def test_a_few_are_chosen_by_number_or_by_their_losses_in_any_order():
-    assert chosen(["14", "01", "RE-RTD+re-mlm", "1", "none"]) == [
+    assert chosen_ingredients(["14", "01", "RE-RTD+re-mlm", "1", "none"]) == [
         "re-slm+re-rtd+re-std",
         "re-mlm",
         "re-mlm+re-rtd",
@@ -84,7 +84,7 @@ def test_a_few_are_chosen_by_number_or_by_their_losses_in_any_order():
     ]
     for entry in ("0", "15", "rtd", "re-mlm+"):
         with pytest.raises(InputError, match="--only"):
-            chosen([entry])
+            chosen_ingredients([entry])
 
 
 def test_a_stopped_job_resumes_exactly_even_when_the_parent_has_moved_on(finished_run, fourteen, tmp_path):

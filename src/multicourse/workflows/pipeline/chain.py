@@ -13,11 +13,11 @@ from multicourse.finetune.task.task import is_built_in, task_names
 from multicourse.pretrain.corpus.settings import CorpusSettings, PrepareSettings
 from multicourse.pretrain.sizes import SIZES
 from multicourse.pretrain.start import StartModels, check_new_run
-from multicourse.pretrain.tools.ingredient_settings import chosen
+from multicourse.pretrain.tools.ingredient_settings import chosen_ingredients
 from multicourse.runs.folder import RunFolder
 from multicourse.workflows.pipeline.demo_data import with_demo_paths
 from multicourse.workflows.pipeline.settings import STAGES, PipelineSettings
-from multicourse.workflows.pipeline.stages import RUNS, PrepareStage, SoupStage, Stage, in_stage
+from multicourse.workflows.pipeline.stages import RUNS, PipelineStage, PrepareStage, SoupStage, in_stage
 
 GIVES_AN_ENCODER = ("pretrain", "soup", "multitask", "meta")
 SET_BY_THE_PIPELINE = {"out", "overwrite", "dry_run", "max_minutes", "model", "models", "from_", "runs"}
@@ -28,7 +28,7 @@ class Chain:
 
     def __init__(self, pipeline: PipelineSettings, out: Path, demo_data: Path) -> None:
         self.pipeline, self.demo_data = pipeline, demo_data
-        self.stages: dict[str, Stage] = {}
+        self.stages: dict[str, PipelineStage] = {}
         links = {"prepare": self._prepare, "pretrain": self._pretrain, "ingredients": self._ingredients}
         links |= {"soup": self._soup, "probe": self._probe}
         names = [name for name in STAGES if name in pipeline.sections]
@@ -41,7 +41,7 @@ class Chain:
         for name in names:
             with in_stage(name):
                 settings, reads = links[name]() if name in links else self._on_the_last_encoder(name)
-                kind = {"prepare": PrepareStage, "soup": SoupStage}.get(name, Stage)
+                kind = {"prepare": PrepareStage, "soup": SoupStage}.get(name, PipelineStage)
                 self.stages[name] = kind(name, settings.replace(out=out / name), [self.stages[read] for read in reads])
 
     def check(self) -> None:
@@ -81,7 +81,7 @@ class Chain:
 
     def _soup(self) -> tuple[Any, list[str]]:
         ingredients = self.stages["ingredients"]
-        if len(names := chosen(ingredients.settings.only)) < 2:
+        if len(names := chosen_ingredients(ingredients.settings.only)) < 2:
             raise InputError("A soup needs two or more ingredients.")
         settings = self._load("soup", models=[ingredients.path / name for name in names])
         if len(settings.weights) not in (0, len(names)):

@@ -19,7 +19,7 @@ from multicourse.runs.folder import CONFIG, RunFolder, Summary, is_run
 from multicourse.workflows.pipeline.chain import Chain, stage_options
 from multicourse.workflows.pipeline.launcher import launcher_words
 from multicourse.workflows.pipeline.settings import REPORT, PipelineSettings
-from multicourse.workflows.pipeline.stages import RUNS, PrepareStage, SoupStage, Stage, in_stage
+from multicourse.workflows.pipeline.stages import RUNS, PipelineStage, PrepareStage, SoupStage, in_stage
 
 PAGE, DEMO_DATA, OUTDATED = "report.html", "demo-data", "outdated"
 
@@ -116,7 +116,7 @@ class PipelineJob(Job[PipelineSettings]):
             options = stage_options(self.settings, REPORT)
             return ReportSettings.load(**options, runs=[out], out=out / PAGE, overwrite=True)
 
-    def _stages(self, demo_data: Path, out: Path, saved: Mapping[str, Any]) -> dict[str, Stage]:
+    def _stages(self, demo_data: Path, out: Path, saved: Mapping[str, Any]) -> dict[str, PipelineStage]:
         """With what the pipeline's folder knows of the stages that are no runs."""
         chain = Chain(self.settings, out, demo_data)
         if isinstance(prepare := chain.stages.get("prepare"), PrepareStage):
@@ -125,7 +125,7 @@ class PipelineJob(Job[PipelineSettings]):
             soup.has_other_options = self._last_command.get("soup") != self.settings.soup
         return chain.stages
 
-    def _run_stage(self, stage: Stage, run: Run) -> str:
+    def _run_stage(self, stage: PipelineStage, run: Run) -> str:
         if stage.is_finished():
             return "kept"
         say(f"\n== {stage.name} ==")
@@ -133,7 +133,7 @@ class PipelineJob(Job[PipelineSettings]):
         return "done" if stage.is_finished() else "stopped"
 
 
-def _set_aside_or_restore(stage: Stage) -> None:
+def _set_aside_or_restore(stage: PipelineStage) -> None:
     """Work that was made from something else is set aside, and comes back if the inputs do."""
     if version := stage.version_in(stage.path):
         if stage.matches(stage.path):
@@ -149,16 +149,16 @@ def _set_aside_or_restore(stage: Stage) -> None:
         remove_if_empty([earlier.parent])
 
 
-def _earlier_work(stage: Stage) -> Path | None:
+def _earlier_work(stage: PipelineStage) -> Path | None:
     return next(filter(stage.matches, sorted((stage.path.parent / OUTDATED).glob(f"{stage.name}-*"))), None)
 
 
-def _planned_state(stage: Stage) -> str:
+def _planned_state(stage: PipelineStage) -> str:
     has_work = stage.version_in(stage.path)
     if has_work and stage.matches(stage.path):
         return "kept" if stage.is_finished() else "to resume"
     return "to bring back" if _earlier_work(stage) else "to redo" if has_work else "to do"
 
 
-def _listed(stages: Mapping[str, Stage], states: Mapping[str, str]) -> dict[str, dict[str, str]]:
+def _listed(stages: Mapping[str, PipelineStage], states: Mapping[str, str]) -> dict[str, dict[str, str]]:
     return {name: {"state": states[name], "out": str(stage.path)} for name, stage in stages.items()}

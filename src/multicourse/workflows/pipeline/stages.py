@@ -70,12 +70,12 @@ def in_stage(name: str) -> Iterator[None]:
 
 
 @dataclass
-class Stage:
+class PipelineStage:
     """A stage that is a run. Its own record says what it was made from."""
 
     name: str
     settings: Any
-    reads: list["Stage"] = field(default_factory=list)  # those whose results it takes
+    reads: list["PipelineStage"] = field(default_factory=list)  # those whose results it takes
 
     @property
     def path(self) -> Path:
@@ -120,7 +120,7 @@ class Stage:
 
 
 @dataclass
-class SoupStage(Stage):
+class SoupStage(PipelineStage):
     """A soup from an earlier release is no run, and only its recipe says what it was made from."""
 
     has_other_options: bool = False  # than in the pipeline's last command. A recipe does not name the scoring data
@@ -139,7 +139,7 @@ class SoupStage(Stage):
 
 
 @dataclass
-class PrepareStage(Stage):
+class PrepareStage(PipelineStage):
     """A prepared corpus is no run, so the pipeline's record has a digest of what it was made from."""
 
     recorded_key: str | None = None
