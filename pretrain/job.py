@@ -26,11 +26,10 @@ from multicourse.pretrain.model.networks import Networks
 from multicourse.pretrain.report import announce, conclude
 from multicourse.pretrain.sentences import SentenceTraining
 from multicourse.pretrain.settings import EstimateSettings, PretrainSettings
-from multicourse.pretrain.sizes import read_inputs, size_run
+from multicourse.pretrain.sizes import read_inputs, size_run, timed_speed
 from multicourse.pretrain.stage import Pretraining, compiles
 from multicourse.pretrain.start import StartModels, check_new_run, networks_for
 from multicourse.pretrain.teacher import compare_with_teacher, describe_teacher
-from multicourse.pretrain.timing import timed_speed
 from multicourse.runs.driver import Plan, Run, execute
 from multicourse.runs.folder import CONFIG, RunFolder, Summary
 from multicourse.runs.training import Trained, Training, TrainingJob

@@ -1,23 +1,35 @@
 """The settings that no preset or option states: `read_inputs` derives some, and `size_run` the rest from the speed."""
 
+import copy
 import math
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+import torch
+from transformers import AutoModel
+
 from multicourse.config.settings import flag
 from multicourse.console import duration
 from multicourse.errors import InputError
-from multicourse.models.packed import longest_input
+from multicourse.models.packed import encode_packed, longest_input
 from multicourse.pretrain.corpus.prepare import with_vocabulary
 from multicourse.pretrain.corpus.store import Corpus
-from multicourse.pretrain.cost import operations_per_token
+from multicourse.pretrain.cost import Pass, operations_per_token
 from multicourse.pretrain.defaults import with_cut, with_objective, with_sizes
 from multicourse.pretrain.settings import PretrainSettings, width_for
 from multicourse.pretrain.start import StartModels, blueprint_of
 from multicourse.pretrain.teacher import count_weights
+from multicourse.train.cluster import Cluster
+from multicourse.train.hardware import autocast, emulated_matmul, tensor_float_32, tune_for_cpu
 
 Speed = Callable[[Any], float]  # an encoder's config -> the operations a second of all devices together
+
+TIMED_TOKENS = {"cpu": 2048, "cuda": 32768}  # in a pass
+TIMED_LAYERS, TIMED_LENGTH, TIMED_VOCABULARY = 2, 64, 16
+MOST_TIMINGS, ENOUGH_SECONDS = 6, 1.5
+SHARE_OF_STEP = 0.9  # the rest goes to making batches, updating the weights, evaluating and saving
 
 
 class Size(NamedTuple):
@@ -142,3 +154,39 @@ def _candidates(settings: PretrainSettings, start: StartModels) -> list[tuple[Si
         with suppress(InputError):  # such as a --generator-width that does not suit this size's heads
             found.append((size, settings.filled(values)))
     return found
+
+
+def timed_speed(cluster: Cluster, precision: str) -> Speed:
+    """All ranks ask for the same encoders together, and all get the slowest rank's speed."""
+    by_width: dict[int, float] = {}
+
+    def speed(encoder: Any) -> float:
+        if encoder.hidden_size not in by_width:
+            (slowest,) = cluster.largest([seconds_an_operation(encoder, cluster.device, precision)])
+            by_width[encoder.hidden_size] = SHARE_OF_STEP * cluster.size / slowest
+        return by_width[encoder.hidden_size]
+
+    return speed
+
+
+def seconds_an_operation(encoder: Any, device: torch.device, precision: str) -> float:
+    """In the fastest pass, since a busy moment should not shrink a whole run. The first pass chooses the kernels."""
+    config = copy.deepcopy(encoder)
+    config.num_hidden_layers, config.vocab_size = min(config.num_hidden_layers, TIMED_LAYERS), TIMED_VOCABULARY
+    config.pad_token_id = config.bos_token_id = config.eos_token_id = config.cls_token_id = config.sep_token_id = 0
+    if getattr(config, "layer_types", None):
+        config.layer_types = config.layer_types[-TIMED_LAYERS:]
+    tune_for_cpu(device)
+    body = AutoModel.from_config(config, dtype=torch.float32).to(device)
+    length = min(TIMED_LENGTH, longest_input(config))
+    ids = torch.randint(2, TIMED_VOCABULARY, (TIMED_TOKENS[device.type] // length, length), device=device)
+    times: list[float] = []
+    while len(times) < MOST_TIMINGS and sum(times[1:]) < ENOUGH_SECONDS:
+        started = time.perf_counter()
+        with emulated_matmul(precision, device), tensor_float_32(device):
+            with autocast(precision, device):
+                total = encode_packed(body, ids, torch.ones_like(ids), max_spans=len(ids)).float().square().mean()
+            total.backward()
+        total.item()  # waits for a GPU
+        times.append(time.perf_counter() - started)
+    return min(times[1:]) / (ids.numel() * Pass(config, 1, detection_heads=0).operations(length))

@@ -150,14 +150,14 @@ def test_a_slower_precision_gets_a_smaller_encoder(capfd):
 def test_a_run_keeps_its_size_on_other_hardware(corpus, tmp_path, monkeypatch):
     sizes = Size(1, 8, 16), Size(2, 16, 24, fewest_tokens=1e4)
     monkeypatch.setattr("multicourse.pretrain.sizes.SIZES", sizes)
-    monkeypatch.setattr("multicourse.pretrain.timing.seconds_an_operation", lambda *_: 1e-8)
+    monkeypatch.setattr("multicourse.pretrain.sizes.seconds_an_operation", lambda *_: 1e-8)
     settings = PretrainSettings(corpus=corpus, train_minutes=60, out=tmp_path / "run")
     with stop_after(1):
         pretrain_encoder(settings)
     config = (tmp_path / "run/config.yaml").read_text()
     assert {"layers": 2, "width": 16, "seq_len": 24}.items() <= yaml.safe_load(config).items()
 
-    monkeypatch.setattr("multicourse.pretrain.timing.seconds_an_operation", lambda *_: 1.0)
+    monkeypatch.setattr("multicourse.pretrain.sizes.seconds_an_operation", lambda *_: 1.0)
     with stop_after(2):
         assert pretrain_encoder(settings)["steps"] == 2
     assert (tmp_path / "run/config.yaml").read_text() == config

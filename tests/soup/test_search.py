@@ -151,7 +151,7 @@ def slopes_are_checked(monkeypatch):
         checked.append(True)
         return [0.5, 0.5]
 
-    monkeypatch.setattr(search, "learned", check)
+    monkeypatch.setattr(search, "learn_weights", check)
     yield
     assert checked
 

@@ -139,6 +139,6 @@ def test_selfcheck_fails_on_a_mask_that_is_wrong_only_in_fine_tuning_and_past_th
     def leaked(inputs):
         return inputs | {"attention_mask": inputs["attention_mask"].index_fill(1, torch.arange(128, 320), 1)}
 
-    monkeypatch.setattr("multicourse.selfcheck.cases.speed_up", leaking)
+    monkeypatch.setattr("multicourse.selfcheck.check.speed_up", leaking)
     with pytest.raises(MulticourseError, match="gradients of fine-tuning differ"):
         check_gradients(SelfcheckSettings(precision="fp32"))
