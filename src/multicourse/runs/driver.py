@@ -30,6 +30,13 @@ class ChangedError(InputError):
     """A folder holds work that the command would not have made."""
 
 
+@dataclass
+class Stopped(Exception):
+    """A loop or a member has saved its work and stopped, so the job that needs its result stops too."""
+
+    summary: Summary = field(default_factory=dict)  # of the job so far
+
+
 @dataclass(frozen=True)
 class Plan:
     """What a run is made from, besides its settings. Saved work must have been made from the same."""
@@ -161,7 +168,10 @@ def execute(job: Job[Any], parent: Run | None = None) -> Summary:
         if parent:
             cluster.on_main(lambda: record(folder.path))
         stack.enter_context(recording(run.folder.path))
-        result = job.run(run)
+        try:
+            result = job.run(run)
+        except Stopped as stop:
+            result = stop.summary | {"finished": False}
         assert run.record, "a job must call `begin`"
         summary = result | {"out": str(run.folder.path)}
         if not job.shares_folder:

@@ -33,7 +33,7 @@ from multicourse.finetune.task.findings import expecting
 from multicourse.finetune.task.kind import require_applicable
 from multicourse.finetune.task.task import Task
 from multicourse.models.folder import TASK_MODEL
-from multicourse.runs.driver import Job, Plan, Run, execute
+from multicourse.runs.driver import Job, Plan, Run, Stopped, execute
 from multicourse.runs.folder import CHECKPOINTS, RunFolder, Summary
 from multicourse.soup.command import SoupJob
 from multicourse.soup.members import RECIPE
@@ -49,10 +49,6 @@ EDITING = {"augment", *EditSettings.model_fields}
 GUARDS_ALL = "guards_every_domain"  # in the record. Earlier runs kept one published split whole, unasked
 AT_THE_END = 10**9  # as --eval-every, so that no dev set chooses a step
 SET_BY_THE_RECIPE = {"model", "tasks", "data", "out", "algorithm", "share_head", "resemble", "max_minutes", "dry_run"}
-
-
-class _Stopped(Exception):
-    """A run saved its work and stopped, so the recipe does too."""
 
 
 def train_robust(settings: RobustSettings) -> dict[str, Any]:
@@ -114,12 +110,9 @@ class RobustSteps:
     answers: dict[str, dict[str, list[Path]]] = field(default_factory=dict)  # by step and domain, a file for each seed
 
     def run(self) -> Summary:
-        try:
-            self.write_questions()
-            starts = self._first_stage()
-            domains = {domain.name: self._adapt(domain, starts) for domain in self.domains}
-        except _Stopped:
-            return {"finished": False}
+        self.write_questions()
+        starts = self._first_stage()
+        domains = {domain.name: self._adapt(domain, starts) for domain in self.domains}
         steps = {step: score_step(files, self.domains) for step, files in self.answers.items()}
         return {"finished": True, "steps": steps, "domains": domains, "synonyms": self.settings.synonyms}
 
@@ -253,7 +246,7 @@ class RobustSteps:
 
     def _train(self, job: Job[Any]) -> Summary:
         if not (summary := self.execute(job))["finished"]:
-            raise _Stopped
+            raise Stopped
         RunFolder(Path(summary["out"])).discard(CHECKPOINTS)
         return summary
 
