@@ -19,7 +19,7 @@ from multicourse.io.atomic import (
     require_free_folder,
     unused_run_path,
 )
-from multicourse.io.ledger import LEDGER, Ledger
+from multicourse.io.ledger import Ledger
 from multicourse.models.folder import cache_root
 from multicourse.models.tokenization import HfTokenizer, load_tokenizer, tokenizer_fingerprint
 from multicourse.pretrain.corpus.build import FINISHED, build, reading_key, tokenizer_key, work_folders
@@ -29,7 +29,6 @@ from multicourse.pretrain.corpus.sources import (
     CORPUS_FILES,
     LOCK,
     MANIFEST,
-    WORK_FOLDER,
     Demo,
     File,
     RawSource,
@@ -203,15 +202,12 @@ def _check_max_tokens(prepared: Prepared, settings: CorpusSettings) -> None:
 
 def _check_out(out: Path, overwrite: bool) -> None:
     """Only a corpus of ours is ever replaced. Other files may stand beside one, or beside unfinished work."""
-    names = {path.name for path in out.glob("*")} - {LOCK, WORK_FOLDER}
-    if out.is_file() or _has_our_manifest(out):
-        require_free_folder(out, "a prepared corpus", overwrite, holds_result=out.is_dir())
-        return
-    work = work_folders(out)
+    work, is_corpus = work_folders(out), _has_our_manifest(out)
     was_moving_files_in = any((folder / FINISHED).is_dir() for folder in work)
-    was_ours = work or (LEDGER in names and not Ledger(out).entries())  # a pipeline has cleared it
-    if names and not (was_moving_files_in or (was_ours and names.isdisjoint(CORPUS_FILES))):
-        raise InputError(f"--out {out} holds other files, which are never overwritten. Choose a new or empty folder.")
+    was_ours = work or (Ledger(out).path.exists() and not Ledger(out).entries())  # a pipeline has cleared it
+    is_unfinished = was_moving_files_in or (was_ours and not any((out / name).exists() for name in CORPUS_FILES))
+    if is_corpus or not is_unfinished:
+        require_free_folder(out, "a prepared corpus", overwrite, holds_result=is_corpus)
 
 
 def _has_our_manifest(folder: Path) -> bool:

@@ -188,7 +188,7 @@ def test_bad_input_leaves_nothing_behind(tmp_path, text, vocabulary, cache, trai
 
 def test_out_is_guarded(tmp_path, text, vocabulary):
     out = tmp_path / "out"
-    with pytest.raises(InputError, match="holds other files"):
+    with pytest.raises(InputError, match="something other than a prepared corpus"):
         prepare(text, tmp_path, overwrite=True)
     with FileLock(out / LOCK), pytest.raises(InputError, match="Another process"):
         prepare(text, out)
@@ -347,7 +347,7 @@ def test_another_tools_folder_is_not_taken_for_ours(tmp_path, text, theirs):
     for name in (theirs, "tokenizer.json"):
         write_lines(out / name, ['{"format": 1}'])
     before = contents(out)
-    with pytest.raises(InputError, match="holds other files"):
+    with pytest.raises(InputError, match="something other than a prepared corpus"):
         prepare(text, out, overwrite=True)
     assert contents(out) == before
 
