@@ -1,9 +1,9 @@
 """`multicourse vote`: the majority of several files' predictions. It needs no model, and imports no torch."""
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import product
 from math import comb, fsum
 from pathlib import Path
@@ -21,8 +21,9 @@ from multicourse.finetune.predict import score
 from multicourse.finetune.predict.files import AddedColumns, PredictionFile
 from multicourse.finetune.predict.guesses import Guesses
 from multicourse.finetune.predict.settings import ScoreSettings, VoteSettings
+from multicourse.finetune.task.entities import is_entity_tag
 from multicourse.finetune.task.examples import Example, Prediction
-from multicourse.finetune.task.kind import kind_spec
+from multicourse.finetune.task.kind import KindSpec, kind_spec
 from multicourse.finetune.task.labels import shown
 from multicourse.finetune.task.squad_scores import characters, is_unspaced, normalised
 from multicourse.io.cells import (
@@ -41,7 +42,6 @@ from multicourse.io.writers import require_new_table, unguarded
 from multicourse.runs.folder import RunFolder
 
 FEW_LABELS = 20
-TAGS = re.compile(r"(?:(?:O|[BIESLU]-\S+) )+(?:O|[BIESLU]-\S+)")
 ADDED = AddedColumns({"prediction": str, "confidence": float, "votes": int})
 
 
@@ -57,6 +57,19 @@ class Voter:
     votes: dict[str, Vote]  # by id, or else by the row's number
     has_ids: bool
     holds_answers: bool
+
+    @cached_property
+    def texts(self) -> dict[str, str]:
+        """The columns that say which example a row is for, by folded name. One that never varies names the member."""
+        found = defaultdict(set)
+        for vote in self.votes.values():
+            for name, value in vote.row.items():
+                if isinstance(value, str) and value.strip() and not (is_number(value) or as_list(value)):
+                    found[name].add(value)
+        return {folded(name): name for name in found if len(found[name]) > 1 or folded(name) in names.TEXTS[0]}
+
+    def words(self, key: str, column: str) -> list[str]:
+        return str(self.votes[key].row.get(self.texts[column])).split()
 
 
 class Outcome(NamedTuple):
@@ -100,8 +113,8 @@ def vote_predictions(settings: VoteSettings) -> dict[str, Any]:
     require_new_table(out, settings.overwrite, inputs)
     members = [_read_member(path, settings) for path in files]
     _require_matching(members)
-    is_qa = _is_qa(settings, members)
-    kind = qa.SPEC if is_qa else classification.SPEC
+    kind = _kind_of(members, settings)
+    is_qa = bool(kind.official_files)
     file = PredictionFile(out, kind.name, [], ADDED)
     file.require_free(settings.overwrite, *inputs)
     say(f"Voting on {'answers, compared as SQuAD does' if is_qa else 'labels'}. --kind changes that.")
@@ -127,22 +140,21 @@ def vote_predictions(settings: VoteSettings) -> dict[str, Any]:
     return result | ({"metrics": _scored(out, settings, None), "others": scores} if is_scored else {})
 
 
-def _is_qa(settings: VoteSettings, members: Sequence[Voter]) -> bool:
+def _kind_of(members: Sequence[Voter], settings: VoteSettings) -> KindSpec:
     """By --kind, or else by the labelled data, or else by the looks of the predictions."""
-    kind = settings.kind
-    if not kind and (settings.data or settings.task):
+    if settings.kind:
+        return kind_spec(settings.kind)
+    if settings.data or settings.task:
         reader = LabelledReader(settings, given_task(settings.task))
         with hushed():
             reader.read_split(ScoreSettings.load(**_scoring(settings), predictions=members[0].name))
-        kind = reader.task.kind
         reader.task.spec.require_votable()
-    if kind:
-        return bool(kind_spec(kind).official_files)
+        return reader.task.spec
     if any(member.holds_answers for member in members):
-        return True
+        return qa.SPEC
     for member in members:
         _require_labels(member)
-    return False
+    return classification.SPEC
 
 
 def _grouped(votes: Sequence[Vote], key: Callable[[str], str]) -> dict[str, list[Vote]]:
@@ -171,27 +183,13 @@ def _require_matching(members: Sequence[Voter]) -> None:
         if not (first.has_ids and member.has_ids) and member.votes.keys() != first.votes.keys():
             counts = f"{member.name} has {len(member.votes):,} rows, and {first.name} {len(first.votes):,}"
             raise InputError(f"{counts}. Without ids in both, they cannot be matched.")
-        for name, other_name in product(_identifying_columns(first), _identifying_columns(member)):
-            if folded(name) != folded(other_name):
-                continue
-            for key in filter(member.votes.__contains__, first.votes):
-                one, other = str(first.votes[key].row.get(name)), str(member.votes[key].row.get(other_name))
-                if one.split() != other.split():
-                    where = f"the id {key}" if first.has_ids else f"row {int(key) + 1}"
-                    raise InputError(
-                        f'{member.name} has another "{other_name}" than {first.name} for {where}. '
-                        "Sort the files into one order, or give each example the same id in all."
-                    )
-
-
-def _identifying_columns(member: Voter) -> list[str]:
-    """Columns of text, which say which example a row is for. One that only names the member is always the same."""
-    texts = defaultdict(set)
-    for vote in member.votes.values():
-        for name, value in vote.row.items():
-            if isinstance(value, str) and value.strip() and not (is_number(value) or as_list(value)):
-                texts[name].add(value)
-    return [name for name, values in texts.items() if len(values) > 1 or folded(name) in names.TEXTS[0]]
+        for column, key in product(filter(member.texts.__contains__, first.texts), first.votes):
+            if key in member.votes and first.words(key, column) != member.words(key, column):
+                where = f"the id {key}" if first.has_ids else f"row {int(key) + 1}"
+                raise InputError(
+                    f'{member.name} has another "{member.texts[column]}" than {first.name} for {where}. '
+                    "Sort the files into one order, or give each example the same id in all."
+                )
 
 
 def _missing(members: Sequence[Voter], ids: Sequence[str], is_qa: bool) -> dict[str, list[str]]:
@@ -270,11 +268,8 @@ def _member_files(locations: Sequence[str]) -> list[Path]:
 
 def _read_member(path: Path, settings: VoteSettings) -> Voter:
     file = Guesses.open(path, settings.encoding, settings.prediction_field)
-    guesses, columns, beside = (
-        list(file),
-        file.table.columns if file.column else [],
-        path.with_suffix(".confidences.json"),
-    )
+    guesses, columns = list(file), file.table.columns if file.column else []
+    beside = path.with_suffix(".confidences.json")
     confidence_column, has_beside = names.named(columns, "confidence"), not file.column and beside.is_file()
     by_id = {guess.id: guess.cell for guess in Guesses.open(beside)} if has_beside else {}
     confidences = [by_id.get(guess.id, cell(guess.row, confidence_column)) for guess in guesses]
@@ -305,7 +300,8 @@ def _are_answers(texts: Sequence[str]) -> bool:
 def _require_labels(member: Voter) -> None:
     """A CSV holds quantities and tags as text, which would pass for labels."""
     values = {vote.value for vote in member.votes.values() if vote.value}
-    if are_quantities(values) or any(as_list(value) or TAGS.fullmatch(value) for value in values):
+    has_tags = any(len(words) > 1 and all(map(is_entity_tag, words)) for words in map(str.split, values))
+    if are_quantities(values) or has_tags or any(map(as_list, values)):
         raise InputError(
             f"{member.name} holds lists or a quantity, and a vote is for labels and answers. "
             "If they are labels, pass --kind classification."
