@@ -34,7 +34,7 @@ class Pass:
         return getattr(self.config, "intermediate_size", None) or self.config.hidden_dim
 
     def operations(self, length: int) -> float:
-        """For each token: two for each multiply-add, and twice as many again for the gradients."""
+        """Operations a token. A multiply-add counts as two, and a backward pass as two forward ones."""
         width, table = self.config.hidden_size, getattr(self.config, "embedding_size", self.config.hidden_size)
         attention = 3 * width**2 + 2 * length * width
         after_attention = width**2 + (3 if self.is_gated else 2) * width * self.feed_forward
@@ -67,7 +67,7 @@ class Pass:
 
 
 def passes(blueprint: Blueprint, settings: PretrainSettings) -> list[Pass]:
-    """Of a step in which every row has something to correct."""
+    """The passes of one step, assuming that every row has something to correct."""
     curriculum = Curriculum.from_settings(settings, frozen_generator=settings.freeze_generator)
     if curriculum.smooths_sentences:
         return [Pass(blueprint.encoder, 1, detection_heads=0)]

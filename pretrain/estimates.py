@@ -46,14 +46,14 @@ class Devices:
 def plan_layout(settings: PretrainSettings, blueprint: Blueprint) -> Layout:
     """`Layout.plan`, with micro-batches as large as this model leaves room for on a GPU."""
     layout, device = Layout.plan(settings), local_device()
-    if device.type == "cpu":  # which larger ones do not make faster
+    if device.type == "cpu":  # larger micro-batches are no faster there
         return layout
     devices = Devices(device.type, layout.ranks, layout.precision, device_memory(device))
     return layout.fitted(_fitting(blueprint, settings, devices, layout.zero_stage or 0), settings.micro_batch_size)
 
 
 def _peak(gpu: Gpu, count: int, precision: str) -> float:
-    """In operations a second."""
+    """The GPUs' combined peak, in operations a second."""
     fp32_slowdown = 2 if gpu.precision == "bf16" else 8  # with TF32, or without
     return gpu.teraflops * 1e12 * count / (fp32_slowdown if precision == "fp32" else 1)
 
@@ -160,7 +160,7 @@ def _seconds_per_step(
 
 
 def _parameters(blueprint: Blueprint, settings: PretrainSettings) -> tuple[int, int]:
-    """How many are trained, and how many frozen."""
+    """The numbers of trained and of frozen parameters."""
     with torch.device("meta"):
         networks = Networks(blueprint)
     if settings.freeze_generator:

@@ -93,7 +93,7 @@ class PretrainJob(TrainingJob[PretrainSettings]):
         if saved:  # training a tokenizer again may give other ids, and --init-from may be gone
             self.blueprint = Blueprint.load(saved.path)
             if saved.summary and self._names_its_corpus_unchanged(saved):
-                return Plan(self._start_fingerprints(saved))  # which spares preparing it again
+                return Plan(self._start_fingerprints(saved))  # without preparing the corpus again
             self.corpus = open_corpus(self.settings, tokenizer=self.blueprint.tokenizer)
         return Plan(corpus_fingerprints(self.corpus) | self._start_fingerprints(saved))
 
@@ -129,7 +129,7 @@ class PretrainJob(TrainingJob[PretrainSettings]):
         else:
             stage = Pretraining(networks, corpus.sources, settings, first_position, compile=compiles(settings, layout))
         facts = announce(stage, corpus, layout) | {"unigram_entropy": _entropy(corpus.token_counts)}
-        if settings.dry_run:  # before the steps, in case they run out of it
+        if settings.dry_run:  # before the steps, which may run out of memory
             devices = Devices(local_device().type, layout.ranks, layout.precision)
             facts |= report_memory(networks.blueprint, settings, devices, layout.micro_batch_size)
         return Training(Checked(stage, networks, self._check) if self._check else stage, settings, layout, facts)
@@ -146,7 +146,7 @@ class PretrainJob(TrainingJob[PretrainSettings]):
         return record | {"keeps_start": True}
 
     def record_trained_rows(self, folder: RunFolder) -> None:
-        """The labelled rows that its starting model has trained on, which no later score may count."""
+        """Copy the starting model's record of trained rows, so that later scores leave those rows out."""
         save_inherited(folder.path, self.settings.init_from)
 
     def finish(self, run: Run, trained: Trained) -> Summary:
@@ -195,7 +195,7 @@ class PretrainJob(TrainingJob[PretrainSettings]):
         )
 
     def _start_fingerprints(self, saved: RunFolder | None) -> dict[str, Any]:
-        """Of the trained models that it starts from. Resuming needs neither, so one may be gone. And of --check."""
+        """Fingerprint --check and the starting models. A resumed run needs no such model, so they may be gone."""
         fingerprints: dict[str, Any] = {"--check": self.settings.check and fingerprint(self._labelled)}
         checksum_once = cache(checksum)  # a teacher is also the start
         for name, part in (("init_from", "encoder"), ("teacher", "encoder"), ("generator", "generator")):

@@ -39,7 +39,7 @@ def _recipe_defaults(name: str) -> dict[str, Any]:
 
 
 def _whole_number(values: Mapping[str, Any], name: str) -> int:
-    """0 if it is missing or bad. A bad one is reported when the settings are checked."""
+    """Returns 0 for a missing or invalid value, which validation reports later."""
     try:
         return max(int(float(values.get(name, 0))), 0)
     except (TypeError, ValueError, OverflowError):
@@ -47,7 +47,7 @@ def _whole_number(values: Mapping[str, Any], name: str) -> int:
 
 
 def width_for(heads: int, width: int) -> int:
-    """That width, or the nearest that gives so many heads a multiple of 16 each."""
+    """`width` if the heads divide it evenly, or else the nearest width that gives each head a multiple of 16."""
     return width if width % (2 * heads) == 0 else 16 * heads * max(round(width / (16 * heads)), 1)
 
 
@@ -64,7 +64,7 @@ def _shape_defaults(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _width_defaults(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Ours where they were measured, and otherwise those of the published encoders."""
+    """The learning rate and initialisation: ours at the widths that we measured, and otherwise the published ones."""
     width = _whole_number(values, "width")
     if width <= NARROW:
         return {}
@@ -144,7 +144,7 @@ class PretrainSettings(
 
     @property
     def self_correction_options(self) -> list[str]:
-        """Those that differ from their defaults."""
+        """The options of self-correction that differ from their defaults."""
         fields = CourseSettings.model_fields
         return [name for name in SELF_CORRECTION_OPTIONS if getattr(self, name) != fields[name].default]
 

@@ -36,9 +36,9 @@ class Size(NamedTuple):
     layers: int
     width: int
     seq_len: int
-    fewest_tokens: float = 0  # to read in the time. With fewer, the size before it does as well
+    fewest_tokens: float = 0  # that the run must read for this size to beat the one before
     smallest_corpus: float = 0  # about a token for each weight of its layers
-    weight_decay: float = 0.5  # times the learning rate and the steps, it comes to about 3
+    weight_decay: float = 0.5  # chosen so that decay x learning rate x steps is about 3
 
 
 SIZES = (
@@ -55,7 +55,7 @@ SMALLEST_BATCH, FEWEST_STEPS = 16, 20
 WORD_VECTOR_LR_SCALE = 0.4
 USUAL_MINUTES = {"cpu": 30, "cuda": 60}
 PASSES = 20  # over a corpus that is too small to fill those minutes
-SURE_SHARE = 2 / 3  # of the minutes. A run that may come nearer to them than this goes by the clock
+SURE_SHARE = 2 / 3  # a run that is expected to take more of those minutes than this is run by the clock
 
 
 class SizedRun(NamedTuple):
@@ -64,7 +64,7 @@ class SizedRun(NamedTuple):
     seconds: float
 
     def describe(self, names: Sequence[str]) -> str:
-        """With the options that give these `names` their values."""
+        """A message with the expected time, and the flags that would repeat the values of these settings."""
         values = self.settings.model_dump(exclude={"steps" if self.settings.train_minutes else "train_minutes"})
         options = " ".join(f"{flag(name)} {values[name]}" for name in names if name in values)
         return (
@@ -170,7 +170,7 @@ def timed_speed(cluster: Cluster, precision: str) -> Speed:
 
 
 def seconds_an_operation(encoder: Any, device: torch.device, precision: str) -> float:
-    """In the fastest pass, since a busy moment should not shrink a whole run. The first pass chooses the kernels."""
+    """Time a few passes. The first only warms up, and the fastest counts, so that a busy moment shrinks no run."""
     config = copy.deepcopy(encoder)
     config.num_hidden_layers, config.vocab_size = min(config.num_hidden_layers, TIMED_LAYERS), TIMED_VOCABULARY
     config.pad_token_id = config.bos_token_id = config.eos_token_id = config.cls_token_id = config.sep_token_id = 0

@@ -40,7 +40,7 @@ class Augmenter:
         return Augmenter(operations, settings.alpha, source, synonyms)
 
     def copy(self, example: Example, kind: str, key: int) -> tuple[Example, str | None]:
-        """A copy, and the first of the shuffled operations that changes it. If none does, that is None."""
+        """Try the operations in a random order. Returns the first changed copy and its operation, or None for that."""
         rng = Random(key)
         for operation in rng.sample(self.operations, len(self.operations)):
             if (copy := self._edit(example, kind, operation, rng)).texts != example.texts:
@@ -54,7 +54,7 @@ class Augmenter:
         return kind_spec(kind).edited(example, edit)
 
     def _synonyms_of_content(self, text: str, words: Sequence[Span]) -> list[list[str]]:
-        """As in the paper, stop words have none. Nor have numbers."""
+        """Each word's synonyms. Stop words have none, as in the paper, and nor have numbers."""
         from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
 
         assert self.synonyms

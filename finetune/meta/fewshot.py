@@ -1,7 +1,7 @@
 """`multicourse fewshot`: an encoder's accuracy on episodes, or a classifier from a handful of examples.
 
-An episode's classifier is made by NIL, by adapting its head, or by adapting all of it. So is that of --train, unless
-there is no inner loop to follow. It is then the model with which `finetune` starts.
+A classifier is made by NIL, by adapting its head, or by adapting all of it. If neither the user nor `meta` has chosen
+an inner loop, --train fits a head to the frozen encoder, as `finetune` does at its start.
 """
 
 import time
@@ -190,7 +190,7 @@ def _score(settings: FewshotSettings) -> dict[str, Any]:
 
 
 def classes_to_score(settings: FewshotSettings, classes: Classes) -> Classes:
-    """Those that the model has not seen, and that have an example left to test on."""
+    """The classes that the model has not seen, and that have an example left to test on."""
     trainer = settings.unseen_by or settings.model
     if not (seen_classes := _trained_classes(trainer)) and settings.unseen_by:
         raise InputError(f"--unseen-by {trainer} has no trained classes to leave out.")
@@ -209,7 +209,7 @@ def classes_to_score(settings: FewshotSettings, classes: Classes) -> Classes:
 
 
 def _trained_classes(model: str) -> set[str]:
-    """Those of its record and its heads. A number does not count, since every data set has a class 0."""
+    """The labels in the model's record and heads. Numbers do not count, since every data set has a class 0."""
     heads = SavedHeads.read(model).heads.values()
     outputs = [*output_names(load_any_config(model)), *(label for head in heads for label in head.task.labels)]
     return {label for label in outputs if not is_number(label)} | read_trained_on(model).classes

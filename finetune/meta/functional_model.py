@@ -129,7 +129,7 @@ class Problem:
 
     @property
     def start(self) -> Weights:
-        """Without the other tasks' heads."""
+        """The weights before adapting, without the other tasks' heads."""
         return {name: weight for name, weight in self.weights.items() if head_of(name) in (None, self.head)}
 
     def micro_batches(self, units: Sequence[Unit], *, is_reused: bool = False) -> list[MicroBatch]:

@@ -66,18 +66,18 @@ class EncoderJob(TrainingJob[EncoderSettings]):
 
     @abstractmethod
     def first_heads(self) -> list[Any]:
-        """As they start, each through `as_head`."""
+        """The heads before training, each made by `as_head`."""
 
     @abstractmethod
     def saved_heads(self, model: SharedEncoder) -> tuple[SavedHeads, str]:
-        """What goes beside the encoder, and for its card, how it was trained."""
+        """The heads to save beside the encoder, and the card's words for how it was trained."""
 
     @abstractmethod
     def trained_on(self) -> TrainedOn: ...
 
     @abstractmethod
     def training_rows(self) -> list[Sequence[Example]]:
-        """Those of each task."""
+        """The training rows of each task."""
 
     @abstractmethod
     def score(self, run: Run, trained: Trained) -> Summary:

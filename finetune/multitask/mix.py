@@ -73,7 +73,7 @@ def _resample_by_importance(tasks: dict[str, TrainingData], settings: MixSetting
 
 
 def task_name(item: str) -> str | None:
-    """None for the user's plain file or folder."""
+    """The built-in task or task file that an item of --tasks names. None for a plain file or folder."""
     path = Path(item).expanduser()
     return item if is_built_in(item) or not path.exists() or path.suffix.lower() in (".yaml", ".yml") else None
 

@@ -51,7 +51,7 @@ class TaskOrder:
 
 
 class Mix(NamedTuple):
-    """For each task."""
+    """Each task's loader, the number of its head, and its sampling weight."""
 
     loaders: Sequence[TaskLoader]
     heads: Sequence[int]

@@ -173,7 +173,7 @@ def pieces(parts: Iterable[str | None], length: int, is_safe: CutTest = lambda l
 
 
 def _cut(text: str, earliest: int, latest: int, is_safe: CutTest) -> int:
-    """The first safe place. Where there is none, as in one endless word, the latest."""
+    """The first position where a cut changes no token, or the last if there is none, as in one endless word."""
     for match in chain.from_iterable(islice(place.finditer(text, earliest, latest), TRIES) for place in CUT_POINTS):
         cut = match.start()
         if is_safe(text[max(cut - CONTEXT, 0) : cut], text[cut : cut + CONTEXT]):

@@ -82,7 +82,7 @@ def check_weights(settings: CorpusSettings, sources: int) -> None:
 
 
 def size_of(origin: Input) -> int:
-    """Its weight in a progress bar. The size of a data set is not known beforehand."""
+    """A file's bytes, or a guess for a data set, whose size is not known beforehand."""
     return origin.size if isinstance(origin, File) else 1 << 28
 
 
@@ -151,7 +151,7 @@ def _walk(path: Path, left_out: list[Path], above: tuple[Path, ...] = ()) -> Ite
 
 
 def _is_prepared(folder: Path) -> bool:
-    """Also a damaged corpus, but not a folder in which another tool left a file of the manifest's name."""
+    """True even for a damaged corpus, and false if another tool's file has the manifest's name."""
     return (folder / MANIFEST).is_file() and any((folder / name).exists() for name in ARRAY_FILES)
 
 

@@ -36,7 +36,7 @@ def blocks(file: BinaryIO, size: int) -> Iterator[bytes]:
 
 
 class Split:
-    """Which of the log's documents are held out. If none will do, the end of each source's longest one is."""
+    """Which of the log's documents are held out. If all are too long, the end of each source's longest is."""
 
     def __init__(self, work: Path, sources: Sequence[Progress], token_bytes: int, share: float | None) -> None:
         self._work, self._sources = work, sources

@@ -55,7 +55,7 @@ class Documents:
 @dataclass(frozen=True)
 class Source:
     name: str
-    weight: float | None  # None in every source, which means by size, or in none
+    weight: float | None  # set in all sources or in none, which then count by size
     train: Documents  # never empty
     held_out: Documents  # may be empty, but not in every source
     fingerprint: str = ""  # of its tokens
@@ -140,7 +140,7 @@ class Manifest:
         return sum((source.tally for source in self.sources), ReadingTally())
 
     def figures(self, only: SourceEntry | None = None) -> dict[str, Any]:
-        """For the report: of one source, or of all."""
+        """The counts of one source, or of all, for the report."""
         sources = [only] if only else self.sources
         whole_documents = ["train"] if self.cuts_documents else SIDES
         tokens = sum(sum(source.tokens.values()) for source in sources)

@@ -174,7 +174,7 @@ class CorpusTokenizer:
         return TokenizedBatch(ids, ends, words, characters, self._lost_characters(texts, ids, characters))
 
     def _lost_characters(self, texts: list[str], ids: np.ndarray, characters: int) -> int:
-        """Those in unknown tokens. Offsets are slow, so they are asked for only where the other tokens leave a gap."""
+        """Count the characters in unknown tokens. Offsets are slow, so they are read only where some may be lost."""
         if not (unknown := int(np.count_nonzero(ids == self._unknown_id))):
             return 0
         missing = characters - int(self._token_lengths[ids].sum())

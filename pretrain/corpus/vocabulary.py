@@ -54,7 +54,7 @@ def train_tokenizer(sample: Sequence[str], settings: CorpusSettings) -> HfTokeni
     is_ascii = sum(characters[letter] for letter in ascii_letters) >= LEAST_ASCII * letters
     kind = settings.tokenizer_kind or ("wordpiece" if is_ascii else "unigram")
     budget = SAMPLE_CHARACTERS[kind]
-    if kind == "unigram" and not is_ascii:  # its time grows with the different words, and without spaces all are
+    if kind == "unigram" and not is_ascii:  # its time grows with the distinct words, which unspaced text is full of
         budget = min(budget, UNIGRAM_CHARACTERS_PER_ENTRY * max(settings.vocab_size, 4096))
     if sum(map(len, sample)) > budget:
         sample = bottom_k_sample(sample, budget)
@@ -212,7 +212,7 @@ def _continues_words(character: str, tokenizer: Tokenizer) -> bool:
 
 
 def sample_text(sources: Sequence[RawSource], settings: CorpusSettings) -> list[str]:
-    """Spread evenly over the corpus, and the same every time."""
+    """A repeatable sample, spread evenly over the corpus."""
     budget = SAMPLE_CHARACTERS[settings.tokenizer_kind or "wordpiece"]
     return bottom_k_sample(_all_text(sources, settings, budget), budget)
 

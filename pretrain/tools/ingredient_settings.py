@@ -71,7 +71,7 @@ def ingredient_settings(
 
 
 def _courses(settings: IngredientsSettings, parent: PretrainSettings) -> list[str]:
-    """The parent's, without their self-correction."""
+    """The parent's courses, without those of self-correction."""
     imported = sorted({entry for entry in parent.courses if ":" in entry})
     if imported != sorted(set(settings.own_courses)):
         remedy = (

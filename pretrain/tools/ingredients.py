@@ -129,7 +129,7 @@ class IngredientsJob(Job[IngredientsSettings]):
         return {"data": {**self.plan(None).inputs, "--step": branch.step}, "parent": branch.record()}
 
     def _sum_up(self, folder: RunFolder) -> Summary:
-        """Of every job's ingredients."""
+        """Write the summary of all ingredients, whichever job trained them."""
         with claim_run_folder(str(folder.path), self.command, wait=True):
             members = folder.record()["members"]
             runs = {name: RunFolder(folder.path / name).summary for name in INGREDIENTS if name in members}

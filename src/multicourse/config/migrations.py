@@ -19,7 +19,7 @@ CHANGED_DEFAULTS = {
     "meta": {"long_texts"},
     "robust": {"recipe", "synonyms"},
 }
-# These were fixed numbers, and are now derived. Such a record has no `resolved`.
+# Settings that are now derived, and had fixed defaults in the runs whose record has no `resolved`.
 FIXED_DEFAULTS = {
     "pretrain": {
         *("layers", "width", "heads", "global_every", "local_window", "init_std", "vocab_size", "sharing"),
@@ -55,7 +55,7 @@ def _pipeline(values: Values) -> Values:
     return values | {name: FROM_FORMAT_1[f"{kind}Settings"](values[name]) for name, kind in sections.items()}
 
 
-# By the name of the settings' class. Each leaves today's values as they are.
+# Migrations, by the name of the settings class. Each leaves values of today's format unchanged.
 FROM_FORMAT_1: dict[str, Callable[[Values], Values]] = {
     "PretrainSettings": _pretraining,
     "FinetuneSettings": lambda values: {"recipe": "plain"} | _synonyms(values),

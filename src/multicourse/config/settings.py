@@ -99,8 +99,8 @@ class Settings(BaseModel):
 
     preset_package: ClassVar[str | None] = None
     positional: ClassVar[str | None] = None  # the field that the command line takes without a flag
-    supersedes: ClassVar[dict[str, str]] = {}  # giving the key unsets what an earlier layer gave for the value
-    overrules_presets: ClassVar[dict[str, set[str]]] = {}  # with the key, a preset's values for these do not apply
+    supersedes: ClassVar[dict[str, str]] = {}  # {a: b}: a layer that sets a unsets an earlier layer's b
+    overrules_presets: ClassVar[dict[str, set[str]]] = {}  # {a: names}: if a is set, presets do not set those
 
     _stated: dict[str, Any] = {}  # by a preset, a file, a flag or a keyword
     _given: frozenset[str] = frozenset()  # those of them that are not a preset's

@@ -181,7 +181,7 @@ def claim_run_folder(out: str | None, command: str, *, wait: bool = False) -> It
 
 
 def open_ledger(folder: Path) -> Ledger:
-    """Ready for writing. A folder from before there were ledgers gets one."""
+    """Clear a ledger's scratch files, ready for writing. A folder of an earlier release gets its first ledger."""
     ledger = Ledger(folder)
     if not ledger.path.exists():
         ledger.add(*sorted(unlisted_entries(folder)))

@@ -41,7 +41,7 @@ def world_size() -> int:
 
 
 def option(name: str) -> str | None:
-    """One of accelerate's, in lower case. It has several ways to say that nothing was chosen."""
+    """An option of accelerate's, in lower case, or None for any of its ways to say that nothing was chosen."""
     value = os.environ.get(f"ACCELERATE_{name}", "").lower()
     return None if value in ("", "no", "none", "false", "auto") else value
 
@@ -143,7 +143,7 @@ def _user_chose_no_mixed_precision() -> bool:
 
 
 def _launch_flags() -> argparse.Namespace:
-    """From the launcher's own command line."""
+    """The options on the launcher's own command line."""
     parser, words = argparse.ArgumentParser(add_help=False, allow_abbrev=False), []
     for name in ("config_file", "mixed_precision", "num_cpu_threads_per_process"):
         parser.add_argument(f"--{name}", f"--{name.replace('_', '-')}", nargs="?")

@@ -42,7 +42,7 @@ class Layout:
 
     @staticmethod
     def of_batch(batch_size: int, *, precision: str = "auto", deepspeed: str | None = None) -> "Layout":
-        """For this launch, in micro-batches of one."""
+        """The layout of this launch, in micro-batches of one."""
         launcher.require_supported()
         ranks = launcher.world_size()
         config, file_precision = _deepspeed_config(deepspeed)

@@ -143,7 +143,7 @@ class RobustSteps:
         return meta_job(MetaSettings.load(**shared | options, algorithm=stage))
 
     def _first_stage(self) -> dict[str, str | Path]:
-        """The models that answer questions so far, by the step that made each."""
+        """Run the first stages. Returns each model that can answer questions, under the name of its step."""
         model: str | Path = self.settings.model
         starts = {"untouched": model} if _answers_questions(self.settings.model) else {}
         for stage in self.settings.first_stage:
@@ -187,14 +187,14 @@ class RobustSteps:
         return scores_of(self._answer(domain, f"held-out-{step}", model, "choosing"), domain.choosing)["f1"]
 
     def _try_rates(self, domain: Domain, start: str | Path) -> tuple[Summary, float]:
-        """What to record of the choice, and the best rate's F1."""
+        """Returns the summary's facts about the learning rates, and the best one's F1."""
         say(f"\n{domain.name}: trying the learning rates.")
         best = self._run_trial(domain, "rates", model=start, lr=self.settings.lr)
         rates = [[point["lr"], point["metrics"]["f1"]] for point in best.get("grid", [best])]
         return {"lr": best["lr"], "rates": rates}, best["metrics"]["f1"]
 
     def _run_trial(self, domain: Domain, name: str, **options: Any) -> Summary:
-        """Only its scores on the choosing questions are kept."""
+        """Fine-tune on the fitting questions, and keep only the scores on the choosing ones."""
         summary = self._train(self._finetuning_job(domain, name, train=self._questions(domain, "fitting"), **options))
         _remove_weights(Path(summary["out"]))
         return summary
@@ -227,7 +227,7 @@ class RobustSteps:
         return {"agreement": vote["agreement"], "model": str((folder / "soup").relative_to(self.out))}
 
     def _keep(self, domain: Domain, step: str, model: str | Path) -> Summary:
-        """The model of this step also answers for the later ones."""
+        """Keep the starting model, and repeat its answers in the rows of the later steps."""
         files = self.answers[step][domain.name]
         self._record(domain, FINE_TUNED, files * self.settings.seeds)
         for later in ("vote", "soup") if self.settings.seeds > 1 else ():
@@ -274,7 +274,7 @@ def _as_they_began(domains: list[Domain], fingerprints: Mapping[str, str], setti
 
 
 def _remove_weights(run: Path) -> None:
-    """Of runs whose scores are all that is needed. They stay finished."""
+    """Delete the models of runs that were needed only for their scores. The runs still count as finished."""
     for folder in (RunFolder(run), *RunFolder(run).members()):
         folder.discard(TASK_MODEL)
 

@@ -116,7 +116,7 @@ class PipelineJob(Job[PipelineSettings]):
             return ReportSettings.load(**options, runs=[out], out=out / PAGE, overwrite=True)
 
     def _stages(self, demo_data: Path, out: Path, saved: Mapping[str, Any]) -> dict[str, PipelineStage]:
-        """With what the pipeline's folder knows of the stages that are no runs."""
+        """Build the stages, and tell those without a record of their own what the pipeline has recorded of them."""
         chain = Chain(self.settings, out, demo_data)
         if isinstance(prepare := chain.stages.get("prepare"), PrepareStage):
             prepare.recorded_key, prepare.checksums = saved.get("keys", {}).get("prepare"), saved.get("checksums", {})

@@ -103,7 +103,7 @@ class PipelineStage:
         return RunFolder(path).identity() if RunFolder(path).has_work else None
 
     def matches(self, path: Path) -> bool:
-        """Whether that work is of today's settings and inputs."""
+        """Whether the work in `path` was made with the present settings and inputs."""
         return is_run(path) and can_resume(self._checked_job(), RunFolder(path))
 
     def is_finished(self) -> bool:
@@ -130,7 +130,7 @@ class PipelineStage:
 class SoupStage(PipelineStage):
     """A soup from an earlier release is no run, and only its recipe says what it was made from."""
 
-    has_other_options: bool = False  # than in the pipeline's last command. A recipe does not name the scoring data
+    has_other_options: bool = False  # than the last command gave, which a recipe cannot show for the data
 
     def version_in(self, path: Path) -> str | None:
         return super().version_in(path) if is_run(path) else unrecorded_command(path) and checksum(path / RECIPE)
