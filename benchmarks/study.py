@@ -1,11 +1,11 @@
-"""Do the courses pay at a real size? Four objectives get equal time on one GPU, and are scored beside BERT-tiny.
+"""Do the courses pay at a real size? Four objectives share one GPU equally, and are scored beside BERT-tiny.
 
     python benchmarks/study.py packed --pack DATA      # once, with a network
     python benchmarks/study.py packed --out runs/study  # again and again, until its status is 0
 
 Packing writes two archives of under 50 MB each, and the study needs nothing else. Each call stops within ten minutes,
-and writes the table so far to results.md in --out. An encoder is scored on the tasks of suite.py and on GLUE as soon as
-it is trained, by several runs that share the card. A soup of the three courses' ingredients comes last.
+and writes the table so far to results.md in --out. The encoders are trained side by side, and then scored on GLUE and
+on the tasks of suite.py. A soup of the three courses' ingredients comes last.
 """
 
 import argparse
@@ -157,18 +157,19 @@ def attempt(work: Callable[..., dict[str, Any]], *arguments: Any) -> dict[str, A
 
 
 def phases(options: argparse.Namespace) -> Iterator[tuple[dict[str, Job], int]]:
-    """Jobs, and how many of them run at a time. Pretraining has the card to itself, or its times would not be equal."""
-    makers: dict[str, Callable[..., Any] | None] = {arm: partial(pretrain, arm) for arm in options.arms}
-    makers = dict(list(makers.items())[:1]) | {BASELINE: None} | makers
-    for encoder, make in (makers | ({SOUP: make_soup} if SOUPS_PARENT in makers else {})).items():
-        if make:
-            yield {encoder: Job(partial(attempt, make, options))}, 1
-        if "error" in _result(encoder, options):
-            continue
-        yield (
-            {f"{encoder}_{task}": Job(partial(attempt, score, encoder, task, options)) for task in options.tasks},
-            options.jobs,
-        )
+    """Jobs, and how many of them run at a time."""
+
+    def scoring(*encoders: str) -> tuple[dict[str, Job], int]:
+        made = [encoder for encoder in encoders if "error" not in _result(encoder, options)]
+        pairs = ((encoder, task) for task in options.tasks for encoder in made)
+        return {"_".join(pair): Job(partial(attempt, score, *pair, options)) for pair in pairs}, options.jobs
+
+    # The card takes turns among the arms, and works for one while another compiles, evaluates or saves.
+    yield {arm: Job(partial(attempt, pretrain, arm, options)) for arm in options.arms}, len(options.arms)
+    yield scoring(*options.arms, BASELINE)
+    if SOUPS_PARENT in options.arms:
+        yield {SOUP: Job(partial(attempt, make_soup, options))}, 1
+        yield scoring(SOUP)
 
 
 def write_results(options: argparse.Namespace) -> None:
@@ -213,7 +214,7 @@ def main() -> None:
     action.add_argument("--pack", type=Path, metavar="DATA", help="write the archives from this folder of data")
     action.add_argument("--out", type=Path, help="keeps the study's work, so that the command resumes")
     parser.add_argument("--baseline", default=BERT_TINY, help="the encoder to pack beside the tasks")
-    parser.add_argument("--minutes", type=float, help="of pretraining for each arm; without it, 10")
+    parser.add_argument("--minutes", type=float, help="of pretraining, which the arms share; without it, 10")
     parser.add_argument("--arms", nargs="+", choices=ARMS, default=list(ARMS))
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=TASKS, metavar="TASK", help=", ".join(TASKS))
     parser.add_argument("--seed", type=int, default=0)

@@ -17,6 +17,7 @@ from multicourse.runs.training import time_steps
 FREE_TO_CHANGE = (Job.free_to_change - {"eval_every"}) | {
     *("model", "task", "tasks", "data", "train", "dev", "dev_share", "test", "unlabelled", "teacher", "resemble"),
     *ReadingSettings.model_fields,
+    "graphs",
 }
 LABEL_NAMES = "learns_label_names"  # in the run's record
 

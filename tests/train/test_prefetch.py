@@ -37,6 +37,15 @@ def test_expected_batches_are_made_in_the_background_and_for_a_gpu_in_another_pr
         prefetcher.take(range(0))
 
 
+def test_a_batch_that_is_expected_over_several_steps_is_made_once():
+    made = []
+    prefetcher = Prefetcher(lambda positions: made.append(positions.start) or positions.start, torch.device("cpu"))
+    for step in range(8):
+        assert prefetcher.take(range(step, step + 1)) == step
+        prefetcher.expect([range(later, later + 1) for later in range(step + 1, min(step + 4, 8))])
+    assert made == list(range(8))
+
+
 @forks
 def test_a_pretraining_batch_comes_back_whole_with_the_same_courses(corpus):
     stage = stage_of(small(corpus))
@@ -56,9 +65,10 @@ def test_the_worker_outlasts_a_request_to_stop_and_training_outlasts_the_worker(
         prefetcher.expect([range(1)])
         return prefetcher.take(range(1))[1]
 
-    os.kill(worker := maker(), signal.SIGTERM)
-    assert maker() == worker
-    os.kill(worker, signal.SIGKILL)
+    workers = [maker() for _ in range(prefetch.WORKERS)]
+    os.kill(workers[0], signal.SIGTERM)
+    assert [maker() for _ in set(workers)] == workers
+    os.kill(workers[0], signal.SIGKILL)
     assert [maker(), maker()] == [os.getpid()] * 2
     assert capfd.readouterr().err.count("makes batches is lost") == 1
 
@@ -75,7 +85,7 @@ def test_training_outlasts_a_worker_that_hangs(monkeypatch, capfd):
     prefetcher = Prefetcher(make, CUDA)
     with lock:  # the forked process inherits it as held, for good
         prefetcher.expect([range(1)])
-    (worker,) = prefetcher._worker._processes.values()
+    (worker,) = prefetcher._workers[0]._processes.values()
     assert prefetcher.take(range(1)) == os.getpid()
     assert "makes batches is lost" in capfd.readouterr().err
     wait_for(lambda: not worker.is_alive(), seconds=60)

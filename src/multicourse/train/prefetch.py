@@ -1,6 +1,6 @@
-"""Making the next step's batches while a GPU works on this one's.
+"""Making the next steps' batches while a GPU works on this one's.
 
-They are made in a process of their own. A thread would hold Python's lock while the GPU waits for its next kernel.
+They are made in processes of their own. A thread would hold Python's lock while the GPU waits for its next kernel.
 """
 
 import gc
@@ -10,6 +10,7 @@ import os
 import signal
 import sys
 import threading
+from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import BrokenExecutor, Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
 from functools import cached_property
@@ -26,6 +27,7 @@ from multicourse.train.stage import with_tensors
 
 Made = TypeVar("Made")
 
+WORKERS = 4  # one core takes twice as long to make a small model's batch as an H100 to train on it
 LONGEST_WAIT = 120  # seconds. A process that is forked after NCCL has started can inherit a held lock
 
 _shared: WeakValueDictionary[int, object] = WeakValueDictionary()  # by id, which a forked process has alike
@@ -41,18 +43,25 @@ class Prefetcher(Generic[Made]):
     def __init__(self, make: Callable[[range], Made], device: torch.device, shared: Sequence[object] = ()) -> None:
         self._make, self._device = make, device
         self._expected: dict[range, Future[Any]] = {}
+        self._ready: dict[range, Made] = {}
         # Only Linux forks safely, and any other start would run the user's script again.
         self._forks = device.type == "cuda" and sys.platform == "linux" and not multiprocessing.current_process().daemon
         _shared.update({id(each): each for each in shared})
 
     def expect(self, parts: Sequence[range]) -> None:
-        make = _make_and_pack if self._forks else self._make
+        """Those that have arrived are unpacked, so that none of it is left until the device is idle."""
+        arrived = {*self._ready, *(part for part, coming in self._expected.items() if coming.done())}
+        self._ready = {part: self.take(part) for part in parts if part in arrived}
         try:
-            self._expected = {positions: self._worker.submit(make, positions) for positions in parts}
+            self._expected = {
+                part: self._expected.get(part) or self._ask(part) for part in parts if part not in arrived
+            }
         except (BrokenExecutor, OSError) as error:
             self._go_on_with_a_thread(error)
 
     def take(self, positions: range) -> Made:
+        if positions in self._ready:
+            return self._ready.pop(positions)
         coming = self._expected.pop(positions, None)
         try:
             made = coming.result(LONGEST_WAIT if self._forks else None) if coming else self._make(positions)
@@ -61,17 +70,24 @@ class Prefetcher(Generic[Made]):
             made = self._make(positions)
         return _pinned(ForkingPickler.loads(made) if isinstance(made, bytes) else made, self._device)
 
+    def _ask(self, positions: range) -> Future[Any]:
+        self._workers.rotate()
+        return self._workers[0].submit(_make_and_pack if self._forks else self._make, positions)
+
     @cached_property
-    def _worker(self) -> Executor:
-        if self._forks:
-            return ProcessPoolExecutor(1, multiprocessing.get_context("fork"), _start_worker, (self._make,))
-        return ThreadPoolExecutor(1, "prefetch")
+    def _workers(self) -> deque[Executor]:
+        """Not one pool, which would wait for ever to end the others once it lost one."""
+        if not self._forks:
+            return deque([ThreadPoolExecutor(1, "prefetch")])
+        forking = multiprocessing.get_context("fork")
+        return deque(ProcessPoolExecutor(1, forking, _start_worker, (self._make,)) for _ in range(WORKERS))
 
     def _go_on_with_a_thread(self, error: Exception) -> None:
-        warn(f"The process that makes batches is lost, so training goes on more slowly without it: {error!r}")
+        warn(f"A process that makes batches is lost, so training goes on more slowly without any: {error!r}")
         self._forks, self._expected = False, {}
-        for process in list((getattr(vars(self).pop("_worker", None), "_processes", None) or {}).values()):
-            process.kill()  # or Python would wait for a stuck one as it exits
+        for worker in vars(self).pop("_workers", ()):
+            for process in list((getattr(worker, "_processes", None) or {}).values()):
+                process.kill()  # or Python would wait for a stuck one as it exits
 
 
 def _pinned(batch: Any, device: torch.device) -> Any:

@@ -20,6 +20,7 @@ from multicourse.train.optimizer import scheduled_lr
 from multicourse.train.stage import Metrics, Stage
 
 WARM_UP_STEPS = 2  # they allocate memory and pick kernels, so the speed leaves them out
+BATCHES_AHEAD = 6  # at least. A stage may make them while the device works
 MOST_STEPS, ENOUGH_SECONDS = 20, 10  # of a dry run
 MOST_MICRO_BATCHES = 4  # a whole step of a cluster's recipe would take a laptop hours
 
@@ -62,13 +63,17 @@ class Stepper:
         batches = self.stage.batches(parts, progress) if parts else []
         first, missing = (step - 1) * layout.batch_size, layout.micro_batches - len(parts)
         padding = [self.stage.batch(range(first, first + 1), progress) for _ in range(missing)]
-        self.stage.expect(layout.positions(step + 1, cluster.rank))
+        ahead = range(step + 1, step + 1 + -(-BATCHES_AHEAD // layout.micro_batches))
+        coming = [part for later in ahead for part in layout.positions(later, cluster.rank)]
+        if layout.micro_batches > 1:  # queueing so much work may last until the device has nearly done it
+            self.stage.expect(coming)
 
         with tensor_float_32(cluster.device), explaining_compiler_errors():
             tally = self.engine.accumulate(batches, measure=measure, padding=padding)
         lr = scheduled_lr(self.settings, progress, self.stage.decay)
         norm = self.engine.update(lr, step, progress)
 
+        self.stage.expect(coming)
         polled = poll()
         ours = {"step/tokens": sum(batch.tokens for batch in batches), "step/norm": norm if cluster.is_main else 0}
         totals = cluster.total({**(tally.sums if measure else {}), **ours, **polled})
