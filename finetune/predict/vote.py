@@ -9,6 +9,7 @@ from math import comb, fsum
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
+from unicodedata import normalize
 
 from multicourse.console import hushed, say, warn
 from multicourse.errors import InputError
@@ -69,7 +70,7 @@ class Voter:
         return {folded(name): name for name in found if len(found[name]) > 1 or folded(name) in names.TEXTS[0]}
 
     def words(self, key: str, column: str) -> list[str]:
-        return str(self.votes[key].row.get(self.texts[column])).split()
+        return normalize("NFC", str(self.votes[key].row.get(self.texts[column]))).split()
 
 
 class Outcome(NamedTuple):
@@ -169,6 +170,8 @@ def _label_names(members: Sequence[Voter], choice: str) -> dict[str, str]:
     used = [{vote.value for vote in member.votes.values()} for member in members]
     distinct = {key for labels in used for key, count in Counter(map(label_key, labels)).items() if count > 1}
     keys = {label: label_key(as_label(label) or label) for labels in used for label in labels}
+    if choice == "ask" and (apart := sorted(label for label in keys if keys[label] in distinct)):
+        warn(f"A member tells these labels apart, so the vote does: {shown(apart)}. --similar-labels merge joins them.")
     return {
         label: label if choice == "keep" or (choice == "ask" and key in distinct) else key
         for label, key in keys.items()

@@ -115,17 +115,19 @@ def test_members_without_ids_must_have_their_texts_in_one_order(tmp_path):
     files = [write_rows(tmp_path / "a.csv", rows), write_rows(tmp_path / "b.csv", rows[::-1])]
     with pytest.raises(InputError, match=r'another "Meinung".*row 1\. Sort'):
         vote_predictions(VoteSettings(predictions=files, out=tmp_path / "out.csv"))
-    write_rows(files[1], rows)
+    for path, accent in zip(files, ("\u00e9", "e\u0301"), strict=True):
+        write_rows(path, [row | {"Meinung": f"{row['Meinung']} caf{accent}"} for row in rows])
     assert vote_predictions(VoteSettings(predictions=files, out=tmp_path / "out.csv"))["agreement"]["unanimous"] == 1
 
 
-def test_spellings_that_a_member_tells_apart_are_two_labels(tmp_path):
+def test_spellings_that_a_member_tells_apart_are_two_labels(tmp_path, capfd):
     members = {"a": ["CO", "Co"], "b": ["Co", "CO"], "c": ["Co", "CO"]}
     files = [
         write_rows(tmp_path / f"{name}.csv", [{"prediction": label} for label in members[name]]) for name in members
     ]
     vote_predictions(VoteSettings(predictions=files, out=tmp_path / "out.jsonl"))
     assert [row["votes"] for row in json_lines(tmp_path / "out.jsonl")] == [2, 2]
+    assert "CO, Co" in " ".join(capfd.readouterr().err.split())
 
 
 @pytest.mark.parametrize(
