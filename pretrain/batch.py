@@ -20,7 +20,7 @@ from multicourse.courses.views import CourseView, PaddedIndex, ViewGroup, bucket
 from multicourse.models.packed import count_spans
 from multicourse.pretrain.monitors import Halves
 from multicourse.randomness import hashed
-from multicourse.train.order import Example
+from multicourse.train.order import Draw
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ class Corrupter:
     schedule: str = "full"
     correction_share: float = 1
 
-    def __call__(self, clean: Sequences, examples: list[Example], seed: int, position: int = 0) -> CourseBatch:
+    def __call__(self, clean: Sequences, examples: list[Draw], seed: int, position: int = 0) -> CourseBatch:
         """`position` is the first row's, in the data order."""
         keys = hashed(seed, *np.array(examples).T)
 

@@ -35,7 +35,7 @@ from multicourse.train.hardware import limit_kept_kernels, local_device
 from multicourse.train.layout import Layout
 from multicourse.train.loop import EVALUATIONS
 from multicourse.train.optimizer import LrPolicy
-from multicourse.train.order import DataOrder, Example
+from multicourse.train.order import DataOrder, Draw
 from multicourse.train.prefetch import Prefetcher
 from multicourse.train.stage import Metrics, Stage, StepOutput
 
@@ -197,7 +197,7 @@ class Pretraining(Stage[CourseBatch]):
         examples = self._order.examples(range(start, start + len(positions)))
         return self.corrupted(self._read(self.train_rows, examples, len(examples)), examples, self.settings.seed, start)
 
-    def _read(self, sources: list[PackedRows], examples: list[Example], rows: int) -> Sequences:
+    def _read(self, sources: list[PackedRows], examples: list[Draw], rows: int) -> Sequences:
         ids = np.full((rows, self.settings.seq_len), self.vocabulary.pad_id, np.int64)
         documents = np.zeros_like(ids)
         for index, example in enumerate(examples):

@@ -30,7 +30,7 @@ from multicourse.selfcheck.settings import SelfcheckSettings
 from multicourse.train.cluster import Cluster, join_cluster
 from multicourse.train.launcher import world_size
 from multicourse.train.layout import Layout
-from multicourse.train.order import Example
+from multicourse.train.order import Draw
 from multicourse.train.stage import Metrics, Stage, StepOutput
 from multicourse.train.stepper import Stepper
 
@@ -83,7 +83,7 @@ class PretrainingCase:
 
     def _batch(self, stage: Pretraining, rows: range) -> CourseBatch:
         part = slice(rows.start, rows.stop)
-        batch = stage.corrupted(self._clean[part], [Example(0, row, 0) for row in rows], 0, rows.start)
+        batch = stage.corrupted(self._clean[part], [Draw(0, row, 0) for row in rows], 0, rows.start)
         filled = {name: whole[part] for name, whole in self._decisions.filled.items()}
         flagged = {name: whole[part] for name, whole in self._decisions.flagged.items()}
         return replace(batch, replay=Decisions(filled, flagged))

@@ -43,7 +43,7 @@ def load_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
         parameter.copy_(weights[name])
 
 
-class Tally:
+class StepTotals:
     """Adds up micro-batches into the figures of a step or an evaluation."""
 
     def __init__(self, stage: Stage[Any], cluster: Cluster) -> None:
@@ -94,7 +94,9 @@ class Engine(ABC):
         self._wrapped: nn.Module = self._objective
         self._is_training: bool | None = None
 
-    def accumulate(self, batches: Sequence[Batch], *, measure: bool = False, padding: Sequence[Batch] = ()) -> Tally:
+    def accumulate(
+        self, batches: Sequence[Batch], *, measure: bool = False, padding: Sequence[Batch] = ()
+    ) -> StepTotals:
         """Leave the gradient of the whole batch's loss in place, ready for `update`.
 
         `padding` is run and counts for nothing, so that a rank with fewer batches makes the same calls as the others.
@@ -103,7 +105,7 @@ class Engine(ABC):
         counts = self.cluster.summed(torch.tensor(local_counts)).clamp(min=1)
         # Ranks average their gradients, which the factor of their number turns back into a sum.
         factors = (self._loss_weights * self.cluster.size / counts).float()
-        tally = Tally(self.stage, self.cluster)
+        tally = StepTotals(self.stage, self.cluster)
         self._set_mode(training=True)
         with emulated_matmul(self.precision, self.cluster.device):
             for number, batch in enumerate([*batches, *padding], 1):
@@ -128,7 +130,7 @@ class Engine(ABC):
     @torch.no_grad()
     def evaluate(self, batches: Iterable[Batch]) -> Metrics:
         """All ranks call this together."""
-        tally = Tally(self.stage, self.cluster)
+        tally = StepTotals(self.stage, self.cluster)
         self._set_mode(training=False)
         with emulated_matmul(self.precision, self.cluster.device):
             for batch in batches:

@@ -12,7 +12,7 @@ MIN_ROUND = 10_000  # places, so that tiny sources still get their weights to 0.
 BLOCK = 1024  # positions that are shuffled at once, which costs little more than a few
 
 
-class Example(NamedTuple):
+class Draw(NamedTuple):
     source: int
     row: int
     epoch: int  # how often this source has been gone through
@@ -30,17 +30,17 @@ class DataOrder:
             shares = np.array(weights) / sum(weights)
             self._quotas = np.ceil(shares * max(sum(sizes), MIN_ROUND)).astype(np.int64)
 
-    def examples(self, positions: range) -> list[Example]:
+    def examples(self, positions: range) -> list[Draw]:
         return [self._block(position // BLOCK)[position % BLOCK] for position in positions]
 
-    def _shuffled_block(self, number: int) -> list[Example]:
+    def _shuffled_block(self, number: int) -> list[Draw]:
         sources, draws = self._draws(np.arange(number * BLOCK, (number + 1) * BLOCK))
         rows, epochs = np.empty_like(draws), np.empty_like(draws)
         for source in np.unique(sources):
             here, size = sources == source, self._sizes[source]
             epochs[here], places = np.divmod(draws[here], size)
             rows[here] = shuffled(places, size, hashed(self._seed, "rows", source, epochs[here]))
-        return [Example(*example) for example in zip(sources.tolist(), rows.tolist(), epochs.tolist(), strict=True)]
+        return [Draw(*example) for example in zip(sources.tolist(), rows.tolist(), epochs.tolist(), strict=True)]
 
     def _draws(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each position's source, and its number among that source's draws."""
