@@ -20,7 +20,7 @@ def finetune(task: str, seed: int, options: argparse.Namespace) -> Scores:
     """As one run of `finetune --seeds`, so that several can run at a time."""
     run = {"model": options.model, "task": task, "data": options.glue, "out": options.out / task / f"seed-{seed}"}
     summary = finished(multicourse.finetune_model(multicourse.FinetuneSettings.load(**run, seed=seed, head_seed=0)))
-    shutil.rmtree(run["out"] / "checkpoints")
+    shutil.rmtree(run["out"] / "checkpoints", ignore_errors=True)
     return summary["metrics"]
 
 
