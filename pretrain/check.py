@@ -23,8 +23,8 @@ from multicourse.models.tokenization import text_encoder
 from multicourse.pretrain.corpus.packing import SPECIALS
 from multicourse.pretrain.model.networks import Networks
 from multicourse.pretrain.model.vectors import NO_ITEM, Items, all_vectors
-from multicourse.pretrain.monitors import CHECK_SCORE, CHECK_START
 from multicourse.pretrain.settings import PretrainSettings
+from multicourse.pretrain.wording import CHECK_SCORE, CHECK_START
 from multicourse.train.optimizer import LrPolicy
 from multicourse.train.stage import Metrics, Stage, StepOutput
 

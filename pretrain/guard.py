@@ -27,6 +27,7 @@ from multicourse.pretrain.monitors import FEWEST_SEQUENCES, reciprocal_ranks
 from multicourse.pretrain.settings import PretrainSettings
 from multicourse.pretrain.stage import Pretraining
 from multicourse.pretrain.step import course_losses
+from multicourse.pretrain.wording import CHECK, KEPT, MASKED_LOSS, MATCHING
 from multicourse.train.engine import load_weights
 from multicourse.train.hardware import local_device
 from multicourse.train.stage import finite_or_none, moved
@@ -37,7 +38,6 @@ HELD_OUT_TOKENS = 16_384
 SHORTEST_HALVED = 4  # tokens
 STANDARD_ERRORS = 2  # by which matching must fall: it is noisy, and no objective aims at it
 NEIGHBOURS, FEWEST_KEPT = 5, 0.8
-CHECK, MASKED_LOSS, MATCHING, KEPT = "check", "masked_loss", "matching", "neighbours_kept"
 
 Weights = Mapping[str, Tensor]
 Figures = dict[str, np.ndarray]  # each is one number, or one for each text

@@ -12,14 +12,13 @@ import torch
 from torch import Tensor
 
 from multicourse.courses.sequences import Sequences, Vocabulary
+from multicourse.pretrain.wording import BASELINE, CHANCE, GUESSING, SCORE, WINDOW
 from multicourse.randomness import hashed
 from multicourse.train.stage import Metrics
 
 # Scores come from a histogram of the logits, which adds up over micro-batches and ranks.
 BINS, LOGIT_RANGE = 8192, 16.0  # a bin is 0.004 of a logit wide, and zero is an edge
 
-GUESSING, CHANCE, LEARNED = 0.51, 0.53, 0.6  # AUC. A weak run that still learns can stay near 0.54
-WINDOW = 10  # logged steps, over which a noisy figure is averaged
 FLAT_STD, FLAT_SHARE = 0.03, 0.1  # logits are flat below this standard deviation, and below this share of its peak
 SMALLEST_PEAK = 0.01  # under this, the histogram is too coarse to show a fall
 FLAT_PROGRESS, FEWEST_FLAT, MOST_FLAT = 0.1, 3, 50  # how long they must stay flat: a share of the run, in logged steps
@@ -27,10 +26,7 @@ LATE_PROGRESS, LATE_STEP = 0.5, 1000  # a run that is past both should do better
 EARLY_STEPS = 100  # in which an evaluation decides nothing, since the logits may still be settling at their prior
 FLAT = "it gives all tokens the same score"
 
-SCORE, BASELINE = "matching/encoder", "matching/random_vectors"
-CHECK_SCORE, CHECK_START = "check/score", "check/start"
 MOST_SEQUENCES, FEWEST_SEQUENCES = 512, 32  # to match
-FORGETFUL = 2 / 3  # of the baseline. See docs/pretraining.md
 
 
 def score_histogram(logits: Tensor, tampered: Tensor, where: Tensor) -> Tensor:
@@ -159,17 +155,6 @@ def matching_scores(pairs: Sequence[Pair]) -> Metrics:
     vectors = np.stack([pair.vectors for pair in pairs])
     random = np.array([[_bag(words, vectors.shape[2]) for words in pair.words] for pair in pairs])
     return {SCORE: float(reciprocal_ranks(vectors).mean()), BASELINE: float(reciprocal_ranks(random).mean())}
-
-
-def forgetting(evaluation: Mapping[str, float | None]) -> str | None:
-    score, baseline = evaluation.get(SCORE), evaluation.get(BASELINE)
-    if score is None or baseline is None or score >= FORGETFUL * baseline:
-        return None
-    return (
-        f"The encoder keeps little of which words it reads: at matching halves of a text it scores {score:.2f}, and "
-        f"random word vectors {baseline:.2f}. It may fine-tune worse than random weights. Train for longer, "
-        "lower --lr, and keep clm among the --auxiliary-losses."
-    )
 
 
 def _bag(words: np.ndarray, width: int) -> np.ndarray:

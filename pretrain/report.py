@@ -12,20 +12,25 @@ from torch import nn
 from multicourse.console import say, table, warn
 from multicourse.courses.curriculum import Curriculum
 from multicourse.pretrain.corpus.store import Corpus
-from multicourse.pretrain.guard import CHECK, KEPT, MASKED_LOSS, MATCHING
 from multicourse.pretrain.model.blueprint import shape_of
-from multicourse.pretrain.monitors import BASELINE, CHANCE, CHECK_SCORE, CHECK_START, LEARNED, SCORE, forgetting
 from multicourse.pretrain.sentences import SentenceTraining
 from multicourse.pretrain.stage import Pretraining
+from multicourse.pretrain.wording import (
+    BASELINE,
+    CHANCE,
+    CHECK,
+    CHECK_SCORE,
+    CHECK_START,
+    SCORE,
+    TITLES,
+    check_progress,
+    describe_skills,
+    forgetting,
+    outcome,
+)
 from multicourse.train.layout import Layout
 
 EXAMPLE = "The function returns a of list all the the names in the banana."
-TITLES = {
-    CHECK: "score on --check",
-    MASKED_LOSS: "held-out loss at masks",
-    MATCHING: "matching of held-out halves",
-    KEPT: "share of neighbours kept",
-}
 
 
 def announce(stage: Pretraining | SentenceTraining, corpus: Corpus, layout: Layout) -> dict[str, Any]:
@@ -47,39 +52,6 @@ def announce(stage: Pretraining | SentenceTraining, corpus: Corpus, layout: Layo
     if (rows := stage.rows) < stage.settings.batch_size:
         warn(f"The corpus fills only {rows:,} sequences, so each batch repeats some. Add text, or lower --batch-size.")
     return sizes
-
-
-def check_progress(figures: Mapping[str, Any]) -> str:
-    return f"On --check, the frozen encoder has gone from {figures[CHECK_START]:.3f} to {figures[CHECK_SCORE]:.3f}."
-
-
-def outcome(comparison: Mapping[str, Any]) -> str:
-    """What a run with --init-from has exported, and why."""
-    if not comparison["before"]:
-        return "Too little text is held out to compare the encoder with its start. Add text, or give --check."
-    if not comparison["worse"]:
-        return "By all that was measured, the encoder is no worse than its start."
-    titles = " and ".join(TITLES[name] for name in comparison["worse"])
-    worse = f"As trained, the encoder is worse than its start by its {titles}."
-    if comparison["worse"] == [KEPT]:
-        worse = "As trained, the encoder has changed too many neighbours, and no --check shows that this is a gain."
-    if comparison["share"]:
-        return f"{worse} The export is a blend that keeps {comparison['share']:.0%} of the change, and passes."
-    return f"{worse} No blend passes either, so the export has the starting weights: this run gained nothing."
-
-
-def describe_skills(figures: Mapping[str, Any], unigram_entropy: float) -> str:
-    """Random weights detect at chance, and at best fill masks by token frequencies."""
-    skills = {}
-    if aucs := [auc for name, auc in figures.items() if name.endswith("/auc") and auc is not None]:
-        skills["detecting corruptions"] = max(aucs) >= LEARNED
-    if (loss := figures.get("loss/mlm")) is not None:
-        skills["filling masks"] = loss < unigram_entropy
-    gained = " and ".join(name for name, is_better in skills.items() if is_better)
-    lacking = " or ".join(name for name, is_better in skills.items() if not is_better)
-    if not gained:
-        return "The run is not yet clearly better than its start. Train for longer, or on more text."
-    return f"The run is better than its start at {gained}{f', but not yet at {lacking}' if lacking else ''}."
 
 
 def _show_comparison(comparison: Mapping[str, Any], run: str) -> None:

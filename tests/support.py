@@ -17,6 +17,7 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+import safetensors.torch
 import torch
 from hypothesis import strategies as st
 from safetensors.torch import load_file
@@ -28,7 +29,6 @@ from multicourse.config.settings import flag
 from multicourse.courses.sequences import Vocabulary
 from multicourse.pretrain.stage import Pretraining
 from multicourse.pretrain.start import fresh_start
-from multicourse.runs import checkpoints
 from multicourse.train import compiling
 from multicourse.train.cluster import Cluster
 from multicourse.train.layout import Layout
@@ -238,14 +238,14 @@ def _be_rank(*arguments):
 
 def run_and_die_in_a_save(command, files):
     """For a process of its own, which is killed when it has written that many of its checkpoints' files."""
-    written, save_file = itertools.count(1), checkpoints.save_file
+    written, save_file = itertools.count(1), safetensors.torch.save_file
 
     def watched(*arguments):
         save_file(*arguments)
         if next(written) == files:
             signal.raise_signal(signal.SIGKILL)
 
-    checkpoints.save_file = watched
+    safetensors.torch.save_file = watched
     sys.exit(main(command))
 
 

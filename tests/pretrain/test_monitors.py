@@ -16,16 +16,14 @@ from multicourse import (
     write_report,
 )
 from multicourse.pretrain.monitors import (
-    BASELINE,
-    SCORE,
     CollapseWatch,
     Halves,
     Pair,
-    forgetting,
     logit_std,
     matching_scores,
     score_histogram,
 )
+from multicourse.pretrain.wording import BASELINE, SCORE, forgetting
 from tests.support import CLS, PAD, SEP, TOY_VOCABULARY, rows_of, small, stage_of
 
 

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from multicourse.cli import main
-from multicourse.pretrain.report import describe_skills
+from multicourse.pretrain.wording import describe_skills
 from tests.finetune.toys import intents, reviews, write_rows
 
 

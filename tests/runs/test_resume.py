@@ -148,7 +148,7 @@ def test_a_full_disk_loses_nothing(corpus, stopped_run, finished_run, monkeypatc
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     with monkeypatch.context() as patch:
-        patch.setattr(checkpoints, "save_file", fill_the_disk)
+        patch.setattr("safetensors.torch.save_file", fill_the_disk)
         with pytest.raises(MulticourseError, match="No space left"):
             pretrain_encoder(small(corpus, out=stopped_run))
     assert sorted(path.name for path in (stopped_run / "checkpoints").iterdir()) == ["step-00000002", "step-00000004"]

@@ -98,3 +98,4 @@ class TrainingSettings(OptimiserSettings):
 
 
 MOST_SEEDS = 1000
+MOST_SKIPS_IN_A_ROW = 8  # steps whose gradients are not finite, after which a run has diverged

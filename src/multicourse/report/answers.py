@@ -5,9 +5,8 @@ from typing import Any, NamedTuple
 
 from multicourse.finetune.report import baseline_title
 from multicourse.finetune.wording import history, interval_of, main_set, missing_baselines, score_title
-from multicourse.pretrain.guard import MASKED_LOSS
-from multicourse.pretrain.monitors import BASELINE, CHECK_SCORE, CHECK_START, SCORE
-from multicourse.pretrain.report import TITLES as COMPARED
+from multicourse.pretrain.wording import BASELINE, CHECK_SCORE, CHECK_START, MASKED_LOSS, SCORE
+from multicourse.pretrain.wording import TITLES as COMPARED
 from multicourse.report.runs import ReportedRun
 from multicourse.soup.report import verdict_lines
 from multicourse.workflows.robust_report import TITLES as ROBUST_STEPS

@@ -5,13 +5,21 @@ from collections.abc import Iterator, Mapping
 from statistics import fmean
 from typing import Any, Literal, NamedTuple
 
+from multicourse.config.training import MOST_SKIPS_IN_A_ROW
 from multicourse.finetune.summaries import upwards
 from multicourse.finetune.wording import beats_chance, defeats, interval_of, main_set, score_title, tie_with_constant
-from multicourse.pretrain.monitors import CHANCE, CHECK_SCORE, CHECK_START, LEARNED, WINDOW, forgetting
-from multicourse.pretrain.report import check_progress, outcome
+from multicourse.pretrain.wording import (
+    CHANCE,
+    CHECK_SCORE,
+    CHECK_START,
+    LEARNED,
+    WINDOW,
+    check_progress,
+    forgetting,
+    outcome,
+)
 from multicourse.report.answers import baseline_bars, tasks_of
 from multicourse.report.runs import ReportedRun
-from multicourse.train.loop import MOST_SKIPS_IN_A_ROW
 
 Level = Literal["failed", "doubtful", "too early", "healthy"]
 LEVELS: tuple[Level, ...] = ("failed", "doubtful", "too early", "healthy")

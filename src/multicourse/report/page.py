@@ -16,7 +16,6 @@ from multicourse.report.answers import comparisons
 from multicourse.report.curves import AXES, STYLES, charts_of
 from multicourse.report.health import verdict
 from multicourse.report.runs import EVALUATION, ReportedRun, read_runs
-from multicourse.report.samples import samples_of
 from multicourse.report.settings import ReportSettings
 
 BRANCHES = "branches"
@@ -106,6 +105,8 @@ def _sample_count(run: ReportedRun, asked: int | None) -> int:
 
 
 def _samples(run: ReportedRun, count: int) -> dict[str, Any]:
+    from multicourse.report.samples import samples_of  # it alone needs torch
+
     say(f"Opening the corpus and the checkpoint of {run.name}. --samples 0 leaves that out.")
     try:
         return {"name": run.name, "found": samples_of(run, count)}

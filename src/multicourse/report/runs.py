@@ -13,7 +13,7 @@ from multicourse.io.atomic import DamagedFileError, read_versioned_json
 from multicourse.models.names import short_names
 from multicourse.pretrain.corpus import store
 from multicourse.runs.folder import CONFIG, METRICS, SUMMARY, RunFolder, is_busy, is_run
-from multicourse.soup.members import RECIPE, RECIPE_FORMAT
+from multicourse.soup.settings import RECIPE, RECIPE_FORMAT
 
 EVALUATION = "evaluate"  # the stage of a file of scores
 MOST_SCORE_BYTES = 1 << 25

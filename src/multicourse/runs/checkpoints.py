@@ -4,12 +4,10 @@ import json
 import re
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import xxhash
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
-from torch import Tensor
 
 from multicourse.console import warn
 from multicourse.errors import MulticourseError, first_line
@@ -22,7 +20,11 @@ from multicourse.io.atomic import (
     write_json,
 )
 from multicourse.io.ledger import remove_if_empty
-from multicourse.train.engine import Snapshot
+
+if TYPE_CHECKING:  # `report` reads a checkpoint's notes, and torch takes seconds to import
+    from torch import Tensor
+
+    from multicourse.train.engine import Snapshot
 
 FORMAT = 1
 STATE, WEIGHTS, OPTIMIZER = "state.json", "model.safetensors", "optimizer.safetensors"
@@ -44,7 +46,9 @@ class Checkpoints:
         steps = sorted(int(match[1]) for match in matches if match)
         return [step for step in steps if any((self.path(step) / name).exists() for name in FILES)]
 
-    def save(self, step: int, snapshot: Snapshot, keep: int) -> None:
+    def save(self, step: int, snapshot: "Snapshot", keep: int) -> None:
+        from safetensors.torch import save_file
+
         try:
             with new_folder(self.path(step)) as folder:
                 save_file(snapshot.weights, folder / WEIGHTS)
@@ -96,14 +100,18 @@ class Checkpoints:
         """Where the loop stood."""
         return read_versioned_json(self.path(step) / STATE, FORMAT)["notes"]["position"]
 
-    def weights(self, step: int) -> dict[str, Tensor]:
-        return load_file(self.path(step) / WEIGHTS)
+    def weights(self, step: int, name: str = WEIGHTS) -> dict[str, "Tensor"]:
+        from safetensors.torch import load_file
 
-    def load(self, step: int) -> Snapshot:
+        return load_file(self.path(step) / name)
+
+    def load(self, step: int) -> "Snapshot":
+        from multicourse.train.engine import Snapshot
+
         folder = self.path(step)
         notes = read_versioned_json(folder / STATE, FORMAT)["notes"]
-        best = load_file(folder / BEST) if (folder / BEST).is_file() else {}
-        return Snapshot(self.weights(step), load_file(folder / OPTIMIZER), notes, best)
+        best = self.weights(step, BEST) if (folder / BEST).is_file() else {}
+        return Snapshot(self.weights(step), self.weights(step, OPTIMIZER), notes, best)
 
 
 def _checksums(folder: Path) -> dict[str, str]:

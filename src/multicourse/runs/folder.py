@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import xxhash
 from filelock import FileLock, Timeout
@@ -22,10 +22,8 @@ from multicourse.io.atomic import (
     write_text,
 )
 from multicourse.io.ledger import LEDGER, Ledger, is_scratch, remove_files
+from multicourse.runs.checkpoints import Checkpoints
 from multicourse.runs.migrations import unlisted_entries, unrecorded_command
-
-if TYPE_CHECKING:
-    from multicourse.runs.checkpoints import Checkpoints
 
 FORMAT = 2
 RECORD, CONFIG, SUMMARY, LOCK = "run.json", "config.yaml", "summary.json", ".lock"
@@ -73,9 +71,7 @@ class RunFolder:
     path: Path
 
     @property
-    def checkpoints(self) -> "Checkpoints":
-        from multicourse.runs.checkpoints import Checkpoints  # torch takes seconds to import
-
+    def checkpoints(self) -> Checkpoints:
         return Checkpoints(self.path / CHECKPOINTS)
 
     @property

@@ -22,12 +22,12 @@ from multicourse.models.loading import load_any_config, load_model
 from multicourse.models.names import short_names
 from multicourse.runs.driver import Job, Plan, Run, execute
 from multicourse.runs.folder import RunFolder, Summary, is_run
-from multicourse.soup.members import GENERATOR, RECIPE, RECIPE_FORMAT, member_checksums, member_locations, open_member
+from multicourse.soup.members import GENERATOR, member_checksums, member_locations, open_member
 from multicourse.soup.merger import ModelMerger
 from multicourse.soup.report import PLOT, model_card, plot_scores
 from multicourse.soup.scorers.base import Scorer
 from multicourse.soup.search import Weights, WeightSearch, in_proportion
-from multicourse.soup.settings import SoupSettings
+from multicourse.soup.settings import RECIPE, RECIPE_FORMAT, SoupSettings
 from multicourse.train.hardware import DTYPES, choose_precision, local_device
 
 SCRATCH, TRIALS = f".scratch{PARTIAL_SUFFIX}", "trials.json"

@@ -25,10 +25,9 @@ from multicourse.models.folder import (
 from multicourse.models.loading import MEAN_POOLED, load_stored_config
 from multicourse.runs import checkpoints
 from multicourse.runs.folder import CHECKPOINTS, RunFolder, checkpoint_at, is_run, stage_of
-from multicourse.soup.settings import MOST_MEMBERS
+from multicourse.soup.settings import MOST_MEMBERS, RECIPE
 from multicourse.soup.tensors import as_safetensors
 
-RECIPE, RECIPE_FORMAT = "soup.json", 1
 GENERATOR = "generator"
 RECORD_FORMAT = 2  # of task.json, heads.json and detection_heads.json: the newest that a soup can merge
 

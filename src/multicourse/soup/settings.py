@@ -9,6 +9,7 @@ from multicourse.config.training import Precision, Seed
 from multicourse.finetune.data.settings import ReadingSettings
 
 MOST_MEMBERS = 1000
+RECIPE, RECIPE_FORMAT = "soup.json", 1
 
 
 class MergeSettings(Settings):

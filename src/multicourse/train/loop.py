@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Protocol
 
+from multicourse.config.training import MOST_SKIPS_IN_A_ROW
 from multicourse.console import duration, is_closed, progress_bar, warn
 from multicourse.errors import MulticourseError
 from multicourse.train.engine import Snapshot
@@ -19,7 +20,6 @@ from multicourse.train.stepper import Stepper
 
 EVALUATIONS = 5  # in a run without --eval-every
 TRAINED_PER_EVALUATED = 3  # tokens. An evaluation has no backward pass, so it then takes about a tenth of the time
-MOST_SKIPS_IN_A_ROW = 8
 MOST_FP16_SKIPS_IN_A_ROW = 12  # each halves the loss scale, which may have some way to fall
 
 

@@ -36,8 +36,7 @@ from multicourse.models.folder import TASK_MODEL
 from multicourse.runs.driver import Job, Plan, Run, Stopped, execute
 from multicourse.runs.folder import CHECKPOINTS, RunFolder, Summary
 from multicourse.soup.command import SoupJob
-from multicourse.soup.members import RECIPE
-from multicourse.soup.settings import SoupSettings
+from multicourse.soup.settings import RECIPE, SoupSettings
 from multicourse.train.hardware import choose_precision, local_device
 from multicourse.workflows.domains import Domain, read_domains, read_sources
 from multicourse.workflows.robust_report import score_step, scores_of

@@ -44,9 +44,8 @@ from multicourse.runs.driver import Job, Run, can_resume, is_finished, plan_resu
 from multicourse.runs.folder import RunFolder, Summary, is_run
 from multicourse.runs.migrations import is_soup_of, unrecorded_command
 from multicourse.soup.command import SoupJob, recipe_options
-from multicourse.soup.members import RECIPE
 from multicourse.soup.report import show_soup
-from multicourse.soup.settings import SoupSettings
+from multicourse.soup.settings import RECIPE, SoupSettings
 from multicourse.train.launcher import handling_stop_signals
 
 
