@@ -1,8 +1,9 @@
+import shutil
 import sys
 
 import pytest
 
-from tests.support import output_of, start
+from tests.support import ROOT, output_of, start
 
 WITHOUT_TORCH = """
 import sys
@@ -24,6 +25,24 @@ def test_a_mistyped_path_is_refused_before_torch_is_imported(tmp_path):
         "soup ./one ./other",
     ]
     assert output_of(start([sys.executable, "-c", WITHOUT_TORCH, *lines], cwd=tmp_path)) == f"{[2] * len(lines)}\n"
+
+
+def test_so_it_is_in_python_and_a_report_needs_no_torch(finished_run, tmp_path):
+    code = """
+import pickle, sys
+sys.modules.update(torch=None, transformers=None)
+from multicourse import FinetuneSettings, InputError, ReportSettings, finetune_model, write_report
+try:
+    pickle.loads(pickle.dumps(finetune_model))(FinetuneSettings(model="owner/name", train="reviewz.csv"))
+except InputError as error:
+    print(error)
+from multicourse.report import curves
+curves.MOST_CHARTS = 1
+print(write_report(ReportSettings(runs=sys.argv[1:], out="page.html"))["runs"][0]["state"])
+"""
+    stored = shutil.copytree(ROOT / "tests/stored/finetune-1", tmp_path / "stored")
+    lines = output_of(start([sys.executable, "-c", code, finished_run, stored], cwd=tmp_path)).splitlines()
+    assert ("reviewz.csv: no such file" in lines[0], lines[1]) == (True, "finished")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")

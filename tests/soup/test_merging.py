@@ -258,7 +258,7 @@ def test_labels_must_agree_unless_the_heads_are_left_out(tmp_path, labels, cause
         ({"data": "absent.csv"}, "no such file"),
         ({"metric": "f1"}, "needs scores"),
         ({"method": "weighted"}, "needs scores.*or else --weights"),
-        ({"corpus": "text.txt"}, "detection heads and a generator, or a masked"),
+        ({"corpus": "text"}, "detection heads and a generator, or a masked"),
     ],
     ids=str,
 )

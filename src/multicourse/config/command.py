@@ -8,7 +8,7 @@ import io
 import json
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
 from typing import Any, Literal, NoReturn, get_args, get_origin
@@ -64,6 +64,15 @@ class Command:
         with _collection_paused(freeze=freeze):
             work = imported(self.work)
         return work(settings)
+
+    def as_function(self) -> Callable[[Settings], Any]:
+        def function(settings: Settings) -> Any:
+            return self.call(settings)
+
+        function.__module__, function.__doc__ = "multicourse", self.summary
+        function.__name__ = function.__qualname__ = self.work.partition(":")[2]
+        function.__annotations__ = {"settings": self.settings, "return": dict[str, Any]}
+        return function
 
     def _run(self, argv: Sequence[str]) -> None:
         parser = self._parser(shows_all="--help-all" in argv)
