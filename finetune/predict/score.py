@@ -32,8 +32,15 @@ class Written(NamedTuple):
 
 
 def score_predictions(settings: ScoreSettings) -> dict[str, Any]:
-    """Predictions are matched to examples by id where both have one, and otherwise by their order."""
     reader = LabelledReader(settings, given_task(settings.task))
+    examples, predictions = read_predictions(reader, settings)
+    task = reader.task
+    facts = {"task": task.name, "kind": task.kind, "metric": task.scored_by[0]}
+    return facts | result(task, examples, predictions) | {"data": reader.findings}
+
+
+def read_predictions(reader: LabelledReader, settings: ScoreSettings) -> tuple[list[Example], list[Prediction]]:
+    """Predictions are matched to the labelled examples by id where both have one, and otherwise by their order."""
     examples, task = reader.read_split(settings), reader.task
     require_applicable(settings, task.spec)
     guesses = Guesses.open(settings.predictions, settings.encoding, settings.prediction_field, task.text)
@@ -56,8 +63,7 @@ def score_predictions(settings: ScoreSettings) -> dict[str, Any]:
     if task.spec.labels_in(examples):
         read = _in_the_tasks_spelling(read, task, reader)
     prediction = cache(lambda target, words: Prediction(target, words=words))
-    scores = result(task, examples, [prediction(own.target, own.words) if own else Prediction(None) for own in read])
-    return {"task": task.name, "kind": task.kind, "metric": task.scored_by[0]} | scores | {"data": reader.findings}
+    return examples, [prediction(own.target, own.words) if own else Prediction(None) for own in read]
 
 
 def _read_predictions(guesses: Guesses, task: Task, examples: Sequence[Example]) -> list[Written]:

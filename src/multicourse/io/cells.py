@@ -7,6 +7,7 @@ import re
 import unicodedata
 from collections.abc import Collection, Iterable
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 from multicourse.io.json_rows import is_too_deep
@@ -60,7 +61,12 @@ def exact_label(cell: Any) -> str | None:
         return str(cell).lower()
     if isinstance(cell, float) and cell.is_integer():
         return str(int(cell))
-    return " ".join(unicodedata.normalize("NFC", unguarded(str(cell))).translate(INVISIBLE).split()) or None
+    return _tidied(str(cell))
+
+
+@lru_cache(1024)  # a column has few labels, and is read several times
+def _tidied(label: str) -> str | None:
+    return " ".join(unicodedata.normalize("NFC", unguarded(label)).translate(INVISIBLE).split()) or None
 
 
 def as_label(cell: Any) -> str | None:
