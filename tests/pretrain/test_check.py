@@ -85,7 +85,7 @@ def test_a_new_encoder_is_followed_and_trains_as_it_would_have(corpus, finished_
 @pytest.mark.parametrize(
     ("rows", "message"),
     [
-        (None, "--check: .*check.csv"),
+        (None, "--check .*check.csv: no such file"),
         ([f"the meal {n},{'ab'[n % 2]}" for n in range(9)], "too small"),
         ([f"the meal {n},{'ab'[n == 0]}" for n in range(30)], "too small"),
         ([f"the meal {n},{n / 7}" for n in range(30)], "is for regression"),

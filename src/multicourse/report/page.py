@@ -13,6 +13,7 @@ from multicourse.errors import InputError, first_line
 from multicourse.io.atomic import DamagedFileError, require_free, unused_run_path, write_text
 from multicourse.report import tables
 from multicourse.report.answers import comparisons
+from multicourse.report.contrasts import contrasts
 from multicourse.report.curves import AXES, STYLES, charts_of
 from multicourse.report.health import verdict
 from multicourse.report.runs import EVALUATION, ReportedRun, read_runs
@@ -38,14 +39,16 @@ DEMO_SAMPLES = 2
 
 
 def write_report(settings: ReportSettings) -> dict[str, Any]:
-    """Write the page, and return each run's state and verdict."""
+    """Write the page, and return each run's state and verdict, and the differences between runs."""
     out = Path(settings.out).expanduser() if settings.out else unused_run_path("report").with_suffix(".html")
     if out.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"--out {out} should end in .html.")
     require_free(out, settings.overwrite)
     runs = read_runs(settings.runs)
     overview = list(map(_overview, runs))
-    opening = _gather_answers(runs, overview)
+    with _explaining_damage(runs):
+        differences = list(map(tables.side_by_side, contrasts(runs)))
+    opening = _gather_answers(runs, overview) | {"differences": list(map(_in_words, differences))}
     groups = {name: [run for run in runs if name == (BRANCHES if run.is_branch else run.stage)] for name in SECTIONS}
     sections = [_section(name, group, settings.samples) for name, group in groups.items() if group]
 
@@ -54,13 +57,23 @@ def write_report(settings: ReportSettings) -> dict[str, Any]:
     page = environment.from_string(source).render(name=runs[0].name, **opening, sections=sections, axes=AXES)
     out.parent.mkdir(parents=True, exist_ok=True)
     write_text(out, printable(page).encode(errors="replace").decode())  # a file's name need not be Unicode
-    return {"out": str(out), "runs": overview}
+    return {"out": str(out), "runs": overview, "differences": differences}
 
 
 def show_report(result: dict[str, Any]) -> None:
     rows = [[run["name"], run["stage"], run["state"], run["health"] or ""] for run in result["runs"]]
     print(table([["run", "stage", "state", "health"], *rows]))
+    for difference in map(_in_words, result["differences"]):
+        print(f"\n{printable(difference.title)}\n{table(difference.rows)}\n{difference.note}")
     print(printable(f"The report is {result['out']}"))
+
+
+def _in_words(difference: dict[str, Any]) -> tables.PageTable:
+    rows = [["", *difference["runs"]], *([name, *cells] for name, cells in difference["settings"].items())]
+    rows.append(["score", *(f"{score:.4f}" for score in difference["scores"])])
+    interval = " ({:+.4f} to {:+.4f})".format(*difference["interval"]) if difference["interval"] else ""
+    note = f"The difference is {difference['difference']:+.4f}{interval}. {difference['verdict']}"
+    return tables.PageTable(difference["title"], rows, note)
 
 
 def _overview(run: ReportedRun) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +32,7 @@ class ReportedRun:
     lines: list[Line]  # of metrics.jsonl
     is_branch: bool = False  # an ingredient, whose steps count from its parent's
     is_member: bool = False  # of a run whose own result sums it up
+    record: dict[str, Any] = field(default_factory=dict)  # run.json
 
     @property
     def is_finished(self) -> bool:
@@ -142,6 +143,7 @@ def _runs_at(path: Path, name: str) -> Iterator[ReportedRun]:
         _summary(path / SUMMARY),
         _lines(path / METRICS),
         stage == "pretrain" and "parent" in record,
+        record=record,
     )
     within = {child.name for child in path.iterdir() if _is_ours(child)}
     for member in (member for member in record.get("members", []) if member in within):

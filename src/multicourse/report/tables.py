@@ -9,6 +9,7 @@ from multicourse.finetune.report import class_rows, confusion_rows, figures, met
 from multicourse.finetune.wording import main_set, scored_sets, set_title
 from multicourse.models.names import base_names
 from multicourse.report.answers import tasks_of
+from multicourse.report.contrasts import Contrast
 from multicourse.report.runs import EVALUATION, ReportedRun
 from multicourse.soup.report import member_rows, verdict_lines
 from multicourse.workflows.robust_report import step_rows
@@ -28,10 +29,7 @@ class PageTable(NamedTuple):
 def differences(runs: Sequence[ReportedRun]) -> Iterator[PageTable]:
     differing = {}
     for name in dict.fromkeys(name for run in runs for name in run.settings):
-        values = [run.settings.get(name) for run in runs]
-        paths = list(dict.fromkeys(path for value in values for path in _paths_in(value)))
-        names = dict(zip(paths, base_names(paths), strict=True))
-        if len(set(cells := [_cell(value, names) for value in values])) > 1:
+        if len(set(cells := _cells([run.settings.get(name) for run in runs]))) > 1:
             differing[flag(name)] = cells
     if differing:
         rows = [[run.name, *cells] for run, *cells in zip(runs, *differing.values(), strict=True)]
@@ -41,6 +39,32 @@ def differences(runs: Sequence[ReportedRun]) -> Iterator[PageTable]:
 def results(stage: str, runs: Sequence[ReportedRun]) -> list[PageTable]:
     shown = runs if stage == "pretrain" else [run for run in runs if run.is_finished and not run.is_member]
     return [table for table in RESULTS.get(stage, _tasks)(shown) if len(table.rows) > 1]
+
+
+def side_by_side(contrast: Contrast) -> dict[str, Any]:
+    """As the page, the terminal and --json show it."""
+    (first, second), interval = contrast.scores, contrast.interval
+    if not interval:
+        verdict = "Its noise is unknown. Add runs with another --seed."
+    else:
+        side = "beyond" if interval[0] > 0 or interval[1] < 0 else "within"
+        verdict = f"It is {side} the noise of {', and of '.join(contrast.noise)}."
+        verdict += "" if contrast.has_seeds else " Another seed may give another result."
+    return {
+        "title": contrast.title,
+        "runs": contrast.names,
+        "settings": {name: _cells(values) for name, values in contrast.differences.items()},
+        "scores": [first, second],
+        "difference": second - first,
+        "interval": list(interval) or None,
+        "verdict": verdict,
+    }
+
+
+def _cells(values: Sequence[Any]) -> list[str]:
+    paths = list(dict.fromkeys(path for value in values for path in _paths_in(value)))
+    names = dict(zip(paths, base_names(paths), strict=True))
+    return [_cell(value, names) for value in values]
 
 
 def _paths_in(value: Any) -> list[str]:
