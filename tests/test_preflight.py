@@ -23,6 +23,10 @@ def test_a_mistyped_path_is_refused_before_torch_is_imported(tmp_path):
         "pretrain --corpus ./nowhere",
         "export ./nowhere --format onnx --out new",
         "soup ./one ./other",
+        "ingredients --from ./nowhere --out new",
+        "similarity owner/one owner/other --text reviewz.txt",
+        "finetune --model owner/name --task sst3",
+        "selfcheck --deepspeed nowhere.json",
     ]
     assert output_of(start([sys.executable, "-c", WITHOUT_TORCH, *lines], cwd=tmp_path)) == f"{[2] * len(lines)}\n"
 
@@ -36,8 +40,6 @@ try:
     pickle.loads(pickle.dumps(finetune_model))(FinetuneSettings(model="owner/name", train="reviewz.csv"))
 except InputError as error:
     print(error)
-from multicourse.report import curves
-curves.MOST_CHARTS = 1
 print(write_report(ReportSettings(runs=sys.argv[1:], out="page.html"))["runs"][0]["state"])
 """
     stored = shutil.copytree(ROOT / "tests/stored/finetune-1", tmp_path / "stored")
