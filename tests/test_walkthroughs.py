@@ -33,7 +33,6 @@ STAND_INS = {
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("multicourse.report.curves.MOST_CHARTS", 1)
     Path("my-text").mkdir()
     Path("my-text/stories.txt").write_text("\n".join(map(str.title, stories(200))))
     write_glue(Path("glue"))

@@ -15,9 +15,8 @@ from tests.finetune.toys import DATA, quick, reviews, write_rows
 
 
 @pytest.fixture(autouse=True)
-def in_a_folder_without_charts(tmp_path, monkeypatch):
+def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("multicourse.report.curves.MOST_CHARTS", 0)
 
 
 def copied(run, to, **settings):
@@ -70,14 +69,14 @@ def test_encoders_that_differ_in_a_course_are_compared_over_their_seeds(finished
             encoder = copied(finished_run, tmp_path / f"runs/{courses}-{seed}", courses=courses.split(","), seed=seed)
             for luck in (1, -1):  # two runs on one encoder are not two encoders
                 to, model = tmp_path / f"runs/{encoder.name}-tuned{luck}", f"../runs/{encoder.name}/encoder"
-                run = copied(trained("classification").run, to, model=model, seed=luck + 1)
+                run = copied(trained("classification").run, to, model=model, seed=luck + 1, head_seed=seed)
                 answering(run, [at < score + luck for at in range(100)], keeps_predictions=False)
     assert main(["report", "runs", "--out", "page.html", "--json"]) == 0
     (found,) = json.loads(capfd.readouterr().out)["differences"]
     assert found["settings"] in ({"pretrain --courses": order} for order in ([*scores], [*scores][::-1]))
     first, second = (np.array(scores[name]) / 100 for name in found["settings"]["pretrain --courses"])
     assert found["interval"] == pytest.approx(stats.ttest_ind(second, first).confidence_interval())
-    assert found["verdict"] == f"It is beyond the noise of {len(first)} and {len(second)} encoders."
+    assert found["verdict"] == f"It is beyond the noise of the encoders ({len(first)} and {len(second)})."
     assert f"{found['difference']:+.4f} ({found['interval'][0]:+.4f} to" in (tmp_path / "page.html").read_text()
 
 
@@ -93,4 +92,4 @@ def test_a_run_is_set_against_the_likest_one_that_was_scored_on_the_same_rows(tr
     assert [each["runs"] for each in found] == [["run", "clipped"], ["clipped", "both"], ["run", "seeds"]]
     assert [each["settings"] for each in found[:2]] == [{"--clip": ["1", "7"]}, {"--warmup": ["0.1", "0.5"]}]
     assert "Another seed" in found[0]["verdict"]
-    assert found[2]["verdict"].endswith("the noise of 1 and 2 seeds, and of the rows.")
+    assert found[2]["verdict"].endswith("the noise of the seeds (1 and 2), and of the rows.")

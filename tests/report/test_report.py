@@ -3,13 +3,16 @@ import re
 import shutil
 from html.parser import HTMLParser
 from pathlib import Path
+from xml.etree import ElementTree
 
+import numpy as np
 import pytest
 
 from multicourse import InputError, MulticourseError, ReportSettings, finetune_model, pretrain_encoder, write_report
 from multicourse.cli import main
 from multicourse.finetune.report import advice
 from multicourse.report.answers import comparisons
+from multicourse.report.curves import charts_of
 from multicourse.report.health import verdict
 from multicourse.report.runs import ReportedRun, read_runs
 from multicourse.report.samples import samples_of
@@ -34,17 +37,12 @@ class Page(HTMLParser):
         self.texts.append(text.strip())
 
 
-@pytest.fixture
-def few_charts(monkeypatch):
-    monkeypatch.setattr("multicourse.report.curves.MOST_CHARTS", 1)
-
-
 def reported(*runs, out, **options):
     result = write_report(ReportSettings(runs=runs, out=out, overwrite=True, **options))
     return {own["name"]: own for own in result["runs"]}, Page(out)
 
 
-def test_runs_are_overlaid_and_names_stay_text(finished_run, corpus, trained, tmp_path, few_charts):
+def test_runs_are_overlaid_and_names_stay_text(finished_run, corpus, trained, tmp_path):
     with stop_after(3):
         pretrain_encoder(small(corpus, lr=0.0123, out=tmp_path / MARKUP))
     with (tmp_path / MARKUP / "metrics.jsonl").open("a") as log:
@@ -66,7 +64,7 @@ def test_runs_are_overlaid_and_names_stay_text(finished_run, corpus, trained, tm
     assert "--layers" not in page.texts
 
 
-def test_only_the_demo_corpus_is_shown_unasked(corpus, tmp_path, few_charts):
+def test_only_the_demo_corpus_is_shown_unasked(corpus, tmp_path):
     prepared = shutil.copytree(corpus, tmp_path / "prepared")
     pretrain_encoder(small(prepared, steps=1, out=tmp_path / "run"))
     page = reported(tmp_path / "run", out=tmp_path / "page.html")[1]
@@ -81,6 +79,19 @@ def test_only_the_demo_corpus_is_shown_unasked(corpus, tmp_path, few_charts):
     assert "mark" in reported(tmp_path / "run", out=tmp_path / "page.html")[1].tags
 
 
+@pytest.mark.parametrize("losses", [[4.0, 3.0, 1.0], [2e30, 5.0, -1e30], [1e-7, 3e-7, 2e-7]], ids=str)
+def test_a_curve_passes_through_its_figures_by_the_charts_own_labels(losses):
+    lines = [{"step": 500 * at, "tokens": at, "seconds": at, "loss": loss} for at, loss in enumerate(losses, 1)]
+    (chart,) = charts_of([ReportedRun("run", Path(), "pretrain", {}, {}, lines)])
+    svg = ElementTree.fromstring(chart.by_axis["step"])
+    drawn = np.array(svg.find("g/path").get("d")[1:].split(), float).reshape(-1, 2)
+    for axis, name, figures in ((0, "x", [500, 1000, 1500]), (1, "y", losses)):
+        ticks = [text for text in svg.findall("text")[1:] if text.get("class", "x") == name]
+        labels = [float(tick.text.replace("k", "e3")) for tick in ticks]
+        line = np.polynomial.Polynomial.fit(labels, [float(tick.get(name)) for tick in ticks], 1)
+        assert drawn[:, axis] == pytest.approx(line(np.array(figures)), abs=0.3)
+
+
 def test_settings_that_differ_show_no_folders():
     paths = ["/home/ada/secret/train.csv", "C:\\Users\\ada\\train.csv", "../ada/runs/mine/encoder"]
     settings = [{"train": [path], "task_weights": {path: 2.0}} for path in paths]
@@ -91,7 +102,7 @@ def test_settings_that_differ_show_no_folders():
 
 
 @pytest.mark.parametrize(("lr", "fault"), [(1e30, "not finite|stopped being finite"), (0.5, "has collapsed")])
-def test_a_run_that_diverges_or_collapses_has_failed(corpus, tmp_path, few_charts, lr, fault):
+def test_a_run_that_diverges_or_collapses_has_failed(corpus, tmp_path, lr, fault):
     settings = small(corpus, courses="rtd,std,itd", architecture="electra", lr=lr, steps=40, out=tmp_path / "run")
     with pytest.raises(MulticourseError, match=fault):
         pretrain_encoder(settings)
@@ -128,7 +139,7 @@ def test_a_sample_with_its_originals_put_back_is_the_corpus(finished_run):
         (lambda step: {"rtd/auc": 0.56, "eval/rtd/auc": 0.56}, "doubtful", "near chance"),
     ],
 )
-def test_the_verdict_follows_the_log(finished_run, tmp_path, few_charts, line, level, words):
+def test_the_verdict_follows_the_log(finished_run, tmp_path, line, level, words):
     run = shutil.copytree(finished_run, tmp_path / "run")
     usual = {"tokens": 1, "seconds": 1, "loss/rtd": 0.3, "rtd/auc": 0.8, "eval/loss": 1, "eval/rtd/auc": 0.8}
     lines = [usual | {"step": step} | line(step) for step in range(1, 41)]
@@ -137,7 +148,7 @@ def test_the_verdict_follows_the_log(finished_run, tmp_path, few_charts, line, l
     assert (found["health"], words in found["verdict"]) == (level, True)
 
 
-def test_a_model_that_loses_to_a_baseline_is_not_healthy_and_its_rows_stay_private(trained, tmp_path, few_charts):
+def test_a_model_that_loses_to_a_baseline_is_not_healthy_and_its_rows_stay_private(trained, tmp_path):
     run = shutil.copytree(trained("classification").run, tmp_path / "run")
     summary = json.loads((run / "summary.json").read_text())
     for score, level in ((0.4, "healthy"), (0.9, "doubtful")):
@@ -152,9 +163,7 @@ def test_a_model_that_loses_to_a_baseline_is_not_healthy_and_its_rows_stay_priva
     assert not any(word in page for word in ("lovely", "dreadful", "middling"))
 
 
-def test_the_page_opens_with_the_task_model_its_start_its_baselines_and_its_errors(
-    finished_run, encoder, tmp_path, few_charts
-):
+def test_the_page_opens_with_the_task_model_its_start_its_baselines_and_its_errors(finished_run, encoder, tmp_path):
     train, rows = write_rows(tmp_path / "train.csv", reviews(60)), reviews(30, seed=1)
     wrong = [row | {"label": "bad"} if row["label"] == "good" else row for row in rows]
     test = write_rows(tmp_path / "test.csv", wrong)
@@ -193,7 +202,7 @@ def test_another_file_is_refused(tmp_path, text):
         reported(tmp_path / "scores.json", out=tmp_path / "page.html")
 
 
-def test_a_continued_encoder_stands_beside_its_start(finished_run, corpus, tmp_path, few_charts):
+def test_a_continued_encoder_stands_beside_its_start(finished_run, corpus, tmp_path):
     check = write_rows(tmp_path / "check.csv", reviews(30))
     summary = pretrain_encoder(small(corpus, init_from=finished_run, check=check, steps=1, out=tmp_path / "run"))
     texts = list(filter(None, reported(tmp_path / "run", out=tmp_path / "page.html")[1].texts))
@@ -201,14 +210,14 @@ def test_a_continued_encoder_stands_beside_its_start(finished_run, corpus, tmp_p
     assert texts[texts.index("The score on --check") + 1 :][:4] == ["the export", after, "its start", before]
 
 
-def test_a_grid_that_lost_a_run_has_not_failed(encoder, trained, tmp_path, few_charts):
+def test_a_grid_that_lost_a_run_has_not_failed(encoder, trained, tmp_path):
     rows = trained("classification").train
     finetune_model(quick(encoder, train=rows, lr=[1e-2, 1e30], steps=12, out=tmp_path / "grid"))
     runs = reported(tmp_path / "grid", out=tmp_path / "page.html")[0]
     assert (runs.pop("grid")["health"], runs.popitem()[1]["health"]) == ("doubtful", "failed")
 
 
-def test_every_stored_run_gets_a_page_even_without_its_corpus(tmp_path, few_charts, capfd):
+def test_every_stored_run_gets_a_page_even_without_its_corpus(tmp_path, capfd):
     stored = shutil.copytree(ROOT / "tests/stored", tmp_path / "stored")
     with_runs = [sample for sample in sorted(stored.iterdir()) if any(sample.rglob("run.json"))]
     runs, page = reported(*with_runs, out=tmp_path / "page.html", samples=2)

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from multicourse.config.settings import flag
-from multicourse.console import counted, hushed
+from multicourse.console import hushed
 from multicourse.errors import InputError
 from multicourse.finetune.data.labelled import LabelledReader
 from multicourse.finetune.predict.guesses import Guesses
@@ -33,7 +33,7 @@ from multicourse.report.runs import ReportedRun
 
 BLOCKS = 20
 INPUTS = ("corpus", "init_from", "teacher", "model", "train", "unlabelled")  # a run's record has only their checksums
-SEEDS = ("seed", "seeds")
+SEEDS = ("seed", "seeds", "head_seed")
 
 Differences = dict[str, tuple[Any, Any]]  # by flag
 
@@ -80,7 +80,7 @@ class Trial:
 
 
 class Variant(NamedTuple):
-    name: str  # of its first run
+    names: list[str]  # of the runs
     first: Trial
     trials: dict[tuple[Any, Any], Trial]  # by the seeds of the encoder and of the run
 
@@ -100,8 +100,9 @@ def contrasts(runs: Sequence[ReportedRun]) -> Iterator[Contrast]:
     for test, name, trial in _trials(runs):
         variants = by_test.setdefault(test, [])
         if not (variant := next((each for each in variants if not each.first.differences(trial)), None)):
-            variants.append(variant := Variant(name, trial, {}))
-        variant.trials[trial.encoder_seed, trial.run.settings["seed"]] = trial
+            variants.append(variant := Variant([], trial, {}))
+        variant.names.extend({name}.difference(variant.names))
+        variant.trials[trial.encoder_seed, tuple(map(trial.run.settings.get, ("seed", "head_seed")))] = trial
     for (title, *_), variants in by_test.items():
         for place, variant in enumerate(variants[1:], 1):
             distances = [len(other.first.differences(variant.first)) for other in variants[:place]]
@@ -154,7 +155,7 @@ def _contrast(title: str, *sides: Variant) -> Contrast:
     noise: dict[str, tuple[float, int]] = {}  # a variance of the difference, and its degrees of freedom
     if freedom := len(first) + len(second) - 2:
         pooled = sum(np.var(sample) * len(sample) for sample in samples) / freedom
-        seeds = f"{len(first)} and {counted(len(second), 'encoder' if by_encoder else 'seed')}"
+        seeds = f"the {'encoders' if by_encoder else 'seeds'} ({len(first)} and {len(second)})"
         noise[seeds] = pooled * (1 / len(first) + 1 / len(second)), freedom
     blocks: Any = [[trial.without_each_block for trial in side.trials.values()] for side in sides]
     if all(each is not None for side in blocks for each in side):
@@ -165,7 +166,7 @@ def _contrast(title: str, *sides: Variant) -> Contrast:
         satterthwaite = variance**2 / sum(part**2 / degrees for part, degrees in noise.values())
         reach = float(stdtrit(satterthwaite, 0.975) * variance**0.5)
     interval = (after - before - reach, after - before + reach) if noise else ()
-    names = [side.name for side in sides]
+    names = [f"{name} and {len(more)} more" if more else name for name, *more in (side.names for side in sides)]
     return Contrast(
         title, names, sides[0].first.differences(sides[1].first), (before, after), interval, list(noise), freedom > 0
     )

@@ -1,10 +1,10 @@
 """Curves as inline SVG. They hold only numbers: titles and legends are the page's own text."""
 
-import io
 import re
 from collections.abc import Sequence
+from functools import partial
 from itertools import product
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from markupsafe import Markup
@@ -14,6 +14,8 @@ from multicourse.report.runs import ReportedRun
 AXES = {"step": "steps", "tokens": "tokens", "seconds": "minutes"}
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#8c6d31")
 STYLES = [(colour, dash) for dash, colour in product(("solid", "dashed", "dotted"), COLOURS)]
+DASHES = {"solid": "none", "dashed": "5 2", "dotted": "1 2"}
+WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 260, 166, 42, 248, 8, 134  # of a chart, and the edges of its plot
 MOST_POINTS, MOST_CHARTS = 200, 30
 LAST = ("grad_norm", "lr", "tokens_per_second")
 NOT_DRAWN = re.compile(
@@ -47,45 +49,43 @@ def _points(run: ReportedRun, name: str, axis: str) -> np.ndarray:
     """[points, 2]. In a long log, neighbouring points are averaged."""
     points = np.array([(line[axis], line[name]) for line in run.lines if line.get(name) is not None], float)
     points = points.reshape(-1, 2) / (60 if axis == "seconds" else 1, 1)
+    points = points[np.isfinite(points).all(1)]
     if len(points) <= MOST_POINTS:
         return points
     return np.array([group.mean(0) for group in np.array_split(points, MOST_POINTS)])
 
 
 def _svg(runs: Sequence[ReportedRun], name: str, axis: str) -> Markup:
-    from matplotlib import rc_context
-    from matplotlib.figure import Figure
-    from matplotlib.ticker import EngFormatter
-
-    figure = Figure(figsize=(3.6, 2.3))
-    axes: Any = figure.add_axes((0.16, 0.19, 0.81, 0.76))
-    for run, (colour, dash) in zip(runs, STYLES, strict=False):
-        trained, held_out = _points(run, name, axis), _points(run, f"eval/{name}", axis)
-        style = {"color": colour, "linestyle": dash, "markersize": 3.5}
-        marker = "." if len(trained) == 1 else ""
-        axes.plot(*trained.T, **style, linewidth=1, alpha=0.35 if len(held_out) else 1, marker=marker)
-        axes.plot(*held_out.T, **style, linewidth=1.5, marker="o")
-    axes.set_xlabel(AXES[axis], fontsize=9, labelpad=2)
-    axes.set_xlim(left=0)
-    if axis != "seconds":
-        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-    axes.yaxis.set_major_formatter("{x:.4g}" if name != "tokens_per_second" else EngFormatter(sep=""))
-    axes.locator_params(nbins=4)
-    axes.tick_params(labelsize=8, length=0)
-    axes.grid(color="0.92")
-    axes.spines[["top", "right"]].set_visible(False)
-    text = io.StringIO()
-    with rc_context({"svg.fonttype": "none", "svg.hashsalt": f"{id(runs)} {name} {axis}"}):
-        figure.savefig(text, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
-    return Markup(_strip_for_page(text.getvalue()))
+    """Written out, since matplotlib takes seconds to draw the hundred charts of a page."""
+    curves = [(_points(run, name, axis), _points(run, f"eval/{name}", axis)) for run in runs]
+    xs, ys = np.concatenate([points for pair in curves for points in pair]).T
+    (x_range, x_ticks), (y_range, y_ticks) = _scale(np.append(xs, 0), 0), _scale(ys if len(ys) else np.zeros(1), 0.05)
+    across, up = partial(np.interp, xp=x_range, fp=(LEFT, RIGHT)), partial(np.interp, xp=y_range, fp=(BOTTOM, TOP))
+    parts = [f'<text x="{(LEFT + RIGHT) / 2}" y="{HEIGHT - 5}">{AXES[axis]}</text>']
+    for x, label in zip(across(list(x_ticks)).round(1), x_ticks.values(), strict=True):
+        parts.append(f'<path class="rule" d="M{x} {TOP}V{BOTTOM}"/><text x="{x}" y="{BOTTOM + 12}">{label}</text>')
+    for y, label in zip(up(list(y_ticks)).round(1), y_ticks.values(), strict=True):
+        parts.append(
+            f'<path class="rule" d="M{LEFT} {y}H{RIGHT}"/><text class="y" x="{LEFT - 3}" y="{y}">{label}</text>'
+        )
+    for (trained, held_out), (colour, dash) in zip(curves, STYLES, strict=False):
+        parts.append(f'<g stroke="{colour}" stroke-dasharray="{DASHES[dash]}">')
+        for points, look in ((trained, "faint" if len(held_out) else "thin"), (held_out, "bold")):
+            places = [f"{x:.1f} {y:.1f}" for x, y in zip(across(points[:, 0]), up(points[:, 1]), strict=True)]
+            if len(places) > 1:
+                parts.append(f'<path class="{look}" d="M{" ".join(places)}"/>')
+            if places and (points is held_out or len(places) == 1):
+                parts.append(f'<path class="dots" d="M{"h0M".join(places)}h0"/>')
+        parts.append("</g>")
+    return Markup(f'<svg viewBox="0 0 {WIDTH} {HEIGHT}">{"".join(parts)}</svg>')
 
 
-def _strip_for_page(svg: str) -> str:
-    """Without the prologue, a style that would apply to the whole page, and ids that would repeat in it."""
-    svg = re.sub(
-        r"<style.*?</style>|(?<=<g) id=\"[^\"]*\"|(?<=font-family: )[^;\"]*(?=sans-serif)",
-        "",
-        svg[svg.index("<svg") :],
-        flags=re.DOTALL,
-    )
-    return " ".join(svg.split())
+def _scale(values: np.ndarray, margin: float) -> tuple[tuple[float, float], dict[float, str]]:
+    """The ends of an axis, and the label of each tick."""
+    from matplotlib.ticker import EngFormatter, MaxNLocator
+
+    ticks = MaxNLocator(5, steps=[1, 2, 2.5, 5, 10])
+    low, high = ticks.nonsingular(values.min(), values.max())
+    low, high = low - margin * (high - low), high + margin * (high - low)
+    label = EngFormatter(sep="") if 1000 < high < 1e15 else "{:.4g}".format
+    return (low, high), {tick: label(tick) for tick in ticks.tick_values(low, high) if low <= tick <= high}
