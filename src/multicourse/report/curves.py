@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from functools import partial
 from itertools import product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from markupsafe import Markup
@@ -60,7 +60,8 @@ def _svg(runs: Sequence[ReportedRun], name: str, axis: str) -> Markup:
     curves = [(_points(run, name, axis), _points(run, f"eval/{name}", axis)) for run in runs]
     xs, ys = np.concatenate([points for pair in curves for points in pair]).T
     (x_range, x_ticks), (y_range, y_ticks) = _scale(np.append(xs, 0), 0), _scale(ys if len(ys) else np.zeros(1), 0.05)
-    across, up = partial(np.interp, xp=x_range, fp=(LEFT, RIGHT)), partial(np.interp, xp=y_range, fp=(BOTTOM, TOP))
+    across: Any = partial(np.interp, xp=x_range, fp=(LEFT, RIGHT))
+    up: Any = partial(np.interp, xp=y_range, fp=(BOTTOM, TOP))
     parts = [f'<text x="{(LEFT + RIGHT) / 2}" y="{HEIGHT - 5}">{AXES[axis]}</text>']
     for x, label in zip(across(list(x_ticks)).round(1), x_ticks.values(), strict=True):
         parts.append(f'<path class="rule" d="M{x} {TOP}V{BOTTOM}"/><text x="{x}" y="{BOTTOM + 12}">{label}</text>')
