@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from multicourse.config.training import OptimiserSettings, TrainingSettings
+from multicourse.errors import InputError
 from multicourse.finetune.data.training_data import TrainingData
 from multicourse.finetune.kinds.base import InferenceConfig
 from multicourse.finetune.model.export import SourceModel
@@ -14,10 +15,12 @@ from multicourse.finetune.model.pooled import HEAD, can_be_pooled, is_pooled_exp
 from multicourse.finetune.model.start import saved_head
 from multicourse.finetune.model.task_model import inference_config
 from multicourse.finetune.settings import FinetuneSettings
+from multicourse.finetune.task.baselines import MOST_LABELS
 from multicourse.finetune.task.examples import Example
 from multicourse.finetune.task.kind import Rates
 from multicourse.finetune.task.subsets import unit_count
 from multicourse.finetune.task.task import Task
+from multicourse.models.pooling import Pooling
 
 LEARNING_RATES: Rates = ((256, 3e-4), (512, 1e-4), (768, 5e-5))
 # A random head sends noisy gradients into the encoder. A fitted one does not, so it allows higher learning rates.
@@ -26,10 +29,12 @@ LR_OF_LARGE_MODELS = 2e-5
 USUAL_EPOCHS, MOST_EPOCHS, FEWEST_STEPS = 3, 20, 300
 FITTED_EPOCHS, FEWEST_FITTED_STEPS = 8, 60
 ENOUGH_FITTED_ROWS = 20_000  # summed over the epochs
-TAUGHT_EPOCHS = 8
+WIDE, WIDE_RATE, FEWEST_WIDE_STEPS = 768, 1e-4, 20  # a sentence encoder of base size learns in fewer epochs
+TAUGHT_EPOCHS, USUAL_PATIENCE = 8, 5
 SMALL_SET, SMALL_BATCH, USUAL_BATCH = 1000, 16, 32
 FEW_ROWS, FEW_OF_A_CLASS = 5000, 200  # under either, a head is fitted
 SCARCE_ROWS = 2500  # under this, held-out rows are worth a second training
+SMALL_DEV = 250
 RARE = 2  # a class is rare if another has more than so many times its rows
 MICRO_BATCH_SCALE = 2  # a step has one pass and no vocabulary head, so it takes larger micro-batches than pretraining
 
@@ -49,6 +54,11 @@ class RecipeParts:
     refits: bool = False  # on train and dev together
     calibrates: bool = False
     has_baselines: bool = False
+    can_freeze: bool = False  # a linear model on the frozen encoder can be saved in the trained model's place
+    checks_frozen: bool = False
+    trains: bool = True
+    lists_suspects: bool = False
+    drops_rows: bool = False  # whose labels are probably wrong
 
     @staticmethod
     def choose(
@@ -62,6 +72,12 @@ class RecipeParts:
             return RecipeParts([headline], keeps_pooled_head, has_baselines=has_baselines)
 
         is_new = not (keeps_head or saved_head(source, task, settings.head))
+        can_freeze, trains = "frozen_head" in suits and can_be_pooled(source.config), settings.epochs != [0]
+        if not (trains or can_freeze):
+            raise InputError(
+                f"--epochs 0 is for a text's labels or number and a BERT-like encoder, and this is {task.kind} with "
+                f"{source.config.model_type}. Try --epochs 1."
+            )
         # For a pair of texts, the first token does as well as the mean.
         suits_mean = is_new and "mean_pooling" in suits and len(train[0].texts) == 1 and can_be_pooled(source.config)
         is_few = bool(settings.teacher) or len(train) < max(FEW_ROWS, FEW_OF_A_CLASS * len(task.labels))
@@ -73,19 +89,26 @@ class RecipeParts:
         has_true_dev = not (settings.teacher and data.held_out)
         is_scarce = unit_count([*train, *data.dev["dev"]], task.kind) < SCARCE_ROWS
         refits = data.held_out and has_true_dev and is_scarce and not is_limited
+        # Among a few dev rows the best epoch is luck. It may still matter in a schedule of the user's own.
+        is_own_schedule = settings.patience is None and (settings.epochs or settings.steps or settings.train_minutes)
+        keeps_last_step = unit_count(data.dev["dev"], task.kind) < SMALL_DEV and not is_own_schedule
         return RecipeParts(
             chosen_by=[headline, "f1"] if minds_rare_classes else [headline],
             pools=keeps_pooled_head or fits_head or (suits_mean and "fitted_head" not in suits),
             fits_head=fits_head,
             minds_rare_classes=minds_rare_classes,
             soft_labels="soft_labels" in suits,
-            # Among a few held-out rows the best epoch is luck. A user who sets --patience wants it all the same.
-            chooses_step=not refits or bool(settings.patience and settings.first_changed("patience")),
+            chooses_step=bool(settings.patience) or not (refits or keeps_last_step),
             checks_start=True,
-            self_trains=bool(settings.unlabelled and not settings.teacher),
+            self_trains=bool(settings.unlabelled and not settings.teacher) and trains,
             refits=refits,
             calibrates="temperature" in suits and has_true_dev,
             has_baselines=has_baselines,
+            can_freeze=can_freeze,
+            checks_frozen=can_freeze and (fits_head or (has_baselines and len(task.labels) <= MOST_LABELS)),
+            trains=trains,
+            drops_rows=fits_head and not settings.teacher and len(task.labels) <= MOST_LABELS,
+            lists_suspects=bool(task.classes) and not (settings.teacher or is_trial),
         )
 
 
@@ -96,6 +119,7 @@ def resolve_settings(
     train: Sequence[Example],
     source: SourceModel,
     head_seed: int,
+    most_epochs: float,
 ) -> FinetuneSettings:
     """The settings of one run, with a value for each option that depends on its data or its model."""
     size, epochs = unit_count(train, task.kind), task.epochs or USUAL_EPOCHS
@@ -105,15 +129,18 @@ def resolve_settings(
     fewest_steps = FEWEST_STEPS
     if settings.teacher:
         rates, epochs = RATES_UNDER_FITTED_HEAD if parts.fits_head else rates, max(epochs, TAUGHT_EPOCHS)
+    elif parts.fits_head and size < FEW_ROWS and source.config.hidden_size == WIDE and Pooling.read(source.location):
+        rates, fewest_steps = ((WIDE, WIDE_RATE),), FEWEST_WIDE_STEPS
     elif parts.fits_head and size < FEW_ROWS:
         rates, fewest_steps = RATES_UNDER_FITTED_HEAD, FEWEST_FITTED_STEPS
         epochs = max(epochs, min(math.ceil(ENOUGH_FITTED_ROWS / size), FITTED_EPOCHS))
     reading = inference_config(settings, task, None, source.config, source.tokenizer)
     return settings.replace(
         lr=settings.lr or [task.lr or usual_lr(source.config, rates)],
-        epochs=settings.epochs or [enough_epochs(math.ceil(size / batch_size), epochs, fewest_steps)],
+        epochs=settings.epochs or [min(enough_epochs(math.ceil(size / batch_size), epochs, fewest_steps), most_epochs)],
         batch_size=batch_size,
         seeds=[],
+        patience=USUAL_PATIENCE * parts.chooses_step if settings.patience is None else settings.patience,
         head_seed=head_seed if settings.head_seed is None else settings.head_seed,
         seq_len=reading.seq_len,
         overlap=reading.overlap,

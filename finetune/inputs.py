@@ -1,28 +1,34 @@
 """What a task's fine-tuning runs read: its data and the model to start from."""
 
 from collections.abc import Callable, Sequence
-from functools import cache, cached_property, partial
+from functools import cache, cached_property
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 import xxhash
 
 from multicourse.config.settings import NOT_YET_MADE
+from multicourse.console import hushed, say
+from multicourse.errors import InputError
 from multicourse.finetune.augment.augmenter import Augmenter, require_editable
 from multicourse.finetune.data.labelled import LabelledReader, given_task
 from multicourse.finetune.data.training_data import TrainingData, read_training_data
 from multicourse.finetune.defaults import without_window_defaults
+from multicourse.finetune.encoders import load_suitable_encoder
 from multicourse.finetune.model.base import shared_task
 from multicourse.finetune.model.export import SourceModel
 from multicourse.finetune.model.fitting import FrozenVectors
 from multicourse.finetune.model.start import require_readable, saved_head
-from multicourse.finetune.settings import FinetuneSettings
+from multicourse.finetune.previous import PreviousRun, encoder_of
+from multicourse.finetune.settings import AUTO, FinetuneSettings
 from multicourse.finetune.task.examples import Example
 from multicourse.finetune.task.kind import require_applicable
 from multicourse.finetune.task.leakage import NOTHING, TrainedOn, read_trained_on
 from multicourse.finetune.task.task import Task, is_built_in, load_task
 from multicourse.finetune.teacher import Teacher
 from multicourse.finetune.unlabelled import read_unlabelled
+from multicourse.runs.folder import RunFolder
 from multicourse.runs.training import check_devices
 
 MODEL, DATA = "--model", "task or data"  # the inputs of every run that starts from a model and labelled data
@@ -49,21 +55,54 @@ def task_file_settings(name: str | None) -> dict[str, Any] | None:
 
 
 def trained_on(model: str) -> TrainedOn:
-    return NOTHING if model == NOT_YET_MADE else read_trained_on(model)
+    return NOTHING if model in (NOT_YET_MADE, AUTO) else read_trained_on(model)
 
 
 class TaskInputs:
     """Each input is read when it is first needed, and once for all the task's runs."""
 
-    def __init__(self, settings: FinetuneSettings, load_source: Callable[[], SourceModel] | None = None) -> None:
+    def __init__(
+        self,
+        settings: FinetuneSettings,
+        load_source: Callable[[], SourceModel] | None = None,
+        *,
+        in_suite: bool = False,
+    ) -> None:
         self.settings, self._task_name = settings, next(iter(settings.task), None)
-        self.is_in_suite = load_source is not None
-        self.load_source = load_source or cache(partial(SourceModel.load, settings.model))
+        self.is_in_suite = in_suite
+        self.load_source = load_source or cache(self.load_own_source)
         self._augmenter: Augmenter | None = None
 
     @property
     def source(self) -> SourceModel:
         return self.load_source()
+
+    def load_own_source(self) -> SourceModel:
+        if self._location == AUTO:
+            return load_suitable_encoder(self.settings, self.labelled.task, [*self.labelled.train, *self.unlabelled])
+        if self.previous:
+            say(f"The rows include those of {self.settings.model}, so training starts again from {self._location}.")
+        return SourceModel.load(self._location)
+
+    @cached_property
+    def _location(self) -> str:
+        """A run that is resumed keeps the encoder that was chosen for it."""
+        settings = self.settings
+        if settings.model == AUTO and settings.out and not settings.overwrite:
+            saved = RunFolder(Path(settings.out).expanduser())
+            return encoder_of(saved) if saved.has_work else AUTO
+        return encoder_of(self.previous.folder) if self.previous else settings.model
+
+    @cached_property
+    def previous(self) -> PreviousRun | None:
+        """The run that --model names, if this one repeats it with more rows."""
+        settings = self.settings
+        if settings.recipe == "plain" or settings.teacher or self.is_in_suite or settings.model == AUTO:
+            return None
+        if not (run := PreviousRun.at(settings.model)):
+            return None
+        with hushed():
+            return run if run.is_repeated_in(read_training_data(settings, self._task_name)) else None
 
     @cached_property
     def frozen(self) -> FrozenVectors:
@@ -76,7 +115,7 @@ class TaskInputs:
     @cached_property
     def seen(self) -> TrainedOn:
         """The rows that cannot be scored. A student learns some of what its teacher remembers."""
-        return trained_on(self.settings.model) | trained_on(self.settings.teacher or NOT_YET_MADE)
+        return trained_on(self._location) | trained_on(self.settings.teacher or NOT_YET_MADE)
 
     @cached_property
     def labelled(self) -> TrainingData:
@@ -127,10 +166,16 @@ class TaskInputs:
         task = self.labelled.task
         if not self.is_in_suite:  # in a suite, an option may be meant for another task
             require_applicable(without_window_defaults(self.settings), task.spec)
+        if settings.folds and not self.labelled.held_out:
+            raise InputError(f"--folds is for rows without a dev set, and {task.name} has one. Give them with --train.")
         if settings.augment:
             require_editable(task.kind)
             self.augmenter(settings)
         self._further_files()
+
+    def with_encoder(self, settings: FinetuneSettings) -> FinetuneSettings:
+        """The settings with the encoder that was chosen, if the user left that open."""
+        return settings.replace(model=self.source.location) if settings.model == AUTO else settings
 
     def require_readable(self) -> None:
         require_readable(self.source, self.data.train)

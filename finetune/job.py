@@ -1,13 +1,17 @@
 """One fine-tuning run, as the driver sees it. recipe.py has the work itself."""
 
+import math
+
 from multicourse.errors import InputError
 from multicourse.finetune.data.settings import ReadingSettings
 from multicourse.finetune.defaults import RecipeParts, resolve_settings
+from multicourse.finetune.encoders import affordable_epochs
 from multicourse.finetune.inputs import TaskInputs
 from multicourse.finetune.learner import Learner
 from multicourse.finetune.model.start import related_head, saved_head
+from multicourse.finetune.previous import ENCODER
 from multicourse.finetune.recipe import fine_tune
-from multicourse.finetune.settings import FinetuneSettings
+from multicourse.finetune.settings import AUTO, FinetuneSettings
 from multicourse.finetune.task.subsets import subset
 from multicourse.runs.driver import Job, Plan, Run, join_cluster_for, plan_new
 from multicourse.runs.folder import RunFolder, Summary
@@ -19,7 +23,7 @@ FREE_TO_CHANGE = (Job.free_to_change - {"eval_every"}) | {
     *ReadingSettings.model_fields,
     "graphs",
 }
-LABEL_NAMES = "learns_label_names"  # in the run's record
+LABEL_NAMES, TRIMS_VOCABULARY = "learns_label_names", "trims_vocabulary"  # in the run's record
 
 
 class FinetuneJob(Job[FinetuneSettings]):
@@ -49,6 +53,7 @@ class FinetuneJob(Job[FinetuneSettings]):
     def plan(self, saved: RunFolder | None) -> Plan:
         if saved:  # a run goes on with the rows that it began with
             self.learner.learns_label_names = saved.record().get(LABEL_NAMES, True)
+            self.learner.trims_vocabulary = saved.record().get(TRIMS_VOCABULARY, False)
         else:
             self.inputs.require_readable()
         self.inputs.source.fingerprint_from(self.learner.encoder)
@@ -58,25 +63,39 @@ class FinetuneJob(Job[FinetuneSettings]):
         learner = self.learner
         # Whatever cannot be trained fails here, before an earlier run is overwritten.
         learner.announce(learner.first_training(learner.network()))
-        run.begin(lambda _: {LABEL_NAMES: learner.learns_label_names})
+        _ = learner.fold_rows
+        record = {LABEL_NAMES: learner.learns_label_names, TRIMS_VOCABULARY: learner.trims_vocabulary}
+        run.begin(lambda _: record | {ENCODER: self.inputs.source.location})
         return fine_tune(run, learner)
 
     def dry_run(self) -> Summary:
         plan_new(self)
         learner, parts = self.learner, self.learner.parts
         with join_cluster_for(self) as cluster:
-            learner.announce(training := learner.first_training(learner.start(learner.rows)))
+            learner.announce(
+                training := learner.first_training(learner.start(learner.rows) if parts.trains else learner.network())
+            )
             timed = time_steps(training, cluster)
         further = len(self.inputs.unlabelled) / timed["batch_size"] / timed["steps"] if parts.self_trains else 0
         repeats = len(learner.all_rows) / len(learner.train) if parts.refits else 0
-        return timed | {"expected_seconds": timed["expected_seconds"] * (1 + further) * (1 + repeats)}
+        seconds = timed["expected_seconds"] * (1 + further) * (1 + repeats) * (self.settings.folds or 1)
+        if not parts.can_freeze:
+            return timed | {"expected_seconds": seconds}
+        epochs = timed["steps"] * timed["batch_size"] / len(learner.all_rows)
+        frozen = timed["expected_seconds"] / epochs / 3  # one pass, and only forward
+        return timed | {"expected_seconds": seconds if parts.trains else frozen, "frozen_seconds": frozen}
 
     def _new_learner(self) -> Learner:
-        settings, data, source = self.settings, self.inputs.data, self.inputs.source
+        settings, data, source = self.inputs.with_encoder(self.settings), self.inputs.data, self.inputs.source
         train = subset(data.train, data.task.kind, settings.seed, fraction=settings.fraction, shots=settings.shots)
         if settings.recipe == "default" and not (settings.head or saved_head(source, data.task)):
             settings = settings.replace(head=related_head(source, data.task))
         parts = RecipeParts.choose(settings, data, train, source, is_trial=self.is_trial)
-        # The seeds of a sweep share their head's start, so that they can make a soup.
-        settings = resolve_settings(settings, parts, data.task, train, source, head_seed=self.inputs.settings.seed)
-        return Learner(settings, parts, self.inputs, train)
+        given = self.inputs.settings  # the seeds of a sweep share their head's start, so that they can make a soup
+        most_epochs = (
+            affordable_epochs(source, [*train, *self.inputs.unlabelled])
+            if given.model == AUTO or self.inputs.previous
+            else math.inf
+        )
+        settings = resolve_settings(settings, parts, data.task, train, source, given.seed, most_epochs)
+        return Learner(settings, parts, self.inputs, data, train)

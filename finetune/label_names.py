@@ -7,6 +7,7 @@ from multicourse.finetune.model.fitting import FittedHead, Vectors
 from multicourse.finetune.task.examples import Example
 
 MOST_CHECKED = 200
+LEAST_WORDY = 0.9  # the share of names that must hold a word. Among many, one such as w2 means something too
 LEAST_LEAD = 0.75  # a name's own class must beat this share of the others on average. A meaningless name's beats half
 
 
@@ -14,7 +15,7 @@ def named_classes(labels: Sequence[str]) -> list[Example]:
     """A row for each label, with its name as the text. There are none if the names are codes, such as LABEL_3."""
     texts = [" ".join(re.sub(r"[_.-]|(?<=[a-z])(?=[A-Z])", " ", label).split()) for label in labels]
     words = [tuple(re.findall(r"[^\W\d]{2,}", text)) for text in texts]
-    if not all(words) or len(set(words)) <= len(labels) / 2:
+    if sum(map(bool, words)) < LEAST_WORDY * len(labels) or len(set(words)) <= len(labels) / 2:
         return []
     return [Example((text,), label, "the labels' names") for text, label in zip(texts, labels, strict=True)]
 

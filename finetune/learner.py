@@ -1,39 +1,46 @@
 """What the recipe works with: one run's rows, its networks, and what each of its loops trains on."""
 
-import copy
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from itertools import chain
 from statistics import fmean
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from multicourse.console import counted, hushed, say
 from multicourse.finetune.augment.augmenter import OnTheFlyAugmenter
+from multicourse.finetune.data.training_data import TrainingData
 from multicourse.finetune.defaults import MICRO_BATCH_SCALE, RecipeParts, loop_settings
 from multicourse.finetune.inputs import TaskInputs
 from multicourse.finetune.kinds.base import Kind, WholeText
 from multicourse.finetune.label_names import has_telling_names, named_classes
+from multicourse.finetune.labelling import mislabelled, out_of_fold
 from multicourse.finetune.loader import TaskLoader
-from multicourse.finetune.model.fitting import FittedHead, Vectors, frozen_classifier
+from multicourse.finetune.model.fitting import FittedHead, Vectors
 from multicourse.finetune.model.heads import Head
 from multicourse.finetune.model.networks import rescale_output
+from multicourse.finetune.model.pooled import PooledClassifier, can_be_pooled
 from multicourse.finetune.model.start import first_network, saved_head, training_kind
 from multicourse.finetune.model.task_model import TaskModel
+from multicourse.finetune.model.vocabulary import copy_with_tokens, ids_to_train, restore_vocabulary
 from multicourse.finetune.settings import FinetuneSettings
 from multicourse.finetune.stage import Finetuning, evaluation_of
-from multicourse.finetune.task.baselines import Baselines
+from multicourse.finetune.task.baselines import MOST_LABELS, Baselines
 from multicourse.finetune.task.examples import Example, Prediction
 from multicourse.finetune.task.findings import Findings, is_expected, text_key
-from multicourse.finetune.task.subsets import sample
+from multicourse.finetune.task.subsets import folds, hold_out, sample
 from multicourse.finetune.task.task import Task
 from multicourse.finetune.unlabelled import SoftTargets, with_dropped_tokens
+from multicourse.runs.folder import Summary
 from multicourse.runs.training import Training
 from multicourse.train.cluster import Cluster
 from multicourse.train.engine import load_weights
+from multicourse.train.hardware import local_device
 from multicourse.train.layout import Layout
 from multicourse.train.stage import Metrics
 
@@ -41,6 +48,9 @@ from multicourse.train.stage import Metrics
 FREQUENCY_DISCOUNT = 0.5
 SHARPENING = 2  # a model learns its own probabilities to this power, or it would have nothing to learn
 MOST_DEV_LOGITS = 20_000_000  # an evaluation holds them all at once
+MOST_TRIMMED_ROWS = 50_000  # more use much of any vocabulary
+LONG_WORK = 2e13  # floating-point operations: about three minutes of two cores
+POOLED_WEIGHT = "centring.weight"  # which only a `PooledClassifier` has
 
 
 @dataclass
@@ -48,15 +58,13 @@ class Learner:
     settings: FinetuneSettings  # resolved
     parts: RecipeParts
     inputs: TaskInputs
+    data: TrainingData
     train: list[Example]  # without dev and the labels' names
+    fold: str = ""  # the name of its loops' subfolders, if it is one of a cross-validation
 
     @property
     def task(self) -> Task:
-        return self.inputs.data.task
-
-    @property
-    def has_useful_head(self) -> bool:
-        return self.parts.fits_head or self.has_trained_head
+        return self.data.task
 
     @cached_property
     def kind(self) -> Kind:
@@ -72,22 +80,30 @@ class Learner:
 
     @cached_property
     def findings(self) -> Findings:
-        return Findings(self.inputs.data.findings)
+        return Findings(self.data.findings)
 
     # Rows
 
     @cached_property
     def rows(self) -> list[Example]:
-        return [*self.train, *self.label_names]
+        return self.to_learn(self.train)
+
+    def to_learn(self, rows: Sequence[Example]) -> list[Example]:
+        """Without the rows whose label is probably wrong, and with the labels' names."""
+        wrong = mislabelled(self.task, *self.out_of_fold(rows)) if self.parts.drops_rows else set()
+        return [*(row for row in rows if row not in wrong), *self.label_names]
+
+    def out_of_fold(self, rows: Sequence[Example]) -> tuple[list[Example], list[Prediction]]:
+        return out_of_fold(self.task, rows, self.label_names, self.frozen_vectors)
 
     @cached_property
     def all_rows(self) -> list[Example]:
-        return [*self.train, *self.inputs.data.dev["dev"]]
+        return [*self.train, *self.data.dev["dev"]]
 
     @cached_property
     def dev(self) -> list[Example]:
         """The rows that make the run's choices: all of dev, unless there are very many labels."""
-        dev, most = self.inputs.data.dev["dev"], MOST_DEV_LOGITS // len(self.task.outputs)
+        dev, most = self.data.dev["dev"], MOST_DEV_LOGITS // len(self.task.outputs)
         return sample(dev, self.task.kind, 0, most) if len(dev) > most else dev
 
     @cached_property
@@ -100,6 +116,21 @@ class Learner:
         names = named_classes(self.task.labels) if self.parts.fits_head and self.learns_label_names else []
         scored = set(map(text_key, self.inputs.scored_rows))
         return [name for name in names if text_key(name) not in scored]
+
+    def folds(self) -> Iterator[tuple["Learner", list[Example]]]:
+        """For each fold: a learner that has only the other rows and holds out its own dev, and the rows to score."""
+        for number, (data, scored) in enumerate(self.fold_rows, 1):
+            yield replace(self, data=data, train=data.train, fold=f"fold-{number}"), scored
+
+    @cached_property
+    def fold_rows(self) -> list[tuple[TrainingData, list[Example]]]:
+        rows, kind, seen, found = self.all_rows, self.task.kind, self.inputs.seen, []
+        for places in map(set, folds(rows, kind, self.settings.folds) if self.settings.folds else ()):
+            others = [row for at, row in enumerate(rows) if at not in places]
+            train, dev = hold_out(others, kind, self.settings.dev_share, seen)
+            if scored := [rows[at] for at in sorted(places) if rows[at] not in seen]:
+                found.append((replace(self.data, train=train, dev={"dev": dev}, findings=Findings()), scored))
+        return found
 
     # Networks
 
@@ -118,10 +149,37 @@ class Learner:
     def has_trained_head(self) -> bool:
         return self._first_network[1]
 
-    def network(self, weights: Mapping[str, Tensor] | None = None) -> Any:
-        network = copy.deepcopy(self._first_network[0])
+    @cached_property
+    def trims_vocabulary(self) -> bool:
+        """Edits bring new tokens, and a checkpoint that is kept must be a whole model."""
+        settings, rows = self.settings, len(self.all_rows) + len(self.inputs.unlabelled)
+        is_whole = settings.augment or self.keeps_checkpoints or rows > MOST_TRIMMED_ROWS
+        return can_be_pooled(self.inputs.source.config) and not is_whole
+
+    @property
+    def keeps_checkpoints(self) -> bool:
+        return self.settings.recipe == "plain" or bool(self.settings.first_changed("save_every", "keep_checkpoints"))
+
+    @cached_property
+    def _trained_ids(self) -> Tensor | None:
+        if not self.trims_vocabulary:
+            return None
+        data = self.inputs.data  # the whole run's, since a fold's model is scored on other rows than its own
+        rows = [*data.train, *chain(*data.dev.values()), *self.label_names, *self.inputs.unlabelled]
+        used = np.unique(np.concatenate([feature.ids for feature in self.kind.features(rows)])).tolist()
+        return ids_to_train(self._first_network[0], [*used, *self.inputs.source.tokenizer.all_special_ids])
+
+    def network(self, weights: Mapping[str, Tensor] | None = None, *, pooled: bool = False) -> Any:
+        """It knows only the tokens of the run's rows and unlabelled texts, until it is `completed`."""
+        network = copy_with_tokens(self._first_network[0], self._trained_ids)
+        if (pooled or POOLED_WEIGHT in (weights or ())) and not isinstance(network, PooledClassifier):
+            network = PooledClassifier(network.base_model)
         if weights:
             load_weights(network, weights)
+        return network
+
+    def completed(self, network: Any) -> Any:
+        restore_vocabulary(network, self._first_network[0])
         return network
 
     def start(self, rows: Sequence[Example]) -> Any:
@@ -130,6 +188,17 @@ class Learner:
         if self.parts.fits_head:
             FittedHead.fit(self.task.labels, self.frozen_vectors, rows).copy_into(network)
             rescale_output(network, 1, self._log_frequencies(rows, 1 - FREQUENCY_DISCOUNT) or 0)
+        return network
+
+    def frozen(self, rows: Sequence[Example]) -> Any:
+        """The frozen baseline as a network. With too many labels for that, each class is the direction of its mean."""
+        network = self.network(pooled=True)
+        if self.task.classes and len(self.task.labels) > MOST_LABELS:
+            FittedHead.fit(self.task.labels, self.frozen_vectors, rows).copy_into(network)
+        else:
+            vectors = self.frozen_vectors(self.baselines.affordable(rows))
+            FittedHead.of(self.baselines.frozen(rows), vectors).copy_into(network)
+            rescale_output(network, *self.kind.standardiser() or (1, 0))
         return network
 
     @property
@@ -141,26 +210,25 @@ class Learner:
         predictions, _ = TaskModel.ready(network, self.kind, self.precision, cluster).predict(self.dev)
         return evaluation_of(self.kind, self.task, self.dev, predictions, calibrates=self.parts.calibrates)
 
-    def baselines(self) -> Baselines | None:
-        if not self.parts.has_baselines:
-            return None
-        fitted_head = partial(frozen_classifier, self.task.labels, self.frozen_vectors)
-        dev = self.inputs.data.dev["dev"]
-        return Baselines(self.task, self.rows, dev, self.frozen_vectors, fitted_head if self.task.classes else None)
+    @cached_property
+    def baselines(self) -> Baselines:
+        return Baselines(self.task, self.rows, self.data.dev["dev"], self.frozen_vectors)
+
+    @property
+    def facts(self) -> Summary:
+        settings, data, teacher = self.settings, self.data, self.inputs.teacher
+        sizes = {name: len(rows) for name, rows in data.dev.items()}
+        facts = self.inputs.public_task.facts({"train": len(self.train)} | sizes) | {"held_out": data.held_out}
+        facts |= {"lr": settings.lr[0], "batch_size": settings.batch_size, "seed": settings.seed}
+        facts |= {"epochs": None if settings.steps or settings.train_minutes else settings.epochs[0]}
+        facts |= {"taught": len(teacher.answers)} if teacher else {}
+        facts |= {"dev_trained_on": True} if is_expected("overlap") else {}  # as the seeds of `robust` are
+        return facts | {"recipe": settings.recipe, "encoder": self.inputs.source.public_name}
 
     # Loops
 
     def first_training(self, network: Any) -> Training:
-        settings, data, teacher = self.settings, self.inputs.data, self.inputs.teacher
-        training = self._training(network, self._first_loader, self.rows, settings)
-        loop, sizes = training.settings, {name: len(rows) for name, rows in data.dev.items()}
-        facts = self.inputs.public_task.facts({"train": len(self.train)} | sizes)
-        facts |= {"held_out": data.held_out, "lr": loop.lr, "batch_size": loop.batch_size, "seed": loop.seed}
-        facts |= {"epochs": None if settings.steps or settings.train_minutes else settings.epochs[0]}
-        facts |= {"taught": len(teacher.answers)} if teacher else {}
-        facts |= {"dev_trained_on": True} if is_expected("overlap") else {}  # as the seeds of `robust` are
-        facts |= {"recipe": settings.recipe, "encoder": self.inputs.source.public_name}
-        return replace(training, facts=facts)
+        return replace(self._training(network, self._first_loader, self.rows, self.settings), facts=self.facts)
 
     def repeated_training(self, network: Any, rows: Sequence[Example], steps: int) -> Training:
         """On other rows, for as many epochs as the first training had taken after `steps`."""
@@ -188,6 +256,9 @@ class Learner:
 
     def announce(self, training: Training) -> None:
         loop, loader = training.settings, self._first_loader
+        if not self.parts.trains:
+            say(f"{self.task.title or self.task.name}: {len(self.train):,} examples, for a frozen encoder.")
+            return
         windows = f" in {loader.inputs:,} windows" if loader.inputs > len(self.rows) else ""
         length = f"{loop.train_minutes:g} min" if loop.train_minutes else counted(loop.steps, "step")
         say(
@@ -195,6 +266,10 @@ class Learner:
             f"({loader.epochs.steps:,} an epoch) at a learning rate of {loop.lr:g}, seed {loop.seed}, from "
             f"{self._describe_head()}. Running on {training.layout.describe()}."
         )
+        config, tokens = self.inputs.source.config, sum(len(feature.ids) for unit in loader.units for feature in unit)
+        work = 72 * config.num_hidden_layers * config.hidden_size**2 * tokens * loop.steps / loader.epochs.steps
+        if self.parts.can_freeze and local_device().type == "cpu" and work * (1 + self.parts.refits) > LONG_WORK:
+            say("That takes minutes at least. --epochs 0 is far quicker: it only fits a head to the frozen encoder.")
 
     @cached_property
     def _saved_head(self) -> Head | None:

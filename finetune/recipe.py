@@ -3,30 +3,37 @@
 defaults.py says which parts suit a run, and docs/few-labels.md gives the reasons. All ranks call every function.
 """
 
+import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from multicourse.console import counted, say
+from multicourse.finetune.encoders import suitable_encoder
 from multicourse.finetune.kinds.base import Kind
+from multicourse.finetune.labelling import LABEL_NEXT, SUSPECTS, suspects, to_label_next, write_rows
 from multicourse.finetune.learner import Learner
 from multicourse.finetune.model.export import export_model, write_task_card
 from multicourse.finetune.model.networks import rescale_output
 from multicourse.finetune.model.task_model import SavedModel, TaskModel
 from multicourse.finetune.predict.evaluate import expect_all, predictions_of, write_all
 from multicourse.finetune.predict.files import PredictionFile, write_mistakes
+from multicourse.finetune.previous import PREDICTIONS
 from multicourse.finetune.stage import CALIBRATED_LOSS, LOGIT_SCALE, merit
+from multicourse.finetune.task.baselines import compared
+from multicourse.finetune.task.comparison import is_clearly_better
 from multicourse.finetune.task.examples import Example, Prediction
 from multicourse.finetune.task.findings import Findings
 from multicourse.finetune.task.leakage import TrainedOn
-from multicourse.finetune.task.metrics import result, scores
+from multicourse.finetune.task.metrics import result
 from multicourse.finetune.task.task import Task
 from multicourse.finetune.unlabelled import objection_to
-from multicourse.finetune.wording import account
+from multicourse.finetune.wording import account, defeats, main_set
 from multicourse.models.folder import TASK_MODEL
 from multicourse.runs.driver import Run
 from multicourse.runs.folder import Summary
@@ -34,7 +41,6 @@ from multicourse.runs.training import Loops
 from multicourse.train.loop import DivergedError
 from multicourse.train.stage import Metrics
 
-PREDICTIONS = "predictions"
 UNLABELLED, ALL_ROWS = "unlabelled", "all-rows"  # the subfolders of the further loops
 
 
@@ -47,119 +53,151 @@ class Candidate:
     scores: Metrics  # on dev, with the temperature and the thresholds that did best there
     step: int = 0  # of its training on `rows`
     texts: Sequence[Example] = ()  # the unlabelled texts that it has learned from
+    is_frozen: bool = False  # it started as the frozen baseline
     history: Summary = field(default_factory=dict)  # what led to it, as the summary has it
 
     def with_facts(self, **facts: Any) -> "Candidate":
         return replace(self, history=self.history | facts)
 
 
+class Folds(NamedTuple):
+    """What cross-validation gives."""
+
+    rows: list[Example]
+    answers: list[Prediction]
+    baselines: dict[str, list[Prediction]]
+
+
+class Outcome(NamedTuple):
+    tested: Candidate  # it has not learned from dev
+    saved: Candidate
+    answers: Sequence[Prediction]  # to the unlabelled texts
+
+
 def fine_tune(run: Run, learner: Learner) -> Summary:
     """Returns the run's one record, from which the terminal, the card and the report are all written.
 
-    A part that trains returns None if the run has to stop. Its work is then saved, and the same command resumes it.
+    A part that trains raises `Stopped` if the run has to stop. Its work is then saved, and the same command resumes it.
     """
-    loops, parts, model_folder = Loops(run), learner.parts, run.folder.path / TASK_MODEL
+    loops, model_folder = Loops(run), run.folder.path / TASK_MODEL
+    tested, saved, answers = learn(run, learner, loops)
+    folds = cross_validate(run, learner, loops)
 
-    start = fit_head(run, learner)
-    if not (trained := train(run, learner, loops, start)):
-        return loops.summary
-    chosen = choose(run, learner, start, trained)
-
-    tested = self_train(run, learner, loops, chosen) if parts.self_trains else chosen
-    if not tested:
-        return loops.summary
-
-    saved = tested
-    if parts.refits and (chosen.step or parts.fits_head or tested.texts):  # or it has learned from no row
-        try:
-            if not (refitted := refit(run, learner, loops, chosen, tested)):
-                return loops.summary
-            saved = verify(run, learner, tested, refitted)
-        except DivergedError:
-            saved = tested.with_facts(refit_failed=True)
-
-    network, kind = calibrate(learner, saved)
-    run.cluster.on_main(lambda: export(model_folder, learner, saved, network, kind))
-
-    summary = loops.summary | saved.history | kind.threshold_facts() | score(run, learner, tested, saved)
-    source, task = learner.inputs.source, learner.task
-    run.cluster.on_main(lambda: write_task_card(model_folder, source, network, kind, task, account(summary)))
+    summary = loops.summary | learner.facts | saved.history | export(run, learner, saved)
+    summary |= score(run, learner, tested, saved, folds)
+    summary |= run.cluster.on_main(lambda: advise(run.folder.path / PREDICTIONS, learner, summary, folds, answers))
+    card = partial(write_task_card, model_folder, learner.inputs.source, *calibrate(learner, saved), learner.task)
+    run.cluster.on_main(lambda: card(account(summary)))
+    if not learner.keeps_checkpoints:
+        loops.discard_checkpoints()
     return summary
 
 
-def fit_head(run: Run, learner: Learner) -> Candidate:
-    """The model before any step. It has scores only if its head is fitted or trained, and may be worth keeping."""
-    network = learner.start(learner.rows)
-    weights, competes = _weights_of(network), learner.parts.checks_start and learner.has_useful_head
-    return Candidate(weights, learner.rows, learner.evaluate(network, run.cluster) if competes else {})
+def learn(run: Run, learner: Learner, loops: Loops) -> Outcome:
+    parts = learner.parts
+    if parts.trains:
+        chosen = choose(run, learner, train(run, learner, loops))
+    else:
+        chosen = freeze(run, learner).with_facts(best_step=0, dev_chose_step=False)
+
+    texts = [] if learner.inputs.teacher else learner.inputs.unlabelled
+    answers = _predict(run, learner, chosen, texts) if texts else []
+    saved = tested = self_train(run, learner, loops, chosen, answers) if parts.self_trains else chosen
+    if parts.refits and (chosen.step or chosen.is_frozen or tested.texts):  # or it has learned from no row
+        try:
+            saved = verify(run, learner, tested, refit(run, learner, loops, chosen, tested))
+        except DivergedError:
+            saved = tested.with_facts(refit_failed=True)
+    return Outcome(tested, saved, answers)
 
 
-def train(run: Run, learner: Learner, loops: Loops, start: Candidate) -> Candidate | None:
+def freeze(run: Run, learner: Learner) -> Candidate:
+    """The frozen baseline, as a model that can be saved."""
+    network = learner.frozen(learner.rows)
+    return Candidate(_weights_of(network), learner.rows, learner.evaluate(network, run.cluster), is_frozen=True)
+
+
+def train(run: Run, learner: Learner, loops: Loops) -> Candidate:
     """The best step on dev, or the last where dev is too small to tell."""
-    if not (trained := loops.train(learner.first_training(learner.network(start.weights)))):
-        return None
+    trained = loops.train(learner.first_training(learner.start(learner.rows)), learner.fold)
     step, weights = trained.position.best_step or trained.position.step, run.cluster.on_main(lambda: trained.weights)
     had_choice = learner.parts.chooses_step and trained.position.step > learner.steps_between_evaluations
     history = {"best_step": step, "dev_chose_step": had_choice, "stopped_early": trained.stopped_early}
-    return Candidate(weights, start.rows, trained.evaluation, step, history=history)
+    return Candidate(weights, learner.rows, trained.evaluation, step, history=history)
 
 
-def choose(run: Run, learner: Learner, start: Candidate, trained: Candidate) -> Candidate:
-    """The trained model, unless its start is clearly better on dev."""
-    if not start.scores:
+def choose(run: Run, learner: Learner, trained: Candidate) -> Candidate:
+    """The trained model, unless the frozen baseline or the model as it came is clearly better on dev."""
+    rivals = [freeze(run, learner)] if learner.parts.checks_frozen else []
+    if learner.parts.checks_start and learner.has_trained_head:
+        network = learner.network()
+        rivals.insert(0, Candidate(_weights_of(network), learner.rows, learner.evaluate(network, run.cluster)))
+    if not rivals:
         return trained
-    trained = trained.with_facts(start=_as_result(learner, start.scores), trained=_as_result(learner, trained.scores))
-    if not _is_clearly_better(run, learner, start.scores, trained.scores):
-        return trained
-    return replace(start, history=trained.history).with_facts(best_step=0)
+    chosen = trained
+    for rival in rivals:
+        chosen = rival if _is_clearly_better(run, learner, rival, chosen) else chosen
+    start = rivals[0] if chosen is trained else chosen
+    facts = {"start": _as_result(learner, start.scores), "trained": _as_result(learner, trained.scores)}
+    return replace(chosen, history=trained.history).with_facts(**facts, best_step=chosen.step)
 
 
-def self_train(run: Run, learner: Learner, loops: Loops, chosen: Candidate) -> Candidate | None:
-    """`chosen` after it has learned from its own answers to the unlabelled texts, if dev confirms a gain."""
-    texts, headline = learner.inputs.unlabelled, learner.task.scored_by[0]
-    answers = _predict(run, learner, chosen, texts)
+def self_train(run: Run, learner: Learner, loops: Loops, chosen: Candidate, answers: Sequence[Prediction]) -> Candidate:
+    """`chosen` after it has learned from its own `answers` to the unlabelled texts, if dev confirms a gain."""
+    texts = learner.inputs.unlabelled
     if objection := objection_to(texts, answers, chosen.rows, learner.dev):
         return chosen.with_facts(unlabelled={"texts": len(texts), "kept": False, "objection": objection})
 
     say(f"Learning from {counted(len(texts), 'unlabelled text')}.")
-    if not (student := _train_student(run, learner, loops, UNLABELLED, chosen, answers, learner.dev)):
-        return None
+    student = _train_student(run, learner, loops, [UNLABELLED], chosen, answers, learner.dev)
     # A few rows cannot confirm a point of accuracy, and tell far more by their loss.
     before, after = (candidate.scores[CALIBRATED_LOSS] or 0 for candidate in (chosen, student))
-    start = chosen.history.get("start")
-    is_kept = after < before and (not start or student.scores[headline] >= start["metrics"][headline])
+    is_kept = after < before and not _is_clearly_better(run, learner, chosen, student)
     verdict = {"texts": len(texts), "kept": is_kept, "loss_without": before, "loss_with": after}
     return (student if is_kept else chosen).with_facts(unlabelled=verdict)
 
 
-def refit(run: Run, learner: Learner, loops: Loops, chosen: Candidate, tested: Candidate) -> Candidate | None:
+def refit(run: Run, learner: Learner, loops: Loops, chosen: Candidate, tested: Candidate) -> Candidate:
     """Repeat on train and dev together the training that led to `chosen`, and from there to `tested`.
 
     No row is then left to tune on, so the result takes the temperature and the thresholds of `tested`.
     """
     say(f"Dev is scored, so the model now learns from all {len(learner.all_rows):,} rows.")
-    rows = [*learner.all_rows, *learner.label_names]
-    refitted = replace(chosen, weights=_weights_of(learner.start(rows)), rows=rows)
+    rows = learner.to_learn(learner.all_rows)
+    network = learner.frozen(rows) if chosen.is_frozen else learner.start(rows)
+    refitted = replace(chosen, weights=_weights_of(network), rows=rows)
     if chosen.step:
-        trained = loops.train(learner.repeated_training(learner.network(refitted.weights), rows, chosen.step), ALL_ROWS)
-        if not trained:
-            return None
+        training = learner.repeated_training(network, rows, chosen.step)
+        trained = loops.train(training, _subfolder(learner, ALL_ROWS))
         refitted = replace(refitted, weights=run.cluster.on_main(lambda: trained.weights))
     if tested.texts:
         answers = _predict(run, learner, refitted, tested.texts)
-        if not (student := _train_student(run, learner, loops, f"{ALL_ROWS}-{UNLABELLED}", refitted, answers, dev=[])):
-            return None
-        refitted = student
+        refitted = _train_student(run, learner, loops, [ALL_ROWS, UNLABELLED], refitted, answers, dev=[])
     return replace(tested, weights=refitted.weights, rows=rows)
 
 
 def verify(run: Run, learner: Learner, tested: Candidate, refitted: Candidate) -> Candidate:
     """A model that has learned from dev must do as well there as one that has not. Otherwise its training failed."""
-    dev = learner.dev
-    before, after = (scores(learner.task, dev, _predict(run, learner, each, dev)) for each in (tested, refitted))
-    if _is_clearly_better(run, learner, before, after):
+    evaluations = tested.scores, learner.evaluate(learner.network(refitted.weights), run.cluster)
+    before, after = (merit(each, learner.parts.chosen_by)[0] for each in evaluations)
+    one_row = 1.5 / len(learner.dev) if learner.task.classes else 0
+    if run.cluster.on_main(lambda: before > after + one_row):
         return tested.with_facts(refit_failed=True)
     return refitted.with_facts(all_rows=len(learner.all_rows))
+
+
+def cross_validate(run: Run, learner: Learner, loops: Loops) -> Folds:
+    """Each row is answered by a model that the whole recipe made without it. Empty without --folds."""
+    found = Folds([], [], defaultdict(list))
+    for fold, rows in learner.folds():
+        say(f"Cross-validation: {fold.fold} of {len(learner.fold_rows)}.")
+        saved = learn(run, fold, loops).saved
+        found.rows.extend(rows)
+        found.answers.extend(_predict(run, fold, saved, rows))
+        if fold.parts.has_baselines:
+            for name, answers in fold.baselines.answers(rows, saved.rows).items():
+                found.baselines[name] += answers
+    return found
 
 
 def calibrate(learner: Learner, candidate: Candidate) -> tuple[Any, Kind]:
@@ -171,49 +209,82 @@ def calibrate(learner: Learner, candidate: Candidate) -> tuple[Any, Kind]:
     return network, replace(kind, mean=0.0, spread=1.0)
 
 
-def export(folder: Path, learner: Learner, saved: Candidate, network: Any, kind: Kind) -> None:
-    inputs = learner.inputs
-    trained_on = TrainedOn.from_examples(learner.task, [*saved.rows, *saved.texts]) | inputs.seen
-    head_seed = None if learner.has_trained_head else learner.settings.head_seed
-    export_model(folder, network, kind, learner.task, inputs.source, head_seed, trained_on, learner.dev)
+def export(run: Run, learner: Learner, saved: Candidate) -> Summary:
+    """Returns what the summary says of the saved model's rows, temperature and thresholds."""
+    inputs, (network, kind) = learner.inputs, calibrate(learner, saved)
+    given = learner.all_rows if "all_rows" in saved.history else learner.train  # with any that were left out as wrong
+    trained_on = TrainedOn.from_examples(learner.task, [*given, *saved.rows, *saved.texts]) | inputs.seen
+    head_seed = None if learner.has_trained_head and not saved.is_frozen else learner.settings.head_seed
+    write = partial(export_model, run.folder.path / TASK_MODEL, learner.completed(network), kind, learner.task)
+    run.cluster.on_main(lambda: write(inputs.source, head_seed, trained_on, learner.dev))
+    facts = {"left_out": len(given) + len(learner.label_names) - len(saved.rows)} if learner.parts.drops_rows else {}
+    temperature = {LOGIT_SCALE: saved.scores[LOGIT_SCALE]} if learner.parts.calibrates else {}
+    return facts | temperature | kind.threshold_facts()
 
 
-def score(run: Run, learner: Learner, tested: Candidate, saved: Candidate) -> Summary:
+def score(run: Run, learner: Learner, tested: Candidate, saved: Candidate, folds: Folds) -> Summary:
     """Score the saved files as `evaluate` would. If they have learned from dev, `tested` is scored on dev instead."""
     task, inputs, findings, path = learner.task, learner.inputs, learner.findings, run.folder.path
-    stored = SavedModel.open(str(path / TASK_MODEL))
-    assert stored.inference_config
-    model = stored.load(stored.inference_config, task.labels, learner.precision, run.cluster)
-    baselines = learner.baselines()
+
+    @cache
+    def saved_model() -> TaskModel:
+        stored = SavedModel.open(str(path / TASK_MODEL))
+        assert stored.inference_config
+        return stored.load(stored.inference_config, task.labels, learner.precision, run.cluster)
+
+    def scored(name: str, rows: Sequence[Example], guesses: Sequence[Prediction]) -> Summary:
+        run.cluster.on_main(partial(_write_predictions, path / PREDICTIONS, name, task, rows, guesses))
+        rivals = inputs.teacher.score_beside(task, rows) if inputs.teacher else {}
+        rivals |= inputs.previous.beside(task, rows, guesses, learner.precision) if inputs.previous else {}
+        return result(task, rows, guesses) | rivals
 
     def score_set(name: str, rows: Sequence[Example], candidate: Candidate) -> Summary:
         if candidate.weights is saved.weights:
-            guesses = predictions_of(model, rows, findings)
+            guesses = predictions_of(saved_model(), rows, findings)
         else:
             guesses = _predict(run, learner, candidate, rows, findings)
-        run.cluster.on_main(partial(_write_predictions, path / PREDICTIONS, name, task, rows, guesses))
-        rivals = baselines.beside(rows, candidate.rows) if baselines else {}
-        rivals |= inputs.teacher.score_beside(task, rows) if inputs.teacher else {}
-        return result(task, rows, guesses) | rivals
+        baselines = learner.baselines.beside(rows, guesses, candidate.rows) if learner.parts.has_baselines else {}
+        return scored(name, rows, guesses) | baselines
 
-    sets = {name: score_set(name, rows, tested) for name, rows in inputs.data.dev.items()}
+    if folds.rows:
+        baselines = {"baselines": compared(task, *folds)} if folds.baselines else {}
+        sets = {"dev": scored("dev", folds.rows, folds.answers) | baselines | {"folds": len(learner.fold_rows)}}
+    else:
+        sets = {name: score_set(name, rows, tested) for name, rows in inputs.data.dev.items()}
     test = {"test": score_set("test", inputs.test, saved)} if inputs.test else {}
-    temperature = {LOGIT_SCALE: saved.scores[LOGIT_SCALE]} if learner.parts.calibrates else {}
-    return temperature | sets["dev"] | {"sets": sets, "data": findings} | test
+    return sets["dev"] | {"sets": sets, "data": findings} | test
+
+
+def advise(folder: Path, learner: Learner, summary: Summary, folds: Folds, answers: Sequence[Prediction]) -> Summary:
+    """Write which labels to check and which texts to label, and name another encoder if a baseline has won."""
+    task, inputs, found = learner.task, learner.inputs, dict[str, Any]()
+    if learner.parts.lists_suspects:
+        rows = learner.all_rows if learner.data.held_out else learner.train
+        judged = folds[:2] if folds.rows else learner.out_of_fold(rows)
+        found["suspects"] = write_rows(folder / SUSPECTS, task, suspects(task, *judged))
+    if answers:
+        found["label_next"] = write_rows(folder / LABEL_NEXT, task, to_label_next(inputs.unlabelled, answers))
+    if not inputs.teacher and defeats(main_set(summary)[1], task.scored_by[0]):
+        name, _, _ = suitable_encoder(learner.settings, task, [*learner.train, *inputs.unlabelled])
+        found |= {"suggested_encoder": name} if name != inputs.source.location else {}
+    return found
+
+
+def _subfolder(learner: Learner, *parts: str) -> str:
+    return "-".join(filter(None, (learner.fold, *parts)))
 
 
 def _train_student(
     run: Run,
     learner: Learner,
     loops: Loops,
-    subfolder: str,
+    name: Sequence[str],
     candidate: Candidate,
     answers: Sequence[Prediction],
     dev: Sequence[Example],
-) -> Candidate | None:
+) -> Candidate:
     training = partial(learner.self_training, rows=candidate.rows, answers=answers, dev=dev)
-    if not (trained := loops.train(training(learner.network(candidate.weights)), subfolder)):
-        return None
+    trained = loops.train(training(learner.network(candidate.weights)), _subfolder(learner, *name))
     weights = run.cluster.on_main(lambda: trained.weights)
     return replace(candidate, weights=weights, scores=trained.evaluation, texts=learner.inputs.unlabelled)
 
@@ -226,10 +297,14 @@ def _predict(
     return predictions_of(model, rows, Findings() if findings is None else findings)
 
 
-def _is_clearly_better(run: Run, learner: Learner, ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> bool:
-    """Rank 0 decides, since the ranks may round differently."""
-    first, second = (merit(dict(each), learner.parts.chosen_by)[0] for each in (ours, theirs))
-    return run.cluster.on_main(lambda: first > second + learner.task.spec.luck(learner.dev))
+def _is_clearly_better(run: Run, learner: Learner, ours: Candidate, theirs: Candidate) -> bool:
+    """On dev, by a paired test. Rank 0 decides, since the ranks may round differently."""
+    dev, metrics = learner.dev, learner.parts.chosen_by
+    first, second = (merit(each.scores, metrics)[0] for each in (ours, theirs))
+    if run.cluster.on_main(lambda: first <= second or second == -math.inf):  # the last has diverged
+        return run.cluster.on_main(lambda: first > second)
+    answers = [_predict(run, learner, each, dev) for each in (ours, theirs)]
+    return run.cluster.on_main(lambda: is_clearly_better(learner.task, dev, answers[0], answers[1], metrics))
 
 
 def _as_result(learner: Learner, evaluation: Metrics) -> Summary:

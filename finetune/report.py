@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from multicourse.config.settings import flag, read_mapping
-from multicourse.console import duration, printable, table
+from multicourse.console import counted, duration, printable, table
 from multicourse.finetune.data.settings import ReadingSettings
 from multicourse.finetune.kinds.classification import coverage_rows
 from multicourse.finetune.task.baselines import TITLES
@@ -14,6 +14,7 @@ from multicourse.finetune.task.kind import kind_spec
 from multicourse.finetune.task.task import is_built_in, task_names
 from multicourse.finetune.wording import (
     beats_chance,
+    changes,
     defeats,
     history,
     interval_of,
@@ -22,6 +23,7 @@ from multicourse.finetune.wording import (
     scored_sets,
     set_title,
     tie_with_constant,
+    undecided,
 )
 from multicourse.runs.folder import CONFIG
 
@@ -30,7 +32,7 @@ Result = Mapping[str, Any]
 PAPERS_ORDER = ("mnli", "qqp", "qnli", "sst2", "cola", "rte", "mrpc", "stsb")
 LABELS_PRINTED, CONFUSIONS_PRINTED = 15, 5
 ENOUGH_TO_HOLD_OUT = 5  # rows of a class
-SENTENCE_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
+WIDE_INTERVAL, LONG_SECONDS = 0.1, 180
 
 
 def show_scores(result: Result) -> None:
@@ -65,6 +67,8 @@ def show_vote(result: Result) -> None:
 def show_training(summary: Result) -> None:
     if summary.get("dry_run"):
         print(f"Expect {duration(summary['expected_seconds'])} of training in all.")
+        if summary["expected_seconds"] > LONG_SECONDS and (quick := summary.get("frozen_seconds")):
+            print(f"--epochs 0 only fits a head to the frozen encoder, in about {duration(quick)}.")
     elif summary["finished"] and "tasks" in summary:
         print_suite(summary)
         tasks = list(summary["tasks"].values())
@@ -80,28 +84,40 @@ def show_training(summary: Result) -> None:
 def _show_task(summary: Result) -> None:
     names, grid = metric_names(summary), summary.get("grid", [])
     if len(grid) > 1:
-        rows = [[f"{point['lr']:g}", f"{point['epochs'] or '-'}", *figures(point, names)] for point in grid]
+        rows = [
+            [f"{point['lr']:g}", f"{'-' if point['epochs'] is None else point['epochs']}", *figures(point, names)]
+            for point in grid
+        ]
         print(table([["rate", "epochs", *names], *rows]))
-        length = f", {summary['epochs']:g} epochs" if summary["epochs"] else ""
+        length = f", {summary['epochs']:g} epochs" if summary["epochs"] is not None else ""
         print(f"Chosen on dev: rate {summary['lr']:g}{length}.\n")
     sets = scored_sets(summary)
     last = "test" if "test" in sets else "dev"
     of_seed = f", for {summary['best_run']}" if len(summary.get("seeds", [])) > 1 else ""
-    _print_errors(sets[last], f" on {last}{of_seed}", end="\n")
+    _print_errors(sets[last], f" on {set_title(summary, last) if 'folds' in summary else last}{of_seed}", end="\n")
     rows = [row for name, part in sets.items() for row in _rows(set_title(summary, name), part)]
     print(table([["", "examples", *names], *rows]))
     _print_answer_parts(summary)
     for name, part in sets.items():
-        _print_standing("the teacher's labels" if is_agreement(summary, name) else name, part, summary["metric"])
+        _print_standing(
+            "the teacher's labels" if is_agreement(summary, name) else set_title(summary, name), part, summary["metric"]
+        )
     if of_seed:
         print(
             f"Medians of {len(summary['seeds'])} seeds, with their ranges. The model is that of {summary['best_run']}."
         )
     if summary["subsets"]:
         print(f"Only a subset of the task's {' and '.join(summary['subsets'])} data was used.")
-    print(*history(summary), *advice(summary, last), sep="\n")
+    print(*map(printable, (*history(summary), *changes(summary), *advice(summary, last))), sep="\n")
     if (mistakes := Path(summary["out"]) / f"predictions/{last}-mistakes.csv").exists():
         print(printable(f"The most confident mistakes are in {mistakes}"))
+    if count := summary.get("suspects"):
+        suspects = mistakes.with_name("train-suspects.csv")
+        print(
+            printable(f"Labels to check: {counted(count, 'training row')}, the likeliest mistake first, in {suspects}")
+        )
+    if "label_next" in summary:
+        print(printable(f"The texts that are best labelled next are in {mistakes.with_name('label-next.csv')}"))
     model = Path(summary["out"]) / "model"
     also = "" if (model / "heads.json").exists() else " or transformers"
     print(printable(f"The model is in {model}, for `multicourse predict`{also}."))
@@ -109,15 +125,18 @@ def _show_task(summary: Result) -> None:
 
 
 def advice(summary: Result, split: str) -> Iterator[str]:
-    result = scored_sets(summary)[split]
+    result, metric = scored_sets(summary)[split], summary["metric"]
     if missing := missing_baselines(result):
         yield missing
-    elif "baselines" in result and not defeats(result, summary["metric"]):
-        yield f"No baseline does better on {split}."
-    elif "baselines" in result and "taught" not in summary:
-        other = "" if summary.get("encoder") == SENTENCE_ENCODER else f", a sentence encoder such as {SENTENCE_ENCODER}"
-        yield f"Try more rows{other} or a grid of --lr."
-    if "all_rows" in summary and "logit_scale" in summary and not ({"unlabelled", "taught"} & summary.keys()):
+    elif defeats(result, metric) and "taught" not in summary:
+        other = f", --model {summary['suggested_encoder']}" if "suggested_encoder" in summary else ""
+        yield f"Try more rows{other} or {'a grid of --lr' if summary['epochs'] != 0 else 'leaving out --epochs 0'}."
+    elif "baselines" in result and not defeats(result, metric) and not undecided(result, metric):
+        yield f"No baseline does better on {set_title(summary, split)}."
+    low, high = interval_of(result) or (0, 0)
+    if high - low > WIDE_INTERVAL and split == "dev" and "all_rows" in summary and "folds" not in summary:
+        yield "So few dev rows give a rough score. --folds 5 scores every row, and takes about five times as long."
+    if "all_rows" in summary and "logit_scale" in summary and not ({"label_next", "taught"} & summary.keys()):
         yield "With so few rows, texts without labels often help. If you have some, add --unlabelled FILE."
 
 
@@ -194,8 +213,8 @@ def _print_errors(result: Result, where: str, end: str = "") -> None:
 def _print_standing(name: str, result: Result, metric: str) -> None:
     if interval := interval_of(result):
         print("The 95% interval of {} on {} is {:.4f} to {:.4f}.".format(metric, name, *interval))
-    if lost := defeats(result, metric):
-        print(lost)
+    for verdict in filter(None, (defeats(result, metric), undecided(result, metric))):
+        print(verdict)
 
 
 def _rows(title: str, result: Result) -> list[list[str]]:

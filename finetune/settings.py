@@ -10,19 +10,21 @@ from multicourse.finetune.augment.settings import EditSettings
 from multicourse.finetune.data.settings import TrainingDataSettings
 from multicourse.finetune.model.settings import WindowSettings
 
+AUTO = "auto"
+
 
 class FinetuneSettings(EditSettings, TrainingDataSettings, WindowSettings, OptimiserSettings, GraphSettings):
     """The model, the task and the recipe."""
 
-    model: Location
-    """The encoder: a hub name, a model folder or one of our runs."""
+    model: Location = AUTO
+    """The encoder: a hub name, a model folder or one of our runs. auto takes a public one that suits the texts."""
     task: CommaList[Location] = []
     """cola, sst2, mrpc, stsb, qqp, mnli, qnli, rte, wnli, snli, scitail, squad, squad2, squadrank, mrqa, glue for
     the first eight, or a YAML file. Your own files need none."""
     test: Several[Location] = []
     """Labelled files that choose nothing, and are scored once, at the end."""
     unlabelled: Several[Location] = []
-    """Texts without labels for a classifier to learn from too. That is kept only if it does better on dev."""
+    """Texts without labels. A classifier learns from them too if that helps, and says which to label next."""
     teacher: Location | None = None
     """A task model whose answers to the --unlabelled texts --model learns. Labelled rows are then optional."""
     recipe: Literal["default", "plain"] = "default"
@@ -33,10 +35,13 @@ class FinetuneSettings(EditSettings, TrainingDataSettings, WindowSettings, Optim
     """Train on so many examples of each class, or in all where there are no classes, drawn by the seed."""
     lr: CommaList[PositiveFloat] = []
     """The peak learning rate. Several make a grid, chosen on dev. Without it, by the model's width."""
-    epochs: CommaList[Annotated[float, Field(gt=0, le=10_000)]] = []
-    """Passes over the data. Several make a grid, chosen on dev. Without it the task's own, and more for small sets."""
+    epochs: CommaList[Annotated[float, Field(ge=0, le=10_000)]] = []
+    """Passes over the data. Several make a grid, chosen on dev. Without it the task's own, and more for small sets.
+    0 is quick: it only fits a head to the frozen encoder."""
     steps: PositiveInt | None = None
     """Replaces --epochs: the number of optimiser steps."""
+    folds: Annotated[int, Field(ge=2, le=100)] | None = None
+    """Score by cross-validation over all rows, which trains so many times more. For files too small to trust dev."""
     seeds: CommaList[Seed] = []
     """Repeat the run, and report the median and the spread. One number is a count, from --seed; several are seeds."""
     head: str | None = None
@@ -48,8 +53,9 @@ class FinetuneSettings(EditSettings, TrainingDataSettings, WindowSettings, Optim
     """Examples in a step, over all devices; queries for ranking. Without it 32, or 16 for some small sets."""
     layer_decay: Annotated[float, Field(gt=0, le=1)] = 0.9
     """Each layer learns at this share of the rate of the one above."""
-    patience: NonNegativeInt = 5
-    """Stop after so many evaluations in a row that are not the best, or never with 0."""
+    patience: NonNegativeInt | None = None
+    """Stop after so many evaluations in a row that are not the best, or never with 0. Without it 5, or 0 where dev is
+    too small to tell."""
     candidates: Annotated[int, Field(ge=2)] = 8
     """ranking only: how many of a query's candidates a step compares, one of them relevant."""
     augment: Annotated[float, Field(ge=0, le=1)] = 0
@@ -65,6 +71,12 @@ class FinetuneSettings(EditSettings, TrainingDataSettings, WindowSettings, Optim
             raise ValueError("Give a --task, or your own file with --train.")
         if self.unlabelled and self.recipe == "plain":
             raise ValueError("--unlabelled is part of the default recipe. Leave out --recipe plain.")
+        if self.folds and (self.dev or self.teacher or self.fraction or self.shots):
+            raise ValueError("--folds scores every row of --train. Leave out --dev, --teacher, --fraction and --shots.")
+        if 0 in self.epochs and (self.recipe == "plain" or self.steps or self.train_minutes or self.augment):
+            raise ValueError(
+                "--epochs 0 takes no step. Leave out --recipe plain, --steps, --train-minutes and --augment."
+            )
         if self.fraction and self.shots:
             raise ValueError("Give --fraction or --shots, not both.")
         if len(self.epochs) > 1 and (self.steps or self.train_minutes):

@@ -42,7 +42,8 @@ class Finetuning(Stage[TaskBatch]):
         targets: SoftTargets | None = None,
     ) -> None:
         self.model, self.loader, self.settings, self.parts = network, loader, settings, parts
-        self.loss_weights, self.headline, self.patience = {LOSS: 1.0}, loader.task.scored_by[0], settings.patience
+        self.loss_weights, self.headline = {LOSS: 1.0}, loader.task.scored_by[0]
+        self.patience = settings.patience or 0
         self._depths, self._offsets, self._targets = depths(network), offsets, targets
         keep_output_exact(network)
         speed_up(network, recompute=settings.recompute_activations)

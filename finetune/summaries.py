@@ -6,6 +6,7 @@ from statistics import fmean, median, stdev
 
 from multicourse.errors import MulticourseError
 from multicourse.finetune.task.kind import kind_spec
+from multicourse.finetune.task.metrics import upwards
 from multicourse.runs.folder import Summary
 
 OF_THE_SAVED_MODEL = (
@@ -19,13 +20,12 @@ OF_THE_SAVED_MODEL = (
         "taught",
         "dev_chose_step",
         "threshold_tuned_on_dev",
+        "suspects",
+        "left_out",
+        "label_next",
+        "suggested_encoder",
     ),
 )
-
-
-def upwards(metric: str, score: float) -> float:
-    """The score, negated if less is better."""
-    return -score if metric == "rmse" else score
 
 
 def summarise_sweep(runs: Mapping[str, Summary]) -> Summary:

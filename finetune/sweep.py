@@ -11,8 +11,7 @@ from multicourse.errors import InputError
 from multicourse.finetune import summaries
 from multicourse.finetune.inputs import DATA, MODEL, TaskInputs
 from multicourse.finetune.job import FREE_TO_CHANGE, FinetuneJob
-from multicourse.finetune.model.export import SourceModel
-from multicourse.finetune.recipe import PREDICTIONS
+from multicourse.finetune.previous import ENCODER, PREDICTIONS
 from multicourse.finetune.settings import FinetuneSettings
 from multicourse.finetune.task.kind import require_applicable
 from multicourse.finetune.task.task import task_names
@@ -39,7 +38,12 @@ def finetuning_job(settings: FinetuneSettings, inputs: TaskInputs | None = None)
 
 class _SeveralRuns(Job[FinetuneSettings]):
     command = FinetuneJob.command
-    free_to_change = FREE_TO_CHANGE | {"lr", "epochs", "seeds"}  # a sweep may grow. Each run checks its values
+    free_to_change = FREE_TO_CHANGE | {
+        "lr",
+        "epochs",
+        "seeds",
+        "patience",
+    }  # a sweep may grow. Each run checks its values
 
     def resumes(self, folder: RunFolder) -> bool:
         resumes = super().resumes(folder)
@@ -59,6 +63,9 @@ class Sweep(_SeveralRuns):
 
     def check(self) -> None:
         self.inputs.check(self.settings)
+
+    def resolve(self, saved: RunFolder | None) -> None:
+        self.settings = self.inputs.with_encoder(self.settings)
 
     def plan(self, saved: RunFolder | None) -> Plan:
         grid, matched = _grid(self.settings), set()
@@ -80,7 +87,7 @@ class Sweep(_SeveralRuns):
         return Plan(self.inputs.fingerprints(), members=list(self.points))
 
     def run(self, run: Run) -> Summary:
-        run.begin()
+        run.begin(lambda _: {ENCODER: self.inputs.source.location})
         path = run.folder.path
         say(f"{self.inputs.labelled.task.name}: {len(self.points)} runs.")
         runs = {name: self._run_member(run, path / name, point) for name, point in self.points.items()}
@@ -98,7 +105,12 @@ class Sweep(_SeveralRuns):
 
     def _job(self, point: Point, out: Path | None) -> FinetuneJob:
         rate, epochs, seed = point
-        changes = {"lr": [rate] if rate else [], "epochs": [epochs] if epochs else [], "seed": seed, "seeds": []}
+        changes = {
+            "lr": [rate] if rate else [],
+            "epochs": [] if epochs is None else [epochs],
+            "seed": seed,
+            "seeds": [],
+        }
         return FinetuneJob(self.settings.replace(**changes, out=out, overwrite=False), self.inputs)
 
     def _run_member(self, run: Run, out: Path, point: Point) -> Summary:
@@ -123,9 +135,10 @@ class Suite(_SeveralRuns):
             raise InputError("--train and --dev are the files of one task. For several, name their folder with --data.")
         if settings.test or settings.unlabelled:
             raise InputError("--test and --unlabelled are the files of one task. Run each task by itself.")
-        load_source = cache(partial(SourceModel.load, settings.model))
-        for item in task_names(settings.task):
-            task = TaskInputs(settings.replace(task=[item]), load_source)
+        names = task_names(settings.task)
+        load_source = cache(TaskInputs(settings.replace(task=names[:1]), in_suite=True).load_own_source)
+        for item in names:
+            task = TaskInputs(settings.replace(task=[item]), load_source, in_suite=True)
             if task.data.task.name in inputs:
                 raise InputError(f"--task has two tasks called {task.data.task.name}.")
             inputs[task.data.task.name] = task
@@ -135,6 +148,9 @@ class Suite(_SeveralRuns):
         for inputs in self.inputs.values():
             inputs.check(self.settings)
         require_applicable(self.settings, *(inputs.data.task.spec for inputs in self.inputs.values()))
+
+    def resolve(self, saved: RunFolder | None) -> None:
+        self.settings = next(iter(self.inputs.values())).with_encoder(self.settings)
 
     def plan(self, saved: RunFolder | None) -> Plan:
         fingerprints = {name: inputs.fingerprints() for name, inputs in self.inputs.items()}

@@ -9,6 +9,8 @@ from multicourse.finetune.task.baselines import MOST_LABELS, TITLES
 
 Result = Mapping[str, Any]
 
+LABELS_NAMED = 5
+
 
 def scored_sets(summary: Result) -> dict[str, Result]:
     return summary.get("sets", {}) | ({"test": summary["test"]} if "test" in summary else {})
@@ -27,13 +29,19 @@ def is_agreement(summary: Result, split: str = "dev") -> bool:
 
 
 def set_title(summary: Result, split: str) -> str:
+    if split == "dev" and "folds" in summary:
+        return f"{summary['folds']} folds"
     return "agreement with the teacher" if is_agreement(summary, split) else split
 
 
 def score_title(summary: Result, split: str = "dev") -> str:
     """As in "accuracy on dev"."""
     metric = summary["metric"]
-    return f"agreement with the teacher (as {metric})" if is_agreement(summary, split) else f"{metric} on {split}"
+    return (
+        f"agreement with the teacher (as {metric})"
+        if is_agreement(summary, split)
+        else f"{metric} on {set_title(summary, split)}"
+    )
 
 
 def interval_of(result: Result) -> list[float]:
@@ -48,28 +56,36 @@ def history(summary: Result) -> Iterator[str]:
         before, after = start["metrics"][metric], summary.get("trained", summary)["metrics"][metric]
         rows = start.get("examples", summary["examples"])
         sample = f", in a sample of {rows:,} rows," if rows < summary["examples"] else ""
-        yield f"Training took {score_title(summary)}{sample} from {before:.4f} to {after or 0:.4f}."
+        title = f"{metric} on {rows:,} dev rows" if "folds" in summary else score_title(summary) + sample
+        yield f"Training took {title} from {before:.4f} to {after or 0:.4f}."
     yield step_choice(summary)
+    if left_out := summary.get("left_out"):
+        yield f"It did not learn from {counted(left_out, 'row')} whose label is probably wrong."
     if summary.get("threshold_tuned_on_dev"):
         yield "Dev chose the thresholds." if summary["labels"] else "Dev chose the no-answer threshold."
     if unlabelled := summary.get("unlabelled"):
         yield _fate_of_texts(unlabelled)
     if is_agreement(summary):
         yield "Dev has the teacher's labels, so its score is no measure of how often the model is right."
+    if folds := summary.get("folds"):
+        yield f"Each row was scored by one of {folds} models that the whole recipe made without it."
     if all_rows := summary.get("all_rows"):
-        yield f"The dev score is of a model that had not seen dev. The saved one learned from all {all_rows:,} rows."
+        unseen = "" if folds else "The dev score is of a model that had not seen dev. "
+        yield f"{unseen}The saved one learned from all {all_rows:,} rows."
     if summary.get("refit_failed"):
         yield "Training again with dev's rows gave a worse model, so the saved one has not learned from them."
     if summary.get("dev_trained_on"):
         yield "It has learned from its dev rows, so it has no score of its own."
     elif "test" in summary:
         yield "Test chose nothing."
-    elif not is_agreement(summary):
+    elif not (folds or is_agreement(summary)):
         yield "A score on dev is a little too high, as dev makes the run's choices. For a fair one, give --test."
 
 
 def step_choice(summary: Result) -> str:
     was_chosen = summary.get("dev_chose_step", "all_rows" not in summary)  # older summaries do not say
+    if summary.get("epochs") == 0:
+        return "Only a head was fitted to the frozen encoder."
     if "best_step" not in summary:
         return "Dev chose each run's step." if was_chosen else "Each run kept its last step, or else its start."
     if not summary["best_step"]:
@@ -89,13 +105,47 @@ def _fate_of_texts(verdict: Result) -> str:
 
 
 def defeats(result: Result, metric: str) -> str | None:
-    """A sentence about the baselines that score higher than the model, if any does."""
-    score, interval = result["metrics"][metric], interval_of(result)
-    others = {name: baseline["metrics"][metric] for name, baseline in result.get("baselines", {}).items()}
-    if not (better := [f"{TITLES[name]} ({other:.4f})" for name, other in others.items() if other > score]):
+    """A sentence about the baselines that are clearly better than the model, if any is."""
+    if not (better := _ahead(result, metric, clearly=True)):
         return None
-    doubt = ", though within its interval" if interval and max(others.values()) <= interval[1] else ""
-    return f"With {metric} {score:.4f}, the model loses to {' and '.join(better)}{doubt}."
+    return f"With {metric} {result['metrics'][metric]:.4f}, the model loses to {better}."
+
+
+def undecided(result: Result, metric: str) -> str | None:
+    """A sentence about the baselines whose higher score may be luck."""
+    if not (ahead := _ahead(result, metric, clearly=False)):
+        return None
+    return f"{counted(result['examples'], 'row')} cannot tell the model from {ahead}."
+
+
+def _ahead(result: Result, metric: str, *, clearly: bool) -> str:
+    """Older summaries and medians of seeds have no paired test, and go by the model's interval or range."""
+    score, spread = result["metrics"][metric], result.get("spread", {}).get(metric)
+    reach = spread["max"] if spread else max(interval_of(result), default=score)
+    return " and ".join(
+        f"{TITLES[name]} ({other:.4f})"
+        for name, baseline in result.get("baselines", {}).items()
+        if (other := baseline["metrics"][metric]) > score
+        and baseline.get("is_clearly_better", other > reach) == clearly
+    )
+
+
+def changes(summary: Result) -> Iterator[str]:
+    """What got better and worse since the run that this one repeats."""
+    split, result = main_set(summary)
+    if not (previous := result.get("previous")):
+        return
+    before, after = (previous[when][summary["metric"]] for when in ("before", "after"))
+    verdict = "worse" if previous["was_clearly_better"] else "better" if previous["was_clearly_worse"] else None
+    yield (
+        f"On {counted(previous['examples'], f'{split} row')} that neither had learned from, the previous model has "
+        f"{summary['metric']} {before:.4f}, and this one {after:.4f}. "
+        + (f"That is clearly {verdict}." if verdict else "That may be luck.")
+    )
+    for word, sign in (("rose", 1), ("fell", -1)):
+        if moved := [row for row in previous["recalls"][::-sign] if sign * (row["after"] - row["before"]) > 0]:
+            listed = ("{label:.40} ({before:.2f} to {after:.2f})".format_map(row) for row in moved[:LABELS_NAMED])
+            yield f"Recall {word} for {counted(len(moved), 'label')}, most for {', '.join(listed)}."
 
 
 def tie_with_constant(summary: Result) -> str | None:
@@ -126,8 +176,9 @@ def account(summary: Result) -> str:
     for split, result in scored_sets(summary).items():
         figures = (f"{result['metrics'].get(name, 0):.4f}" for name in names)
         rows.append([set_title(summary, split), f"{result['examples']:,}", *figures])
+    how = ", with a learning rate of {lr:g}, a batch size of {batch_size} and seed {seed}" if summary["steps"] else ""
     return (
-        f"It was trained on {summary['train_examples']:,} examples{taught}, with a learning rate of {summary['lr']:g}, "
-        f"a batch size of {summary['batch_size']} and seed {summary['seed']}. {' '.join(history(summary))}\n\n"
+        f"It was trained on {summary['train_examples']:,} examples{taught}{how.format_map(summary)}. "
+        f"{' '.join(history(summary))}\n\n"
         + "".join(f"| {' | '.join(row)} |\n" for row in rows if not summary.get("dev_trained_on"))
     )

@@ -32,7 +32,15 @@ class ClassificationSpec(LabelledSpec):
     metrics = ("accuracy", "f1", "mcc")
     priority = 90
     options = ("probabilities", "label_map", "similar_labels", "threshold", "long_texts", "overlap")
-    recipe_parts = ("mean_pooling", "fitted_head", "temperature", "soft_labels", "self_training", "baselines")
+    recipe_parts = (
+        "mean_pooling",
+        "fitted_head",
+        "frozen_head",
+        "temperature",
+        "soft_labels",
+        "self_training",
+        "baselines",
+    )
     abstention = NONE_OF_THESE
 
     def recognises(self, column: LabelColumn) -> bool:
@@ -64,9 +72,6 @@ class ClassificationSpec(LabelledSpec):
 
     def class_sizes(self, examples: Iterable[Example]) -> Counter[str]:
         return Counter(labels_of(examples))
-
-    def luck(self, dev: Sequence[Example]) -> float:
-        return 1.5 / len(dev)  # one row
 
     def require_votable(self) -> None:
         pass

@@ -42,7 +42,7 @@ class MultilabelSpec(LabelledSpec):
     priority = 30
     options = ("probabilities", "label_map", "similar_labels", "threshold", "long_texts", "overlap")
     layouts = ("a column a label",)
-    recipe_parts = ("mean_pooling", "baselines")
+    recipe_parts = ("mean_pooling", "frozen_head", "baselines")
 
     def recognises(self, column: LabelColumn) -> bool:
         """Joined labels settle it only where they also stand alone. Classification asks about the rest."""

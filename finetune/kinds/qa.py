@@ -19,7 +19,7 @@ from multicourse.finetune.kinds.base import Kind
 from multicourse.finetune.kinds.features import Feature, Tokens, windows
 from multicourse.finetune.task.examples import Answer, Example, Prediction
 from multicourse.finetune.task.findings import Findings
-from multicourse.finetune.task.kind import KindSpec, LabelColumn, Scores, TargetParser, TextEdit
+from multicourse.finetune.task.kind import Encoders, KindSpec, LabelColumn, Scores, TargetParser, TextEdit
 from multicourse.finetune.task.offsets import locate_text
 from multicourse.finetune.task.squad_scores import answer_scores
 from multicourse.finetune.task.task import Task
@@ -27,6 +27,7 @@ from multicourse.io.atomic import new_file
 from multicourse.io.cells import CellError, as_text, is_blank, parsed
 from multicourse.io.records import folded
 from multicourse.io.writers import unguarded
+from multicourse.models.tokenization import MULTILINGUAL_ENCODER
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -45,6 +46,8 @@ class AnsweringSpec(KindSpec):
     priority = 10
     options = ("overlap", "max_answer_tokens", "threshold")
     seq_len = 384
+    english_encoders = Encoders("has already learned from SQuAD", "distilbert/distilbert-base-cased-distilled-squad")
+    multilingual_encoders = Encoders("reads 50 languages or more", MULTILINGUAL_ENCODER, "FacebookAI/xlm-roberta-base")
     text_names, text_count = ("question", "context"), 2
     text_columns, label_columns = (QUESTIONS, CONTEXTS), ANSWERS
     official_files: ClassVar = {"confidence": "confidences", "no_answer_score": "no-answer"}

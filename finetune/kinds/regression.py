@@ -34,6 +34,7 @@ class RegressionSpec(KindSpec):
     metrics = ("spearman", "pearson", "rmse")
     priority = 50
     options = ("decimal", "long_texts", "overlap")
+    recipe_parts = ("frozen_head",)
 
     def recognises(self, column: LabelColumn) -> bool:
         if any(isinstance(cell, list | dict) for cell in column.cells):

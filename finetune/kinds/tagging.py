@@ -10,7 +10,7 @@ import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
-from itertools import accumulate
+from itertools import accumulate, pairwise, starmap
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -35,6 +35,7 @@ from multicourse.finetune.task.entities import (
 from multicourse.finetune.task.examples import Example, Prediction, Spans
 from multicourse.finetune.task.findings import Findings
 from multicourse.finetune.task.kind import (
+    Encoders,
     LabelColumn,
     LabelledSpec,
     Scores,
@@ -47,6 +48,7 @@ from multicourse.finetune.task.offsets import likeliest_count, marked_entities, 
 from multicourse.finetune.task.task import Task
 from multicourse.io.cells import CellError, as_label, as_list, as_text, is_missing
 from multicourse.io.records import folded
+from multicourse.models.tokenization import ENGLISH_ENCODER, MULTILINGUAL_ENCODER
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -64,6 +66,8 @@ class TaggingSpec(LabelledSpec):
     options = ("overlap", "label_map", "similar_labels")
     text_count = 1
     layouts = ("a word a line",)
+    english_encoders = Encoders("learns to tag words", ENGLISH_ENCODER, "FacebookAI/roberta-base")
+    multilingual_encoders = Encoders("reads 50 languages or more", MULTILINGUAL_ENCODER, "FacebookAI/xlm-roberta-base")
     learning_rates = ((128, 1e-3), (256, 5e-4), (512, 3e-4), (768, 5e-5))  # high, as a step has a label for every word
 
     def recognises(self, column: LabelColumn) -> bool:
@@ -239,6 +243,13 @@ class Tagging(Kind):
     def fit(self, train: Sequence[Example]) -> None:
         if needs_token_tags(train) and set(_every_tag(self.labels)) <= set(self.labels):
             self.inference_config = replace(self.inference_config, tags_tokens=True)
+        elif has_entities(
+            self.labels
+        ):  # in some schemes an I- tag opens an entity, so the rows must show that none does
+            steps, scheme = {step for row in train for step in pairwise(("O", *row.target))}, TagScheme(self.labels)
+            self.inference_config = replace(
+                self.inference_config, finds_sequence=all(starmap(scheme.may_follow, steps))
+            )
 
     def features(self, examples: Sequence[Example]) -> list[Feature]:
         numbers, scheme = {label: number for number, label in enumerate(self.labels)}, TagScheme(self.labels)
@@ -295,7 +306,10 @@ class Tagging(Kind):
                 " It tags every token, and `predict` takes the best sequence of tags that makes whole entities. The "
                 'nearest that a pipeline comes is `aggregation_strategy="simple"`.'
             )
-        return ' Only the first token of a word is tagged, so give a pipeline `aggregation_strategy="first"`.'
+        note = ' Only the first token of a word is tagged, so give a pipeline `aggregation_strategy="first"`.'
+        if self.inference_config.finds_sequence:
+            note += " `predict` takes the best sequence of tags that makes whole entities, and a pipeline does not."
+        return note
 
     def loss(self, logits: Tensor, features: Sequence[Feature]) -> Tensor:
         import torch
@@ -312,7 +326,7 @@ class Tagging(Kind):
 
     def outputs(self, logits: np.ndarray, features: Sequence[Feature]) -> list[Any]:
         rows = (row[feature.places.tokens] for row, feature in zip(logits, features, strict=True))
-        if not self.inference_config.tags_tokens:
+        if not (self.inference_config.tags_tokens or self.inference_config.finds_sequence):
             return [row.argmax(-1) for row in rows]
         return [self._best_path(row, not feature.places.first) for row, feature in zip(rows, features, strict=True)]
 

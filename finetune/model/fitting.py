@@ -12,7 +12,8 @@ from torch.nn import functional
 
 from multicourse.finetune.kinds.base import Kind
 from multicourse.finetune.model.pooled import PooledClassifier
-from multicourse.finetune.task.examples import Example, Prediction
+from multicourse.finetune.task.baselines import FROZEN_LENGTH, FrozenModel
+from multicourse.finetune.task.examples import Example
 from multicourse.finetune.task.subsets import subset
 from multicourse.models.vectors import embed
 from multicourse.train.hardware import local_device
@@ -43,9 +44,12 @@ class FittedHead:
     whitening: Tensor  # [width, width]
     shift: Tensor  # [width], which centres the whitened vectors
     weight: Tensor  # [labels, width]
+    bias: Tensor | float = 0.0
 
     @staticmethod
-    def fit(labels: Sequence[str], vectors_of: Vectors, rows: Sequence[Example]) -> "FittedHead":
+    def fit(
+        labels: Sequence[str], vectors_of: Vectors, rows: Sequence[Example], shrinkage: float = SHRINKAGE
+    ) -> "FittedHead":
         rows = subset(rows, "classification", 0, fraction=min(MOST_ROWS / len(rows), 1))
         vectors, numbers = torch.from_numpy(vectors_of(rows)), {label: number for number, label in enumerate(labels)}
         classes = torch.tensor([numbers[row.target] for row in rows])
@@ -54,43 +58,47 @@ class FittedHead:
             return values.new_zeros(len(labels), values.shape[1]).index_add_(0, classes, values)
 
         class_means = sum_by_class(vectors) / classes.bincount(minlength=len(labels)).clamp(min=1)[:, None]
-        whitening = _whitening(vectors, vectors - class_means[classes])
+        whitening = _whitening(vectors, vectors - class_means[classes], shrinkage)
         shift = -whitening @ vectors.mean(0)
         directions = functional.normalize(sum_by_class(_features(vectors, whitening, shift)), dim=1)
         return FittedHead(whitening, shift, directions * COSINE_SCALE / len(whitening) ** 0.5)
 
+    @staticmethod
+    def of(model: FrozenModel, vectors: np.ndarray) -> "FittedHead":
+        """The frozen baseline in the same form. Some of the `vectors` that it was fitted to give the scale."""
+        centre, weight, bias = (torch.from_numpy(part).float() for part in (model.centre, *model.linear))
+        scaling = _with_unit_variance(torch.eye(len(centre)), torch.from_numpy(vectors))
+        return FittedHead(scaling, -scaling @ centre, weight * FROZEN_LENGTH / len(centre) ** 0.5, bias)
+
     def logits(self, vectors: np.ndarray) -> np.ndarray:
-        return (_features(torch.from_numpy(vectors), self.whitening, self.shift) @ self.weight.T).numpy()
+        return (_features(torch.from_numpy(vectors), self.whitening, self.shift) @ self.weight.T + self.bias).numpy()
 
     @torch.no_grad()
     def copy_into(self, network: PooledClassifier) -> None:
         network.centring.weight[:], network.centring.bias[:] = self.whitening, self.shift
-        network.classifier.weight[:], network.classifier.bias[:] = self.weight, 0
-
-
-def frozen_classifier(
-    labels: Sequence[str], vectors_of: Vectors, rows: Sequence[Example]
-) -> Callable[[Sequence[Example]], list[Prediction]]:
-    """The fitted head by itself, as a baseline."""
-    head = FittedHead.fit(labels, vectors_of, rows)
-    return lambda examples: [Prediction(labels[at]) for at in head.logits(vectors_of(examples)).argmax(1)]
+        network.classifier.weight[:], network.classifier.bias[:] = self.weight, self.bias
 
 
 def _features(vectors: Tensor, whitening: Tensor, shift: Tensor) -> Tensor:
     return functional.layer_norm(functional.linear(vectors, whitening, shift), vectors.shape[1:])
 
 
-def _whitening(vectors: Tensor, residuals: Tensor) -> Tensor:
+def _whitening(vectors: Tensor, residuals: Tensor, shrinkage: float) -> Tensor:
     """A symmetric map that damps the directions in which a class varies, and gives centred vectors a unit variance."""
     covariance = residuals.double().T @ residuals.double()
     variances, axes = torch.linalg.eigh(covariance / covariance.diag().mean().clamp(min=1e-12))
-    whitening = (axes * (variances.clamp(min=0) + SHRINKAGE).rsqrt() @ axes.T).float()
+    whitening = (axes * (variances.clamp(min=0) + shrinkage).rsqrt() @ axes.T).float()
+    return _with_unit_variance(whitening, vectors)
+
+
+def _with_unit_variance(whitening: Tensor, vectors: Tensor) -> Tensor:
     return whitening / ((vectors - vectors.mean(0)) @ whitening).square().mean().sqrt().clamp(min=1e-2)
 
 
 def _mean_states(body: Any, kind: Kind, examples: Sequence[Example]) -> Tensor:
     """A long text gets the mean over its windows."""
-    features = kind.features(examples)
-    means = embed(copy.deepcopy(body).to(local_device()).eval(), features, kind.featurizer.padded).cpu()
+    features, device = kind.features(examples), local_device()
+    on_device = body if body.device == device else copy.deepcopy(body).to(device)
+    means = embed(on_device.eval(), features, kind.featurizer.padded).cpu()
     owners = torch.tensor([feature.example for feature in features])
     return means.new_zeros(len(examples), means.shape[1]).index_add_(0, owners, means) / owners.bincount()[:, None]

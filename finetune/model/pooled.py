@@ -32,7 +32,7 @@ from multicourse.train.engine import load_weights
 
 HEAD = "SequenceClassification"
 GAIN = 256.0  # of the mean over the first token, which the added layer's residual lets through. More overflows fp16
-MOST_DIFFERENCE = 0.02  # between a logit and the export's
+MOST_DIFFERENCE, LARGEST_LOGIT = 0.02, 50  # between a logit and the export's
 
 
 class StockLayout(NamedTuple):
@@ -142,7 +142,8 @@ def as_stock(network: PooledClassifier) -> Any:
 @torch.no_grad()
 def require_same_answers(network: PooledClassifier, stock: Any, inputs: dict[str, Tensor]) -> None:
     ours, theirs = (model.eval()(**inputs).logits for model in (network, stock))
-    if not (difference := float((ours - theirs).abs().max())) <= MOST_DIFFERENCE:
+    scale = max(float(ours.abs().max()) / LARGEST_LOGIT, 1)  # a regression's outputs are in any units
+    if not (difference := float((ours - theirs).abs().max())) <= MOST_DIFFERENCE * scale:
         raise MulticourseError(
             f"In transformers' own classifier, this model's logits would be off by {difference:.3g}, so it was not "
             "saved. Train it with --recipe plain."

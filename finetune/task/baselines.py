@@ -1,16 +1,17 @@
 """What a classifier has to beat: the commonest label, and a linear model on TF-IDF or on the frozen encoder."""
 
 import warnings
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from multicourse.finetune.task.comparison import is_clearly_better
 from multicourse.finetune.task.examples import Example, Prediction
-from multicourse.finetune.task.labels import found_labels, labels_of
+from multicourse.finetune.task.labels import labels_of
 from multicourse.finetune.task.metrics import scores
 from multicourse.finetune.task.subsets import sample, subset
 from multicourse.finetune.task.task import Task
@@ -19,26 +20,41 @@ TITLES = {"majority": "the commonest label", "tfidf": "TF-IDF", "frozen": "the f
 # A linear baseline learns from a subset where the training rows exceed one of these, so that it takes seconds.
 MOST_ROWS, MOST_CHARACTERS, MOST_ROWS_TIMES_LABELS = 20_000, 3_000_000, 2_500_000
 MOST_LABELS, MOST_TUNING_ROWS, ROWS_AT_ONCE = 500, 3000, 3000
-FROZEN_LENGTH = 3
+FROZEN_LENGTH = 3  # at which one penalty suits every encoder, so that no few dev rows have to choose it
 MOST_FEATURES = 50_000  # of words, and again of characters
-SVM_COSTS, LOGISTIC_COSTS = (0.02, 0.1, 0.5, 2.5), (0.1, 1, 10, 100)  # scikit-learn's C, tried until dev gets worse
+SVM_COSTS = (0.5, 0.1, 2.5, 0.02)  # scikit-learn's C. The first stands unless dev shows that another is clearly better
+NEVER = -30.0  # the logit of a label that no row has
 
 Vectors = Callable[[Sequence[Example]], Any]  # [examples, features]
 Classifier = Callable[[Sequence[Example]], list[Prediction]]
-Fit = Callable[[Sequence[Example]], Classifier]  # from training rows
 
 
 class Linear(NamedTuple):
-    """A baseline's features, which are fitted to the training rows, and the settings to try."""
+    weight: np.ndarray  # [outputs, features]
+    bias: np.ndarray
 
-    features: Callable[[Sequence[Example]], tuple[Any, Vectors]]
-    model: Callable[..., Any]
-    costs: Sequence[float]
+    def __call__(self, inputs: Any) -> np.ndarray:
+        return inputs @ self.weight.T + self.bias
 
 
-class Tuned(NamedTuple):
-    dev_score: float
-    fit: Fit  # with the settings that gave that score
+class FrozenModel(NamedTuple):
+    """A linear model on the frozen vectors, once they are centred and of one length, as a layer norm leaves them."""
+
+    centre: np.ndarray
+    linear: Linear
+
+    @staticmethod
+    def fit(task: Task, vectors: np.ndarray, rows: Sequence[Example]) -> "FrozenModel":
+        from sklearn.linear_model import LogisticRegression, RidgeCV
+
+        inputs = _normalised(vectors - (centre := vectors.mean(0)))
+        if task.labels:
+            return FrozenModel(centre, _fit_labels(task, LogisticRegression, inputs, rows))
+        ridge = RidgeCV(np.logspace(-1, 3, 9)).fit(inputs, [[row.target] for row in rows])
+        return FrozenModel(centre, Linear(ridge.coef_.reshape(1, -1), np.ravel(ridge.intercept_)))
+
+    def logits(self, vectors: np.ndarray) -> np.ndarray:
+        return self.linear(_normalised(vectors - self.centre))
 
 
 @dataclass
@@ -49,104 +65,112 @@ class Baselines:
     train: Sequence[Example]
     dev: Sequence[Example]
     embed: Vectors  # the encoder before training
-    fit_head: Fit | None = None  # the model's own start, which is another way to classify the frozen vectors
+    _frozen: dict[tuple[int, ...], FrozenModel] = field(default_factory=dict)
 
-    def beside(self, examples: Sequence[Example], train: Sequence[Example] | None = None) -> dict[str, Any]:
-        """What to add to the result on these examples of a model that has learned from `train`, if not ours."""
-        task, train = self.task, train or self.train
-        examples = [example for example in examples if example.target is not None]
-        _, commonest = task.spec.baseline(train) or (None, None)
-        found: dict[str, Any] = {
-            "majority": {"metrics": scores(task, examples, [Prediction(commonest)] * len(examples))}
-        }
-        for name in self._tuned:
-            classify, used = self.classifier(name, train), len(self._affordable(train))
-            pieces = (examples[start : start + ROWS_AT_ONCE] for start in range(0, len(examples), ROWS_AT_ONCE))
-            predictions = [prediction for piece in pieces for prediction in classify(piece)]
-            interval = task.spec.breakdown(task, examples, predictions)["interval"]
-            found[name] = {"metrics": scores(task, examples, predictions), "interval": interval}
-            found[name] |= {"subset": used} if used < len(train) else {}
+    def beside(
+        self, rows: Sequence[Example], ours: Sequence[Prediction], train: Sequence[Example] | None = None
+    ) -> dict[str, Any]:
+        """What to add to the result of a model that gave these answers, and has learned from `train` if not ours."""
+        train = train or self.train
+        found = compared(self.task, rows, ours, self.answers(rows, train))
+        if (used := len(self.affordable(train))) < len(train):
+            found |= {name: found[name] | {"subset": used} for name in found.keys() - {"majority"}}
         return {"baselines": found}
+
+    def answers(self, rows: Sequence[Example], train: Sequence[Example]) -> dict[str, list[Prediction]]:
+        _, commonest = self.task.spec.baseline(train) or (None, None)
+        found = {"majority": [Prediction(commonest)] * len(rows)}
+        for name in ("tfidf", "frozen") if len(self.task.labels) <= MOST_LABELS else ():
+            classify = self.classifier(name, train)
+            pieces = (rows[start : start + ROWS_AT_ONCE] for start in range(0, len(rows), ROWS_AT_ONCE))
+            found[name] = [prediction for piece in pieces for prediction in classify(piece)]
+        return found
 
     def classifier(self, name: str, train: Sequence[Example]) -> Classifier:
         """The baseline `tfidf` or `frozen`, tuned and then fitted to these rows."""
-        return self._tuned[name].fit(self._affordable(train))
+        if name == "frozen":
+            model, rule = self.frozen(train), self._rule(self.frozen(self.train).logits(self.embed(self._tuning_rows)))
+            return lambda examples: rule(model.logits(self.embed(examples)))
+        svm, rule, vectors, linear = self._tuned_tfidf
+        if train != self.train:
+            inputs, vectors = _tfidf(rows := self.affordable(train))
+            linear = _fit_labels(self.task, svm, inputs, rows)
+        return lambda examples: rule(linear(vectors(examples)))
+
+    def frozen(self, train: Sequence[Example]) -> FrozenModel:
+        if (key := tuple(map(hash, train))) not in self._frozen:
+            rows = self.affordable(train)
+            self._frozen[key] = FrozenModel.fit(self.task, self.embed(rows), rows)
+        return self._frozen[key]
 
     @cached_property
-    def _tuned(self) -> dict[str, Tuned]:
-        from sklearn.linear_model import LogisticRegression
+    def _tuning_rows(self) -> list[Example]:
+        return sample(self.dev, self.task.kind, 0, MOST_TUNING_ROWS)
+
+    @cached_property
+    def _tuned_tfidf(self) -> tuple[Any, Any, Vectors, Linear]:
         from sklearn.svm import LinearSVC
 
-        if len(self.task.labels) > MOST_LABELS:
-            return {}
-        train, dev = self._affordable(self.train), sample(self.dev, self.task.kind, 0, MOST_TUNING_ROWS)
-        frozen = [self._tune(Linear(self._frozen, LogisticRegression, LOGISTIC_COSTS), train, dev)]
-        if self.fit_head:
-            frozen.insert(0, Tuned(self._headline(dev, self.fit_head(train)(dev)), self.fit_head))
-        return {
-            "tfidf": self._tune(Linear(_tfidf, LinearSVC, SVM_COSTS), train, dev),
-            "frozen": max(frozen, key=lambda tuned: tuned.dev_score),
-        }
+        task, train, dev = self.task, self.affordable(self.train), self._tuning_rows
+        inputs, vectors = _tfidf(train)
+        dev_inputs, best, best_answers = vectors(dev), None, list[Prediction]()
+        for svm in (partial(LinearSVC, C=cost) for cost in SVM_COSTS):
+            linear = _fit_labels(task, svm, inputs, train)
+            rule = self._rule(logits := linear(dev_inputs))
+            if not best or is_clearly_better(task, dev, rule(logits), best_answers):
+                best, best_answers = (svm, rule, vectors, linear), rule(logits)
+        assert best
+        return best
 
-    def _tune(self, baseline: Linear, train: Sequence[Example], dev: Sequence[Example]) -> Tuned:
-        task, labels = self.task, found_labels(train)
-        inputs, vectors = baseline.features(train)
-        dev_inputs, trials = vectors(dev), []
-        for cost in baseline.costs:
-            logits = self._fit(baseline, cost, inputs, train, labels)
-            rule = task.spec.decision_rule(task, labels, logits(dev_inputs), dev)
-            trials.append((self._headline(dev, rule(logits(dev_inputs))), cost, logits, rule))
-            if len(trials) > 2 and trials[-1][0] < trials[-2][0]:
-                break
-        score, cost, logits, rule = max(trials, key=lambda trial: trial[:2])
+    def _rule(self, dev_logits: np.ndarray) -> Callable[[np.ndarray], list[Prediction]]:
+        return self.task.spec.decision_rule(self.task, self.task.labels, dev_logits, self._tuning_rows)
 
-        def fit(rows: Sequence[Example]) -> Classifier:
-            if rows == train:
-                return lambda examples: rule(logits(vectors(examples)))
-            own_inputs, own_vectors = baseline.features(rows)
-            own_logits = self._fit(baseline, cost, own_inputs, rows, labels)
-            return lambda examples: rule(own_logits(own_vectors(examples)))
-
-        return Tuned(score, fit)
-
-    def _headline(self, examples: Sequence[Example], predictions: Sequence[Prediction]) -> float:
-        return scores(self.task, examples, predictions)[self.task.scored_by[0]]
-
-    def _fit(
-        self, baseline: Linear, cost: float, inputs: Any, train: Sequence[Example], labels: Sequence[str]
-    ) -> Callable[[Any], np.ndarray]:
-        """From inputs to logits [examples, labels]. Rare labels weigh more, unless accuracy is the aim."""
-        weights = None if self.task.scored_by[0] in ("accuracy", "micro_f1") else "balanced"
-        sets = [set(labels_of([example])) for example in train]
-        truth = np.array([[label in found for label in labels] for found in sets])
-
-        def fitted(targets: np.ndarray) -> Callable[[Any], np.ndarray]:
-            if (targets == targets[0]).all():
-                return lambda rows: np.full(rows.shape[0], 1.0 if targets[0] else -1.0)
-            with warnings.catch_warnings(action="ignore"):  # that the loosest setting has not converged
-                model = baseline.model(C=cost, class_weight=weights, tol=1e-3, max_iter=300, random_state=0)
-                return model.fit(inputs, targets).decision_function
-
-        if not self.task.classes or len(labels) < 3 or not truth.any(0).all():
-            each = list(map(fitted, truth.T))
-            return lambda rows: np.stack([logits(rows) for logits in each], 1)
-        return fitted(truth.argmax(1))
-
-    def _affordable(self, train: Sequence[Example]) -> list[Example]:
+    def affordable(self, train: Sequence[Example]) -> list[Example]:
         characters = fmean(sum(map(len, example.texts)) for example in train)
-        most = min(MOST_ROWS, MOST_CHARACTERS / characters, MOST_ROWS_TIMES_LABELS / len(self.task.labels))
+        most = min(MOST_ROWS, MOST_CHARACTERS / characters, MOST_ROWS_TIMES_LABELS / len(self.task.outputs))
         return subset(train, self.task.kind, 0, fraction=most / len(train) if most < len(train) else None)
 
-    def _frozen(self, train: Sequence[Example]) -> tuple[Any, Vectors]:
-        """Centred and of one length, so that the same settings suit every encoder."""
-        from sklearn.preprocessing import normalize
 
-        centre = normalize(self.embed(train)).mean(0)
+def compared(
+    task: Task, rows: Sequence[Example], ours: Sequence[Prediction], baselines: Mapping[str, Sequence[Prediction]]
+) -> dict[str, Any]:
+    return {
+        name: {
+            "metrics": scores(task, rows, answers),
+            "is_clearly_better": is_clearly_better(task, rows, answers, ours),
+        }
+        | ({} if name == "majority" else {"interval": task.spec.breakdown(task, rows, answers)["interval"]})
+        for name, answers in baselines.items()
+    }
 
-        def vectors(examples: Sequence[Example]) -> np.ndarray:
-            return FROZEN_LENGTH * normalize(normalize(self.embed(examples)) - centre)
 
-        return vectors(train), vectors
+def _fit_labels(task: Task, model: Callable[..., Any], inputs: Any, train: Sequence[Example]) -> Linear:
+    """Rare labels weigh more, unless accuracy is the aim."""
+    weights = None if task.scored_by[0] in ("accuracy", "micro_f1") else "balanced"
+    sets = [set(labels_of([example])) for example in train]
+    truth = np.array([[label in found for label in task.labels] for found in sets])
+    weight = np.zeros((len(task.labels), inputs.shape[1]), np.float32)
+    bias, varied = np.where(truth.any(0), -NEVER, NEVER), np.flatnonzero(truth.any(0) & ~truth.all(0))
+
+    def fitted(targets: np.ndarray) -> Linear:
+        with warnings.catch_warnings(action="ignore"):  # that a loose setting has not converged
+            found = model(class_weight=weights, tol=1e-3, max_iter=300, random_state=0).fit(inputs, targets)
+        return Linear(found.coef_, found.intercept_)
+
+    if task.classes and len(varied) > 1:
+        found = fitted(truth.argmax(1))
+        halves = np.array([-0.5, 0.5] if len(varied) == 2 else [1])  # two classes get one row
+        weight[varied], bias[varied] = halves[:, None] * found.weight, halves * found.bias
+    else:
+        for label in varied:
+            weight[[label]], bias[[label]] = fitted(truth[:, label])
+    return Linear(weight, bias)
+
+
+def _normalised(centred: np.ndarray) -> np.ndarray:
+    from sklearn.preprocessing import normalize
+
+    return FROZEN_LENGTH * normalize(centred - centred.mean(1, keepdims=True))
 
 
 def _tfidf(train: Sequence[Example]) -> tuple[Any, Vectors]:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from importlib import import_module
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
 from multicourse.config.settings import Settings, flag
 from multicourse.errors import InputError
@@ -39,13 +39,23 @@ else:
 
 LongTexts = Literal["windows", "cut"]
 Layout = Literal["a word a line", "a column a label", "questions"]
-RecipePart = Literal["mean_pooling", "fitted_head", "temperature", "soft_labels", "self_training", "baselines"]
+RecipePart = Literal[
+    "mean_pooling", "fitted_head", "frozen_head", "temperature", "soft_labels", "self_training", "baselines"
+]
 Scores = dict[str, float]
 Rates = Sequence[tuple[int, float]]  # learning rates, each after the widest encoder that takes it
 # From a text and the spans that must stay intact to the edited text and where those spans now are.
 TextEdit = Callable[[str, Sequence[tuple[int, int]]], tuple[str, list[tuple[int, int]]]]
 # From a label's cell, its example and its whole row to the target. Raises CellError.
 TargetParser = Callable[[Any, Example, Mapping[str, Any]], Any]
+
+
+class Encoders(NamedTuple):
+    """Public models, by their names on the hub."""
+
+    merit: str  # completes "which ..."
+    small: str
+    large: str | None = None
 
 
 @dataclass(frozen=True)
@@ -80,6 +90,8 @@ class KindSpec(ABC):
     batch_size: ClassVar[int] = 32
     learning_rates: ClassVar[Rates] = ()  # if the default recipe should not use its usual ones
     recipe_parts: ClassVar[tuple[RecipePart, ...]] = ()  # the optional parts of the default recipe that suit it
+    english_encoders: ClassVar[Encoders | None] = None  # to start from without --model, if not sentence encoders
+    multilingual_encoders: ClassVar[Encoders | None] = None
     abstention: ClassVar[str | None] = None  # the label that is predicted below --threshold
     # If predictions have an official form, a JSON object from id to answer: the details written beside it, and where.
     official_files: ClassVar[Mapping[str, str]] = {}
@@ -229,10 +241,6 @@ class KindSpec(ABC):
     def file_writer(self, path: Path) -> Callable[[Iterable[Example]], None] | None:
         """How examples are written to `path`, if not as a table. Refuses a path of the wrong format."""
         return None
-
-    def luck(self, dev: Sequence[Example]) -> float:
-        """A difference in dev scores of up to this much is luck."""
-        return 0
 
     @abstractmethod
     def scores(self, task: Task, examples: Sequence[Example], predictions: Sequence[Prediction]) -> Scores: ...

@@ -13,6 +13,11 @@ def scores(task: Task, examples: Sequence[Example], predictions: Sequence[Predic
     return task.spec.scores(task, examples, predictions)
 
 
+def upwards(metric: str, score: float) -> float:
+    """The score, negated if less is better."""
+    return -score if metric == "rmse" else score
+
+
 def result(task: Task, examples: Sequence[Example], predictions: Sequence[Prediction]) -> dict[str, Any]:
     """The scores of the labelled examples, beside those of a constant prediction, and by file if there are several."""
     by_source = defaultdict[str, tuple[list[Example], list[Prediction]]](lambda: ([], []))

@@ -22,15 +22,8 @@ def hold_out(
     So do an example's copies from `augment`. Dev has none of the rows that the model has `seen` in training.
     """
     share = share or (0.2 if len(examples) < FEW else min(0.1, MOST_HELD_OUT / len(examples)))
-    wanted, spec = max(round(share * len(examples)), 1), kind_spec(kind)
-    originals: dict[tuple[str, str], Example] = {}
-    for example in examples:
-        if example.is_copy:
-            originals.setdefault(family(example), example)
-    originals |= {family(row): row for row in examples if row.id and not row.is_copy and family(row) in originals}
-    groups = _grouped(examples, lambda example: _plain(spec.split_texts(originals.get(family(example), example))))
-    # The first of each class is left for training.
-    strata = [groups[1:] for groups in _strata(spec.strata(examples), groups, seed=0)]
+    wanted = max(round(share * len(examples)), 1)
+    strata = [groups[1:] for groups in _split_strata(examples, kind)]  # the first of each class is left for training
     if not any(strata):
         raise InputError(
             f"{examples[0].source} has too few different examples to hold any out. Add some, or give --dev."
@@ -48,6 +41,12 @@ def hold_out(
             "rows that it has not seen, or start from the encoder that it came from."
         )
     return [row for at, row in enumerate(examples) if at not in held], [examples[at] for at in sorted(held)]
+
+
+def folds(examples: Sequence[Example], kind: str, count: int) -> list[Group]:
+    """The positions in each of at most `count` folds. What `hold_out` keeps together stays so."""
+    groups = [group for groups in _split_strata(examples, kind) for group in groups]
+    return [sorted(at for group in groups[fold::count] for at in group) for fold in range(min(count, len(groups)))]
 
 
 def subset(
@@ -93,6 +92,17 @@ def _plain(texts: Sequence[str]) -> str:
 def family(example: Example) -> tuple[str, str]:
     """Equal for an example and its copies."""
     return example.source, (example.id or "").partition(COPY_MARK)[0]
+
+
+def _split_strata(examples: Sequence[Example], kind: str) -> list[list[Group]]:
+    """Each class's groups of examples that may not be parted."""
+    spec, originals = kind_spec(kind), dict[tuple[str, str], Example]()
+    for example in examples:
+        if example.is_copy:
+            originals.setdefault(family(example), example)
+    originals |= {family(row): row for row in examples if row.id and not row.is_copy and family(row) in originals}
+    groups = _grouped(examples, lambda example: _plain(spec.split_texts(originals.get(family(example), example))))
+    return _strata(spec.strata(examples), groups, seed=0)
 
 
 def _units(examples: Sequence[Example], kind: str) -> dict[str, Group]:

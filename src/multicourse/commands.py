@@ -76,9 +76,9 @@ GROUPS = {
             FinetuneSettings,
             work="multicourse.finetune.sweep:finetune_model",
             show="multicourse.finetune.report:show_training",
-            example="--model sentence-transformers/all-MiniLM-L6-v2 --train reviews.csv --out runs/reviews",
+            example="--train reviews.csv --out runs/reviews",
             usual="model=MODEL train=FILE test=FILE unlabelled=FILE out=FOLDER task=TASK data=FOLDER "
-            "text_field=COLUMN label_field=COLUMN seeds=N",
+            "text_field=COLUMN label_field=COLUMN epochs=N folds=K seeds=N",
         ),
         Command(
             "multitask",

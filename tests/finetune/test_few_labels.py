@@ -44,16 +44,6 @@ def test_a_run_that_only_does_harm_gives_the_fitted_head_on_the_untouched_encode
     assert all(torch.equal(after[f"bert.{name}"], value) for name, value in before.items() if "pooler" not in name)
 
 
-@pytest.mark.parametrize(("lost_rows", "keeps_start"), [(0, False), (1, False), (2, True)])
-def test_the_start_must_lead_by_two_dev_rows_to_be_kept(encoder, files, tmp_path, monkeypatch, lost_rows, keeps_start):
-    right = iter([7, 7 - lost_rows])  # the start's, and then the epoch's
-    monkeypatch.setattr(
-        "multicourse.finetune.stage.dev_scores", lambda *_: dict.fromkeys(("accuracy", "f1", "mcc"), next(right) / 9)
-    )
-    summary = finetune_model(quick(encoder, train=files["train"], epochs=1, out=tmp_path / "run"))
-    assert (summary["examples"], summary["best_step"] == 0) == (9, keeps_start)
-
-
 def test_dev_chooses_then_all_rows_are_learned_and_test_is_scored_as_stock_transformers_would(encoder, files, tmp_path):
     run, repeated = tmp_path / "run", write_rows(tmp_path / "repeated.csv", reviews(5))
     summary = finetune_model(quick(encoder, train=files["train"], test=[files["test"], repeated], epochs=3, out=run))
@@ -91,7 +81,7 @@ def test_unlabelled_texts_count_only_if_dev_confirms_them(encoder, files, tmp_pa
 
 
 def test_a_run_that_is_stopped_in_each_of_its_loops_ends_as_an_unbroken_one(encoder, files, tmp_path, monkeypatch):
-    monkeypatch.setattr("multicourse.finetune.recipe.choose", lambda run, learner, start, trained: trained)
+    monkeypatch.setattr("multicourse.finetune.recipe.choose", lambda run, learner, trained: trained)
     settings = quick(encoder, train=files["train"], unlabelled=files["unlabelled"], epochs=1, lr=1e-3, dropout=0.1)
     whole = finetune_model(settings.replace(out=tmp_path / "whole"))
     with stop_after(2):
@@ -145,6 +135,7 @@ def test_calibration_finds_the_temperature_that_the_labels_were_drawn_at():
     [
         (["card_arrival", "lostCard", "top-up"], ["card arrival", "lost Card", "top up"]),
         (["LABEL_0", "LABEL_1", "LABEL_2"], []),
+        ([*map(str.__add__, "abcdefghi", "z" * 9), "w2"], [*map(str.__add__, "abcdefghi", "z" * 9), "w2"]),
         (["0", "1"], []),
         (["CPR:3", "CPR:4"], []),
     ],

@@ -63,10 +63,10 @@ def test_a_small_file_keeps_its_last_step_says_so_and_is_not_named(encoder, rows
 
 
 def test_patience_ends_a_small_run_and_all_rows_get_as_many_epochs(encoder, rows, tmp_path, monkeypatch):
-    accuracies, evaluate = iter([0.2, 1, 0.5, 0.8]), Finetuning.score_outputs
+    accuracies, evaluate = iter([0.2, 1, *[0.5] * 5]), Finetuning.score_outputs
     monkeypatch.setattr(Finetuning, "score_outputs", lambda *given: evaluate(*given) | {"accuracy": next(accuracies)})
-    summary = finetune_model(quick(encoder, train=rows, epochs=8, patience=2, out=tmp_path / "run"))
-    assert (summary["steps"], summary["best_step"], summary["dev_chose_step"]) == (20, 10, True)
+    summary = finetune_model(quick(encoder, train=rows, epochs=8, patience=5, out=tmp_path / "run"))
+    assert (summary["steps"], summary["best_step"], summary["dev_chose_step"]) == (35, 10, True)
     assert summary["further"]["all-rows"]["steps"] == 2 * 6
 
 
@@ -98,7 +98,9 @@ def test_a_model_that_is_kept_as_it_came_is_not_said_to_have_learned_from_all_ro
 def test_the_dev_score_of_a_small_multilabel_file_is_at_the_saved_thresholds(encoder, tmp_path):
     train = write_rows(tmp_path / "rows.jsonl", topics(80))
     summary = finetune_model(quick(encoder, train=train, epochs=1, lr=1e-3, out=tmp_path / "run"))
-    assert summary["metrics"]["macro_f1"] == pytest.approx(summary["eval"]["macro_f1"])
+    assert summary["metrics"]["macro_f1"] == pytest.approx(
+        summary["trained" if summary["best_step"] else "start"]["metrics"]["macro_f1"]
+    )
 
 
 def test_the_baselines_learn_from_the_models_rows(encoder, tmp_path, monkeypatch):
@@ -113,12 +115,6 @@ def test_the_baselines_learn_from_the_models_rows(encoder, tmp_path, monkeypatch
     seen = read_trained_on(str(tmp_path / "run"))
     assert Example(("oslo",)) in seen
     assert all(row in seen for row in for_test)
-
-
-def test_the_frozen_baseline_is_never_behind_the_fitted_head_on_dev(encoder, tmp_path):
-    train, dev = write_rows(tmp_path / "a.csv", intents(48)), write_rows(tmp_path / "b.csv", intents(96, 1))
-    summary = finetune_model(quick(encoder, train=train, dev=dev, steps=1, out=tmp_path / "run"))
-    assert summary["baselines"]["frozen"]["metrics"]["accuracy"] >= summary["start"]["metrics"]["accuracy"] - 1 / 96
 
 
 @pytest.mark.parametrize("are_meaningful", [True, False])

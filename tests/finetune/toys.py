@@ -35,7 +35,7 @@ VOCABULARY = [
     "中",
     "文",
 ]
-QUICK = {"precision": "fp32", "lr": 1e-2, "batch_size": 8, "dropout": 0.0}
+QUICK = {"precision": "fp32", "lr": 1e-2, "batch_size": 8, "dropout": 0.0, "keep_checkpoints": 3}
 
 
 def toy_tokenizer():

@@ -152,7 +152,7 @@ def test_a_model_that_loses_to_a_baseline_is_not_healthy_and_its_rows_stay_priva
     run = shutil.copytree(trained("classification").run, tmp_path / "run")
     summary = json.loads((run / "summary.json").read_text())
     for score, level in ((0.4, "healthy"), (0.9, "doubtful")):
-        baselines = {"frozen": {"metrics": {"accuracy": score}, "interval": [0.25, 0.95]}}
+        baselines = {"frozen": {"metrics": {"accuracy": score}, "interval": [0.25, 0.95], "is_clearly_better": True}}
         test = summary["sets"]["dev"] | {"metrics": {"accuracy": 0.5}, "baselines": baselines}
         (run / "summary.json").write_text(json.dumps(summary | {"test": test}))
         (found,) = write_report(ReportSettings(runs=run, out=tmp_path / "a.html", overwrite=True))["runs"]
@@ -253,7 +253,9 @@ def scored_run(dev, test, labels=(0.5, 0.9, 0.9), baselines=("majority", "tfidf"
     )
 
 
-@pytest.mark.parametrize(("dev", "test", "level"), [(0.82, 0.74, "healthy"), (0.74, 0.82, "doubtful")])
+@pytest.mark.parametrize(
+    ("dev", "test", "level"), [(0.9, 0.74, "healthy"), (0.74, 0.82, "healthy"), (0.74, 0.9, "doubtful")]
+)
 def test_the_test_set_decides_whether_a_baseline_is_better(dev, test, level):
     assert verdict(scored_run(dev, test)).level == level
 

@@ -24,6 +24,7 @@ USUAL_SPELLINGS = {
     "unk_token": ("[UNK]", "<unk>"),
     "mask_token": ("[MASK]", "<mask>"),
 }
+ENGLISH_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 MULTILINGUAL_ENCODER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"  # advised for unreadable text
 REQUIRED_ROLES = ("cls_token", "sep_token", "pad_token", "mask_token")
 STAND_INS = {"cls_token": "bos_token", "sep_token": "eos_token"}

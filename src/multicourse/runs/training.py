@@ -4,14 +4,15 @@ import gc
 from abc import abstractmethod
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 
 from multicourse.config.training import TrainingSettings
 from multicourse.console import say, warn
-from multicourse.runs.driver import Job, JobSettings, Run, join_cluster_for, plan_new
-from multicourse.runs.folder import RunFolder, Summary, open_ledger
+from multicourse.runs.driver import Job, JobSettings, Run, Stopped, join_cluster_for, plan_new
+from multicourse.runs.folder import CHECKPOINTS, RunFolder, Summary, open_ledger
 from multicourse.runs.recorder import FolderRecorder
 from multicourse.train.cluster import Cluster
 from multicourse.train.engine import Snapshot, load_weights
@@ -80,14 +81,14 @@ class Loops:
 
     def __init__(self, run: Run) -> None:
         self._run = run
-        self.summary: Summary = {"finished": False}  # that of the first, with the others under `further`
+        # That of the first, with the others under `further`.
+        self.summary: Summary = {"finished": True, "steps": 0, "seconds": 0.0}
 
-    def train(self, training: Training, subfolder: str = "") -> Trained | None:
-        """Run or resume a loop. Returns None if the run has to stop first, with its work saved."""
+    def train(self, training: Training, subfolder: str = "") -> Trained:
+        """Run or resume a loop. Raises `Stopped` if the run has to stop first, with its work saved."""
         run, folder = self._run, RunFolder(self._run.folder.path / subfolder)
         if run.deadline.is_reached:
-            self.summary["finished"] = False
-            return None
+            raise Stopped(self.summary | {"finished": False})
         run.cluster.on_main(lambda: folder.path.mkdir(exist_ok=True))
         resumed = _newest_snapshot(run, folder) if run.cluster.on_main(folder.checkpoints.steps) else None
         loop = _OpenLoop(run, folder, training, resumed)
@@ -98,7 +99,13 @@ class Loops:
                 key: trained.summary[key] for key in ("steps", "seconds")
             }
         self.summary |= {"finished": trained.summary["finished"]} if subfolder else trained.summary
-        return trained if self.summary["finished"] else None
+        if not self.summary["finished"]:
+            raise Stopped(self.summary)
+        return trained
+
+    def discard_checkpoints(self) -> None:
+        for loop in (".", *self.summary.get("further", ())):
+            self._run.cluster.on_main(partial(self._run.folder.discard, f"{loop}/{CHECKPOINTS}"))
 
 
 class _OpenLoop:

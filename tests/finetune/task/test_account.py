@@ -13,6 +13,7 @@ from multicourse.finetune.predict.files import write_mistakes
 from multicourse.finetune.report import show_scores, show_training
 from multicourse.finetune.task import baselines
 from multicourse.finetune.task.baselines import Baselines
+from multicourse.finetune.task.comparison import is_clearly_better
 from multicourse.finetune.task.examples import Example, Prediction
 from multicourse.finetune.task.metrics import result
 from multicourse.finetune.task.task import Task
@@ -60,22 +61,25 @@ def test_each_baseline_sees_only_its_own_features(tmp_path, make):
     reader, examples = read(write_rows(tmp_path / "a.jsonl", make(180)))
     task, metric = reader.task, reader.task.scored_by[0]
     train, dev, test = examples[:100], examples[100:140], examples[140:]
+    right = [Prediction(row.target) for row in test]
     for rows in (train, [*train, *dev]):
-        found = Baselines(task, train, dev, blind).beside(test, rows)["baselines"]
+        found = Baselines(task, train, dev, blind).beside(test, right, rows)["baselines"]
         assert found["tfidf"]["metrics"][metric] > 0.9 > 0.75 > found["frozen"]["metrics"][metric]
         assert found["majority"]["metrics"][metric] < 0.4
 
     def seeing(rows):
         return np.array([[label in row.target for label in task.labels] + [1] for row in rows], float)
 
-    assert Baselines(task, train, dev, seeing).beside(test)["baselines"]["frozen"]["metrics"][metric] == 1
+    assert Baselines(task, train, dev, seeing).beside(test, right)["baselines"]["frozen"]["metrics"][metric] == 1
 
 
 def test_baselines_learn_from_training_rows_only_and_say_when_from_a_part(monkeypatch):
     train = [Example((f"one {at}",), "ab"[at < 5]) for at in range(60)]
     test, embedded = [Example((f"two {at}",), "c") for at in range(9)], []
     monkeypatch.setattr(baselines, "MOST_ROWS", 20)
-    found = Baselines(TASK, train, train[:6], lambda rows: embedded.extend(rows) or blind(rows)).beside(test)
+    found = Baselines(TASK, train, train[:6], lambda rows: embedded.extend(rows) or blind(rows)).beside(
+        test, [Prediction("c")] * 9
+    )
     assert [part["metrics"]["accuracy"] for part in found["baselines"].values()] == [0, 0, 0]
     assert found["baselines"]["tfidf"]["subset"] == 20
     assert len(set(embedded)) <= 20 + 6 + 9
@@ -88,6 +92,21 @@ def test_a_loss_to_a_baseline_is_said(trained, capsys):
     assert defeats(test | {"metrics": {"accuracy": 0.9}}, "accuracy") is None
     show_training(summary | {"metrics": test["metrics"], "sets": {}, "test": test})
     assert "With accuracy 0.5000, the model loses to TF-IDF (0.9000).\n" in capsys.readouterr().out
+    better["tfidf"]["is_clearly_better"] = False
+    show_training(summary | {"metrics": test["metrics"], "sets": {}, "test": test})
+    assert "9 rows cannot tell the model from TF-IDF (0.9000).\n" in capsys.readouterr().out
+    assert defeats(test, "accuracy") is None
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_paired_test_of_accuracy_is_students(seed):
+    ours, theirs = np.random.default_rng(seed).random((2, 25)) < [[0.8], [0.55]]
+    rows, answers = (
+        [Example(("",), "a")] * 25,
+        [[Prediction("ba"[hit]) for hit in map(int, each)] for each in (ours, theirs)],
+    )
+    p_value = stats.ttest_rel(ours * 1.0, theirs * 1.0, alternative="greater").pvalue
+    assert is_clearly_better(TASK, rows, *answers) == (p_value < 0.05)
 
 
 def test_mistakes_come_surest_first(tmp_path):

@@ -1,0 +1,105 @@
+"""Where a person's time on labels is best spent: the rows whose label may be wrong, and the texts to label next."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from multicourse.finetune.model.fitting import FittedHead, Vectors
+from multicourse.finetune.predict.files import PredictionFile, row_of
+from multicourse.finetune.task.examples import Example, Prediction
+from multicourse.finetune.task.subsets import folds, sample
+from multicourse.finetune.task.task import Task
+
+SUSPECTS, LABEL_NEXT = "train-suspects.csv", "label-next.csv"
+FOLDS, MOST_ROWS, MOST_LOGITS = 5, 20_000, 20_000_000
+SHRINKAGE = 10.0  # more than for training's start, as wrong labels disturb the covariance
+# Rows are left out only if the frozen encoder judges most rows rightly, and if chance labels clearly explain the rest.
+LEAST_AGREEMENT, LEAST_EVIDENCE = 0.6, 3.0  # the latter in nats of log-likelihood
+FEWEST_OF_A_CLASS, MOST_OF_A_CLASS = 5, 0.4  # a tiny class, or one for all else, looks like chance and is not
+MOST_LISTED = 500  # texts to label
+
+
+def out_of_fold(
+    task: Task, rows: Sequence[Example], names: Sequence[Example], vectors: Vectors
+) -> tuple[list[Example], list[Prediction]]:
+    """Rows, or a sample of very many, each with the answer of a head on the frozen encoder that has not seen it."""
+    from scipy.special import softmax
+
+    rows = sample(rows, task.kind, 0, min(MOST_ROWS, MOST_LOGITS // len(task.labels)))
+    judged, answers, every = list[Example](), list[Prediction](), vectors(rows)
+    for places in folds(rows, task.kind, FOLDS):
+        left_out = set(places)
+        if others := [row for at, row in enumerate(rows) if at not in left_out]:
+            head = FittedHead.fit(task.labels, vectors, [*others, *names], SHRINKAGE)
+            judged += [rows[at] for at in places]
+            answers += [
+                Prediction(task.labels[row.argmax()], {"confidence": float(row.max())}, row)
+                for row in softmax(head.logits(every[places]), axis=1)
+            ]
+    return judged, answers
+
+
+def suspects(task: Task, rows: Sequence[Example], answers: Sequence[Prediction]) -> list[tuple[Example, Prediction]]:
+    """The rows that got another answer than their label, from the least probable label up."""
+    numbers = {label: number for number, label in enumerate(task.labels)}
+    wrong = [(row, answer) for row, answer in zip(rows, answers, strict=True) if answer.value != row.target]
+    return sorted(wrong, key=lambda pair: pair[1].probabilities[numbers[pair[0].target]])
+
+
+def mislabelled(task: Task, rows: Sequence[Example], answers: Sequence[Prediction]) -> set[Example]:
+    """The rows whose label is more likely wrong than right, given these out-of-fold answers.
+
+    The labels are taken for a mixture: most follow the answers, at some temperature and with some weight on the
+    classes' sizes, and a share is drawn by chance. In a clean file that share comes out as zero.
+    """
+    from scipy.optimize import minimize
+    from scipy.special import softmax
+
+    if (
+        not rows
+        or np.mean([answer.value == row.target for row, answer in zip(rows, answers, strict=True)]) < LEAST_AGREEMENT
+    ):
+        return set()
+    numbers = {label: number for number, label in enumerate(task.labels)}
+    given = np.array([numbers[row.target] for row in rows])
+    sizes, logits = np.bincount(given, minlength=len(numbers)), np.log([answer.probabilities for answer in answers])
+
+    def parts(values: np.ndarray) -> tuple[np.ndarray, float]:
+        sharpness, weight, share = values
+        chances = softmax(sharpness * logits + weight * np.log1p(sizes), axis=1)[np.arange(len(rows)), given]
+        return (1 - share) * chances + 1e-12, share / len(numbers)
+
+    def fitted(sharpness: float, most_share: float) -> Any:
+        start, bounds = (sharpness, 0.5, most_share / 5), ((0, 20), (0, 2), (0, most_share))
+        return minimize(lambda values: -np.log(np.add(*parts(values))).sum(), start, bounds=bounds)
+
+    # The mixture has two peaks: vague answers, or sharp ones and some chance labels.
+    clean, noisy = fitted(1, 0), min(fitted(1, 0.5), fitted(5, 0.5), key=lambda found: found.fun)
+    is_wrong = np.less(*parts(noisy.x)) & (clean.fun - noisy.fun > LEAST_EVIDENCE)
+    is_judged = (sizes >= FEWEST_OF_A_CLASS) & (np.bincount(given, is_wrong, len(numbers)) <= MOST_OF_A_CLASS * sizes)
+    return {rows[at] for at in np.flatnonzero(is_wrong & is_judged[given]).tolist()}
+
+
+def to_label_next(texts: Sequence[Example], answers: Sequence[Prediction]) -> list[tuple[Example, Prediction]]:
+    """The predicted labels take turns, each with its text whose two likeliest labels are closest."""
+    margins = [np.ptp(np.partition(answer.probabilities, -2)[-2:]) for answer in answers]
+    counters = defaultdict[str, Iterator[int]](count)
+    turns = {at: next(counters[answers[at].value]) for at in np.argsort(margins, kind="stable").tolist()}
+    return [(texts[at], answers[at]) for at in sorted(turns, key=turns.__getitem__)[:MOST_LISTED]]
+
+
+def write_rows(path: Path, task: Task, pairs: Sequence[tuple[Example, Prediction]]) -> int:
+    """With the columns of the files of mistakes. Returns their number."""
+    if not pairs:
+        return 0
+    out, examples = PredictionFile(path, task.kind, task.labels), [example for example, _ in pairs]
+    places = [{"place": f"{Path(row.source).name}:{row.line}"} | row_of(row, task.kind) for row in examples]
+    for place, example in zip(places, examples, strict=True):
+        out.expect(place, example)
+    with out.writing() as write:
+        write(places, examples, [answer for _, answer in pairs])
+    return len(pairs)
