@@ -38,6 +38,7 @@ class InferenceConfig:
     bounds: tuple[float, float] | None = None  # of a predicted number
     long_texts: LongTexts = "cut"
     tags_tokens: bool = False  # a tagger tags every token, and not only the first of each word
+    finds_sequence: bool = False  # it gives the best sequence of words' tags, and not each word its best
 
 
 @dataclass

@@ -2,6 +2,7 @@
 
 import random
 import re
+from dataclasses import replace
 from itertools import product
 from types import SimpleNamespace
 from unicodedata import normalize
@@ -184,6 +185,16 @@ def test_the_tags_of_tokens_are_the_best_sequence_that_makes_whole_entities(seed
     valid = [path for path in paths if re.fullmatch(f"(?:O |{entity})*", "".join(f"{labels[at]} " for at in path))]
     (found,) = kind.outputs(logits, kind.features([SPEC.example([text], None, None)]))
     assert tuple(found) == max(valid, key=lambda path: logits[0, [1, 2, 3], path].sum())
+
+
+@pytest.mark.parametrize(("learned", "wanted"), [(("B-a", "I-a"), ["B-a", "I-a"]), (("O", "I-a"), ["O", "I-a"])])
+def test_words_get_the_best_sequence_unless_inner_tags_open_entities(learned, wanted):
+    labels, example = ["O", "B-a", "I-a"], SPEC.example([["x", "y"]], None, None)
+    kind = Tagging(Featurizer.for_model(letter_tokenizer(["x y"]), SimpleNamespace(), 8), InferenceConfig(8), labels)
+    kind.fit([replace(example, target=learned)])
+    (feature,), logits = kind.features([example]), np.zeros((1, 8, 3))
+    logits[0, feature.places.tokens] = [[1, 0.9, 0], [0, 0, 2]]
+    assert [labels[at] for at in kind.outputs(logits, [feature])[0]] == wanted
 
 
 def test_a_korean_tagger_is_trained_scored_exported_and_learned_from(tmp_path):
