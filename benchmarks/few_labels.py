@@ -1,6 +1,6 @@
 """Few labels: `multicourse finetune` as users type it, beside its baselines, the plain recipe and SetFit.
 
-    python benchmarks/few_labels.py --out runs/few --model sentence-transformers/all-MiniLM-L6-v2 \
+    python benchmarks/few_labels.py --out runs/few \
         --train hwu64/train_10.csv --test hwu64/test.csv --methods default plain
 
 Each result is added to OUT/results.jsonl as it arrives, and is not measured again. Without --train, it prints them.
@@ -20,7 +20,7 @@ from typing import Any
 
 from experiments import bare_parser, print_table, spread
 
-METHODS = ("default", "plain", "unlabelled", "taught", "setfit")
+METHODS = ("default", "frozen", "plain", "unlabelled", "taught", "setfit")
 OTHERS = ("majority", "tfidf", "frozen", "teacher")
 
 
@@ -31,6 +31,7 @@ def command(options: argparse.Namespace, method: str, seed: int, out: Path) -> l
     files = ["--model", options.model, "--train", options.train, "--test", options.test]
     extra = {
         "default": [],
+        "frozen": ["--epochs", "0"],
         "plain": ["--recipe", "plain"],
         "unlabelled": ["--unlabelled", options.unlabelled],
         "taught": ["--unlabelled", options.unlabelled, "--teacher", options.teacher],
@@ -58,7 +59,7 @@ def measure(options: argparse.Namespace, method: str, seed: int) -> dict[str, An
         "metrics": test["metrics"],
         "baselines": {name: baseline["metrics"][metric] for name, baseline in others.items()},
         "cpu_seconds": cpu_seconds() - before,
-    } | {key: summary[key] for key in ("best_step", "unlabelled", "version") if key in summary}
+    } | {key: summary[key] for key in ("encoder", "best_step", "left_out", "unlabelled", "version") if key in summary}
 
 
 def show(results: list[dict[str, Any]]) -> None:
@@ -79,7 +80,7 @@ def show(results: list[dict[str, Any]]) -> None:
 def main() -> None:
     parser = bare_parser(__doc__)
     parser.add_argument("--out", type=Path, required=True)
-    parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
+    parser.add_argument("--model", default="auto")
     for name in ("--train", "--test", "--unlabelled", "--teacher"):
         parser.add_argument(name, type=Path)
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=["default"])
