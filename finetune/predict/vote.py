@@ -73,7 +73,7 @@ class Voter:
         return normalize("NFC", str(self.votes[key].row.get(self.texts[column]))).split()
 
 
-class Outcome(NamedTuple):
+class Majority(NamedTuple):
     value: str
     votes: int
     voters: int
@@ -85,7 +85,7 @@ class Outcome(NamedTuple):
         return self.votes / self.voters
 
 
-def decide(votes: Sequence[Vote], key: Callable[[str], str]) -> Outcome:
+def decide(votes: Sequence[Vote], key: Callable[[str], str]) -> Majority:
     """The most votes, then the highest sum of confidences, then the alphabet. The members' order has no say."""
 
     def winner(groups: dict[str, list[Vote]]) -> str:
@@ -99,7 +99,7 @@ def decide(votes: Sequence[Vote], key: Callable[[str], str]) -> Outcome:
     groups = _grouped(votes, key)
     best, sizes = groups[winner(groups)], Counter(map(len, groups.values()))
     pairs = sum(comb(len(group), 2) for group in groups.values())
-    return Outcome(winner(_grouped(best, str)), len(best), len(votes), pairs, sizes[len(best)] > 1)
+    return Majority(winner(_grouped(best, str)), len(best), len(votes), pairs, sizes[len(best)] > 1)
 
 
 def answer_key(answer: str) -> str:
@@ -205,7 +205,7 @@ def _missing(members: Sequence[Voter], ids: Sequence[str], is_qa: bool) -> dict[
     return missing
 
 
-def _agreement(outcomes: Sequence[Outcome]) -> dict[str, float]:
+def _agreement(outcomes: Sequence[Majority]) -> dict[str, float]:
     """Among the examples that had two or more votes."""
     contested = [outcome for outcome in outcomes if outcome.voters > 1]
     pairs = sum(comb(outcome.voters, 2) for outcome in contested)
@@ -216,7 +216,7 @@ def _agreement(outcomes: Sequence[Outcome]) -> dict[str, float]:
     }
 
 
-def _write(file: PredictionFile, outcomes: dict[str, Outcome], members: Sequence[Voter]) -> None:
+def _write(file: PredictionFile, outcomes: dict[str, Majority], members: Sequence[Voter]) -> None:
     """Each row keeps the members' other columns, but for what a model wrote of its own prediction."""
     outputs = kind_spec(file.kind).output_columns([])
     all_cells = [[member.votes[key].row for member in members if key in member.votes] for key in outcomes]
