@@ -1,10 +1,11 @@
 """One fine-tuning run, as the driver sees it. recipe.py has the work itself."""
 
 import math
+from dataclasses import replace
 
 from multicourse.errors import InputError
 from multicourse.finetune.data.settings import ReadingSettings
-from multicourse.finetune.defaults import RecipeParts, resolve_settings
+from multicourse.finetune.defaults import USUAL_PATIENCE, RecipeParts, resolve_settings
 from multicourse.finetune.encoders import affordable_epochs
 from multicourse.finetune.inputs import TaskInputs
 from multicourse.finetune.learner import Learner
@@ -24,6 +25,7 @@ FREE_TO_CHANGE = (Job.free_to_change - {"eval_every"}) | {
     "graphs",
 }
 LABEL_NAMES, TRIMS_VOCABULARY = "learns_label_names", "trims_vocabulary"  # in the run's record
+DERIVED = ("lr", "epochs", "patience")  # a resumed run keeps its values, whatever today's rules would give
 
 
 class FinetuneJob(Job[FinetuneSettings]):
@@ -47,8 +49,12 @@ class FinetuneJob(Job[FinetuneSettings]):
         return resumes
 
     def resolve(self, saved: RunFolder | None) -> None:
+        self._resolved = [name for name in DERIVED if name not in self.settings.stated]
         self.learner = self._new_learner()
-        self.settings = self.learner.settings
+        self.settings, parts = self.learner.settings, self.learner.parts
+        if saved and "resolved" not in saved.record():  # an earlier release's, where this patience was the default
+            keeps_last_step = parts.refits and self.settings.patience == USUAL_PATIENCE
+            self.learner.parts = replace(parts, drops_rows=False, chooses_step=not keeps_last_step)
 
     def plan(self, saved: RunFolder | None) -> Plan:
         if saved:  # a run goes on with the rows that it began with
@@ -65,7 +71,7 @@ class FinetuneJob(Job[FinetuneSettings]):
         learner.announce(learner.first_training(learner.network()))
         _ = learner.fold_rows
         record = {LABEL_NAMES: learner.learns_label_names, TRIMS_VOCABULARY: learner.trims_vocabulary}
-        run.begin(lambda _: record | {ENCODER: self.inputs.source.location})
+        run.begin(lambda _: record | {ENCODER: self.inputs.source.location, "resolved": self._resolved})
         return fine_tune(run, learner)
 
     def dry_run(self) -> Summary:

@@ -5,12 +5,13 @@ from pathlib import Path
 
 import pytest
 
-from multicourse import InputError
+from multicourse import FinetuneSettings, InputError, finetune_model
 from multicourse.config.settings import CommaList, Location, Settings
 from multicourse.io.atomic import new_folder
 from multicourse.runs.driver import Job, Plan, execute
 from multicourse.runs.folder import BusyError, claim_run_folder
-from tests.support import tree
+from tests.finetune.toys import reviews, write_encoder, write_rows
+from tests.support import stop_after, tree
 
 
 class CopySettings(Settings):
@@ -140,3 +141,21 @@ def test_another_tools_folder_never_becomes_a_member(copy):
         copy(members="a,b")
     copy(overwrite=True)
     assert set(tree(Path("run/b"))) == {"run.json", "summary.json"}
+
+
+@pytest.mark.parametrize("is_earlier", [False, True])
+def test_fine_tuning_keeps_what_it_derived_when_the_defaults_change(tmp_path, monkeypatch, is_earlier):
+    files = {"model": write_encoder(tmp_path / "encoder"), "train": write_rows(tmp_path / "a.csv", reviews(30))}
+    settings = FinetuneSettings(**files, epochs=2, out=tmp_path / "run")
+    with stop_after(1):
+        lr = finetune_model(settings)["lr"]
+    if is_earlier:
+        record = json.loads((tmp_path / "run/run.json").read_text())
+        del record["resolved"]
+        record["settings"]["patience"] = 5
+        (tmp_path / "run/run.json").write_text(json.dumps(record))
+    monkeypatch.setattr("multicourse.finetune.defaults.usual_lr", lambda *_: 3 * lr)
+    with pytest.raises(InputError, match="--lr"):
+        finetune_model(settings.replace(lr=2 * lr))
+    summary = finetune_model(settings)
+    assert (summary["finished"], summary["lr"], summary["dev_chose_step"]) == (True, lr, False)

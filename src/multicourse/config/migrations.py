@@ -19,13 +19,14 @@ CHANGED_DEFAULTS = {
     "meta": {"long_texts"},
     "robust": {"recipe", "synonyms"},
 }
-# Settings that are now derived, and had fixed defaults in the runs whose record has no `resolved`.
+# Settings that are now derived, and had other defaults in the runs whose record has no `resolved`.
 FIXED_DEFAULTS = {
     "pretrain": {
         *("layers", "width", "heads", "global_every", "local_window", "init_std", "vocab_size", "sharing"),
         *("seq_len", "batch_size", "steps", "train_minutes", "lr", "embedding_lr_scale", "weight_decay"),
         "tokenizer_kind",
     },
+    "finetune": {"lr", "epochs", "patience"},
 }
 PAPERS_METHOD = {"schedule": "full", "discriminator_weight": 50, "start_at_word_vectors": False}
 

@@ -287,6 +287,6 @@ def test_a_classifier_refuses_a_quantity_and_the_options_of_episodes(encoder, tm
 def test_a_classifier_is_the_model_with_which_finetune_starts(encoder, tmp_path):
     train, dev = write_rows(tmp_path / "a.csv", intents(120)), write_rows(tmp_path / "b.csv", intents(48, 1))
     learn_fewshot(FewshotSettings(model=encoder, train=train, out=tmp_path / "few"))
-    start = finetune_model(quick(encoder, train=train, dev=dev, steps=1, out=tmp_path / "tuned"))["start"]
+    start = finetune_model(quick(encoder, train=train, dev=dev, steps=1, lr=1e-12, out=tmp_path / "tuned"))["trained"]
     found = evaluate_model(EvaluateSettings(model=tmp_path / "few", data=dev, precision="fp32"))
     assert found["metrics"] == pytest.approx(start["metrics"])
