@@ -27,7 +27,7 @@ from multicourse.finetune.model.networks import rescale_output
 from multicourse.finetune.model.pooled import PooledClassifier, can_be_pooled
 from multicourse.finetune.model.start import first_network, saved_head, training_kind
 from multicourse.finetune.model.task_model import TaskModel
-from multicourse.finetune.model.vocabulary import copy_with_tokens, ids_to_train, restore_vocabulary
+from multicourse.finetune.model.vocabulary import copy_with_tokens, ids_to_train
 from multicourse.finetune.settings import FinetuneSettings
 from multicourse.finetune.stage import Finetuning, evaluation_of
 from multicourse.finetune.task.baselines import MOST_LABELS, Baselines
@@ -170,16 +170,12 @@ class Learner:
         return ids_to_train(self._first_network[0], [*used, *self.inputs.source.tokenizer.all_special_ids])
 
     def network(self, weights: Mapping[str, Tensor] | None = None, *, pooled: bool = False) -> Any:
-        """It knows only the tokens of the run's rows and unlabelled texts, until it is `completed`."""
+        """It knows only the tokens of the run's rows and unlabelled texts."""
         network = copy_with_tokens(self._first_network[0], self._trained_ids)
         if (pooled or POOLED_WEIGHT in (weights or ())) and not isinstance(network, PooledClassifier):
             network = PooledClassifier(network.base_model)
         if weights:
             load_weights(network, weights)
-        return network
-
-    def completed(self, network: Any) -> Any:
-        restore_vocabulary(network, self._first_network[0])
         return network
 
     def start(self, rows: Sequence[Example]) -> Any:

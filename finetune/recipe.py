@@ -11,6 +11,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 from torch import Tensor
 
 from multicourse.console import counted, say
@@ -21,12 +22,13 @@ from multicourse.finetune.learner import Learner
 from multicourse.finetune.model.export import export_model, write_task_card
 from multicourse.finetune.model.networks import rescale_output
 from multicourse.finetune.model.task_model import SavedModel, TaskModel
+from multicourse.finetune.model.vocabulary import whole_vocabulary
 from multicourse.finetune.predict.evaluate import expect_all, predictions_of, write_all
 from multicourse.finetune.predict.files import PredictionFile, write_mistakes
 from multicourse.finetune.previous import PREDICTIONS
 from multicourse.finetune.stage import CALIBRATED_LOSS, LOGIT_SCALE, merit
 from multicourse.finetune.task.baselines import compared
-from multicourse.finetune.task.comparison import is_clearly_better
+from multicourse.finetune.task.comparison import is_clearly_better, is_significant
 from multicourse.finetune.task.examples import Example, Prediction
 from multicourse.finetune.task.findings import Findings
 from multicourse.finetune.task.leakage import TrainedOn
@@ -143,16 +145,15 @@ def choose(run: Run, learner: Learner, trained: Candidate) -> Candidate:
 
 
 def self_train(run: Run, learner: Learner, loops: Loops, chosen: Candidate, answers: Sequence[Prediction]) -> Candidate:
-    """`chosen` after it has learned from its own `answers` to the unlabelled texts, if dev confirms a gain."""
+    """`chosen` after it has learned from its own `answers` to the unlabelled texts, unless dev clearly shows harm."""
     texts = learner.inputs.unlabelled
     if objection := objection_to(texts, answers, chosen.rows, learner.dev):
         return chosen.with_facts(unlabelled={"texts": len(texts), "kept": False, "objection": objection})
 
     say(f"Learning from {counted(len(texts), 'unlabelled text')}.")
     student = _train_student(run, learner, loops, [UNLABELLED], chosen, answers, learner.dev)
-    # A few rows cannot confirm a point of accuracy, and tell far more by their loss.
     before, after = (candidate.scores[CALIBRATED_LOSS] or 0 for candidate in (chosen, student))
-    is_kept = after < before and not _is_clearly_better(run, learner, chosen, student)
+    is_kept = not (_has_lower_loss(run, learner, chosen, student) or _is_clearly_better(run, learner, chosen, student))
     verdict = {"texts": len(texts), "kept": is_kept, "loss_without": before, "loss_with": after}
     return (student if is_kept else chosen).with_facts(unlabelled=verdict)
 
@@ -165,11 +166,10 @@ def refit(run: Run, learner: Learner, loops: Loops, chosen: Candidate, tested: C
     say(f"Dev is scored, so the model now learns from all {len(learner.all_rows):,} rows.")
     rows = learner.to_learn(learner.all_rows)
     network = learner.frozen(rows) if chosen.is_frozen else learner.start(rows)
-    refitted = replace(chosen, weights=_weights_of(network), rows=rows)
     if chosen.step:
-        training = learner.repeated_training(network, rows, chosen.step)
-        trained = loops.train(training, _subfolder(learner, ALL_ROWS))
-        refitted = replace(refitted, weights=run.cluster.on_main(lambda: trained.weights))
+        trained = loops.train(learner.repeated_training(network, rows, chosen.step), _subfolder(learner, ALL_ROWS))
+    weights = run.cluster.on_main(lambda: trained.weights) if chosen.step else _weights_of(network)
+    refitted = replace(chosen, weights=weights, rows=rows)
     if tested.texts:
         answers = _predict(run, learner, refitted, tested.texts)
         refitted = _train_student(run, learner, loops, [ALL_ROWS, UNLABELLED], refitted, answers, dev=[])
@@ -215,8 +215,9 @@ def export(run: Run, learner: Learner, saved: Candidate) -> Summary:
     given = learner.all_rows if "all_rows" in saved.history else learner.train  # with any that were left out as wrong
     trained_on = TrainedOn.from_examples(learner.task, [*given, *saved.rows, *saved.texts]) | inputs.seen
     head_seed = None if learner.has_trained_head and not saved.is_frozen else learner.settings.head_seed
-    write = partial(export_model, run.folder.path / TASK_MODEL, learner.completed(network), kind, learner.task)
-    run.cluster.on_main(lambda: write(inputs.source, head_seed, trained_on, learner.dev))
+    write = partial(export_model, run.folder.path / TASK_MODEL, network, kind, learner.task, inputs.source)
+    with whole_vocabulary(network, learner.encoder()):
+        run.cluster.on_main(lambda: write(head_seed, trained_on, learner.dev))
     facts = {"left_out": len(given) + len(learner.label_names) - len(saved.rows)} if learner.parts.drops_rows else {}
     temperature = {LOGIT_SCALE: saved.scores[LOGIT_SCALE]} if learner.parts.calibrates else {}
     return facts | temperature | kind.threshold_facts()
@@ -228,7 +229,7 @@ def score(run: Run, learner: Learner, tested: Candidate, saved: Candidate, folds
 
     @cache
     def saved_model() -> TaskModel:
-        stored = SavedModel.open(str(path / TASK_MODEL))
+        stored = SavedModel.open(str(path / TASK_MODEL), tokenizer=inputs.source.tokenizer)
         assert stored.inference_config
         return stored.load(stored.inference_config, task.labels, learner.precision, run.cluster)
 
@@ -305,6 +306,23 @@ def _is_clearly_better(run: Run, learner: Learner, ours: Candidate, theirs: Cand
         return run.cluster.on_main(lambda: first > second)
     answers = [_predict(run, learner, each, dev) for each in (ours, theirs)]
     return run.cluster.on_main(lambda: is_clearly_better(learner.task, dev, answers[0], answers[1], metrics))
+
+
+def _has_lower_loss(run: Run, learner: Learner, ours: Candidate, theirs: Candidate) -> bool:
+    """Clearly so, by a paired test. A few rows tell far more by their loss than by their accuracy."""
+    numbers = {label: number for number, label in enumerate(learner.task.labels)}
+    dev = [row for row in learner.dev if row.target in numbers]
+    chances = [
+        [
+            guess.probabilities[numbers[row.target]]
+            for row, guess in zip(dev, _predict(run, learner, each, dev), strict=True)
+        ]
+        for each in (ours, theirs)
+    ]
+    leads = np.subtract(*np.log(np.clip(chances, 1e-30, 1)))
+    return run.cluster.on_main(
+        lambda: is_significant(leads.mean(), leads.std() / max(len(dev) - 1, 1) ** 0.5, len(dev))
+    )
 
 
 def _as_result(learner: Learner, evaluation: Metrics) -> Summary:

@@ -24,7 +24,7 @@ class FinetuneSettings(EditSettings, TrainingDataSettings, WindowSettings, Optim
     test: Several[Location] = []
     """Labelled files that choose nothing, and are scored once, at the end."""
     unlabelled: Several[Location] = []
-    """Texts without labels. A classifier learns from them too if that helps, and says which to label next."""
+    """Texts without labels. A classifier learns from them too, unless that does harm, and says which to label next."""
     teacher: Location | None = None
     """A task model whose answers to the --unlabelled texts --model learns. Labelled rows are then optional."""
     recipe: Literal["default", "plain"] = "default"

@@ -99,7 +99,7 @@ def _fate_of_texts(verdict: Result) -> str:
     texts = f"The {verdict['texts']:,} unlabelled texts"
     if objection := verdict.get("objection"):
         return f"{texts} were left out: {objection}"
-    fate = "were learned from" if verdict["kept"] else "did not help, and were left out"
+    fate = "were learned from" if verdict["kept"] else "did harm, and were left out"
     losses = "{loss_without:.3f} without them, and {loss_with:.3f} with them".format_map(verdict)
     return f"{texts} {fate}: the dev loss is {losses}."
 

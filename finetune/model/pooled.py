@@ -122,7 +122,10 @@ def as_stock(network: PooledClassifier) -> Any:
     config, layout = copy.deepcopy(network.config), LAYOUTS.get(network.config.model_type)
     changes = {"num_hidden_layers": config.num_hidden_layers + 1} if layout else MODERNBERT_HEAD
     config.update(changes | {MEAN_POOLED: {key: getattr(config, key) for key in changes}})
+    config.vocab_size = (config.pad_token_id or 0) + 1  # it takes the network's own table, which may be large
     stock = AutoModelForSequenceClassification.from_config(config)
+    stock.base_model.set_input_embeddings(network.body.get_input_embeddings())
+    stock.config.vocab_size = network.config.vocab_size
     stock.base_model.load_state_dict(network.body.state_dict(), strict=False)
     weight, bias = network.classifier.weight.data, network.classifier.bias.data
     if layout:

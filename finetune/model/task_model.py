@@ -64,7 +64,11 @@ class SavedModel(StoredModel):
 
     @staticmethod
     def open(
-        location: str, kind: KindName | None = None, head: str | None = None, name: str | None = None
+        location: str,
+        kind: KindName | None = None,
+        head: str | None = None,
+        name: str | None = None,
+        tokenizer: Any = None,
     ) -> "SavedModel":
         """`kind` is what the caller wants of the model, if it knows. `head`, or else a task's `name`, picks a head."""
         config, folder, beside = load_stored_config(location), locate(location), SavedHeads.read(location)
@@ -79,7 +83,7 @@ class SavedModel(StoredModel):
                 Task(name="task", kind=_kinds_of(config, location)[-1].name),
                 None,
             )
-        task, tokenizer = task_of_kind(task, kind, location), load_tokenizer(folder)
+        task, tokenizer = task_of_kind(task, kind, location), tokenizer or load_tokenizer(folder)
         labels = task.spec.model_labels(output_names(config))
         kinds, longest = (
             [task.spec] if inference_config else _kinds_of(config, location),

@@ -1,7 +1,8 @@
 """Training only the embeddings of the tokens that occur. Those of a multilingual encoder are most of its weights."""
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -42,10 +43,18 @@ def copy_with_tokens(network: Any, ids: Tensor | None) -> Any:
     return copy.deepcopy(network, {id(table): UsedEmbeddings(table, ids)})
 
 
-@torch.no_grad()
-def restore_vocabulary(network: Any, original: Any) -> None:
-    """Give a copy the original's other tokens back."""
-    if isinstance(used := network.base_model.get_input_embeddings(), UsedEmbeddings):
-        table = copy.deepcopy(original.base_model.get_input_embeddings())
-        table.weight[used.places >= 0] = used.weight
-        network.base_model.set_input_embeddings(table)
+@contextmanager
+def whole_vocabulary(network: Any, encoder: Any) -> Iterator[None]:
+    """A copy gets its encoder's other tokens back. It borrows the table, of which a second would take much memory."""
+    used, table = network.base_model.get_input_embeddings(), encoder.get_input_embeddings()
+    if not isinstance(used, UsedEmbeddings):
+        yield
+        return
+    is_used = used.places >= 0
+    before, table.weight.data[is_used] = table.weight.data[is_used], used.weight.data
+    network.base_model.set_input_embeddings(table)
+    try:
+        yield
+    finally:
+        table.weight.data[is_used] = before
+        network.base_model.set_input_embeddings(used)

@@ -67,7 +67,7 @@ def test_the_test_file_chooses_nothing(encoder, files, tmp_path):
 
 
 @pytest.mark.parametrize("is_kept", [True, False])
-def test_unlabelled_texts_count_only_if_dev_confirms_them(encoder, files, tmp_path, monkeypatch, is_kept):
+def test_unlabelled_texts_count_unless_dev_shows_harm(encoder, files, tmp_path, monkeypatch, is_kept):
     if not is_kept:  # a student of wrong answers
         right = SoftTargets.of
         monkeypatch.setattr(SoftTargets, "of", lambda *given: np.roll(right(*given), 1, axis=1))

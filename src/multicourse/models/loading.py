@@ -112,7 +112,7 @@ def load_model(
     prefix = "" if model.base_model is model else f"{model.base_model_prefix}."
     if holes := sorted(name for name in missing if name.startswith(prefix) and "pooler" not in name):
         raise InputError(f"{location} lacks {len(holes)} of the encoder's weights, such as {holes[0]}.")
-    if not all(weight.isfinite().all() for weight in model.parameters()):
+    if not all(end.isfinite() for weight in model.parameters() if weight.numel() for end in weight.aminmax()):
         raise InputError(f"{location} has weights that are NaN or infinite.")
     return model, missing
 

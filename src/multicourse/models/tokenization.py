@@ -4,6 +4,7 @@ import json
 from collections.abc import Collection, Container, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
 
 import xxhash
 from tokenizers import Tokenizer
@@ -32,6 +33,8 @@ RUN_SUBFOLDERS = ("encoder", "model", "blueprint")
 VOCABULARY_FILES = ("tokenizer.json", "vocab.txt", "vocab.json", "*.model")
 LEAST_CAPITALISED = 0.01  # of a cased vocabulary. An uncased one may have a few placeholders such as URL
 UNTYPABLE = "\U0010ffff \U0010fffe"  # noncharacters around a space
+
+_TEXT_ENCODERS = WeakKeyDictionary[HfTokenizer, Tokenizer]()  # a multilingual one takes seconds, and 250 MB
 
 
 def load_tokenizer(name_or_path: str) -> HfTokenizer:
@@ -75,8 +78,10 @@ def wrap_tokenizer(backend: Tokenizer, special_tokens: Mapping[str, str]) -> HfT
 
 
 def text_encoder(tokenizer: HfTokenizer) -> Tokenizer:
-    """A private copy that never truncates or pads, and for which a literal "[MASK]" in the text is text."""
-    return encoder_from_description(tokenizer_description(tokenizer))
+    """A copy that never truncates or pads, and for which a literal "[MASK]" in the text is text."""
+    if tokenizer not in _TEXT_ENCODERS:
+        _TEXT_ENCODERS[tokenizer] = encoder_from_description(tokenizer_description(tokenizer))
+    return _TEXT_ENCODERS[tokenizer]
 
 
 def encoder_from_description(description: dict[str, Any]) -> Tokenizer:
