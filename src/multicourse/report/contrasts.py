@@ -129,9 +129,9 @@ def _trials(runs: Sequence[ReportedRun]) -> Iterator[tuple[tuple[Any, ...], str,
 
 def _encoder(run: ReportedRun, encoders: Sequence[ReportedRun]) -> ReportedRun | None:
     """The run that --model names, perhaps from another folder than the current one."""
-    model = Path(run.settings["model"]).expanduser()
+    model = Path(run.settings.get("model") or "").expanduser()
     ending = tuple(part for part in (model.parent if model.name == "encoder" else model).parts if part != "..")
-    found = [each for each in encoders if each.path.absolute().parts[-len(ending) :] == ending]
+    found = [each for each in encoders if ending and each.path.absolute().parts[-len(ending) :] == ending]
     return found[0] if len(found) == 1 else None
 
 
