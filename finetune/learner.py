@@ -192,8 +192,7 @@ class Learner:
         if self.task.classes and len(self.task.labels) > MOST_LABELS:
             FittedHead.fit(self.task.labels, self.frozen_vectors, rows).copy_into(network)
         else:
-            vectors = self.frozen_vectors(self.baselines.affordable(rows))
-            FittedHead.of(self.baselines.frozen(rows), vectors).copy_into(network)
+            FittedHead.of(self.baselines.frozen(rows)).copy_into(network)
             rescale_output(network, *self.kind.standardiser() or (1, 0))
         return network
 

@@ -64,11 +64,11 @@ class FittedHead:
         return FittedHead(whitening, shift, directions * COSINE_SCALE / len(whitening) ** 0.5)
 
     @staticmethod
-    def of(model: FrozenModel, vectors: np.ndarray) -> "FittedHead":
-        """The frozen baseline in the same form. Some of the `vectors` that it was fitted to give the scale."""
-        centre, weight, bias = (torch.from_numpy(part).float() for part in (model.centre, *model.linear))
-        scaling = _with_unit_variance(torch.eye(len(centre)), torch.from_numpy(vectors))
-        return FittedHead(scaling, -scaling @ centre, weight * FROZEN_LENGTH / len(centre) ** 0.5, bias)
+    def of(model: FrozenModel) -> "FittedHead":
+        """The frozen baseline in the same form."""
+        parts = (model.centre, model.spread, *model.linear)
+        centre, spread, weight, bias = (torch.from_numpy(part).float() for part in parts)
+        return FittedHead((1 / spread).diag(), -centre / spread, weight * FROZEN_LENGTH / len(centre) ** 0.5, bias)
 
     def logits(self, vectors: np.ndarray) -> np.ndarray:
         return (_features(torch.from_numpy(vectors), self.whitening, self.shift) @ self.weight.T + self.bias).numpy()
@@ -88,10 +88,6 @@ def _whitening(vectors: Tensor, residuals: Tensor, shrinkage: float) -> Tensor:
     covariance = residuals.double().T @ residuals.double()
     variances, axes = torch.linalg.eigh(covariance / covariance.diag().mean().clamp(min=1e-12))
     whitening = (axes * (variances.clamp(min=0) + shrinkage).rsqrt() @ axes.T).float()
-    return _with_unit_variance(whitening, vectors)
-
-
-def _with_unit_variance(whitening: Tensor, vectors: Tensor) -> Tensor:
     return whitening / ((vectors - vectors.mean(0)) @ whitening).square().mean().sqrt().clamp(min=1e-2)
 
 

@@ -38,23 +38,26 @@ class Linear(NamedTuple):
 
 
 class FrozenModel(NamedTuple):
-    """A linear model on the frozen vectors, once they are centred and of one length, as a layer norm leaves them."""
+    """A linear model on the frozen vectors, once they are standardised and of one length, as a layer norm leaves them."""
 
     centre: np.ndarray
+    spread: np.ndarray
     linear: Linear
 
     @staticmethod
     def fit(task: Task, vectors: np.ndarray, rows: Sequence[Example]) -> "FrozenModel":
         from sklearn.linear_model import LogisticRegression, RidgeCV
 
-        inputs = _normalised(vectors - (centre := vectors.mean(0)))
+        centre, spread = vectors.mean(0), vectors.std(0)
+        spread = (spread + 0.1 * spread.mean()).clip(1e-4)  # in many encoders, a few coordinates dwarf the others
+        inputs = _normalised((vectors - centre) / spread)
         if task.labels:
-            return FrozenModel(centre, _fit_labels(task, LogisticRegression, inputs, rows))
+            return FrozenModel(centre, spread, _fit_labels(task, LogisticRegression, inputs, rows))
         ridge = RidgeCV(np.logspace(-1, 3, 9)).fit(inputs, [[row.target] for row in rows])
-        return FrozenModel(centre, Linear(ridge.coef_.reshape(1, -1), np.ravel(ridge.intercept_)))
+        return FrozenModel(centre, spread, Linear(ridge.coef_.reshape(1, -1), np.ravel(ridge.intercept_)))
 
     def logits(self, vectors: np.ndarray) -> np.ndarray:
-        return self.linear(_normalised(vectors - self.centre))
+        return self.linear(_normalised((vectors - self.centre) / self.spread))
 
 
 @dataclass
@@ -73,7 +76,7 @@ class Baselines:
         """What to add to the result of a model that gave these answers, and has learned from `train` if not ours."""
         train = train or self.train
         found = compared(self.task, rows, ours, self.answers(rows, train))
-        if (used := len(self.affordable(train))) < len(train):
+        if (used := len(self._affordable(train))) < len(train):
             found |= {name: found[name] | {"subset": used} for name in found.keys() - {"majority"}}
         return {"baselines": found}
 
@@ -93,13 +96,13 @@ class Baselines:
             return lambda examples: rule(model.logits(self.embed(examples)))
         svm, rule, vectors, linear = self._tuned_tfidf
         if train != self.train:
-            inputs, vectors = _tfidf(rows := self.affordable(train))
+            inputs, vectors = _tfidf(rows := self._affordable(train))
             linear = _fit_labels(self.task, svm, inputs, rows)
         return lambda examples: rule(linear(vectors(examples)))
 
     def frozen(self, train: Sequence[Example]) -> FrozenModel:
         if (key := tuple(map(hash, train))) not in self._frozen:
-            rows = self.affordable(train)
+            rows = self._affordable(train)
             self._frozen[key] = FrozenModel.fit(self.task, self.embed(rows), rows)
         return self._frozen[key]
 
@@ -111,7 +114,7 @@ class Baselines:
     def _tuned_tfidf(self) -> tuple[Any, Any, Vectors, Linear]:
         from sklearn.svm import LinearSVC
 
-        task, train, dev = self.task, self.affordable(self.train), self._tuning_rows
+        task, train, dev = self.task, self._affordable(self.train), self._tuning_rows
         inputs, vectors = _tfidf(train)
         dev_inputs, best, best_answers = vectors(dev), None, list[Prediction]()
         for svm in (partial(LinearSVC, C=cost) for cost in SVM_COSTS):
@@ -125,7 +128,7 @@ class Baselines:
     def _rule(self, dev_logits: np.ndarray) -> Callable[[np.ndarray], list[Prediction]]:
         return self.task.spec.decision_rule(self.task, self.task.labels, dev_logits, self._tuning_rows)
 
-    def affordable(self, train: Sequence[Example]) -> list[Example]:
+    def _affordable(self, train: Sequence[Example]) -> list[Example]:
         characters = fmean(sum(map(len, example.texts)) for example in train)
         most = min(MOST_ROWS, MOST_CHARACTERS / characters, MOST_ROWS_TIMES_LABELS / len(self.task.outputs))
         return subset(train, self.task.kind, 0, fraction=most / len(train) if most < len(train) else None)
