@@ -41,7 +41,7 @@ def read_unlabelled(settings: FinetuneSettings, task: Task, labelled: Sequence[E
     if not (new := [example for key, example in texts.items() if key not in known]):
         raise InputError(f"--unlabelled {settings.unlabelled[0]} has no text that is not among the labelled rows.")
     drawn = sample(new, task.kind, 0, MOST_TAUGHT_TEXTS if settings.teacher else MOST_TEXTS)
-    say(f"Unlabelled texts: {len(texts):,}, of which {len(new):,} are new and {len(drawn):,} will be learned from.")
+    say(f"Unlabelled texts: {len(texts):,}, of which {len(new):,} are new and {len(drawn):,} will be used.")
     return drawn
 
 

@@ -38,7 +38,7 @@ class Linear(NamedTuple):
 
 
 class FrozenModel(NamedTuple):
-    """A linear model on the frozen vectors, once they are standardised and of one length, as a layer norm leaves them."""
+    """A linear model on the frozen vectors, standardised and then of one length, as a layer norm leaves them."""
 
     centre: np.ndarray
     spread: np.ndarray
