@@ -85,7 +85,7 @@ def _show_task(summary: Result) -> None:
     names, grid = metric_names(summary), summary.get("grid", [])
     if len(grid) > 1:
         rows = [
-            [f"{point['lr']:g}", f"{'-' if point['epochs'] is None else point['epochs']}", *figures(point, names)]
+            [f"{point['lr']:g}", "-" if point["epochs"] is None else f"{point['epochs']:g}", *figures(point, names)]
             for point in grid
         ]
         print(table([["rate", "epochs", *names], *rows]))
