@@ -21,7 +21,7 @@ from multicourse.finetune.kinds.base import Kind, WholeText
 from multicourse.finetune.label_names import has_telling_names, named_classes
 from multicourse.finetune.labelling import mislabelled, out_of_fold
 from multicourse.finetune.loader import TaskLoader
-from multicourse.finetune.model.fitting import FittedHead, Vectors
+from multicourse.finetune.model.fitting import FittedHead
 from multicourse.finetune.model.heads import Head
 from multicourse.finetune.model.networks import rescale_output
 from multicourse.finetune.model.pooled import PooledClassifier, can_be_pooled
@@ -197,7 +197,7 @@ class Learner:
         return network
 
     @property
-    def frozen_vectors(self) -> Vectors:
+    def frozen_vectors(self) -> Callable[..., np.ndarray]:
         return partial(self.inputs.frozen.vectors, self.encoder(), self.kind)
 
     def evaluate(self, network: Any, cluster: Cluster) -> Metrics:
@@ -207,7 +207,7 @@ class Learner:
 
     @cached_property
     def baselines(self) -> Baselines:
-        return Baselines(self.task, self.rows, self.data.dev["dev"], self.frozen_vectors)
+        return Baselines(self.task, self.rows, self.data.dev["dev"], partial(self.frozen_vectors, as_pooled=True))
 
     @property
     def facts(self) -> Summary:

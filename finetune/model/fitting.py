@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from multicourse.finetune.kinds.base import Kind
-from multicourse.finetune.model.pooled import PooledClassifier
+from multicourse.finetune.model.pooled import PooledClassifier, mean_by_position, mean_state, pools_by_position
 from multicourse.finetune.task.baselines import FROZEN_LENGTH, FrozenModel
 from multicourse.finetune.task.examples import Example
 from multicourse.finetune.task.subsets import subset
@@ -31,10 +31,12 @@ class FrozenVectors:
 
     _known: dict[tuple[str, ...], np.ndarray] = field(default_factory=dict)
 
-    def vectors(self, body: Any, kind: Kind, examples: Sequence[Example]) -> np.ndarray:
+    def vectors(self, body: Any, kind: Kind, examples: Sequence[Example], *, as_pooled: bool = False) -> np.ndarray:
+        """`as_pooled`, they are what a `PooledClassifier` reads if its `centring` only scales each coordinate."""
         if new := {example.texts: example for example in examples if example.texts not in self._known}:
             self._known.update(zip(new, _mean_states(body, kind, list(new.values())).numpy(), strict=True))
-        return np.array([self._known[example.texts] for example in examples])
+        part = slice(-body.config.hidden_size, None) if as_pooled else slice(body.config.hidden_size)
+        return np.array([self._known[example.texts][part] for example in examples])
 
 
 @dataclass(frozen=True)
@@ -95,6 +97,12 @@ def _mean_states(body: Any, kind: Kind, examples: Sequence[Example]) -> Tensor:
     """A long text gets the mean over its windows."""
     features, device = kind.features(examples), local_device()
     on_device = body if body.device == device else copy.deepcopy(body).to(device)
-    means = embed(on_device.eval(), features, kind.featurizer.padded).cpu()
+
+    def both_means(states: Tensor, mask: Tensor) -> Tensor:
+        return torch.cat([mean_state(states, mask), mean_by_position(on_device, states, mask)], 1)
+
+    means = embed(
+        on_device.eval(), features, kind.featurizer.padded, both_means if pools_by_position(body) else None
+    ).cpu()
     owners = torch.tensor([feature.example for feature in features])
     return means.new_zeros(len(examples), means.shape[1]).index_add_(0, owners, means) / owners.bincount()[:, None]

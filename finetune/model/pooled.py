@@ -77,17 +77,24 @@ class PooledClassifier(OwnNetwork):
 
     def forward(self, **inputs: Tensor) -> Output:
         states, mask = self.body(**inputs).last_hidden_state, inputs["attention_mask"]
-        is_mpnet = self.config.model_type == "mpnet"
-        pooled = self._mean_by_position(states, mask) if is_mpnet else self.centring(mean_state(states, mask))
+        if pools_by_position(self.body):
+            pooled = mean_by_position(self.body, self.centring(states), mask)
+        else:
+            pooled = self.centring(mean_state(states, mask))
         if self.config.model_type in LAYOUTS:
             pooled = GAIN * pooled + states[:, 0]
         return Output(self.classifier(functional.layer_norm(pooled, pooled.shape[1:], eps=self.epsilon)))
 
-    def _mean_by_position(self, states: Tensor, mask: Tensor) -> Tensor:
-        """Every layer of MPNet has one bias by position, so in the added one each head weighs the tokens by that."""
-        bias = widened(self.body.encoder.compute_position_bias(states)[:, :, 0])  # [rows, heads, length]
-        weights = bias.masked_fill(mask[:, None] == 0, -torch.inf).softmax(-1).transpose(1, 2)
-        return (weights[..., None] * self.centring(states).unflatten(-1, (bias.shape[1], -1))).sum(1).flatten(1)
+
+def mean_by_position(body: Any, states: Tensor, mask: Tensor) -> Tensor:
+    """Every layer of MPNet has one bias by position, so in the added one each head weighs the tokens by that."""
+    bias = widened(body.encoder.compute_position_bias(states)[:, :, 0])  # [rows, heads, length]
+    weights = bias.masked_fill(mask[:, None] == 0, -torch.inf).softmax(-1).transpose(1, 2)
+    return (weights[..., None] * states.unflatten(-1, (bias.shape[1], -1))).sum(1).flatten(1)
+
+
+def pools_by_position(body: Any) -> bool:
+    return body.config.model_type == "mpnet"
 
 
 def mean_state(states: Tensor, mask: Tensor) -> Tensor:
@@ -122,7 +129,7 @@ def as_stock(network: PooledClassifier) -> Any:
     config, layout = copy.deepcopy(network.config), LAYOUTS.get(network.config.model_type)
     changes = {"num_hidden_layers": config.num_hidden_layers + 1} if layout else MODERNBERT_HEAD
     config.update(changes | {MEAN_POOLED: {key: getattr(config, key) for key in changes}})
-    config.vocab_size = (config.pad_token_id or 0) + 1  # it takes the network's own table, which may be large
+    config.vocab_size = (config.pad_token_id or 0) + 2  # it takes the network's own table, which may be large
     stock = AutoModelForSequenceClassification.from_config(config)
     stock.base_model.set_input_embeddings(network.body.get_input_embeddings())
     stock.config.vocab_size = network.config.vocab_size

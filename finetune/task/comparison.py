@@ -9,7 +9,7 @@ from multicourse.finetune.task.examples import Example, Prediction
 from multicourse.finetune.task.metrics import scores, upwards
 from multicourse.finetune.task.task import Task
 
-CONFIDENCE = 0.95  # one-sided
+CONFIDENCE = 0.975  # one-sided, so that the 95% interval of the difference lies above zero
 MOST_GROUPS = 30
 
 

@@ -92,6 +92,13 @@ def test_no_epochs_save_the_frozen_baseline(encoder, tmp_path, make):
         assert summary["test"]["metrics"] == pytest.approx(frozen, abs=0.051)
 
 
+def test_the_frozen_baseline_of_mpnet_weighs_positions_as_its_saved_model_must(tmp_path):
+    encoder = write_encoder(tmp_path / "mpnet", "mpnet", initializer_range=1.0)
+    train, dev = write_rows(tmp_path / "a.csv", reviews(60)), write_rows(tmp_path / "b.csv", reviews(150, 1))
+    summary = finetune_model(quick(encoder, train=train, dev=dev, epochs=0, out=tmp_path / "run"))
+    assert summary["metrics"] == pytest.approx(summary["baselines"]["frozen"]["metrics"], abs=0.011)
+
+
 def test_no_epochs_are_refused_for_tags(encoder, tmp_path):
     with pytest.raises(InputError, match="--epochs 0 is for"):
         finetune_model(

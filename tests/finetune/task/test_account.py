@@ -106,7 +106,7 @@ def test_the_paired_test_of_accuracy_is_students(seed):
         [[Prediction("ba"[hit]) for hit in map(int, each)] for each in (ours, theirs)],
     )
     p_value = stats.ttest_rel(ours * 1.0, theirs * 1.0, alternative="greater").pvalue
-    assert is_clearly_better(TASK, rows, *answers) == (p_value < 0.05)
+    assert is_clearly_better(TASK, rows, *answers) == (p_value < 0.025)
 
 
 def test_mistakes_come_surest_first(tmp_path):
