@@ -28,7 +28,7 @@ class EncoderPass(NamedTuple):
     text: Sequences
     states: Tensor  # [rows, length, width]
     compile: bool
-    teacher: Callable[[Sequences], Tensor]  # its states, in a run that has one
+    teacher: Callable[[Sequences], tuple[Tensor, Tensor]]  # its middle and its last states, in a run that has one
 
 
 LossTargets = TypeVar("LossTargets", bound=Targets)
@@ -41,6 +41,7 @@ class AuxiliaryLoss(ABC, Generic[LossTargets]):
     head_name: ClassVar[str]  # in checkpoints and blueprints
     needs: ClassVar[str]  # the built-in courses that `applies_to` accepts, for a message
     weight: ClassVar[float] = 1.0  # unless --loss-weights names it
+    students_weight: ClassVar[float | None] = None  # beside `distil`. With one, it applies wherever that does
     detection_heads: ClassVar[int] = 0  # that it runs at every token, for estimates of cost
 
     @abstractmethod

@@ -83,7 +83,9 @@ class Curriculum:
             weights |= first_pass
             if course in corrected:
                 weights |= {correction_name(loss): weight for loss, weight in first_pass.items()}
-        weights = _as_asked(weights | {name: AUXILIARY_LOSSES[name].weight for name in auxiliary}, settings)
+        for extra in (AUXILIARY_LOSSES[name] for name in auxiliary):
+            weights[extra.name] = extra.students_weight if settings.teacher and extra.students_weight else extra.weight
+        weights = _as_asked(weights, settings)
         if frozen_generator:
             for loss in (course.generator_loss for course in courses if course.generator_loss):
                 weights.pop(correction_name(loss), None)
@@ -99,7 +101,8 @@ def _auxiliary_losses(settings: CourseSettings, courses: tuple[type[Course], ...
     names, required = [], dict.fromkeys(map(str.lower, settings.courses), "--courses")
     required |= {Distillation.name: "--teacher"} if settings.teacher else {}
     for name, loss in AUXILIARY_LOSSES.items():
-        is_required, applies = name in required, any(map(loss.applies_to, courses))
+        like = AUXILIARY_LOSSES[Distillation.name] if settings.teacher and loss.students_weight else loss
+        is_required, applies = name in required, any(map(like.applies_to, courses))
         if is_required and not applies:
             raise InputError(f"{required[name]}: {name} needs {loss.needs} as well. {ALLOWED}")
         if applies and (is_required or name in settings.auxiliary_losses):

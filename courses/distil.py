@@ -1,7 +1,7 @@
 """Distillation: the encoder's last states should point where a frozen teacher's do on the clean text.
 
-A token's loss is the cosine distance of its own state, plus that of its document's mean state. The first serves
-tagging, and the second tasks on whole texts.
+A token's loss has two cosine distances. One is between its document's mean states, which serves tasks on whole texts.
+The other is to its own state in the teacher's middle layer, since the last has forgotten much that a tagger needs.
 """
 
 from collections.abc import Sequence
@@ -43,9 +43,9 @@ class Distillation(AuxiliaryLoss[CleanText]):
         """The teacher reads inserted tokens too, which keeps the positions of both alike."""
         text = encoded.text
         clean = text.with_ids(torch.where(targets.original == NO_TOKEN, text.ids, targets.original))
-        ours, theirs = encoded.states.float(), encoded.teacher(clean).float()
+        ours, middle, last = (states.float() for states in (encoded.states, *encoded.teacher(clean)))
         with torch.autocast(ours.device.type, enabled=False):
             together = same_document(text.documents).float()
-            similarity = cosine_similarity(ours, theirs, dim=2)
-            similarity = similarity + cosine_similarity(together @ ours, together @ theirs, dim=2)
+            similarity = cosine_similarity(together @ ours, together @ last, dim=2)
+            similarity = similarity + cosine_similarity(ours, middle, dim=2)
         return ((2 - similarity) * text.real).sum()

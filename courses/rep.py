@@ -23,6 +23,7 @@ SHARPNESS = 10.4  # a token's attention logit for itself, if all pairs agreed
 
 class RepeatDetection(AuxiliaryLoss[Targets]):
     name, head_name, needs = "rep", "repeat_head", "rtd, std or itd"
+    students_weight = 3.0  # without it, distilling takes away what a cut encoder knows about pairs of texts
     detection_heads = 1
 
     def applies_to(self, course: type[Course] | Course) -> bool:

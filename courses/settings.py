@@ -34,7 +34,8 @@ class CourseSettings(Settings):
     """The share of the run after which self-correction starts."""
     loss_weights: NamedValues[NonNegativeFloat] = {}
     """Weights of single losses, as in rtd=20,re-mlm=0.5. The losses are mlm, slm, re-mlm and re-slm for the
-    generator (weight 1), and for the encoder rtd, std, itd, re-rtd, re-std, clm and rep (weight 1) and distil (10)."""
+    generator (weight 1), and for the encoder rtd, std, itd, re-rtd, re-std, clm and rep (weight 1) and distil (10).
+    Beside distil, rep has the weight 3."""
     skip_losses: CommaList[str] = []
     """Losses to switch off, as in re-mlm,re-std."""
     discriminator_weight: NonNegativeFloat = 3.0

@@ -26,9 +26,9 @@ PASSES, SMOOTHING_PASSES, FEWEST_STEPS = 20, 2, 20  # passes over the corpus, if
 MOST_TOKENS = 1_500_000
 MOST_OPERATIONS = 1e14  # if these allow masked language modelling more tokens. Two cores take under half an hour
 STUDENTS_DEPTH, STUDENTS_TOKENS, MULTILINGUAL = 1 / 4, 16_000, 100_000  # the last is a size of vocabulary
-STUDENTS_TRAINING: dict[str, Any] = {"lr": 3e-4, "seq_len": 64, "batch_size": 16}
+STUDENTS_TRAINING: dict[str, Any] = {"lr": 5e-4, "seq_len": 64, "batch_size": 16}
 DETECTION_OPTIONS = (
-    *("auxiliary_losses", "schedule", "discriminator_weight", "swap_rate", "insert_rate", "swap_label"),
+    *("schedule", "discriminator_weight", "swap_rate", "insert_rate", "swap_label"),
     *("generator_layers", "temperature", "sharing", "shared_head"),
 )
 
@@ -51,7 +51,7 @@ def with_objective(settings: PretrainSettings) -> PretrainSettings:
     if "courses" not in settings.unresolved or settings.generator or settings.freeze_generator or trained_heads(source):
         return settings
     course = (NeighbourSmoothing if Pooling.read(source) and not settings.keep_layers else MaskedLanguageModelling).name
-    if option := settings.first_changed(*DETECTION_OPTIONS):
+    if option := settings.first_changed(*DETECTION_OPTIONS, *([] if settings.teacher else ["auxiliary_losses"])):
         raise InputError(
             f"{option} is for the detection courses, and {source} is continued with --courses {course}. "
             "Leave it out, or add --courses rtd,std,itd."

@@ -69,7 +69,8 @@ def generate(networks: Networks, batch: CourseBatch, *, measure: bool = False) -
     """The generator predicts the original tokens at the chosen positions, and its samples fill them in."""
 
     def trains_generator(group: ViewGroup) -> bool:
-        return any(batch.weights.get(view.course.generator_loss or "") for view in group)
+        has_loss = any(batch.weights.get(view.course.generator_loss or "") for view in group)
+        return has_loss or networks.blueprint.sharing == "whole"
 
     groups = batch.groups.values()
     trained = _generate(networks, batch, [group for group in groups if trains_generator(group)], measure)

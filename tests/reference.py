@@ -97,7 +97,9 @@ class Reference:
             self.terms["rep"].append(binary_loss(self.detect(states, "rep")[place], filled.count(filled[place]) > 1))
         if self.teacher:
             clean = [filled[place] if owner.get(place) == "itd" else original[place] for place in places]
-            self.terms["distil"] += distances(states, self.teacher(torch.tensor([clean])).last_hidden_state[0].detach())
+            theirs = self.teacher(torch.tensor([clean]), output_hidden_states=True)
+            depth = max(self.teacher.config.num_hidden_layers // 2, self.discriminator.config.num_hidden_layers)
+            self.terms["distil"] += distances(states, theirs, depth)
 
         labels = [owner.get(place) == "itd" or filled[place] != original[place] for place in places]
         pos4, pos2_and_pos3 = [], []
@@ -121,13 +123,14 @@ class Reference:
             self.terms[f"re-{course}"].append(binary_loss(self.detect(states, course)[place], labels[place]))
 
 
-def distances(ours, theirs):
-    """For each token of a document."""
+def distances(ours, theirs, depth):
+    """For each token of a document. `theirs` is the teacher's whole output, and `depth` that of its middle layer."""
+    middle, last = theirs.hidden_states[depth][0].detach(), theirs.last_hidden_state[0].detach()
 
     def distance(first, second):
         return 1 - first @ second / first.norm() / second.norm()
 
-    return [distance(*pair) + distance(ours.mean(0), theirs.mean(0)) for pair in zip(ours, theirs, strict=True)]
+    return [distance(*pair) + distance(ours.mean(0), last.mean(0)) for pair in zip(ours, middle, strict=True)]
 
 
 def binary_loss(logit, label):

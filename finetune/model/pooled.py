@@ -106,6 +106,11 @@ def can_be_pooled(config: Any) -> bool:
     return config.model_type in (*LAYOUTS, "modernbert") and not getattr(config, "is_decoder", False)
 
 
+def asks_for_mean(config: Any) -> bool:
+    """As a cut encoder does, whose first token has not gathered the text. ModernBERT's own head heeds this key."""
+    return config.model_type in LAYOUTS and getattr(config, "classifier_pooling", None) == "mean"
+
+
 def is_pooled_export(location: str) -> bool:
     return hasattr(load_stored_config(location), MEAN_POOLED)
 

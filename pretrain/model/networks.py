@@ -85,8 +85,14 @@ class Networks(nn.Module):
         return self._states(self.discriminator, text, wanted)
 
     @torch.no_grad()
-    def teachers_states(self, text: Sequences) -> Tensor:
-        return self._states(self.teacher, text, None)
+    def teachers_states(self, text: Sequences) -> tuple[Tensor, Tensor]:
+        """Those of its middle layer, or of the student's depth if that is more, and its last."""
+        layers: list[Tensor] = []
+        last = encode_packed(
+            self.teacher, text.ids, text.documents, None, self.execution, text.max_spans, layers.append
+        )
+        middle = layers[max(len(layers) // 2, self.blueprint.encoder.num_hidden_layers) - 1]
+        return getattr(self.teacher, "final_norm", nn.Identity())(middle), last
 
     def auxiliary_head(self, loss: str) -> nn.Module:
         return self.get_submodule(AUXILIARY_LOSSES[loss].head_name)

@@ -7,19 +7,23 @@ import torch
 from transformers import AutoModel, AutoModelForMaskedLM, AutoTokenizer
 
 from multicourse import (
+    FinetuneSettings,
     IngredientsSettings,
     InputError,
     PrepareSettings,
     PretrainSettings,
     SoupSettings,
+    finetune_model,
     make_soup,
     prepare_corpus,
     pretrain_encoder,
     train_ingredients,
 )
+from multicourse.finetune.model.pooled import is_pooled_export
 from multicourse.models.pooling import Pooling
 from multicourse.models.tokenization import load_tokenizer
 from multicourse.pretrain.start import StartModels
+from tests.finetune.toys import pairs, prices, write_rows
 from tests.pretrain.starts import BODIES, stock_states, write_labelled
 from tests.reference import Reference, distances
 from tests.support import (
@@ -138,17 +142,38 @@ def test_the_fast_path_has_the_references_losses_and_gradients(corpus, saved, sc
         torch.testing.assert_close(gradient, reference.weights[name].grad, rtol=1e-3, atol=2e-4, msg=name)
 
 
-def test_under_masked_language_modelling_the_teacher_reads_the_clean_text(corpus, saved):
-    stage = stage_of(small(corpus, teacher=(start := saved()), keep_layers=1, courses="mlm"))
+@pytest.mark.parametrize("architecture", ["bert", "mpnet", "deberta-v2"])
+def test_under_masked_language_modelling_the_teacher_reads_the_clean_text(corpus, saved, architecture):
+    start = saved(architecture, num_hidden_layers=4)
+    stage = stage_of(small(corpus, teacher=start, keep_layers=1, courses="mlm"))
     stage.model.eval()
     batch, expected = stage.batch(range(3), 0), 0
     student, teacher = AutoModel.from_pretrained(start, num_hidden_layers=1), AutoModel.from_pretrained(start)
     masked = batch.views["mlm"].corruption
     for row, documents in enumerate(masked.text.documents):
         for here in (documents == number for number in range(1, int(documents.max()) + 1)):
-            ours, theirs = student(masked.text.ids[row, here][None]), teacher(masked.original[row, here][None])
-            expected += sum(distances(ours.last_hidden_state[0], theirs.last_hidden_state[0]))
+            ours = student(masked.text.ids[row, here][None]).last_hidden_state[0]
+            theirs = teacher(masked.original[row, here][None], output_hidden_states=True)
+            expected += sum(distances(ours, theirs, depth=2))
     torch.testing.assert_close(stage.forward(batch, measure=False).losses["distil"], expected)
+
+
+def test_a_student_learns_without_its_course(corpus, saved):
+    stepper = stepper_of(
+        small(corpus, teacher=saved("modernbert"), keep_layers=1, recipe="default", courses="mlm", skip_losses="mlm")
+    )
+    stepper.engine.accumulate([stepper.stage.batch(range(4), 0)])
+    assert stepper.stage.loss_weights == {"rep": 3, "distil": 10}
+    assert stepper.engine.gradients()["generator.model.layers.0.attn.Wqkv.weight"].any()
+
+
+@pytest.mark.parametrize("rows", [pairs, prices])
+def test_a_cut_encoder_is_fine_tuned_on_its_mean_state(text, saved, tmp_path, rows):
+    files, start = {"train": write_rows(tmp_path / "rows.jsonl", rows(40)), "steps": 1}, saved()
+    cut = untrained(text, tmp_path / "run", init_from=start, keep_layers=1)
+    for name, model in (("whole", start), ("cut", cut)):
+        finetune_model(FinetuneSettings.load(model=model, **files, out=tmp_path / name))
+        assert is_pooled_export(str(tmp_path / name / "model")) == (name == "cut")
 
 
 def test_a_student_nears_its_teacher_and_says_whose_it_is(text, saved, tmp_path, capfd):

@@ -1,6 +1,6 @@
 """Running a transformers encoder on rows that hold several documents, as if each stood alone."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -70,21 +70,25 @@ def encode_packed(
     wanted: Tensor | None = None,
     run: Execution = PLAINLY,
     max_spans: int | None = None,
+    each_layer: Callable[[Tensor], None] = lambda _: None,
 ) -> Tensor:
     """The last states [rows, length, width], with positions that restart, and attention that stays, in each document.
 
     `documents` [rows, length] is 0 on padding. Padding attends to padding, so no query is without a key.
     With `wanted`, indices into the flattened rows, most of the last layer runs only there: [wanted, width].
     A GPU can use FlashAttention only if it is given `max_spans`, which must be at least `count_spans(documents)`.
+    `each_layer` is handed every layer's output in turn.
     """
     config = body.config
     if config.model_type == "deberta-v2":
-        states = _through_deberta(body, ids, documents)
+        states = _through_deberta(body, ids, documents, each_layer)
         return states if wanted is None else states.flatten(0, 1).index_select(0, wanted)
     dtype = compute_dtype(next(body.parameters()).dtype, ids.device)
     scope = Scope(documents, max_spans, config.hidden_size // config.num_attention_heads, dtype)
     through_layers = _through_pre_norm_layers if config.model_type == "modernbert" else _through_post_norm_layers
-    return through_layers(body, ids, scope, wanted, run)
+    for states in through_layers(body, ids, scope, wanted, run):
+        each_layer(states)
+    return body.final_norm(states) if config.model_type == "modernbert" else states
 
 
 def vocabulary_logits(model: Any, states: Tensor) -> Tensor:
@@ -103,7 +107,9 @@ def vocabulary_logits(model: Any, states: Tensor) -> Tensor:
     return model.lm_head(states)
 
 
-def _through_post_norm_layers(body: Any, ids: Tensor, scope: Scope, wanted: Tensor | None, run: Execution) -> Tensor:
+def _through_post_norm_layers(
+    body: Any, ids: Tensor, scope: Scope, wanted: Tensor | None, run: Execution
+) -> Iterator[Tensor]:
     positions = positions_in_document(scope.documents) + first_position(body.config)
     hidden = body.embeddings(input_ids=ids, position_ids=positions)
     hidden = (body.embeddings_project(hidden) if hasattr(body, "embeddings_project") else hidden).to(scope.dtype)
@@ -112,11 +118,13 @@ def _through_post_norm_layers(body: Any, ids: Tensor, scope: Scope, wanted: Tens
     attention = with_best_kernel(scope, compile=run.compile)
     *layers, last = layer_stack(body)
     for layer in layers:
-        hidden = run(post_norm_layer, layer, hidden, attention, None)
-    return run(post_norm_layer, last, hidden, attention, wanted)
+        yield (hidden := run(post_norm_layer, layer, hidden, attention, None))
+    yield run(post_norm_layer, last, hidden, attention, wanted)
 
 
-def _through_pre_norm_layers(body: Any, ids: Tensor, scope: Scope, wanted: Tensor | None, run: Execution) -> Tensor:
+def _through_pre_norm_layers(
+    body: Any, ids: Tensor, scope: Scope, wanted: Tensor | None, run: Execution
+) -> Iterator[Tensor]:
     config, hidden = body.config, body.embeddings(input_ids=ids)
     places = torch.arange(ids.shape[1], device=ids.device)[None]  # rotary positions are relative, and need no restart
     attentions, rotations = {}, {}
@@ -128,14 +136,17 @@ def _through_pre_norm_layers(body: Any, ids: Tensor, scope: Scope, wanted: Tenso
     for layer in body.layers:
         kind, is_last = layer.attention_type, layer is body.layers[-1]
         hidden = run(pre_norm_layer, layer, hidden, attentions[kind], rotations[kind], wanted if is_last else None)
-    return body.final_norm(hidden)
+        yield hidden
 
 
-def _through_deberta(body: Any, ids: Tensor, documents: Tensor) -> Tensor:
+def _through_deberta(body: Any, ids: Tensor, documents: Tensor, each_layer: Callable[[Tensor], None]) -> Tensor:
     """It runs its own layers. Its embeddings take no mask for each pair of tokens, so a hook hands that to them."""
 
     def swap_mask(_: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
         return (arguments[0], same_document(documents), *arguments[2:])
 
     with body.encoder.register_forward_pre_hook(swap_mask):
-        return body(input_ids=ids, position_ids=positions_in_document(documents)).last_hidden_state
+        output = body(input_ids=ids, position_ids=positions_in_document(documents), output_hidden_states=True)
+    for states in output.hidden_states[1:]:
+        each_layer(states)
+    return output.last_hidden_state
