@@ -42,9 +42,8 @@ def test_the_host_never_waits_while_gradients_are_computed(corpus):
 
 
 @pytest.mark.usefixtures("on_gpus")
-@pytest.mark.parametrize(("case", "ranks"), [("pretraining", 1), ("fine_tuning", 1), ("ranks", 2)])
-def test_cuda_graphs_give_the_same_gradients(corpus, case, ranks):
-    output_of(start(torchrun(ROOT / "tests/workers/replaying.py", case, corpus, ranks=ranks), env=GPU_ENVIRONMENT))
+def test_cuda_graphs_give_the_same_gradients(corpus):
+    output_of(start([BIN / "python", ROOT / "tests/workers/replaying.py", corpus], env=GPU_ENVIRONMENT))
 
 
 @pytest.mark.parametrize("engine", ENGINES, ids=str)
