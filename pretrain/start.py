@@ -89,7 +89,7 @@ class StartModels:
             if len(tokenizers[0]) > model.config.vocab_size:
                 raise InputError(f"The tokenizer of {source or given} has more tokens than its model has embeddings.")
         heads, pooling = (trained_heads(source), Pooling.read(source)) if source else (None, None)
-        if is_cut:  # its heads read the last layer, and only a teacher brings its vectors back
+        if encoder and is_cut:  # its heads read the last layer, and only a teacher brings its vectors back
             heads, pooling = None, pooling if teacher else None
             encoder.config.classifier_pooling = "mean"  # it is upper layers that gather a text into its first token
         return StartModels(encoder, generator, is_whole, not missing, heads, tokenizers[0], pooling, teacher)
