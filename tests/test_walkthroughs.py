@@ -69,8 +69,9 @@ def test_the_readmes_main_path(capfd):
 def test_the_readmes_starting_points_that_need_no_gpu(capfd):
     write_rows(Path("reviews.csv"), reviews(30))
     Path("my-text/stories.txt").write_text("\n".join(next(iter(row.values())) for row in reviews(300)))
+    offline = SHRUNK | {"finetune": f"{BRIEFLY} --model encoder"}
     lines = re.findall(r"\| `multicourse ([^`]*)` \|", page("README.md"))
-    run([line for line in lines if not re.search("--launcher|^pretrain --corpus", line)], capfd)
+    run([line for line in lines if not re.search("--launcher|^pretrain --corpus", line)], capfd, offline)
     assert sorted(RunFolder(path).record()["stage"] for path in Path("runs").iterdir()) == [
         "finetune",
         "pipeline",
@@ -103,3 +104,14 @@ def test_from_a_spreadsheet_to_a_served_model(capfd):
     capfd.readouterr()
     runpy.run_path("serve.py")
     assert capfd.readouterr().out.count("'prediction': ") == 2
+
+
+def test_from_text_in_your_language_to_a_served_model(capfd):
+    write_rows(Path("train.tsv"), reviews(30), delimiter="\t")
+    write_rows(Path("test.tsv"), reviews(12, seed=1), delimiter="\t")
+    Path("new.tsv").write_text("\n".join(["text", *(row["text"] for row in reviews(3, seed=2))]))
+    Path("reviews").mkdir()
+    Path("reviews/all.txt").write_text("\n".join(row["text"] for row in reviews(300, seed=3)))
+    run([line.replace(" --train-minutes 5", "") for line in typed(page("docs/from-your-language.md"))], capfd)
+    header, *rows = Path("labelled.csv").read_text(encoding="utf-8-sig").splitlines()
+    assert (header, len(rows)) == ("text,prediction,confidence", 3)
