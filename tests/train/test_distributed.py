@@ -109,8 +109,8 @@ def test_two_nodes_on_loopback(corpus, finished_run, tmp_path):
 
 
 def test_machines_of_different_speeds_size_the_run_for_the_slower(corpus, tmp_path):
-    script = "from multicourse import cli; from multicourse.pretrain import timing; "
-    script += "timing.seconds_an_operation = lambda *_: 1 / {}; raise SystemExit(cli.main())"
+    script = "from multicourse import cli; from multicourse.pretrain import sizes; "
+    script += "sizes.seconds_an_operation = lambda *_: 1 / {}; raise SystemExit(cli.main())"
     job = ["pretrain", "--corpus", corpus, "--train-minutes", 1, "--max-minutes", 1e-9, "--out", tmp_path]
     meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2", "LOCAL_RANK": "0"}
     machines = [

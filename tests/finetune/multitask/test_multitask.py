@@ -144,11 +144,14 @@ def test_every_head_learns_and_is_saved(mixed, tmp_path, name):
 def test_fine_tuning_starts_from_the_tasks_own_head(mixed, tmp_path, name):
     file = mixed.folder / f"{name}.jsonl"
     kept, new = (
-        finetune_model(quick(mixed.run, train=file, head=head, steps=1, lr=1e-9, out=tmp_path / str(head)))["metrics"]
+        finetune_model(quick(mixed.run, train=file, head=head, steps=1, lr=1e-9, out=tmp_path / str(head)))
         for head in (None, "new")
     )
-    assert kept == pytest.approx(mixed.summary["tasks"][name]["metrics"], rel=1e-3, abs=1e-3)
-    assert new != pytest.approx(kept, rel=0.05)
+    # As trained, since the frozen baseline may be saved in a new head's place.
+    own, random = ({**each["metrics"], **each.get("trained", each)["metrics"]} for each in (kept, new))
+    assert own == pytest.approx(mixed.summary["tasks"][name]["metrics"], rel=1e-3, abs=1e-3)
+    assert own == pytest.approx(kept["metrics"], rel=1e-3, abs=1e-3)
+    assert random != pytest.approx(own, rel=0.05)
     assert AutoModel.from_pretrained(tmp_path / "None/model").config.hidden_size == 32
 
 
