@@ -4,7 +4,7 @@
         --corpus hwu64/unlabelled.txt --task hwu64/train_5.csv hwu64/test.csv
 
 An arm is `untouched`, `default` for what --init-from does by itself, or changes to that: courses=rtd,std,itd+lr=3e-4.
-One that starts with `student` has the model as its --teacher.
+The change `student` makes the model its --teacher.
 Each arm is pretrained once, and fine-tuned on each task with every seed. Give each model and corpus its own --out.
 """
 
@@ -34,8 +34,8 @@ class Task(NamedTuple):
 
 def pretrain(arm: str, options: argparse.Namespace) -> list[str]:
     """Its cells of the table."""
-    changes: dict[str, Any] = dict(change.split("=", 1) for change in arm.split("+") if "=" in change)
-    changes |= {"teacher": options.model} if arm.startswith(STUDENT) else {}
+    words = (f"teacher={options.model}" if word == STUDENT else word for word in arm.split("+") if word != DEFAULT)
+    changes: dict[str, Any] = dict(word.split("=", 1) for word in words)
     settings = multicourse.PretrainSettings(init_from=options.model, corpus=options.corpus, out=options.out / arm)
     started, summary = process_time(), finished(multicourse.pretrain_encoder(settings.replace(**changes)))
     return [f"{summary['steps']:,}", f"{process_time() - started:.0f}", f"{summary['comparison']['share']:g}"]

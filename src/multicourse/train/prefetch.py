@@ -27,7 +27,7 @@ from multicourse.train.stage import with_tensors
 
 Made = TypeVar("Made")
 
-WORKERS = 4  # one core takes twice as long to make a small model's batch as an H100 to train on it
+WORKERS = 4  # a core corrupts about a million tokens a second, and a GPU can train a small model on as many
 LONGEST_WAIT = 120  # seconds. A process that is forked after NCCL has started can inherit a held lock
 
 _shared: WeakValueDictionary[int, object] = WeakValueDictionary()  # by id, which a forked process has alike
