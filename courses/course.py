@@ -65,7 +65,7 @@ class Course(ABC):
     name: ClassVar[str]  # also names the discriminator's loss and head
     generator_loss: ClassVar[str | None] = None  # a course that has one can also be self-corrected, as re-<name>
     finding: ClassVar[str] = "tampered"  # what `multicourse detect` calls a flagged token
-    detects: ClassVar[bool] = True  # false only for mlm and neighbours
+    detects: ClassVar[bool] = True  # false only for mlm, neighbours and spans
     rate_setting: ClassVar[str] = ""  # the setting that holds its rate, which the mixed schedule needs to lower
 
     def __init__(self, settings: CourseSettings, vocabulary: Vocabulary) -> None:

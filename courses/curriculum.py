@@ -18,18 +18,19 @@ from multicourse.courses.neighbours import NeighbourSmoothing
 from multicourse.courses.rep import RepeatDetection
 from multicourse.courses.rtd import ReplacedTokenDetection
 from multicourse.courses.settings import CourseSettings
+from multicourse.courses.spans import Spans
 from multicourse.courses.std import SwappedTokenDetection
 from multicourse.errors import InputError, did_you_mean, first_line
 
 BUILT_IN: tuple[type[Course], ...] = (ReplacedTokenDetection, SwappedTokenDetection, InsertedTokenDetection)
-ALONE: tuple[type[Course], ...] = (MaskedLanguageModelling, NeighbourSmoothing)  # they need no second network
+ALONE: tuple[type[Course], ...] = (MaskedLanguageModelling, NeighbourSmoothing, Spans)  # they need no second network
 AUXILIARY_LOSSES: dict[str, AuxiliaryLoss[Any]] = {
     loss.name: loss for loss in (CorrectiveLanguageModelling(), RepeatDetection(), Distillation())
 }
 CORRECTION_PREFIX = "re-"
 ALLOWED = (
-    "Choose from rtd, std, itd, re-rtd (with rtd), re-std (with std), mlm or neighbours (alone), and your own as "
-    "module:Class."
+    "Choose from rtd, std, itd, re-rtd (with rtd), re-std (with std), mlm, neighbours or spans (alone), and your "
+    "own as module:Class."
 )
 
 
@@ -61,6 +62,11 @@ class Curriculum:
         return self.courses[0] in ALONE
 
     @property
+    def predicts_tokens(self) -> bool:
+        """If not, the run has no trained head over the vocabulary."""
+        return self.is_masked_only or not self.has_one_network
+
+    @property
     def trains_generator(self) -> bool:
         """A lone network learns from every loss."""
         losses = [course.generator_loss for course in self.courses if course.generator_loss]
@@ -74,6 +80,8 @@ class Curriculum:
         auxiliary = _auxiliary_losses(settings, courses)
         if not courses:
             raise InputError(f"--courses is empty. {ALLOWED}")
+        if Spans in courses and not settings.teacher:
+            raise InputError(f"--courses {Spans.name} learns only from a teacher. Name one with --teacher.")
         _require_distinct_losses(courses, auxiliary)
 
         weights: dict[str, float] = {}
@@ -81,7 +89,7 @@ class Curriculum:
             first_pass = {course.generator_loss: 1.0} if course.generator_loss else {}
             if course.detects:
                 first_pass[course.name] = settings.discriminator_weight
-            elif not first_pass:
+            elif course is NeighbourSmoothing:
                 first_pass[course.name] = 1.0
             weights |= first_pass
             if course in corrected:

@@ -17,8 +17,9 @@ class CourseSettings(Settings):
 
     courses: CommaList[str] = ["rtd", "std", "itd"]
     """What to teach: rtd, std and itd (replaced, swapped and inserted token detection), re-rtd and re-std
-    (self-correction), or your own course as module:Class. Two go alone: mlm is BERT's masked language modelling, and
-    neighbours adapts a sentence encoder. With --init-from, the default follows the model."""
+    (self-correction), or your own course as module:Class. Three go alone: mlm is BERT's masked language modelling,
+    neighbours adapts a sentence encoder, and spans is the default with --teacher. With --init-from, the default follows
+    the model."""
     auxiliary_losses: CommaList[str] = ["clm", "rep"]
     """Further losses of the encoder: clm (corrective language modelling), rep (repeat detection), or none. Each is
     left out if the courses give it nothing to work on. Naming one in --courses adds it."""

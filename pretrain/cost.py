@@ -85,10 +85,11 @@ def passes(blueprint: Blueprint, settings: PretrainSettings) -> list[Pass]:
         read = rate if course.detects or not auxiliary else 1  # the share of its last states
         if blueprint.teacher:
             found.append(Pass(blueprint.teacher, rows, learns=False, detection_heads=0))
-        found.append(Pass(blueprint.generator, rows, read, is_generator=True, learns=learns, vocabulary_share=rate))
-        if course.detects:
+        if curriculum.predicts_tokens:
+            found.append(Pass(blueprint.generator, rows, read, is_generator=True, learns=learns, vocabulary_share=rate))
+        if course.detects or not curriculum.predicts_tokens:
             with_logits = sum(loss.vocabulary_share(course, rate, course in blended) for loss in auxiliary)
-            heads = 1 + sum(loss.detection_heads for loss in auxiliary)
+            heads = course.detects + sum(loss.detection_heads for loss in auxiliary)
             found.append(Pass(blueprint.encoder, rows, vocabulary_share=with_logits, detection_heads=heads))
 
         for is_generator in (True, False):

@@ -9,6 +9,7 @@ from multicourse.console import say
 from multicourse.courses.curriculum import Curriculum
 from multicourse.courses.mlm import MaskedLanguageModelling
 from multicourse.courses.neighbours import NeighbourSmoothing
+from multicourse.courses.spans import Spans
 from multicourse.errors import InputError
 from multicourse.models.layers import count_neurons
 from multicourse.models.loading import load_config
@@ -33,7 +34,7 @@ MOST_TOKENS = 1_500_000
 MOST_OPERATIONS = 1e14  # if these allow masked language modelling more tokens. Two cores take under half an hour
 STUDENTS_LAYERS, STUDENTS_NEURONS = 2 / 5, 1 / 2  # of the teacher's. That leaves about a third of its arithmetic
 STUDENTS_TOKENS, MULTILINGUAL = 14_000, 100_000  # sizes of vocabulary
-STUDENTS_TRAINING: dict[str, Any] = {"lr": 1.5e-4, "seq_len": 64, "batch_size": 16}
+STUDENTS_LENGTH, STUDENTS_LR_BY_WIDTH = 64, 0.115  # the learning rate is this over the width
 DETECTION_OPTIONS = (
     *("schedule", "discriminator_weight", "swap_rate", "insert_rate", "swap_label"),
     *("generator_layers", "temperature", "sharing", "shared_head"),
@@ -64,8 +65,12 @@ def resolve(settings: PretrainSettings, device: str, speed: Speed) -> Resolved:
 
     # The rest follow from what was loaded and, for a new encoder or a student's length, from the devices' speed.
     if settings.teacher:
-        longest = min(STUDENTS_TRAINING["seq_len"], longest_input(start.encoder.config))
-        settings = settings.with_defaults(**STUDENTS_TRAINING | {"seq_len": longest})
+        config = start.encoder.config
+        settings = settings.with_defaults(
+            lr=float(f"{min(STUDENTS_LR_BY_WIDTH / config.hidden_size, NARROW_LR):.1e}"),
+            seq_len=min(STUDENTS_LENGTH, longest_input(config)),
+            batch_size=TOKENS_A_STEP // STUDENTS_LENGTH,
+        )
         is_timed = "train_minutes" in unstated
     elif settings.init_from:
         settings, is_timed = _size_continuation(settings, start, corpus), False
@@ -92,7 +97,8 @@ def _own_courses(settings: PretrainSettings) -> list[str]:
     source = str(settings.init_from)
     if settings.generator or settings.freeze_generator or trained_heads(source):
         return settings.courses
-    course = (NeighbourSmoothing if Pooling.read(source) and not settings.keep_layers else MaskedLanguageModelling).name
+    own = NeighbourSmoothing if Pooling.read(source) and not settings.keep_layers else MaskedLanguageModelling
+    course = (Spans if settings.teacher else own).name
     if option := settings.first_changed(*DETECTION_OPTIONS, *([] if settings.teacher else ["auxiliary_losses"])):
         raise InputError(
             f"{option} is for the detection courses, and {source} is continued with --courses {course}. "

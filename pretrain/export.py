@@ -15,6 +15,7 @@ from transformers import AutoModel, AutoModelForMaskedLM
 from multicourse.console import say
 from multicourse.courses.neighbours import NeighbourSmoothing
 from multicourse.courses.sequences import Sequences
+from multicourse.courses.spans import Spans
 from multicourse.errors import InputError, MulticourseError
 from multicourse.finetune.task.leakage import NOTHING, TrainedOn, read_trained_on
 from multicourse.io.atomic import require_free_folder
@@ -85,7 +86,7 @@ def export_models(run: Path, step: int, out: Path, share: float = 1) -> None:
     encoder.load_state_dict(networks.encoder_state())
     record, position = RunFolder(run).record(), checkpoints.position(step)
 
-    if not _smooths_sentences(record):  # which leaves no trained head to go with the encoder
+    if not _headless_course(record):
         card = model_card(GENERATOR, blueprint, record, position, share)
         generator = ModelFolder(networks.generator, copy.deepcopy(blueprint.tokenizer), card)
         generator.save(out / GENERATOR, partial(_check_generator, networks))
@@ -109,8 +110,9 @@ def read_inherited(run: Path) -> TrainedOn:
     return TrainedOn.read(path) if (path := run / FOLDER / TRAINED_ON).is_file() else NOTHING
 
 
-def _smooths_sentences(record: Mapping[str, Any]) -> bool:
-    return NeighbourSmoothing.name in map(str.lower, record["settings"]["courses"])
+def _headless_course(record: Mapping[str, Any]) -> str | None:
+    """A run that has one leaves no trained head to go with the encoder."""
+    return next((name for name in map(str.lower, record["settings"]["courses"]) if name in HEADLESS), None)
 
 
 def _check_encoder(networks: Networks, folder: Path) -> None:
@@ -180,14 +182,18 @@ DESCRIPTIONS = {
     ),
     "generator": ("AutoModelForMaskedLM", "It wrote the tokens that the encoder learned to detect."),
 }
+HEADLESS = {
+    NeighbourSmoothing.name: "It learned to give each text a vector nearer to those of its neighbours in the corpus.",
+    Spans.name: "It is meant for fine-tuning.",
+}
 
 
 def model_card(
     part: str, blueprint: Blueprint, record: Mapping[str, Any], position: Mapping[str, Any], share: float = 1
 ) -> str:
     auto_class, purpose = DESCRIPTIONS[part]
-    if _smooths_sentences(record):
-        purpose = "It learned to give each text a vector nearer to those of its neighbours in the corpus."
+    if course := _headless_course(record):
+        purpose = HEADLESS[course]
     elif not blueprint.findings:
         purpose = "It learned masked language modelling. generator/ is encoder/ with the head for that."
     if share < 1:

@@ -97,7 +97,7 @@ def _show_courses(summary: dict[str, Any], curriculum: Curriculum) -> None:
 def conclude(summary: dict[str, Any], curriculum: Curriculum, corpus: Corpus) -> None:
     figures, run = summary["eval"], Path(summary["out"])
     program, folder = _program("multicourse"), shlex.quote(str(run))
-    if not curriculum.smooths_sentences:
+    if curriculum.predicts_tokens:
         _show_courses(summary, curriculum)
     if "comparison" in summary:
         _show_comparison(summary["comparison"], folder)

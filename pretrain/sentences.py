@@ -52,7 +52,7 @@ class SentenceTraining(Stage[SentenceBatch]):
         self.model, self.settings, self.loss_weights = networks, settings, Curriculum.from_settings(settings).weights
         self._served = served = ServedVectors.of(networks.blueprint.tokenizer, networks.blueprint.pooling)
         self._course = NeighbourSmoothing(settings, served.vocabulary)
-        networks.generator.requires_grad_(False).base_model.requires_grad_(True)  # no loss reads its head
+        networks.freeze_vocabulary_head()
         networks.uses_dropout = bool(settings.dropout)  # the targets were made without it
         networks.speed_up(Execution(settings.recompute_activations, compile))
 

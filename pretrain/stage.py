@@ -87,6 +87,8 @@ class Pretraining(Stage[CourseBatch]):
 
         if not curriculum.trains_generator:
             networks.freeze_generator()
+        if not curriculum.predicts_tokens:
+            networks.freeze_vocabulary_head()
         networks.uses_dropout = bool(settings.dropout) or not networks.teacher  # a teacher's states have none
         limit_kept_kernels()
         device = local_device()
@@ -167,10 +169,12 @@ class Pretraining(Stage[CourseBatch]):
             # Decay would erase the vectors of rare words, which training cannot bring back.
             return LrPolicy(self.settings.embedding_lr_scale, decays=not self.settings.start_at_word_vectors)
         if blueprint.sharing == "whole":
-            if "generator" in blueprint.inherited:  # nothing is new
+            has_head = "generator" in blueprint.inherited
+            if has_head and not blueprint.auxiliary:  # nothing is new
                 return LrPolicy()
-            is_body = parameter.startswith(f"generator.{self.model.generator.base_model_prefix}.")
-            return LrPolicy(wait=self.settings.settle_steps) if is_body else LrPolicy(scale=NEW_PART_SPEED_UP)
+            body = f"generator.{self.model.generator.base_model_prefix}."
+            is_old = parameter.startswith("generator." if has_head else body)
+            return LrPolicy(wait=self.settings.settle_steps) if is_old else LrPolicy(scale=NEW_PART_SPEED_UP)
         is_shared = blueprint.sharing != "none" and ".embeddings." in parameter
         if is_shared or parameter.startswith("discriminator."):
             return LrPolicy(wait=self.settings.settle_steps)

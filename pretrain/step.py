@@ -16,6 +16,7 @@ from multicourse.courses.curriculum import AUXILIARY_LOSSES, correction_name
 from multicourse.courses.losses import detection_loss, vocabulary_loss
 from multicourse.courses.notebook import Notebook
 from multicourse.courses.sequences import Sequences
+from multicourse.courses.spans import Spans
 from multicourse.courses.views import Selection, ViewGroup, gather, join, parts, union
 from multicourse.models.packed import vocabulary_logits
 from multicourse.pretrain.batch import CourseBatch, Decisions
@@ -51,6 +52,9 @@ class CourseOutput:
 
 
 def course_losses(networks: Networks, batch: CourseBatch, *, measure: bool = False) -> CourseOutput:
+    if Spans.name in batch.groups:  # nothing is generated or detected
+        text = batch.groups[Spans.name].text
+        return CourseOutput(_auxiliary_losses(networks, batch, text, networks.encode(text)), Generated(), Detected())
     generated = generate(networks, batch, measure=measure)
     detected = discriminate(networks, batch, generated.filled)
     losses = generated.losses | detected.losses

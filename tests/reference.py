@@ -99,7 +99,7 @@ class Reference:
             clean = [filled[place] if owner.get(place) == "itd" else original[place] for place in places]
             theirs = self.teacher(torch.tensor([clean]), output_hidden_states=True)
             depth = max(self.teacher.config.num_hidden_layers // 2, self.discriminator.config.num_hidden_layers)
-            self.terms["distil"] += distances(states, theirs, depth)
+            self.terms["distil"] += distances(states, theirs, depth, self.weights)
 
         labels = [owner.get(place) == "itd" or filled[place] != original[place] for place in places]
         pos4, pos2_and_pos3 = [], []
@@ -123,14 +123,19 @@ class Reference:
             self.terms[f"re-{course}"].append(binary_loss(self.detect(states, course)[place], labels[place]))
 
 
-def distances(ours, theirs, depth):
+def distances(ours, theirs, depth, weights):
     """For each token of a document. `theirs` is the teacher's whole output, and `depth` that of its middle layer."""
     middle, last = theirs.hidden_states[depth][0].detach(), theirs.last_hidden_state[0].detach()
 
-    def distance(first, second):
-        return 1 - first @ second / first.norm() / second.norm()
+    def distance(name, state, target):
+        guess = weights[f"teacher_head.{name}.weight"] @ state + weights[f"teacher_head.{name}.bias"]
+        return 1 - guess @ target / guess.norm() / target.norm()
 
-    return [distance(*pair) + distance(ours.mean(0), last.mean(0)) for pair in zip(ours, middle, strict=True)]
+    whole = distance("mean", ours.mean(0), last.mean(0))
+    return [
+        distance("middle", state, middle[at]) + distance("last", state, last[at]) + whole
+        for at, state in enumerate(ours)
+    ]
 
 
 def binary_loss(logit, label):

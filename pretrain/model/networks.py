@@ -115,6 +115,10 @@ class Networks(nn.Module):
         if self.blueprint.sharing == "tied":
             self.discriminator.embeddings.requires_grad_(True)
 
+    def freeze_vocabulary_head(self) -> None:
+        """Of a lone network. DDP and ZeRO want a gradient for every weight that is not frozen."""
+        self.generator.requires_grad_(False).base_model.requires_grad_(True)
+
     def train(self, mode: bool = True) -> Self:
         self.generator.train(mode and not self.generator_is_frozen)
         self.discriminator.train(mode and self.uses_dropout)

@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 import torch
 from transformers import AutoModel, AutoModelForMaskedLM, AutoTokenizer
@@ -19,6 +20,8 @@ from multicourse import (
     pretrain_encoder,
     train_ingredients,
 )
+from multicourse.courses.course import Draws
+from multicourse.courses.sequences import Sequences
 from multicourse.finetune.model.pooled import is_pooled_export
 from multicourse.models.pooling import Pooling
 from multicourse.models.tokenization import load_tokenizer
@@ -121,6 +124,7 @@ def test_what_cannot_be_cut_is_refused_before_training(text, corpus, saved, wide
         "cannot read this corpus": {"teacher": start, "corpus": tmp_path / "greek.txt"},
         "cuts a trained encoder": {"keep_layers": 1},
         "Leave out --init-from": {"teacher": start, "init_from": wide},
+        "learns only from a teacher": {"init_from": start, "courses": "spans"},
         "distil needs": {"teacher": start, "courses": "neighbours"},
     }
     for message, changes in cases.items():
@@ -139,24 +143,50 @@ def test_the_fast_path_has_the_references_losses_and_gradients(corpus, saved, sc
     found = stepper.engine.accumulate([stage.batch(range(2), 0), stage.batch(range(2, 6), 0)], measure=True).metrics()
     assert found["loss/distil"] == pytest.approx(expected["distil"].item(), rel=1e-4)
     for name, gradient in stepper.engine.gradients().items():
-        assert not name.startswith("teacher")
+        assert not name.startswith("teacher.")
         torch.testing.assert_close(gradient, reference.weights[name].grad, rtol=1e-3, atol=2e-4, msg=name)
 
 
-@pytest.mark.parametrize("architecture", ["bert", "mpnet", "deberta-v2"])
-def test_under_masked_language_modelling_the_teacher_reads_the_clean_text(corpus, saved, architecture):
+@pytest.mark.parametrize(("architecture", "course"), [("bert", "spans"), ("mpnet", "mlm"), ("deberta-v2", "spans")])
+def test_a_lone_students_teacher_reads_each_clean_document_alone(corpus, saved, architecture, course):
     start = saved(architecture, num_hidden_layers=4)
-    stage = stage_of(small(corpus, teacher=start, keep_layers=1, courses="mlm"))
-    stage.model.eval()
+    stage = stage_of(small(corpus, teacher=start, keep_layers=1, courses=course))
+    for weight in stage.model.eval().teacher_head.parameters():  # they start alike
+        torch.nn.init.normal_(weight)
     batch, expected = stage.batch(range(3), 0), 0
     student, teacher = AutoModel.from_pretrained(start, num_hidden_layers=1), AutoModel.from_pretrained(start)
-    masked = batch.views["mlm"].corruption
-    for row, documents in enumerate(masked.text.documents):
+    shown = batch.views[course].corruption
+    for row, documents in enumerate(shown.text.documents):
         for here in (documents == number for number in range(1, int(documents.max()) + 1)):
-            ours = student(masked.text.ids[row, here][None]).last_hidden_state[0]
-            theirs = teacher(masked.original[row, here][None], output_hidden_states=True)
-            expected += sum(distances(ours, theirs, depth=2))
+            ours = student(shown.text.ids[row, here][None]).last_hidden_state[0]
+            theirs = teacher(shown.original[row, here][None], output_hidden_states=True)
+            expected += sum(distances(ours, theirs, 2, stage.model.state_dict()))
     torch.testing.assert_close(stage.forward(batch, measure=False).losses["distil"], expected)
+
+
+def test_spans_are_framed_pieces_of_the_text_in_several_lengths(corpus, saved):
+    stage = stage_of(small(corpus, teacher=saved(), courses="spans", seq_len=40))
+    rows, vocabulary, longest = 64, stage.vocabulary, set()
+    ids = torch.full((rows, 40), vocabulary.pad_id)
+    ordinary = (~vocabulary.is_special).nonzero().flatten()
+    for row in range(rows):  # two documents, with every length for the first, and then padding
+        first = 1 + row % 34
+        ids[row, : first + 5] = torch.tensor(
+            [vocabulary.cls_id, *ordinary[:first], vocabulary.sep_id, vocabulary.cls_id, ordinary[0], vocabulary.sep_id]
+        )
+    clean = Sequences(ids, (ids == vocabulary.cls_id).cumsum(1) * (ids != vocabulary.pad_id))
+    text = stage.courses[0].corrupt(clean, Draws(np.arange(rows, dtype=np.uint64), 40)).text
+    words = ~vocabulary.is_special[text.ids]
+    assert torch.equal(text.real, clean.real)
+    assert torch.equal(text.ids[words], clean.ids[words])
+    for row, documents in zip(text.ids, text.documents, strict=True):
+        spans = [row[documents == number] for number in range(1, int(documents.max()) + 1)]
+        for span in spans:
+            assert (span[0], span[-1]) == (vocabulary.cls_id, vocabulary.sep_id)
+            assert len(span) > 2
+            assert not vocabulary.is_special[span[1:-1]].any()
+        longest |= {len(spans[0])} if len(spans) > 2 else set()
+    assert {8, 16} <= longest <= {8, 16, 32}
 
 
 @pytest.mark.parametrize("dropout", [None, 0.2])
@@ -204,6 +234,7 @@ def test_a_student_nears_its_teacher_and_says_whose_it_is(text, saved, tmp_path,
     card = (run / "encoder/README.md").read_text()
     assert ("`wise`" in card, "apache-2.0" in card, str(tmp_path) in card) == (True, True, False)
     assert Pooling.read(str(run))
+    assert not (run / "generator").exists()  # its head was never trained
 
 
 def test_a_students_ingredients_make_a_soup(corpus, saved, tmp_path):
@@ -226,7 +257,9 @@ def test_a_run_with_a_teacher_resumes_exactly_once_the_teacher_is_gone(text, sav
 
 
 @pytest.mark.launch
-@pytest.mark.parametrize(("courses", "engine"), [("rtd,std,itd", []), ("mlm", ["--deepspeed", "zero3"])])
+@pytest.mark.parametrize(
+    ("courses", "engine"), [("rtd,std,itd", []), ("spans", []), ("spans", ["--deepspeed", "zero3"])]
+)
 def test_two_ranks_learn_from_a_teacher_as_one_does(corpus, saved, tmp_path, courses, engine):
     changes = {"teacher": saved(), "keep_layers": 1, "courses": courses, "batch_size": 5, "steps": 3, "dropout": 0}
     on_two_ranks(["pretrain", *small_flags(corpus, **changes, out=tmp_path / "two"), *engine])
