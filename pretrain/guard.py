@@ -135,10 +135,8 @@ class Guard:
     @cached_property
     def _texts(self) -> list[list[int]]:
         """Each once, and short enough for there to be many."""
-        sources, longest = self._corpus.sources, self._served.room(min(self._settings.seq_len, 128))
-        texts = sample_texts(
-            [each.held_out for each in sources], [each.weight for each in sources], longest, HELD_OUT_TOKENS
-        )
+        longest = self._served.room(min(self._settings.seq_len, 128))
+        texts = sample_texts(self._corpus.sources, longest, HELD_OUT_TOKENS, held_out=True)
         return list(map(list, dict.fromkeys(map(tuple, texts))))
 
     @cached_property

@@ -56,9 +56,9 @@ class SentenceTraining(Stage[SentenceBatch]):
         networks.uses_dropout = bool(settings.dropout)  # the targets were made without it
         networks.speed_up(Execution(settings.recompute_activations, compile))
 
-        longest, weights = served.room(settings.seq_len), [source.weight for source in sources]
-        train = sample_texts([source.train for source in sources], weights, longest, _tokens(settings))[:MOST_TEXTS]
-        held_out = sample_texts([source.held_out for source in sources], weights, longest, HELD_OUT_TOKENS)
+        longest = served.room(settings.seq_len)
+        train = sample_texts(sources, longest, _tokens(settings))[:MOST_TEXTS]
+        held_out = sample_texts(sources, longest, HELD_OUT_TOKENS, held_out=True)
         say(f"Finding the neighbours of {counted(len(train), 'text')}.")
         items = [served.items(texts, settings.seq_len) for texts in (train, held_out)]
         vectors = [torch.from_numpy(all_vectors(networks, each, served.pooler)) for each in items]

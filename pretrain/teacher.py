@@ -35,10 +35,10 @@ def compare_with_teacher(
 ) -> dict[str, Any]:
     """The two take turns at the same held-out texts, and each counts with its fastest turn."""
     assert student.teacher is not None
-    blueprint, sources = student.blueprint, corpus.sources
+    blueprint = student.blueprint
     alone = replace(blueprint, encoder=blueprint.teacher, sharing="none", teacher=None, auxiliary=())
     (teacher := Networks(alone)).discriminator = student.teacher
-    texts = sample_texts([each.held_out for each in sources], [None] * len(sources), length - SPECIALS, TIMED_TOKENS)
+    texts = sample_texts(corpus.sources, length - SPECIALS, TIMED_TOKENS, held_out=True)
     items, both = Items.of_texts(texts, length, vocabulary_of(blueprint.tokenizer)), [student, teacher]
     seconds = [[_seconds(each, items) for each in both] for _ in range(ROUNDS)]
     ours, theirs = map(min, zip(*seconds, strict=True))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from multicourse.pretrain.corpus.store import Documents
+from multicourse.pretrain.corpus.store import Documents, Source
 
 SPECIALS = 2  # [CLS] and [SEP], around each document or piece of one
 
@@ -51,15 +51,14 @@ class PackedRows:
         return bisect_right(documents, offset, key=lambda index: int(self._ends[index]) + SPECIALS * (index + 1))
 
 
-def sample_texts(
-    sides: Sequence[Documents], weights: Sequence[float | None], longest: int, tokens: int
-) -> list[list[int]]:
+def sample_texts(sources: Sequence[Source], longest: int, tokens: int, *, held_out: bool = False) -> list[list[int]]:
     """A fixed, shuffled sample of about so many `tokens`, or all that there are. Long documents come in pieces.
 
-    Each side gives its share by its weight, or else by its size.
+    Each source gives its share by its weight, or else by its size.
     """
+    sides = [source.held_out if held_out else source.train for source in sources]
     shares = np.array(
-        [(weight or len(side.tokens)) * bool(len(side)) for side, weight in zip(sides, weights, strict=True)]
+        [(own.weight or len(side.tokens)) * bool(len(side)) for own, side in zip(sources, sides, strict=True)]
     )
     generator, texts = np.random.default_rng(0), []
     for side, share in zip(sides, shares / shares.sum(), strict=True):

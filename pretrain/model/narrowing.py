@@ -52,10 +52,8 @@ def best_neurons(weight: Tensor, covariance: Tensor, count: int) -> tuple[Tensor
 
 def _moments(encoder: Any, corpus: Corpus) -> list[Tensor]:
     """For each layer, the mean products of its neurons' values. A last neuron, always 1, brings their means."""
-    length, sources = min(LENGTH, longest_input(encoder.config)), corpus.sources
-    texts = sample_texts(
-        [each.train for each in sources], [each.weight for each in sources], length - SPECIALS, SAMPLED_TOKENS
-    )
+    length = min(LENGTH, longest_input(encoder.config))
+    texts = sample_texts(corpus.sources, length - SPECIALS, SAMPLED_TOKENS)
     sums: dict[nn.Module, Tensor] = {}
 
     def add(narrow: nn.Module, inputs: tuple[Tensor]) -> None:

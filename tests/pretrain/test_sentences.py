@@ -15,7 +15,7 @@ from multicourse import Draws, InputError, PretrainSettings, load_predictor, pre
 from multicourse.courses.neighbours import NeighbourSmoothing, smoothed
 from multicourse.models.pooling import Pooling
 from multicourse.pretrain.corpus.packing import sample_texts
-from multicourse.pretrain.corpus.store import Documents
+from multicourse.pretrain.corpus.store import Documents, Source
 from multicourse.pretrain.model.vectors import ServedVectors, all_vectors
 from multicourse.pretrain.sentences import SentenceTraining
 from tests.pretrain.starts import write_labelled
@@ -74,7 +74,8 @@ def test_a_sample_has_distinct_pieces_of_documents_and_enough_tokens(sizes, long
     pieces = {
         tuple(side[at][start : start + longest]) for at, size in enumerate(sizes) for start in range(0, size, longest)
     }
-    found = list(map(tuple, sample_texts([side, empty], [None, None], longest, tokens)))
+    sources = [Source("full", None, empty, side), Source("empty", None, side, empty)]
+    found = list(map(tuple, sample_texts(sources, longest, tokens, held_out=True)))
     assert len(set(found) & pieces) == len(found)
     assert min(tokens, sum(sizes)) <= sum(map(len, found)) < tokens + longest
 

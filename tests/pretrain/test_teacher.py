@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModel, AutoModelForMaskedLM, AutoTokenizer
 
 from multicourse import (
@@ -13,18 +14,21 @@ from multicourse import (
     InputError,
     PrepareSettings,
     PretrainSettings,
+    ReportSettings,
     SoupSettings,
     finetune_model,
     make_soup,
     prepare_corpus,
     pretrain_encoder,
     train_ingredients,
+    write_report,
 )
 from multicourse.courses.course import Draws
 from multicourse.courses.sequences import Sequences
 from multicourse.finetune.model.pooled import is_pooled_export
 from multicourse.models.pooling import Pooling
 from multicourse.models.tokenization import load_tokenizer
+from multicourse.pretrain.cost import operations_per_token
 from multicourse.pretrain.start import StartModels
 from tests.finetune.toys import pairs, prices, write_rows
 from tests.pretrain.starts import BODIES, stock_states, write_labelled
@@ -189,6 +193,16 @@ def test_spans_are_framed_pieces_of_the_text_in_several_lengths(corpus, saved):
     assert {8, 16} <= longest <= {8, 16, 32}
 
 
+def test_the_estimates_count_the_teachers_pass_and_no_logits(corpus, saved, monkeypatch):
+    monkeypatch.setattr("multicourse.models.fused.DTYPES", ())  # PyTorch counts only its own kernels
+    start = saved(hidden_size=128, intermediate_size=256, num_hidden_layers=4)
+    stage = stage_of(settings := small(corpus, teacher=start, keep_layers=2, courses="spans", recipe="default"))
+    with FlopCounterMode(display=False) as counter:
+        sum(stage.forward(stage.batch(range(4), 0), measure=False).losses.values()).backward()
+    expected = operations_per_token(stage.model.blueprint, stage.settings) * 4 * settings.seq_len
+    assert counter.get_total_flops() == pytest.approx(expected, rel=0.05)
+
+
 @pytest.mark.parametrize("dropout", [None, 0.2])
 def test_a_student_has_no_dropout_unless_asked_and_keeps_its_teachers_for_fine_tuning(corpus, saved, dropout):
     stage = stage_of(small(corpus, teacher=saved(hidden_dropout_prob=0.3), courses="mlm", dropout=dropout))
@@ -247,10 +261,14 @@ def test_a_students_ingredients_make_a_soup(corpus, saved, tmp_path):
 
 def test_a_run_with_a_teacher_resumes_exactly_once_the_teacher_is_gone(text, saved, wide_tokenizers, tmp_path):
     start = saved(tokenizer=wide_tokenizers["unigram"])
-    settings = PretrainSettings(teacher=start, keep_tokens=len(wide_tokenizers["unigram"]) - 1, corpus=text, steps=4)
+    settings = PretrainSettings(
+        teacher=start, keep_tokens=len(wide_tokenizers["unigram"]) - 1, corpus=text, steps=4, eval_every=1
+    )
     pretrain_encoder(settings.replace(out=tmp_path / "whole"))
     with stop_after(2):
         pretrain_encoder(settings.replace(out=tmp_path / "parts"))
+    report = write_report(ReportSettings(runs=tmp_path / "parts", out=tmp_path / "page.html"))
+    assert "held-out loss has gone from" in (tmp_path / "page.html").read_text(encoding="utf-8"), report
     start.rename(tmp_path / "gone")
     pretrain_encoder(settings.replace(out=tmp_path / "parts"))
     assert_identical(tmp_path / "whole", tmp_path / "parts")

@@ -18,6 +18,7 @@ RUNS = {
     "micro-batches of two sizes": {"batch_size": 7, "micro_batch_size": 4},
     "self-correction that starts late": {"recipe": "paper", "correction_start": 0.5, "correction_share": 0.5},
     "masked language modelling": {"courses": "mlm"},
+    "a student": {"courses": "spans", "recipe": "default"},
 }
 
 
@@ -53,7 +54,9 @@ def train(settings, devices):
 
 
 @pytest.mark.parametrize("changes", RUNS.values(), ids=RUNS)
-def test_replayed_steps_equal_plain_ones(corpus, replays, changes):
+def test_replayed_steps_equal_plain_ones(corpus, finished_run, replays, changes):
+    if changes.get("courses") == "spans":
+        changes = changes | {"teacher": finished_run / "encoder"}
     settings = small(corpus, compile=True, **changes)
     expected_results, expected_weights = train(settings, ())
     results, weights = train(settings, ("cpu",))

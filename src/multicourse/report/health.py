@@ -41,6 +41,7 @@ def verdict(run: ReportedRun) -> Finding | None:
         findings += _tasks(run)
     elif run.lines:
         findings += [*_detection(run), *_masked_model(run), *_against_the_start(run)]
+        findings = findings or list(_held_out_loss(run))  # spans and neighbours have no figure of their own
     if not findings:
         return Finding("too early", "It has not been scored on held-out data yet.")
     worst = min((finding.level for finding in findings), key=LEVELS.index)
@@ -114,13 +115,17 @@ def _against_the_start(run: ReportedRun) -> Iterator[Finding]:
         yield Finding("healthy" if comparison["before"] else "doubtful", outcome(comparison))
 
 
+def _held_out_loss(run: ReportedRun) -> Iterator[Finding]:
+    if len(losses := run.series("eval/loss")) > 1:
+        first, last = losses[0], losses[-1]
+        level: Level = "healthy" if last < first else "doubtful" if last > BLOW_UP * first else "too early"
+        yield Finding(level, f"The held-out loss has gone from {first:.3g} to {last:.3g}.")
+
+
 def _tasks(run: ReportedRun) -> Iterator[Finding]:
     summary = run.summary
     if not run.is_finished:
-        if len(losses := run.series("eval/loss")) > 1:
-            first, last = losses[0], losses[-1]
-            level: Level = "healthy" if last < first else "doubtful" if last > BLOW_UP * first else "too early"
-            yield Finding(level, f"The held-out loss has gone from {first:.3g} to {last:.3g}.")
+        yield from _held_out_loss(run)
     elif "ways" in summary and (accuracy := summary["accuracy"]) is not None:
         figures = f"Accuracy {accuracy:.3g} on the dev classes, where chance gives {1 / summary['ways']:.3g}."
         yield Finding("healthy" if beats_chance(summary) else "doubtful", figures)
