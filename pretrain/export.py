@@ -197,9 +197,7 @@ def model_card(
     elif not blueprint.findings:
         purpose = "It learned masked language modelling. generator/ is encoder/ with the head for that."
     if share < 1:
-        purpose += (
-            f" As trained it failed the comparison with its start, so these weights keep {share:.0%} of the change."
-        )
+        purpose += f" These weights are a blend with its start that keeps {share:.0%} of the change."
     is_encoder, settings = part == "encoder", record["settings"]
     origin = "from trained weights" if blueprint.inherited else "from scratch"
     if parent := record.get("parent"):

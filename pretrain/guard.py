@@ -15,6 +15,7 @@ from torch.nn.functional import normalize
 
 from multicourse.console import warn
 from multicourse.courses.curriculum import Curriculum
+from multicourse.courses.spans import Spans
 from multicourse.errors import InputError
 from multicourse.io.atomic import DamagedFileError, naming_write_errors, new_file
 from multicourse.pretrain.check import Check
@@ -34,6 +35,7 @@ from multicourse.train.stage import finite_or_none, moved
 
 START = "start.safetensors"
 SHARES = (1, 0.75, 0.5, 0.25)  # of the change that training made. The first that is no worse is exported
+STUDENTS_SHARES = (0.5, 0.25)  # halfway, a student keeps what it gained, and more of what the cut knew of each token
 HELD_OUT_TOKENS = 16_384
 SHORTEST_HALVED = 4  # tokens
 STANDARD_ERRORS = 2  # by which matching must fall: it is noisy, and no objective aims at it
@@ -72,28 +74,30 @@ class Guard:
     def __init__(self, blueprint: Blueprint, corpus: Corpus, settings: PretrainSettings, check: Check | None) -> None:
         self._networks, self._corpus, self._settings = Networks(blueprint).eval(), corpus, settings
         self._check = check
-        self._has_own_head = Curriculum.from_settings(settings).is_masked_only and "generator" in blueprint.inherited
+        curriculum = Curriculum.from_settings(settings)
+        self._has_own_head = curriculum.is_masked_only and "generator" in blueprint.inherited
+        self._shares = STUDENTS_SHARES if Spans in curriculum.courses else SHARES  # it exports no head to mismatch
         self._first_neighbours: np.ndarray | None = None
 
     def compare(self, start: Weights, trained: Weights) -> dict[str, Any]:
-        """The figures `before`, as `trained`, and `after`, which are those of the `share` that is to be exported."""
+        """The figures `before`, as `trained` (at the first share), and `after`: at the `share` to be exported."""
 
         def measure(share: float) -> Figures:
             load_blend(self._networks, start, trained, share)
             return self._figures()
 
         tried = {0.0: measure(0)}
-        for share in SHARES:
+        for share in self._shares:
             tried[share] = measure(share)
             if not _worse(tried[share], tried[0]):
                 break
         else:
             share = 0
-        figures = {"before": tried[0], "trained": tried[1], "after": tried[share]}
+        figures = {"before": tried[0], "trained": tried[self._shares[0]], "after": tried[share]}
         means = {
             when: finite_or_none({name: float(each[name].mean()) for name in each}) for when, each in figures.items()
         }
-        return means | {"worse": _worse(tried[1], tried[0]), "share": share}
+        return means | {"worse": _worse(figures["trained"], tried[0]), "share": share}
 
     @torch.no_grad()
     def _figures(self) -> Figures:

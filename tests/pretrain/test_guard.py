@@ -74,7 +74,7 @@ def test_the_largest_share_that_is_no_worse_is_exported(corpus, saved, tmp_path,
     torch.testing.assert_close(weights_of(run / "encoder"), {name: (before[name] + whole[name]) / 2 for name in whole})
     heads = [(folder / "encoder/detection_heads.safetensors").read_bytes() for folder in (run, tmp_path / "whole")]
     assert heads[0] == heads[1]
-    assert "keep 50% of the change" in (run / "encoder/README.md").read_text()
+    assert "keeps 50% of the change" in (run / "encoder/README.md").read_text()
 
 
 def test_what_counts_as_worse():

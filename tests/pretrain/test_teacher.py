@@ -9,6 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModel, AutoModelForMaskedLM, AutoTokenizer
 
 from multicourse import (
+    ExportSettings,
     FinetuneSettings,
     IngredientsSettings,
     InputError,
@@ -16,6 +17,7 @@ from multicourse import (
     PretrainSettings,
     ReportSettings,
     SoupSettings,
+    export_checkpoint,
     finetune_model,
     make_soup,
     prepare_corpus,
@@ -249,6 +251,13 @@ def test_a_student_nears_its_teacher_and_says_whose_it_is(text, saved, tmp_path,
     assert ("`wise`" in card, "apache-2.0" in card, str(tmp_path) in card) == (True, True, False)
     assert Pooling.read(str(run))
     assert not (run / "generator").exists()  # its head was never trained
+    export_checkpoint(ExportSettings(run=run, out=tmp_path / "trained"))
+    cut, blend, trained = (
+        AutoModel.from_pretrained(folder).encoder.layer[0].attention.self.query.weight
+        for folder in (start, run / "encoder", tmp_path / "trained/encoder")
+    )
+    assert not torch.allclose(cut, trained, atol=1e-3)
+    torch.testing.assert_close(blend, (cut + trained) / 2)
 
 
 def test_a_students_ingredients_make_a_soup(corpus, saved, tmp_path):
