@@ -232,7 +232,8 @@ def test_a_cut_encoder_is_fine_tuned_on_its_mean_state(text, saved, tmp_path, ro
         assert is_pooled_export(str(tmp_path / name / "model")) == (name == "cut")
 
 
-def test_a_student_nears_its_teacher_and_says_whose_it_is(text, saved, tmp_path, capfd):
+def test_a_student_nears_its_teacher_and_says_whose_it_is(text, saved, tmp_path, capfd, monkeypatch):
+    monkeypatch.setattr("multicourse.pretrain.guard._worse", lambda *_: [])  # a random teacher improves nothing
     start, run = saved(name="wise"), tmp_path / "run"
     Pooling.mean(16, 40).write(start)
     (start / "README.md").write_text("---\nlicense: apache-2.0\n---\n")
